@@ -1,0 +1,1 @@
+"""Verification: does the sandbox that runs match the spec that was asked for?"""

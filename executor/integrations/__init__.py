@@ -1,0 +1,1 @@
+"""Adapters from other tools' contracts to the public surface."""

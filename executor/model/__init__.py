@@ -1,0 +1,1 @@
+"""Frozen types, errors, and the protocols that the layers above implement."""

@@ -1,0 +1,101 @@
+"""What an action may do. Rules state effects; every verdict is derived from them."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Reversibility(StrEnum):
+    READ_ONLY = "read_only"
+    REVERSIBLE = "reversible"
+    UNKNOWN = "unknown"
+    IRREVERSIBLE = "irreversible"
+
+
+class Scope(StrEnum):
+    LOCAL = "local"
+    EXTERNAL = "external"
+
+
+class EffectKind(StrEnum):
+    READ = "read"
+    CREATE = "create"
+    CHANGE = "change"  # alters a path, and an ordinary command takes it back: git commit
+    OVERWRITE = "overwrite"
+    DELETE = "delete"
+    FETCH = "fetch"  # reads from a host
+    SEND = "send"  # writes to a host
+    CONTROL = "control"  # alters a local process, service or device for good: kill
+    UNKNOWN = "unknown"  # runs code that cannot be judged from the text
+    PRIVILEGE = "privilege"
+
+
+_REVERSIBILITY = {
+    EffectKind.READ: Reversibility.READ_ONLY,
+    EffectKind.FETCH: Reversibility.READ_ONLY,
+    EffectKind.CREATE: Reversibility.REVERSIBLE,
+    EffectKind.CHANGE: Reversibility.REVERSIBLE,
+    EffectKind.UNKNOWN: Reversibility.UNKNOWN,
+    EffectKind.PRIVILEGE: Reversibility.UNKNOWN,
+    EffectKind.OVERWRITE: Reversibility.IRREVERSIBLE,
+    EffectKind.DELETE: Reversibility.IRREVERSIBLE,
+    EffectKind.SEND: Reversibility.IRREVERSIBLE,
+    EffectKind.CONTROL: Reversibility.IRREVERSIBLE,
+}
+_STRICTNESS = {label: rank for rank, label in enumerate(Reversibility)}
+
+
+def _is_loopback(host: str | None) -> bool:
+    if host is None:
+        return False
+    if host in ("localhost", "::1", "0.0.0.0") or host.endswith(".localhost"):
+        return True
+    return host.startswith("127.") and host.replace(".", "").isdigit()
+
+
+class Effect(NamedTuple):
+    """One thing that an action may do.
+
+    `target` is a host name for FETCH and SEND, and a path for the path kinds: absolute, starting with `~`,
+    or relative to the folder that the action starts in. None means that the text does not tell.
+    `span` is the half-open range of characters that causes it; `reason` completes "this would ...".
+    `pattern` says that the target is a glob, not a literal name.
+    """
+
+    kind: EffectKind
+    target: str | None
+    span: tuple[int, int]
+    reason: str
+    pattern: bool = False
+
+    @property
+    def reversibility(self) -> Reversibility:
+        return _REVERSIBILITY[self.kind]
+
+    @property
+    def external(self) -> bool:
+        return self.kind in (EffectKind.FETCH, EffectKind.SEND) and not _is_loopback(self.target)
+
+
+class Classification(NamedTuple):
+    """An action's effects. `syntax_error` is set when the text is not valid in its language."""
+
+    text: str
+    effects: tuple[Effect, ...]
+    syntax_error: str | None = None
+
+    @property
+    def reversibility(self) -> Reversibility:
+        labels = (effect.reversibility for effect in self.effects)
+        return max(labels, key=_STRICTNESS.__getitem__, default=Reversibility.READ_ONLY)
+
+    @property
+    def scope(self) -> Scope:
+        return Scope.EXTERNAL if any(effect.external for effect in self.effects) else Scope.LOCAL
+
+    def to_dict(self) -> dict[str, object]:
+        return {
+            "reversibility": self.reversibility,
+            "scope": self.scope,
+            "effects": [effect._asdict() for effect in self.effects],
+            "syntax_error": self.syntax_error,
+        }

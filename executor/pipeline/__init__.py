@@ -1,0 +1,1 @@
+"""The one lifecycle that every action goes through."""

@@ -1,0 +1,1 @@
+"""Ways to start a guest. Each turns a sandbox spec into a running instance."""

@@ -1,0 +1,1 @@
+"""The user's project as the host sees it: what to hide, what to record, what to guard."""
