@@ -1,7 +1,7 @@
 # Makes another image fit to be a sandbox: `executor image build --from IMAGE`.
 ARG BASE
 FROM ${BASE} AS adapted
-USER root
+USER 0
 COPY adapt.sh /tmp/adapt.sh
 RUN ["/bin/sh", "/tmp/adapt.sh"]
 ENTRYPOINT []

@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# The checks of scripts/test, once an engine answers. A failed check does not stop the later ones.
+set -euo pipefail
+source "${BASH_SOURCE[0]%/*}/setup.sh"
+
+ORDINARY_UID=54321
+ORDINARY_USER_SUITES=(tests/contracts tests/workspace)
+SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
+
+export PATH=$venv/bin:$PATH:/usr/sbin:/sbin
+scratch=$(mktemp -d /tmp/executor-test.XXXXXX)
+trap 'rm -rf --one-file-system "$scratch"' EXIT
+trap 'exit 130' INT
+trap 'exit 143' TERM
+
+failed=()
+check() {
+    local name=$1 started=$SECONDS
+    shift
+    echo "== $name"
+    "$@" || failed+=("$name")
+    echo "   $((SECONDS - started)) s"
+}
+
+# Root can read what an ordinary user cannot, which hides faults. The checkout and its interpreter may lie
+# where that user cannot go, so the user gets a copy and a venv of its own. It needs no account.
+pytest_as_ordinary_user() {
+    local host=${DOCKER_HOST:-unix:///var/run/docker.sock} copy=$scratch/checkout python
+    local become=(setpriv --reuid $ORDINARY_UID --regid $ORDINARY_UID --groups "$(stat -Lc %g "${host#unix://}")")
+
+    python=$(readlink -f "$venv/bin/python")
+    "${become[@]}" env "$python" -I -c '' 2>/dev/null || python=$(first_python /usr/local/bin/python3 /usr/bin/python3) ||
+        fail "an ordinary user needs a Python 3.11 or newer outside root's home folder."
+    umask 022
+    mkdir "$copy" "$scratch/home" "$scratch/tmp"
+    quietly cp -R "$root"/{LICENSE,README.md,pyproject.toml,executor,images,policies,tests} "$copy"
+    quietly "$python" -I -m venv --without-pip "$copy/.venv"
+    quietly pip --python "$copy/.venv/bin/python" install --no-compile --editable "${copy}[dev]"
+    quietly chown -hR $ORDINARY_UID:$ORDINARY_UID "$scratch"
+
+    cd "$copy"
+    "${become[@]}" env -i PATH="$copy/.venv/bin:$SYSTEM_PATH" HOME="$scratch/home" TMPDIR="$scratch/tmp" \
+        LANG=C.UTF-8 DOCKER_HOST="$host" EXECUTOR_IMAGE_BASE="$EXECUTOR_IMAGE_BASE" ${CI:+"CI=$CI"} \
+        pytest -q -n 2 "${ORDINARY_USER_SUITES[@]}"
+}
+
+in_root() (cd "$root" && "$@")
+
+EXECUTOR_HOME=$scratch/state executor image build
+check "ruff check" in_root ruff check
+check "ruff format" in_root ruff format --check
+check mypy in_root mypy
+check import-linter in_root lint-imports
+if (($#)); then
+    # Paths among the arguments are relative to the caller's folder.
+    check pytest pytest -q -n 2 -c "$root/pyproject.toml" "$@"
+else
+    check pytest in_root pytest -q -n 2
+    ((EUID)) || check "pytest as an ordinary user" in_root pytest_as_ordinary_user
+fi
+
+if ((${#failed[@]})); then
+    printf 'Failed: %s\n' "${failed[@]}"
+    exit 1
+fi
+echo "All checks passed in $SECONDS s."
