@@ -1,0 +1,7 @@
+"""One index of the workspace, shared by everything that must know what is in it."""
+
+from executor.workspace.tree.entry import ROOT, Entry, ancestors, parent_of
+from executor.workspace.tree.folders import Folders
+from executor.workspace.tree.index import Cursor, Tree
+
+__all__ = ["ROOT", "Cursor", "Entry", "Folders", "Tree", "ancestors", "parent_of"]
