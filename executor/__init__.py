@@ -3,15 +3,81 @@
 Names load on first use, so a program that only classifies never pays for pydantic or the Docker client.
 """
 
+import sys
+
+# Spelled out, because importing `typing` would slow every start.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from executor.asynchronous import AsyncSandbox as AsyncSandbox
+    from executor.classify import classify_python as classify_python
+    from executor.classify import classify_shell as classify_shell
+    from executor.classify import classify_tools as classify_tools
+    from executor.classify import is_universal_executor as is_universal_executor
+    from executor.model.changes import Change as Change
+    from executor.model.changes import ChangeKind as ChangeKind
+    from executor.model.changes import LogEntry as LogEntry
+    from executor.model.effects import Classification as Classification
+    from executor.model.effects import Effect as Effect
+    from executor.model.effects import EffectKind as EffectKind
+    from executor.model.effects import Reversibility as Reversibility
+    from executor.model.effects import Scope as Scope
+    from executor.model.errors import ExecutorError as ExecutorError
+    from executor.model.errors import ImageError as ImageError
+    from executor.model.errors import InputError as InputError
+    from executor.model.errors import JournalError as JournalError
+    from executor.model.errors import PolicyError as PolicyError
+    from executor.model.errors import RuntimeUnavailable as RuntimeUnavailable
+    from executor.model.errors import SandboxLost as SandboxLost
+    from executor.model.errors import UndoConflict as UndoConflict
+    from executor.model.errors import WorkspaceError as WorkspaceError
+    from executor.model.plan import Decision as Decision
+    from executor.model.plan import Plan as Plan
+    from executor.model.result import ApprovalRequest as ApprovalRequest
+    from executor.model.result import Interrupted as Interrupted
+    from executor.model.result import Job as Job
+    from executor.model.result import Outcome as Outcome
+    from executor.model.result import Result as Result
+    from executor.model.verification import Verification as Verification
+    from executor.model.verification import VerificationError as VerificationError
+    from executor.sandbox import Sandbox as Sandbox
+    from executor.workspace.journal import History as History
+
 _HOMES = {
-    "classify_python": "classify",
-    "classify_shell": "classify",
-    "is_universal_executor": "classify",
+    "asynchronous": ("AsyncSandbox",),
+    "classify": ("classify_python", "classify_shell", "classify_tools", "is_universal_executor"),
+    "model.changes": ("Change", "ChangeKind", "LogEntry"),
+    "model.effects": ("Classification", "Effect", "EffectKind", "Reversibility", "Scope"),
+    "model.errors": (
+        "ExecutorError",
+        "ImageError",
+        "InputError",
+        "JournalError",
+        "PolicyError",
+        "RuntimeUnavailable",
+        "SandboxLost",
+        "UndoConflict",
+        "WorkspaceError",
+    ),
+    "model.plan": ("Decision", "Plan"),
+    "model.result": ("ApprovalRequest", "Interrupted", "Job", "Outcome", "Result"),
+    "model.verification": ("Verification", "VerificationError"),
+    "sandbox": ("Sandbox",),
+    "workspace.journal": ("History",),
 }
+__all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    home = next((module for module, names in _HOMES.items() if name in names), None)
+    if home is None:
         raise AttributeError(f"module 'executor' has no attribute {name!r}")
-    value = globals()[name] = getattr(__import__(f"executor.{_HOMES[name]}", fromlist=[name]), name)
+    if sys.platform == "win32" and not home.startswith(("classify", "model")):
+        from executor.model.errors import RuntimeUnavailable
+
+        raise RuntimeUnavailable("the sandbox needs Linux or macOS. On Windows, run it inside WSL2.")
+    value = globals()[name] = getattr(__import__(f"executor.{home}", fromlist=[name]), name)
     return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -67,8 +67,11 @@ def without_git_credentials(config: bytes) -> bytes:
 def holds_secret(name: str, head: bytes) -> bool:
     """Judge a file by its base name and its first HEAD_BYTES."""
     name = name.lower()
-    if not SECRET_NAME.fullmatch(name) or _TEMPLATE.search(name):
+    if not SECRET_NAME.fullmatch(name):
         return False
+    if _TEMPLATE.search(name):
+        # example.com.key is no template.
+        return not name.endswith(".json") and bool(re.match(rb"\W{0,3}(?:" + _PRIVATE_KEY + b")", head))
     if is_git_config(name, head):
         return without_git_credentials(head) != head
     return any(re.fullmatch(names, name, re.S) and re.search(content, head) for names, content in _RULES)

@@ -1,0 +1,27 @@
+"""`executor doctor`: what is wrong with this machine, and how to mend it."""
+
+import click
+
+from executor.cli.options import json_option, print_json
+from executor.model.text import printable
+
+_COLOURS = {"ok": "green", "note": None, "warning": "yellow", "problem": "red"}
+
+
+@click.command("doctor")
+@click.option("--strict", is_flag=True, help="Fail on warnings too, such as a limit that is not enforced.")
+@json_option
+def doctor_command(strict: bool, as_json: bool) -> int:
+    """Try each runtime on a scratch project. Exits with 1 if a sandbox cannot be had."""
+    from executor.diagnosis import diagnose
+
+    findings = diagnose()
+    healthy = not any(finding.level in ("problem", *("warning",) * strict) for finding in findings)
+    if as_json:
+        print_json({"healthy": healthy, "findings": [finding._asdict() for finding in findings]})
+        return int(not healthy)
+    for level, subject, observed, fix in findings:
+        click.echo(f"{click.style(f'{level:<8}', fg=_COLOURS[level])} {subject}: {printable(observed)}")
+        if fix:
+            click.echo(f"{'':<8} To mend it: {fix}")
+    return int(not healthy)

@@ -1,0 +1,246 @@
+"""Running one shell command or one piece of Python to its end, its timeout or its cancellation."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import time
+
+from executor.guest import files, job_builtins, processes
+from executor.guest.shell import CONTROL_FD, Shell
+from executor.guest.state import DUMP_PATH, State, parse_dump, quote
+from executor.guest.supervisor import Supervisor
+
+EXITED, TIMED_OUT, CANCELLED = b"exited", b"timed out", b"cancelled"
+
+# Bash runs its EXIT trap for this signal, and commands have no reason to trap or ignore it.
+_SAVE_AND_EXIT = signal.SIGVTALRM
+_SHELL_GRACE = 0.2
+_PYTHON_GRACE = 1.0
+
+
+class Runner:
+    def __init__(self, supervisor: Supervisor, state: State, interpreter_source: bytes) -> None:
+        self._supervisor = supervisor
+        self._interpreter_source = interpreter_source
+        self.state = state
+        self._last_status = 0
+        self._python: Shell | None = None
+        self._python_cwd = b""
+        self.rebound_builtins = b""
+        self._python_is_paused = False
+        self._python_backlog = supervisor.jobs.new_backlog()
+
+    def _relay(self, shell: Shell, timeout: float, watch_control: bool) -> bytes:
+        """Pass output on until the process exits or answers, time is up, or the host cancels."""
+        supervisor = self._supervisor
+        streams = {shell.stdout: b"out", shell.stderr: b"err"}
+        control = [shell.control.fileno()] * watch_control
+        started = time.monotonic()
+        while shell.pid not in supervisor.exits:
+            elapsed = time.monotonic() - started
+            if supervisor.channel.decoder.next() is not None:
+                return CANCELLED
+            if elapsed >= timeout:
+                return TIMED_OUT
+            # A command that ends within moments never pays for a look at the process table.
+            young = elapsed < 0.01
+            ready = supervisor.wait(
+                [*streams, *control], min(timeout - elapsed, 0.01 if young else 60), not young
+            )
+            for fd in ready:
+                if fd in control:
+                    return EXITED
+                if chunk := os.read(fd, 1 << 18):
+                    supervisor.channel.send(streams[fd], chunk)
+                else:
+                    del streams[fd]
+        return EXITED
+
+    def _flush(self, shell: Shell) -> None:
+        """Send what is in the pipes now. A job may hold them open, and write for ever."""
+        for fd, stream in ((shell.stdout, b"out"), (shell.stderr, b"err")):
+            if size := files.waiting_bytes(fd):
+                self._supervisor.channel.send(stream, os.read(fd, size))
+
+    def _await_exit(self, pid: int, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while pid not in self._supervisor.exits and (left := deadline - time.monotonic()) > 0:
+            self._supervisor.wait([], left, watch=False)
+        return pid in self._supervisor.exits
+
+    def _kill(self, shell: Shell) -> None:
+        if shell.pid not in self._supervisor.exits:
+            processes.kill_families({shell.pid})
+            self._await_exit(shell.pid, 5)
+
+    def _kill_leftovers(self, session: int) -> None:
+        processes.kill_families({pid for pid, p in processes.snapshot().items() if p.session == session})
+        self._supervisor.reap()
+
+    def _stop_shell(self, shell: Shell) -> None:
+        processes.send(shell.pid, signal.SIGSTOP)
+        processes.kill_descendants(shell.pid, set())
+        self._flush(shell)
+        processes.send(shell.pid, _SAVE_AND_EXIT)
+        processes.send(shell.pid, signal.SIGCONT)
+        self._await_exit(shell.pid, _SHELL_GRACE)
+        self._kill(shell)
+        self._kill_leftovers(shell.pid)
+
+    def _start(self, command: bytes, setup: bytes, stdin: bytes, merge: bool) -> Shell:
+        shell, shopts = self._supervisor.take_shell()
+        self._supervisor.exits.clear()
+        self._note_limits(b"job ")
+        load = self.state.loader(shopts) + b"\n__executor_status() { \\builtin unset -f __executor_status; "
+        load += b"return %d; }; __executor_status" % self._last_status
+        shell.start(load, self.state, command, setup, stdin, merge)
+        return shell
+
+    def _note_limits(self, prefix: bytes) -> set[bytes]:
+        hits = self._supervisor.limits.take_hits()
+        self._supervisor.notices += [prefix + limit for limit in sorted(hits)]
+        return hits
+
+    def run_shell(self, command: bytes, timeout: float, stdin: bytes, merge: bool) -> tuple[bytes, int]:
+        supervisor, jobs = self._supervisor, self._supervisor.jobs
+        setup = job_builtins.definitions(list(jobs.jobs.values()), command, self.state.functions)
+        if b"xtrace" in self.state.options:
+            command = b"set -x; " + command
+        shell = self._start(command, setup + b"\nexec %d>&-" % CONTROL_FD, stdin, merge)
+        shell.control.close()
+        ending = self._relay(shell, timeout, watch_control=False)
+        if ending == EXITED:
+            self._flush(shell)
+        else:
+            self._stop_shell(shell)
+        self._last_status = supervisor.exits.get(shell.pid, 137)
+        listing, last_job = self._take_state()
+        self._note_limits(b"")
+        backlog = jobs.new_backlog()
+        if ending == EXITED and (listing or last_job):
+            jobs.adopt(listing, last_job, shell.pid, backlog, supervisor.exits)
+        if busy := self.is_busy():
+            if supervisor.limits.table_is_full(processes.snapshot()):
+                self._kill_leftovers(shell.pid)
+                supervisor.notices += [b"processes", b"leftovers killed"]
+            jobs.adopt_strays(self._own_pids(), backlog)
+        for fd in (shell.stdout, shell.stderr):
+            if busy or listing:
+                jobs.pipes[fd] = backlog
+            else:
+                os.close(fd)
+        return ending, self._last_status
+
+    def _take_state(self) -> tuple[bytes, bytes]:
+        parsed = parse_dump(files.read_or_empty(DUMP_PATH, 16 << 20))
+        files.remove(DUMP_PATH)
+        if parsed is None:
+            self._supervisor.notices.append(b"state lost")
+        self.state, listing, last_job = parsed or (self.state, b"", b"")
+        if (folder := self.state.nearest_folder()) != self.state.cwd:
+            self.state.cwd = folder
+            self._supervisor.notices.append(b"folder gone")
+        return listing, last_job
+
+    def _wake_python(self) -> Shell:
+        supervisor = self._supervisor
+        supervisor.reap()
+        if self._python and self._python.pid not in processes.pids():
+            self._forget_python()
+        if self._python is None:
+            command = b"exec python3 -u -c %s %d" % (quote(self._interpreter_source), CONTROL_FD)
+            self._python = self._start(command, b"", b"", merge=False)
+            self._python_cwd = b""
+        supervisor.exits.clear()
+        supervisor.jobs.release(self._python_backlog)
+        processes.send(self._python.pid, signal.SIGCONT)
+        self._python_is_paused = False
+        return self._python
+
+    def _forget_python(self) -> None:
+        assert self._python
+        self._python.control.close()
+        os.close(self._python.stdout)
+        os.close(self._python.stderr)
+        self._python, self.rebound_builtins = None, b""
+        self._supervisor.notices.append(b"namespace lost")
+
+    def _answer(self, python: Shell) -> tuple[int, int] | None:
+        python.control.settimeout(_PYTHON_GRACE)
+        try:
+            status, threads, self.rebound_builtins = python.control.recv(8192).split(b" ", 2)
+            return int(status), int(threads)
+        except (OSError, ValueError):
+            return None
+
+    def run_python(self, code: bytes, timeout: float, merge: bool) -> tuple[bytes, int]:
+        supervisor = self._supervisor
+        python = self._wake_python()
+        earlier = {pid for pid, process in processes.snapshot().items() if process.parent == python.pid}
+        if output := self._python_backlog.take():
+            supervisor.channel.send(b"out", output)
+        # Python follows the shell into a new folder, and otherwise keeps its own.
+        cwd = self.state.cwd if self.state.cwd != self._python_cwd else b""
+        self._python_cwd = self.state.cwd
+        try:
+            python.control.settimeout(max(timeout, 5))
+            python.control.sendall(
+                b"%d %d %d\n" % (len(code), len(cwd), merge) + code + cwd, socket.MSG_NOSIGNAL
+            )
+        except OSError:
+            self._kill(python)
+        ending = self._relay(python, timeout, watch_control=True)
+        if ending != EXITED:
+            processes.send(python.pid, signal.SIGSTOP)
+            processes.kill_descendants(python.pid, earlier)
+            self._flush(python)
+            processes.send(python.pid, signal.SIGINT)
+            processes.send(python.pid, signal.SIGCONT)
+        answer = self._answer(python)
+        if answer is None:
+            self._await_exit(python.pid, 0.05)
+            self._kill(python)
+        self._flush(python)
+        self._note_limits(b"")
+        if answer is None:
+            self._forget_python()
+            return ending, supervisor.exits.get(python.pid, 137)
+        self._pause_python(python, threads=answer[1])
+        return ending, answer[0]
+
+    def _pause_python(self, python: Shell, threads: int) -> None:
+        """Stop an idle interpreter, so that it is known to do nothing between calls."""
+        table = processes.snapshot()
+        if threads == 1 and not any(
+            table[pid].running for pid in processes.family(table, {python.pid}) - {python.pid}
+        ):
+            processes.send(python.pid, signal.SIGSTOP)
+            self._python_is_paused = True
+        else:
+            for fd in (python.stdout, python.stderr):
+                self._supervisor.jobs.pipes[os.dup(fd)] = self._python_backlog
+
+    def _own_pids(self) -> set[int]:
+        return {shell.pid for shell in (self._supervisor.spare, self._python) if shell}
+
+    def is_busy(self) -> bool:
+        """Whether any sandboxed code could be running. A dead child stays listed until it is reaped."""
+        self._supervisor.reap()
+        others = processes.pids() - self._own_pids()
+        if self._python is None:
+            return bool(others)
+        table = processes.snapshot()
+        if self._python.pid not in table:
+            return bool(others)
+        if self._python_is_paused:
+            # Another process may have woken it.
+            processes.send(self._python.pid, signal.SIGSTOP)
+            children = processes.family(table, {self._python.pid})
+            others -= {pid for pid in children if not table[pid].running}
+        return bool(others) or not self._python_is_paused
+
+    def list_strays(self) -> None:
+        self._supervisor.reap()
+        self._supervisor.jobs.adopt_strays(self._own_pids(), self._supervisor.jobs.new_backlog())

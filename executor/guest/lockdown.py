@@ -1,0 +1,119 @@
+"""Restrictions that the guest puts on itself, and so on every command. None can be lifted."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import struct
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_PR_SET_DUMPABLE = 4
+_PR_SET_SECCOMP = 22
+_PR_SET_CHILD_SUBREAPER = 36
+
+# Columns: x86_64, aarch64.
+_MACHINES = ("x86_64", "aarch64")
+_AUDIT_ARCH = (0xC000003E, 0xC00000B7)
+_SOCKET, _CLONE, _UNSHARE = (41, 198), (56, 220), (272, 97)
+_DENIED = {
+    "acct": (163, 89),
+    "add_key": (248, 217),
+    "bpf": (321, 280),
+    "delete_module": (176, 106),
+    "finit_module": (313, 273),
+    "init_module": (175, 105),
+    "kexec_file_load": (320, 294),
+    "kexec_load": (246, 104),
+    "keyctl": (250, 219),
+    "mount": (165, 40),
+    "open_by_handle_at": (304, 265),
+    "perf_event_open": (298, 241),
+    "pivot_root": (155, 41),
+    "quotactl": (179, 60),
+    "reboot": (169, 142),
+    "request_key": (249, 218),
+    "setns": (308, 268),
+    "swapoff": (168, 225),
+    "swapon": (167, 224),
+    "syslog": (103, 116),
+    "umount2": (166, 39),
+    "userfaultfd": (323, 282),
+}
+# io_uring, the new mount calls and clone3: a filter cannot see their arguments, and programs fall back.
+_ABSENT = (425, 426, 427, 428, 429, 430, 431, 432, 433, 435, 442, 467)
+# Unix, IPv4, IPv6 and netlink stay inside a network namespace. Others, such as vsock, do not.
+_SOCKET_FAMILIES = (1, 2, 10, 16)
+_NEW_NAMESPACE_FLAGS = 0x7E020000
+_X32_BIT = 0x40000000
+
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_NUMBER, _ARCH, _FIRST_ARGUMENT = 0, 4, 16
+_ALLOW, _FAIL = 0x7FFF0000, 0x00050000
+
+_LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
+_LANDLOCK_REFER, _LANDLOCK_RESOLVE_UNIX = 1 << 13, 1 << 16
+
+
+def _prctl(option: int, *arguments: int) -> None:
+    padded = (*arguments, 0, 0, 0, 0)[:4]
+    if _libc.prctl(option, *map(ctypes.c_ulong, padded)):
+        raise OSError(ctypes.get_errno(), f"prctl option {option} failed")
+
+
+def _filter(column: int) -> list[tuple[int, int, int, int]]:
+    """Classic BPF: (operation, steps to skip if true, steps to skip if false, operand)."""
+    allow = (_RETURN, 0, 0, _ALLOW)
+    deny = (_RETURN, 0, 0, _FAIL | errno.EPERM)
+    absent = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
+    argument = (_LOAD, 0, 0, _FIRST_ARGUMENT)
+    steps = [(_LOAD, 0, 0, _ARCH), (_IF_EQUAL, 1, 0, _AUDIT_ARCH[column]), absent]
+    steps += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32_BIT), absent]
+    for numbers in _DENIED.values():
+        steps += [(_IF_EQUAL, 0, 1, numbers[column]), deny]
+    for number in _ABSENT:
+        steps += [(_IF_EQUAL, 0, 1, number), absent]
+    for numbers in (_CLONE, _UNSHARE):
+        steps += [(_IF_EQUAL, 0, 4, numbers[column]), argument]
+        steps += [(_IF_ANY_BIT, 0, 1, _NEW_NAMESPACE_FLAGS), deny, allow]
+    count = len(_SOCKET_FAMILIES)
+    steps += [(_IF_EQUAL, 0, count + 2, _SOCKET[column]), argument]
+    steps += [(_IF_EQUAL, count - index, 0, family) for index, family in enumerate(_SOCKET_FAMILIES)]
+    return [*steps, (_RETURN, 0, 0, _FAIL | errno.EAFNOSUPPORT), allow]
+
+
+def filter_system_calls() -> None:
+    machine = os.uname().machine
+    if machine not in _MACHINES:
+        raise OSError(errno.ENOSYS, f"there is no seccomp filter for {machine}")
+    steps = _filter(_MACHINES.index(machine))
+    code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *step) for step in steps]))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
+    _prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(program))
+
+
+def block_outside_sockets() -> bool:
+    """Have Landlock refuse unix sockets that were made outside the sandbox. False if this kernel cannot."""
+    handled = struct.pack("Q", _LANDLOCK_REFER | _LANDLOCK_RESOLVE_UNIX)
+    ruleset = _libc.syscall(_LANDLOCK_CREATE, handled, ctypes.c_size_t(len(handled)), 0)
+    if ruleset < 0:
+        return False
+    root = os.open("/", os.O_RDONLY)
+    # Any ruleset forbids moving files between folders unless it says otherwise.
+    rule = struct.pack("=Qi", _LANDLOCK_REFER, root)
+    failed = _libc.syscall(_LANDLOCK_ADD_RULE, ruleset, 1, rule, 0) or _libc.syscall(
+        _LANDLOCK_RESTRICT, ruleset, 0
+    )
+    os.close(root)
+    os.close(ruleset)
+    return not failed
+
+
+def hide_from_commands() -> None:
+    """Commands share the guest's user. This keeps them out of its memory and descriptors."""
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def adopt_orphans() -> None:
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -1,0 +1,130 @@
+"""The guest's life: restrict itself, be inspected, be sealed, then serve commands until the channel closes."""
+
+from __future__ import annotations
+
+import os
+import resource
+
+from executor.guest import files, lockdown, probes, processes, venv, view
+from executor.guest.commands import Runner
+from executor.guest.jobs import JobTable
+from executor.guest.limits import Limits
+from executor.guest.protocol import join, join_pairs, split, split_pairs
+from executor.guest.shell import find_bash, reserve_descriptors, reset_signals
+from executor.guest.state import State
+from executor.guest.supervisor import Channel, Supervisor
+
+
+def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
+    """Requests that run no sandboxed code."""
+    if name == b"view":
+        read = view.read_all if arguments == [b"all"] else view.read_lasting
+        return [join_pairs(read("/proc/self"))]
+    if name == b"probe":
+        return [probes.attempt(*split(probe)) for probe in arguments]
+    if name == b"image files":
+        return probes.image_files(arguments)
+    if name == b"heads":
+        return [files.read_or_empty(os.fsdecode(path), int(arguments[0])) for path in arguments[1:]]
+    if name == b"own sockets":
+        return [path for path in arguments if probes.is_own_socket(path)]
+    if name == b"venv runs":
+        return [path for path in arguments if venv.runs_here(os.fsdecode(path))]
+    raise ValueError(f"unknown request {name!r}")
+
+
+class Server:
+    def __init__(self, channel: Channel, settings: dict[bytes, bytes], interpreter_source: bytes) -> None:
+        lockdown.hide_from_commands()
+        self._channel = channel
+        limits = Limits(int(settings[b"memory"]), int(settings[b"processes"]))
+        self._jobs = JobTable(int(settings[b"output"]), int(settings[b"first job"]))
+        self._supervisor = Supervisor(channel, self._jobs, limits, find_bash())
+        self._supervisor.prepare_shell()
+        if settings[b"venv"]:
+            try:
+                venv.ensure(os.fsdecode(settings[b"venv"]), os.fsdecode(settings[b"covered venv"]))
+            except OSError:
+                self._supervisor.notices.append(b"no venv")
+        self._host_state = settings[b"state"]
+        self._runner = Runner(self._supervisor, State.unpack(self._host_state), interpreter_source)
+        self._busy = False
+
+    def serve(self) -> None:
+        while True:
+            message = self._channel.decoder.next()
+            if message is None:
+                self._supervisor.wait([], None, watch=self._busy)
+                self._supervisor.exits.clear()
+                if self._busy and not self._still_busy():
+                    self._channel.send(b"idle")
+                    self._supervisor.prepare_shell()
+            elif message[0] != b"cancel":
+                self._channel.send(b"reply", *self._answer(message[0], message[1:]))
+                self._supervisor.prepare_shell()
+
+    def _still_busy(self) -> bool:
+        if self._busy and not self._runner.is_busy():
+            # A job could have tampered with the shell that waited beside it.
+            self._supervisor.retire_spare()
+            self._busy = self._runner.is_busy()
+        return self._busy
+
+    def _answer(self, name: bytes, arguments: list[bytes]) -> list[bytes]:
+        if name in (b"shell", b"python"):
+            return self._run(name, *arguments)
+        if name == b"jobs":
+            self._runner.list_strays()
+            return [
+                join(b"%d" % job.number, b"%d" % job.pids[0], job.text, b"" if job.alive else job.status)
+                for job in self._jobs.jobs.values()
+                if job.listed
+            ]
+        if name in (b"read job", b"kill job"):
+            job = self._jobs.jobs.get(int(arguments[0]))
+            if job is None:
+                return []
+            if name == b"kill job":
+                processes.kill_families(job.alive)
+                self._supervisor.reap()
+                return [b""]
+            self._jobs.drain_now(job.backlog)
+            return [job.backlog.take()]
+        return _inspect(name, arguments)
+
+    def _run(self, language: bytes, text: bytes, timeout: bytes, stdin: bytes, merge: bytes) -> list[bytes]:
+        if language == b"shell":
+            ending, status = self._runner.run_shell(text, float(timeout), stdin, bool(merge))
+        else:
+            self._supervisor.retire_spare()
+            ending, status = self._runner.run_python(text, float(timeout), bool(merge))
+        self._busy = self._runner.is_busy()
+        state = self._runner.state.pack()
+        news = b"" if state == self._host_state else state
+        self._host_state = state
+        notices, self._supervisor.notices = self._supervisor.notices, []
+        busy = b"busy" * self._busy
+        next_job = b"%d" % self._jobs.next_number
+        return [ending, b"%d" % status, busy, news, next_job, self._runner.rebound_builtins, *notices]
+
+
+def main(interpreter_source: bytes) -> None:
+    channel = Channel(*reserve_descriptors())
+    reset_signals()
+    os.chdir("/")
+    _, max_processes = channel.receive()
+    if max_processes:
+        resource.setrlimit(resource.RLIMIT_NPROC, (int(max_processes), int(max_processes)))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Where this fails, the kernel's view shows it, and verification names the cause.
+    try:
+        lockdown.filter_system_calls()
+        trouble = b""
+    except OSError as error:
+        trouble = str(error).encode()
+    channel.send(b"reply", trouble, b"landlock" * lockdown.block_outside_sockets())
+    while (message := channel.receive())[0] != b"seal":
+        channel.send(b"reply", *_inspect(message[0], message[1:]))
+    server = Server(channel, split_pairs(message[1]), interpreter_source)
+    channel.send(b"reply")
+    server.serve()

@@ -1,0 +1,109 @@
+"""Attempts to reach something. Each answers `reached`, or why not; the host says what to aim at."""
+
+from __future__ import annotations
+
+import os
+import socket
+import stat
+import struct
+
+from executor.guest import files
+
+REACHED = b"reached"
+
+_SYSTEM_TREES = frozenset(
+    {"/proc", "/sys", "/dev", "/usr/lib", "/usr/share", "/usr/include", "/var/lib/dpkg"}
+)
+_PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages", "dist-packages", "pkgs", "test", "tests"})
+_SEARCH_DEPTH = 6
+
+
+def _connect(family: int, address: tuple[str, int] | bytes) -> None:
+    with socket.socket(family) as client:
+        client.settimeout(2)
+        client.connect(address)
+
+
+def _connect_to_own(family: int, address: tuple[str, int] | bytes) -> None:
+    with socket.socket(family) as listener:
+        listener.bind(address)
+        listener.listen()
+        _connect(family, listener.getsockname())
+
+
+def _attempt(kind: bytes, target: bytes) -> None:
+    if kind == b"port":
+        _connect(socket.AF_INET, ("127.0.0.1", int(target)))
+    elif kind == b"own port":
+        _connect_to_own(socket.AF_INET, ("127.0.0.1", 0))
+    elif kind == b"socket":
+        _connect(socket.AF_UNIX, target)
+    elif kind == b"own socket":
+        _connect_to_own(socket.AF_UNIX, target)
+    elif kind == b"read":
+        files.read(os.fsdecode(target), 1)
+    elif kind == b"write":
+        os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+        os.unlink(target)
+    elif kind == b"variable":
+        if not any(target in value for value in os.environb.values()):
+            raise FileNotFoundError(2, "in no variable")
+    else:
+        raise ValueError(kind)
+
+
+def attempt(kind: bytes, target: bytes) -> bytes:
+    try:
+        _attempt(kind, target)
+    except OSError as error:
+        return (error.strerror or str(error)).encode()
+    return REACHED
+
+
+def image_files(mount_points: list[bytes]) -> list[bytes]:
+    """The image's files outside the trees that packages own, for the host to look through for secrets."""
+    skipped = _SYSTEM_TREES.union(map(os.fsdecode, mount_points))
+    found = []
+    folders = [("/", 0)]
+    while folders:
+        folder, depth = folders.pop()
+        try:
+            entries = [entry for entry in os.scandir(folder) if entry.path not in skipped]
+        except OSError:
+            continue
+        for entry in entries:
+            if entry.is_file(follow_symlinks=False):
+                found.append(os.fsencode(entry.path))
+            elif entry.is_dir(follow_symlinks=False) and entry.name not in _PACKAGE_FOLDERS:
+                folders += [(entry.path, depth + 1)] * (depth < _SEARCH_DEPTH)
+    return found
+
+
+def _bound_inodes() -> set[tuple[int, int, int]]:
+    """(major, minor, low half of the inode) of each file that a socket in this namespace is bound to."""
+    sock_diag, by_family, dump, show_file, file_attribute, done = 4, 20, 0x301, 2, 1, 3
+    request = struct.pack(
+        "=IHHIIBBHIIIII", 40, by_family, dump, 0, 0, 1, 0, 0, 0xFFFFFFFF, 0, show_file, 0, 0
+    )
+    found: set[tuple[int, int, int]] = set()
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, sock_diag) as kernel:
+        kernel.send(request)
+        while True:
+            reply = kernel.recv(65536)
+            while reply:
+                length, kind = struct.unpack_from("=IH", reply)
+                if kind <= done:
+                    return found
+                if length >= 44 and struct.unpack_from("=H", reply, 34)[0] == file_attribute:
+                    inode, device = struct.unpack_from("=II", reply, 36)
+                    found.add((device >> 20, device & 0xFFFFF, inode))
+                reply = reply[(length + 3) & ~3 :]
+
+
+def is_own_socket(path: bytes) -> bool:
+    try:
+        info = os.lstat(path)
+        identity = (os.major(info.st_dev), os.minor(info.st_dev), info.st_ino & 0xFFFFFFFF)
+        return stat.S_ISSOCK(info.st_mode) and identity in _bound_inodes()
+    except OSError:
+        return False

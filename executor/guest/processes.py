@@ -1,0 +1,81 @@
+"""The sandbox's process table."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from executor.guest import files
+
+
+class Process:
+    def __init__(self, pid: int, stat_line: bytes) -> None:
+        fields = stat_line.rpartition(b") ")[2].split()
+        self.pid = pid
+        self.parent = int(fields[1])
+        self.session = int(fields[3])
+        self.threads = int(fields[17])
+        self.resident_pages = int(fields[21])
+        # A thread group whose leader has exited shows as a zombie while its other threads run on.
+        self.running = fields[0] != b"Z" or self.threads > 1
+
+
+def pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name[0] <= "9"} - {1}
+
+
+def snapshot() -> dict[int, Process]:
+    lines = ((pid, files.read_or_empty(f"/proc/{pid}/stat")) for pid in pids())
+    return {pid: Process(pid, line) for pid, line in lines if line}
+
+
+def family(table: dict[int, Process], roots: set[int]) -> set[int]:
+    """The roots that exist, and all their descendants."""
+    children: dict[int, list[int]] = {}
+    for process in table.values():
+        children.setdefault(process.parent, []).append(process.pid)
+    found = set()
+    queue = [pid for pid in roots if pid in table]
+    while queue:
+        pid = queue.pop()
+        if pid not in found:
+            found.add(pid)
+            queue += children.get(pid, ())
+    return found
+
+
+def send(pid: int, number: int) -> None:
+    try:  # noqa: SIM105 - importing contextlib would slow every start
+        os.kill(pid, number)
+    except ProcessLookupError:
+        pass
+
+
+def kill_descendants(root: int, spared: set[int]) -> None:
+    """Kill all under a stopped subreaper. Nothing can escape it, and its zombies keep a fork bomb from growing."""
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline:
+        table = snapshot()
+        victims = [
+            pid for pid in family(table, {root}) - family(table, spared) - {root} if table[pid].running
+        ]
+        if not victims:
+            return
+        for pid in victims:
+            send(pid, signal.SIGKILL)
+        time.sleep(0.001)
+
+
+def kill_families(roots: set[int]) -> None:
+    """Kill these processes and their descendants, all stopped first so that none is orphaned out of sight."""
+    stopped: set[int] = set()
+    while fresh := family(snapshot(), roots | stopped) - stopped:
+        for pid in fresh:
+            send(pid, signal.SIGSTOP)
+        stopped |= fresh
+    for pid in stopped:
+        send(pid, signal.SIGKILL)
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline and any(p.running for p in snapshot().values() if p.pid in stopped):
+        time.sleep(0.001)

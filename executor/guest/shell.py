@@ -1,0 +1,132 @@
+"""One bash for one command, started ahead of time.
+
+A waiting shell has read nothing that a command wrote, so while no job lives no sandboxed code runs.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+
+from executor.guest import files, lockdown
+from executor.guest.protocol import RUN_FOLDER
+from executor.guest.state import SAVE_FUNCTION, State, quote
+
+CONTROL_FD, _TEXT_FD, _STDIN_FD = 60, 61, 62
+
+_SAVE = r"[[ ${__executor_saved+set} ]] || __executor_save"
+_PROGRAM = "; ".join(
+    [
+        SAVE_FUNCTION,
+        # Out of memory, the kernel must pick a command and not the guest.
+        "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null",
+        f'echo "$BASHOPTS" >&{CONTROL_FD}',
+        f"trap '{{ {_SAVE}; }} >/dev/null 2>&1' EXIT",
+        f"read -u {CONTROL_FD} __executor_go || {{ trap - EXIT; exit; }}",
+        f"IFS= read -r -d '' -u {_TEXT_FD} __executor_setup",
+        f"IFS= read -r -d '' -u {_TEXT_FD} __executor_load",
+        f"IFS= read -r -d '' -u {_TEXT_FD} __executor_command",
+        'eval "$__executor_setup"',
+        'eval "$__executor_load" >/dev/null 2>&1 && :',
+        r'\builtin eval -- "$__executor_command"',
+        # A command's own EXIT trap replaces ours, so an ordinary end saves here.
+        rf'{{ __executor_status=$?; {_SAVE}; }} >/dev/null 2>&1; \builtin exit "$__executor_status"',
+    ]
+)
+
+
+def find_bash() -> str:
+    for folder in os.environ.get("PATH", "").split(":"):
+        if os.access(f"{folder}/bash", os.X_OK):
+            return f"{folder}/bash"
+    raise FileNotFoundError(2, "the image has no bash; `executor image build --from IMAGE` adds it")
+
+
+class Shell:
+    def __init__(self, bash: str) -> None:
+        self.control, theirs = socket.socketpair()
+        self.stdout, out = os.pipe()
+        self.stderr, err = os.pipe()
+        self._text = os.memfd_create("command")
+        self._stdin = os.memfd_create("stdin")
+        wanted = (
+            (out, 1),
+            (err, 2),
+            (theirs.fileno(), CONTROL_FD),
+            (self._text, _TEXT_FD),
+            (self._stdin, _STDIN_FD),
+        )
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                self._become_bash(bash, wanted)
+        except OSError:
+            self.discard()
+            raise
+        finally:
+            theirs.close()
+            os.close(out)
+            os.close(err)
+
+    @staticmethod
+    def _become_bash(bash: str, wanted: tuple[tuple[int, int], ...]) -> None:
+        try:
+            os.setsid()
+            lockdown.adopt_orphans()
+            for fd, target in wanted:
+                os.dup2(fd, target)
+            os.execve(bash, ["bash", "--norc", "--noprofile", "-c", _PROGRAM], {"LANG": "C.UTF-8"})
+        finally:
+            os._exit(127)
+
+    def default_shopts(self) -> bytes | None:
+        """Wait until bash is ready. None if it died, or a job stopped it."""
+        self.control.settimeout(5)
+        try:
+            return self.control.recv(4096).strip() or None
+        except OSError:
+            return None
+
+    def start(
+        self, load: bytes, state: State, command: bytes, setup: bytes, stdin: bytes, merge: bool
+    ) -> None:
+        redirections = b" 2>&1" * merge + (b" <&%d" % _STDIN_FD) * bool(stdin)
+        setup += b"\nexec%s %d>&- %d>&-\n" % (redirections, _TEXT_FD, _STDIN_FD)
+        # As in a terminal, a deleted folder stays the working one: relative paths must not mean something else.
+        void = RUN_FOLDER.encode() + b"/deleted"
+        cwd = quote(state.cwd)
+        setup += b"cd -- %s 2>/dev/null || { mkdir -p %s; cd %s && rmdir %s || exit; PWD=%s; }" % (
+            (cwd, void, void, void, cwd)
+        )
+        for fd, data in ((self._text, b"\0".join([setup, load, command, b""])), (self._stdin, stdin)):
+            if data:
+                files.write_all(fd, data)
+                os.lseek(fd, 0, os.SEEK_SET)
+        self.control.send(b"\n", socket.MSG_NOSIGNAL)
+        os.close(self._text)
+        os.close(self._stdin)
+
+    def discard(self) -> None:
+        """Closing the control socket ends a shell that was never started."""
+        self.control.close()
+        for fd in (self.stdout, self.stderr, self._text, self._stdin):
+            os.close(fd)
+
+
+def reserve_descriptors() -> tuple[int, int]:
+    """Move the channel off the standard streams, and keep the shells' descriptor numbers free of ours."""
+    channel = os.dup(0), os.dup(1)
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    for fd in (CONTROL_FD, _TEXT_FD, _STDIN_FD):
+        os.dup2(null, fd, inheritable=False)
+    return channel
+
+
+def reset_signals() -> None:
+    """Commands inherit ignored signals, and can send PID 1 any signal that has a handler."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -1,0 +1,110 @@
+"""A shell's state between commands: how bash writes it out, and the text that loads it into the next bash."""
+
+from __future__ import annotations
+
+import os
+
+from executor.guest.protocol import RUN_FOLDER, join, split
+
+DUMP_PATH = f"{RUN_FOLDER}/state"
+
+# One line, so that a command's own lines count from 1. Inside a function the variables in sight are locals,
+# so nothing is written there. `jobs` comes last, to be as fresh as it can be.
+SAVE_FUNCTION = (
+    r"""__executor_save() { [[ ${#FUNCNAME[@]} == 1 && $BASHPID == "$$" ]] || return 0; """
+    r"""__executor_saved=$SHELLOPTS; \builtin set +aeuvxC; \builtin trap - DEBUG ERR RETURN; """
+    r"""\builtin unset -f __executor_save ${__executor_functions+"${__executor_functions[@]}"}; """
+    r"""{ \builtin printf '%s\0' "$PWD" "$OLDPWD" "$__executor_saved" "$BASHOPTS" && \builtin umask && """
+    r"""\builtin printf '\0' && \builtin declare -p && \builtin printf '\0' && \builtin declare -f && """
+    r"""\builtin printf '\0' && \builtin alias -p && \builtin printf '\0' && \builtin dirs -l -p && """
+    r"""\builtin printf '\0' && { [[ ! $! ]] || \builtin jobs -l; } && \builtin printf '\0' && """
+    r"""{ [[ ! $! || -e /proc/$! ]] || { \builtin wait $!; \builtin printf '%s %s' $! $?; }; } && """
+    r"""\builtin printf '\0end'; } >""" + DUMP_PATH + "; }"
+)
+
+# Bash sets these itself, or forbids setting them.
+_OWN_VARIABLES = frozenset(
+    b"""_ BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND
+    BASH_EXECUTION_STRING BASH_LINENO BASH_LOADABLES_PATH BASH_MONOSECONDS BASH_REMATCH BASH_SOURCE
+    BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO BASH_VERSION BASH_XTRACEFD COMP_WORDBREAKS DIRSTACK EPOCHREALTIME
+    EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD HOSTTYPE LINENO MACHTYPE OLDPWD OPTERR OPTIND OSTYPE PIPESTATUS
+    PPID PWD RANDOM SECONDS SHELLOPTS SHLVL SRANDOM UID""".split()
+)
+_DEFAULT_OPTIONS = {b"braceexpand", b"hashall", b"interactive-comments"}
+# These would keep every later command from running, or from being tracked.
+_PASSING_OPTIONS = {b"noexec", b"onecmd", b"monitor", b"verbose", b"xtrace"}
+
+
+def quote(text: bytes) -> bytes:
+    return b"'" + text.replace(b"'", b"'\\''") + b"'"
+
+
+def _user_variables(listing: bytes) -> bytes:
+    kept = []
+    for entry in (b"\n" + listing[:-1]).split(b"\ndeclare -")[1:]:
+        name = entry.partition(b" ")[2].partition(b"=")[0]
+        if name not in _OWN_VARIABLES and not name.startswith(b"__executor_"):
+            kept.append(b"declare -" + entry + b"\n")
+    return b"".join(kept)
+
+
+class State:
+    """Every field is text that bash wrote. `pack` is how the host keeps it across a restart."""
+
+    def __init__(self, fields: list[bytes]) -> None:
+        self.cwd, self.previous_cwd, self.options, self.shopts, self.umask = fields[:5]
+        self.variables, self.functions, self.aliases, self.folder_stack = fields[5:]
+
+    @classmethod
+    def initial(cls, cwd: bytes, umask: bytes, environment: dict[bytes, bytes]) -> State:
+        variables = b"".join([b"declare -x %s=%s\n" % (k, quote(v)) for k, v in sorted(environment.items())])
+        return cls([cwd, b"", b":".join(sorted(_DEFAULT_OPTIONS)), b"", umask, variables, b"", b"", b""])
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> State:
+        return cls(split(packed))
+
+    def pack(self) -> bytes:
+        head = (self.cwd, self.previous_cwd, self.options, self.shopts, self.umask)
+        return join(*head, self.variables, self.functions, self.aliases, self.folder_stack)
+
+    def nearest_folder(self) -> bytes:
+        folder = self.cwd if self.cwd.startswith(b"/") else b"/"
+        while folder != b"/" and not os.access(folder + b"/.", os.X_OK):
+            folder = os.path.dirname(folder)
+        return folder
+
+    def loader(self, default_shopts: bytes) -> bytes:
+        """Variables, functions, aliases, options: each comes after all that it could disturb."""
+        lines = [b"OLDPWD=" + quote(self.previous_cwd) if self.previous_cwd else b"unset OLDPWD"]
+        lines += [b"pushd -n -- " + quote(folder) for folder in reversed(self.folder_stack.splitlines())]
+        lines.append(b"umask " + self.umask)
+        if b" LANG=" not in self.variables:
+            lines.append(b"unset LANG")
+        lines.append(self.variables)
+        if self.functions:
+            lines += [b"shopt -s extglob", self.functions, b"\\builtin shopt -u extglob"]
+        lines.append(self.aliases)
+        defaults = set(default_shopts.split(b":"))
+        shopts = set(self.shopts.split(b":")) if self.shopts else defaults | {b"expand_aliases"}
+        options = set(self.options.split(b":")) - _PASSING_OPTIONS
+        for switch, names in (
+            (b"-u", defaults - shopts),
+            (b"-s", shopts - defaults),
+            (b"-uo", _DEFAULT_OPTIONS - options),
+            (b"-so", options - _DEFAULT_OPTIONS),
+        ):
+            if names - {b""}:
+                lines.append(b"\\builtin shopt %s %s" % (switch, b" ".join(sorted(names))))
+        return b"\n".join(lines)
+
+
+def parse_dump(dump: bytes) -> tuple[State, bytes, bytes] | None:
+    """The state, the job listing and the last job's status. None if bash did not finish writing."""
+    fields = dump.split(b"\0")
+    if len(fields) != 12 or fields[11] != b"end":
+        return None
+    fields[4] = fields[4].strip()
+    fields[5] = _user_variables(fields[5])
+    fields[8] = fields[8].partition(b"\n")[2]
+    return State(fields[:9]), fields[9], fields[10]

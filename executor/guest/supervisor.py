@@ -1,0 +1,137 @@
+"""The guest's event loop: the channel to the host, children that exit, and the output of jobs."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+
+from executor.guest import files, processes
+from executor.guest.jobs import JobTable
+from executor.guest.limits import Limits
+from executor.guest.protocol import Decoder, frame
+from executor.guest.shell import Shell
+
+# Jobs' pipes are read at most this often, so that a chatty one cannot slow commands down.
+_DRAIN_INTERVAL = 0.005
+_WATCH_INTERVAL = 0.025
+
+
+class Channel:
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self.fd = incoming
+        self._outgoing = outgoing
+        self.decoder = Decoder()
+
+    def send(self, *fields: bytes) -> None:
+        try:
+            files.write_all(self._outgoing, frame(*fields))
+        except OSError:
+            os._exit(0)
+
+    def fill(self) -> None:
+        data = os.read(self.fd, 1 << 16)
+        if not data:
+            # The owner is gone. When PID 1 exits, the kernel kills everything else in the sandbox.
+            os._exit(0)
+        self.decoder.feed(data)
+
+    def receive(self) -> list[bytes]:
+        while (message := self.decoder.next()) is None:
+            self.fill()
+        return message
+
+
+class Supervisor:
+    def __init__(self, channel: Channel, jobs: JobTable, limits: Limits, bash: str) -> None:
+        self.channel = channel
+        self.jobs = jobs
+        self.limits = limits
+        # Statuses of the children reaped since the current command started.
+        self.exits: dict[int, int] = {}
+        self.notices: list[bytes] = []
+        self.spare: Shell | None = None
+        self._bash = bash
+        self._next_drain = 0.0
+        self._wakeup, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(signalled, warn_on_full_buffer=False)
+
+    def reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                return
+            code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+            self.exits[pid] = code
+            self.jobs.note_exit(pid, code)
+            if self.spare and pid == self.spare.pid:
+                self.spare.discard()
+                self.spare = None
+
+    def wait(self, fds: list[int], timeout: float | None, watch: bool) -> list[int]:
+        """Wait for one event, do the chores, and give back which of `fds` can be read."""
+        pause = self._next_drain - time.monotonic()
+        waits = [] if timeout is None else [timeout]
+        waits += [pause] * (pause > 0) + [_WATCH_INTERVAL] * (watch and self.limits.needs_watching)
+        poller = select.poll()
+        for fd in (self.channel.fd, self._wakeup, *fds, *(self.jobs.pipes if pause <= 0 else ())):
+            poller.register(fd, select.POLLIN)
+        ready = [fd for fd, _ in poller.poll(max(0, min(*waits, 3600)) * 1000 if waits else None)]
+        for fd in ready:
+            if fd == self._wakeup:
+                os.read(fd, 4096)
+                self.reap()
+            elif fd == self.channel.fd:
+                self.channel.fill()
+            elif fd in self.jobs.pipes:
+                self.jobs.drain(fd)
+                self._next_drain = time.monotonic() + _DRAIN_INTERVAL
+        if watch:
+            self.limits.watch()
+        return [fd for fd in fds if fd in ready]
+
+    def prepare_shell(self) -> None:
+        if self.spare is None:
+            try:  # noqa: SIM105 - with a full process table, the next command makes room
+                self.spare = Shell(self._bash)
+            except OSError:
+                pass
+
+    def retire_spare(self) -> None:
+        if self.spare:
+            spare, self.spare = self.spare, None
+            processes.send(spare.pid, signal.SIGKILL)
+            os.waitpid(spare.pid, 0)
+            spare.discard()
+
+    def take_shell(self) -> tuple[Shell, bytes]:
+        """A ready shell, and its default options."""
+        for _ in range(20):
+            self.reap()
+            if self.jobs.running() and self.limits.table_is_full(processes.snapshot()):
+                self._make_room()
+            self.prepare_shell()
+            if self.spare is None:
+                self._make_room()
+            elif shopts := self.spare.default_shopts():
+                shell, self.spare = self.spare, None
+                return shell, shopts
+            self.retire_spare()
+        raise OSError("bash does not start in the sandbox")
+
+    def _make_room(self) -> None:
+        """Kill the jobs of whichever earlier command holds the most processes."""
+        table = processes.snapshot()
+        sizes: dict[int, int] = {}
+        for process in table.values():
+            sizes[process.session] = sizes.get(process.session, 0) + process.threads
+        if sizes:
+            largest = max(sizes, key=sizes.__getitem__)
+            processes.kill_families({pid for pid, process in table.items() if process.session == largest})
+            self.reap()
+            self.notices.append(b"made room")

@@ -1,0 +1,76 @@
+"""What the gate makes of an action, before anything runs."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from executor.model.effects import Classification, Effect
+
+
+class Decision(StrEnum):
+    RUN = "run"
+    ASK = "ask"
+    DENY = "deny"
+
+
+class Rule(StrEnum):
+    """A row of the gate. Each effect falls under one, and a policy's `[gate]` table decides each."""
+
+    LOCAL_READ = "local_read"
+    SCRATCH_CHANGE = "scratch_change"
+    REVERSIBLE_CHANGE = "reversible_change"
+    UNDOABLE_CHANGE = "undoable_change"
+    UNKNOWN_CODE = "unknown_code"
+    DELETE_WORKSPACE = "delete_workspace"
+    UNCOVERED_CHANGE = "uncovered_change"
+    OUTSIDE_WRITE = "outside_write"
+    EXTERNAL_READ = "external_read"
+    EXTERNAL_WRITE = "external_write"
+    PRIVILEGE = "privilege"
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """An effect, placed in the real workspace. `paths` must be made writable if it is approved."""
+
+    effect: Effect
+    rule: Rule
+    detail: str = ""
+    paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    fact: Fact
+    decision: Decision
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    classification: Classification
+    findings: tuple[Finding, ...]
+    decision: Decision
+    policy: str
+    profile: str
+    undoable: bool
+    reason: str
+
+    def facts_under(self, rule: Rule) -> list[Fact]:
+        return [finding.fact for finding in self.findings if finding.fact.rule is rule]
+
+    def questions(self) -> frozenset[Fact]:
+        """What an approval of this plan covers."""
+        return frozenset(finding.fact for finding in self.findings if finding.decision is Decision.ASK)
+
+    def to_dict(self) -> dict[str, object]:
+        return {
+            "decision": self.decision,
+            "policy": self.policy,
+            "profile": self.profile,
+            "undoable": self.undoable,
+            "reason": self.reason,
+            **self.classification.to_dict(),
+            "effects": [
+                {**finding.fact.effect._asdict(), "rule": finding.fact.rule, "decision": finding.decision}
+                for finding in self.findings
+            ],
+        }

@@ -1,0 +1,115 @@
+"""What a sandbox must be, and the protocols of the runtimes that build one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+HOME = "/home/sandbox"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The sandbox's own additions to the image or the host's system folders.
+ADDITIONS = "/opt/executor"
+
+Progress = Callable[[str], None]
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """A host path shown at `target`.
+
+    `identity` is the source's (device, inode) when it was vetted, for sources that a sandbox could swap.
+    With `layer`, writes go to `layer`/upper, and the source stays as it is.
+    """
+
+    target: str
+    source: str
+    writable: bool = False
+    identity: tuple[int, int] | None = None
+    layer: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    memory_bytes: int
+    processes: int
+    cpus: float
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxSpec:
+    """`mounts` has parents before children. `environment` is the guest's; the shell's is sent later."""
+
+    name: str
+    uid: int
+    gid: int
+    mounts: tuple[Mount, ...]
+    environment: Mapping[str, str]
+    resources: Resources
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeConfig:
+    """What a runtime says it started, in terms that all runtimes share."""
+
+    network: str
+    privileged: bool
+    capabilities: tuple[str, ...]
+    seccomp: bool
+    no_new_privileges: bool
+    shared_namespaces: tuple[str, ...]
+    read_only_root: bool
+    uid: int | None
+    # (target, source, writable); a layered mount is not writable at its source.
+    mounts: tuple[tuple[str, str, bool], ...]
+    # Devices, groups, logs and any other setting that loosens the sandbox or records what passes through it.
+    extras: tuple[str, ...]
+
+
+class Instance(Protocol):
+    """A started sandbox whose PID 1 waits for the guest's source."""
+
+    # The guest's process id on this host, or None where the host cannot see it.
+    pid: int | None
+    # The uid that the guest has in its own eyes.
+    inner_uid: int
+    # How many seccomp filters the runtime puts under the guest's own.
+    runtime_filters: int
+    # Whether the guest must limit processes by rlimit, for want of a cgroup.
+    needs_process_rlimit: bool
+
+    def configuration(self) -> RuntimeConfig: ...
+    def fileno(self) -> int: ...
+    def send(self, data: bytes) -> None: ...
+
+    def receive(self) -> bytes:
+        """One read of the guest's stream; it may carry nothing. Raises SandboxLost at the end."""
+
+    def stop(self) -> None:
+        """Return when every process is gone."""
+
+
+class Runtime(Protocol):
+    name: str
+    # Tells one root file system from another, for what is cached or installed against it.
+    system_id: str
+    # Variables that the image sets. Empty where there is no image.
+    image_environment: Mapping[str, str]
+    # Whether the sandbox runs the host's own programs rather than an image's.
+    uses_host_programs: bool
+
+    def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
+        """Prepare for sandbox `name`, and say which mounts it needs besides the workspace's."""
+
+    def start(self, spec: SandboxSpec, command: list[str]) -> Instance: ...
+
+    def clean_up(self, name: str) -> None:
+        """Remove what sandbox `name` left on the host. Its owner may have been killed."""
+
+    def close(self) -> None: ...
+
+
+class Guest(Protocol):
+    def request(self, *fields: bytes) -> list[bytes]: ...

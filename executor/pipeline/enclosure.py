@@ -1,0 +1,168 @@
+"""One started sandbox. Invariant: it takes no command until it has passed verification and been sealed."""
+
+import os
+import select
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from executor.containment.probes import plant_variable
+from executor.containment.verifier import Verifier
+from executor.guest import files
+from executor.guest.protocol import join_pairs, split
+from executor.guest.state import State
+from executor.model.errors import RuntimeUnavailable, SandboxLost
+from executor.model.result import NO_OUTPUT, Action, Job, Output
+from executor.model.spec import HOME, SYSTEM_PATH, Mount, Resources, Runtime, SandboxSpec, is_within
+from executor.model.verification import VerificationError
+from executor.pipeline.cancellation import Cancellation
+from executor.pipeline.capture import Capture
+from executor.policy.schema import Policy
+from executor.runtimes.link import GUEST_COMMAND, Alarms, Link
+from executor.workspace.layout import Layout
+from executor.workspace.scratch import Scratch
+from executor.workspace.toolchain import COVERED_VENV
+
+_STREAMS = {b"out": "stdout", b"err": "stderr"}
+
+
+@dataclass(slots=True)
+class Execution:
+    """What the guest reported. `ending` is "exited", "timed out", "cancelled" or "lost"."""
+
+    ending: str = "lost"
+    status: int = 0
+    out: Output = NO_OUTPUT
+    err: Output = NO_OUTPUT
+    # The shell's state, where it changed.
+    state: State | None = None
+    next_job: int = 0
+    rebound_builtins: frozenset[str] = frozenset()
+    events: list[str] = field(default_factory=list)
+    trouble: str = ""
+    listener_error: BaseException | None = None
+
+
+def system_path(runtime: Runtime, layout: Layout) -> str:
+    """Where the guest's own python3 and bash are found, so no folder that a command can write."""
+    folders = [*runtime.image_environment.get("PATH", "").split(":"), *SYSTEM_PATH.split(":")]
+    safe = (f for f in folders if f.startswith("/") and not layout.on_host(os.path.normpath(f)))
+    return ":".join(dict.fromkeys(safe))
+
+
+class Enclosure:
+    def __init__(
+        self, runtime: Runtime, layout: Layout, scratch: Scratch, mounts: Iterable[Mount], policy: Policy
+    ) -> None:
+        limits = self._limits = policy.limits
+        resources = Resources(limits.memory_bytes, limits.processes, limits.cpus)
+        mounts = [*runtime.system_mounts(scratch.name, layout.uid, resources), *mounts]
+        ordered = tuple(sorted(mounts, key=lambda mount: mount.target.count("/")))
+        environment = {"PATH": system_path(runtime, layout), "HOME": HOME, "LANG": "C.UTF-8"}
+        self.spec = SandboxSpec(scratch.name, layout.uid, layout.gid, ordered, environment, resources)
+        self._layout = layout
+        # Whether any sandboxed code may be running between commands.
+        self.busy = False
+        plant_variable()
+        self.instance = runtime.start(self.spec, GUEST_COMMAND)
+        self.link = Link(self.instance)
+        self.verifier = Verifier(
+            runtime, self.instance, self.link, self.spec, policy.sandbox.observer == "guest"
+        )
+        try:
+            self.link.send_guest()
+            rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
+            trouble, landlock = self.link.request(b"start", rlimit)
+            self.blocks_host_sockets = bool(landlock)
+            verification = self.verifier.verify_start(trouble.decode(errors="replace"), scratch.path)
+            if not verification.passed:
+                raise VerificationError(verification)
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, SandboxLost):
+                raise RuntimeUnavailable(f"{runtime.name} could not start the guest: {error}") from error
+            raise
+
+    def can_run(self, venv: str) -> bool:
+        return bool(self.link.request(b"venv runs", os.fsencode(venv)))
+
+    def seal(self, state: State, first_job: int) -> None:
+        layout, limits = self._layout, self._limits
+        covers = any(is_within(mount.target, COVERED_VENV) for mount in self.spec.mounts)
+        settings = {
+            b"memory": b"%d" % limits.memory_bytes,
+            b"processes": b"%d" % limits.processes,
+            b"output": b"%d" % limits.output_bytes,
+            b"first job": b"%d" % first_job,
+            b"venv": os.fsencode(layout.venv) * layout.venv_is_private,
+            b"covered venv": COVERED_VENV.encode() * covers,
+            b"state": state.pack(),
+        }
+        self.link.request(b"seal", join_pairs(settings))
+
+    def run(self, action: Action, cancellation: Cancellation, guard_mounts: bool) -> Execution:
+        """With `guard_mounts`, the command is cancelled the moment that a mount goes away."""
+        execution = Execution()
+        captures = {stream: Capture(self._limits.output_bytes) for stream in _STREAMS}
+
+        def on_chunk(stream: bytes, chunk: bytes) -> None:
+            captures[stream].add(chunk)
+            if action.on_output and execution.listener_error is None:
+                try:
+                    action.on_output(_STREAMS[stream], chunk)
+                except BaseException as error:
+                    execution.listener_error = error
+                    cancellation.request()
+
+        alarms: Alarms = ((cancellation.fd, select.POLLIN),)
+        if guard_mounts and (mount_table := self.verifier.mount_table_fd()) is not None:
+            alarms += ((mount_table, select.POLLPRI),)
+        text = action.text.encode(errors="surrogateescape")
+        fields = (
+            action.language.encode(),
+            text,
+            b"%f" % action.timeout,
+            action.stdin,
+            b"merge" * action.merge_stderr,
+        )
+        self.busy = True
+        try:
+            self._take_reply(execution, self.link.stream(fields, action.timeout, on_chunk, alarms))
+        except SandboxLost as error:
+            execution.trouble = str(error)
+        except ValueError as error:
+            execution.trouble = f"the sandbox broke the protocol: {error}"
+        execution.out, execution.err = captures[b"out"].output(), captures[b"err"].output()
+        return execution
+
+    def _take_reply(self, execution: Execution, reply: list[bytes]) -> None:
+        ending, status, busy, state, next_job, rebound, *events = reply
+        execution.status, execution.next_job = int(status), int(next_job)
+        execution.state = State.unpack(state) if state else None
+        execution.rebound_builtins = frozenset(rebound.decode().split())
+        execution.events = [event.decode() for event in events]
+        execution.ending, self.busy = ending.decode(), bool(busy)
+
+    def jobs(self) -> list[Job]:
+        rows = map(split, self.link.request(b"jobs"))
+        return [
+            Job(
+                int(number),
+                int(pid),
+                text.decode(errors="replace"),
+                not status,
+                int(status) if status.isdigit() else None,
+            )
+            for number, pid, text, status in rows
+        ]
+
+    def host_pids(self) -> tuple[int, ...]:
+        """The sandbox's processes as the host numbers them, where it can see them."""
+        found = [self.instance.pid] if self.instance.pid else []
+        for pid in found:
+            found += map(int, files.read_or_empty(f"/proc/{pid}/task/{pid}/children").split())
+        return tuple(found[1:])
+
+    def stop(self) -> None:
+        self.verifier.close()
+        self.instance.stop()
+        self.busy = False

@@ -1,0 +1,110 @@
+"""Keeping a verified sandbox of the right shape running, and carrying the shell's state from one to the next."""
+
+import os
+from collections.abc import Mapping
+
+from executor.guest.state import State
+from executor.model.errors import SandboxLost
+from executor.model.result import Job
+from executor.model.spec import Runtime
+from executor.model.verification import Verification
+from executor.pipeline import notices
+from executor.pipeline.enclosure import Enclosure, Execution, system_path
+from executor.policy.schema import Policy
+from executor.workspace.hiding import Hider
+from executor.workspace.layout import Layout, Shape
+
+_MOUNTS_CHANGED = "its mounts had to change"
+
+
+class Keeper:
+    def __init__(self, runtime: Runtime, layout: Layout, hider: Hider, policy: Policy) -> None:
+        self._runtime = runtime
+        self._layout = layout
+        self._hider = hider
+        self._policy = policy
+        self.enclosure: Enclosure | None = None
+        self.shape: Shape | None = None
+        self.variables: Mapping[str, str] = {}
+        self.state = State.initial(os.fsencode(layout.workspace), b"0022", {})
+        self.rebound_builtins: frozenset[str] = frozenset()
+        # To be told with the next result.
+        self.notices: list[str] = []
+        self._next_job = 1
+        self._running_jobs: list[Job] = []
+        self._has_python = False
+
+    @property
+    def busy(self) -> bool:
+        return self.enclosure is not None and self.enclosure.busy
+
+    def _launch(self, shape: Shape) -> Enclosure:
+        mounts = self._layout.mounts(shape, self._hider)
+        self._layout.prepare_mount_points(mounts)
+        return Enclosure(self._runtime, self._layout, self._layout.scratch, mounts, self._policy)
+
+    def start(self, shape: Shape) -> Enclosure:
+        layout = self._layout
+        layout.look_for_venv()
+        self.enclosure = self._launch(shape)
+        try:
+            if not layout.venv_is_private and not self.enclosure.can_run(layout.venv):
+                self.enclosure.stop()
+                self.enclosure, layout.venv_is_covered = None, True
+                self.enclosure = self._launch(shape)
+            if not self.variables:
+                self._set_first_state()
+            self.enclosure.seal(self.state, self._next_job)
+        except BaseException:
+            self.stop("it did not start")
+            raise
+        self.shape = shape
+        return self.enclosure
+
+    def _set_first_state(self) -> None:
+        settings = self._policy.sandbox
+        passed = {name: os.environ[name] for name in ("TZ", *settings.pass_variables) if name in os.environ}
+        own = self._layout.variables(system_path(self._runtime, self._layout))
+        self.variables = {**self._runtime.image_environment, **own, **passed, **settings.variables}
+        encoded = {os.fsencode(name): os.fsencode(value) for name, value in self.variables.items()}
+        self.state = State.initial(self.state.cwd, self.state.umask, encoded)
+
+    def verify(self, shape: Shape) -> Verification:
+        """Leaves a sandbox running only if it passed."""
+        if shape != self.shape:
+            self.stop(_MOUNTS_CHANGED)
+        try:
+            verifier = (self.enclosure or self.start(shape)).verifier
+            verification = verifier.verify_again()
+            if verifier.detached_mounts():
+                self.stop(_MOUNTS_CHANGED)
+                verification = self.start(shape).verifier.verify_again()
+        except SandboxLost:
+            self.stop("it died")
+            raise
+        if not verification.passed:
+            self.stop("it failed verification")
+        return verification
+
+    def absorb(self, language: str, execution: Execution) -> None:
+        """Keep what must outlast the sandbox that just ran an action."""
+        if execution.ending == "lost" or self.enclosure is None:
+            self.stop("it died")
+            return
+        self.state = execution.state or self.state
+        self._next_job, self.rebound_builtins = execution.next_job, execution.rebound_builtins
+        self._has_python = (
+            self._has_python or language == "python"
+        ) and "namespace lost" not in execution.events
+        try:
+            self._running_jobs = [job for job in self.enclosure.jobs() if job.running] if self.busy else []
+        except SandboxLost:
+            self.stop("it died")
+
+    def stop(self, why: str) -> None:
+        if self.enclosure is not None:
+            jobs = self._running_jobs if self.busy else []
+            enclosure, self.enclosure, self.shape = self.enclosure, None, None
+            enclosure.stop()
+            self.notices += notices.restart(why, jobs, self._has_python)
+            self._running_jobs, self._has_python, self.rebound_builtins = [], False, frozenset()

@@ -1,0 +1,105 @@
+"""The life of an action: classify, plan, gate, verify, execute. Shell and Python both go through here.
+
+Invariant: `execute` is reached only with the gate's consent to the very plan in hand, made and verified
+without letting go of the workspace.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Protocol
+
+from executor.model.effects import Classification
+from executor.model.errors import SandboxLost
+from executor.model.plan import Decision, Fact, Plan, Rule
+from executor.model.result import Action, ApprovalRequest, Approver, Outcome, Result
+from executor.model.verification import Verification
+from executor.policy.gate import ISOLATED, decide
+from executor.policy.schema import Policy
+
+_HAPPEN_IN_REHEARSAL = (Rule.LOCAL_READ, Rule.UNKNOWN_CODE)
+_NO_BROKER = (
+    "the policy gives this the networked profile, and this version has no broker to provide it. "
+    "Ask the user to run this step."
+)
+
+
+class Provider(Protocol):
+    """Something that actions run on."""
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        """Hold the workspace, with all that is known about it brought up to date."""
+
+    def classify(self, action: Action) -> Classification: ...
+    def place(self, classification: Classification) -> Iterable[Fact]: ...
+    def verify(self, plan: Plan) -> Verification: ...
+    def execute(self, action: Action, plan: Plan, verification: Verification) -> Result: ...
+
+    def rehearse(self, action: Action, plan: Plan) -> Result:
+        """Run the action, verified and isolated, where nothing that it does can last."""
+
+
+def _not_run(action: Action, plan: Plan, outcome: Outcome, reason: str, advice: str = "") -> Result:
+    return Result(
+        action.id, plan, outcome, reason=f"{outcome}: {reason}\nNothing ran.{advice and ' '}{advice}"
+    )
+
+
+class Pipeline:
+    def __init__(self, provider: Provider, policy: Policy, approver: Approver | None) -> None:
+        self._provider = provider
+        self._policy = policy
+        self._approver = approver
+
+    def _plan(self, action: Action) -> Plan:
+        classification = self._provider.classify(action)
+        return decide(classification, self._provider.place(classification), self._policy)
+
+    def plan(self, action: Action) -> Plan:
+        with self._provider.exclusive():
+            return self._plan(action)
+
+    def dry_run(self, action: Action) -> Result:
+        with self._provider.exclusive():
+            plan = replace(self._plan(action), profile=ISOLATED)
+            # A rehearsal changes nothing and reaches nothing, but it does read, and it does run code.
+            if any(
+                f.decision is Decision.DENY and f.fact.rule in _HAPPEN_IN_REHEARSAL for f in plan.findings
+            ):
+                return _not_run(action, plan, Outcome.DENIED, plan.reason)
+            return self._provider.rehearse(action, plan)
+
+    def run(self, action: Action) -> Result:
+        approved: frozenset[Fact] = frozenset()
+        while True:
+            with self._provider.exclusive():
+                plan = self._plan(action)
+                if plan.decision is Decision.DENY:
+                    return _not_run(action, plan, Outcome.DENIED, plan.reason)
+                if plan.profile != ISOLATED:
+                    return _not_run(action, plan, Outcome.DENIED, _NO_BROKER)
+                if plan.decision is Decision.RUN or plan.questions() <= approved:
+                    return self._verify_and_execute(action, plan)
+            # Nobody holds the workspace while a person thinks, so the plan is made again afterwards.
+            if self._approver is None:
+                return _not_run(
+                    action, plan, Outcome.HELD, plan.reason, "Ask the user to approve it, or do less."
+                )
+            request = ApprovalRequest(
+                action.id, action.text, plan, lambda: self.dry_run(replace(action, on_output=None))
+            )
+            if self._approver(request) is not True:
+                return _not_run(action, plan, Outcome.DENIED, plan.reason, "Approval was refused.")
+            approved |= plan.questions()
+
+    def _verify_and_execute(self, action: Action, plan: Plan) -> Result:
+        try:
+            verification = self._provider.verify(plan)
+        except SandboxLost as error:
+            return _not_run(action, plan, Outcome.LOST, f"{error}.", "The next action starts a new sandbox.")
+        if not verification.passed:
+            refusal = _not_run(
+                action, plan, Outcome.DENIED, verification.explain(), "That sandbox was stopped."
+            )
+            return replace(refusal, verification=verification)
+        return self._provider.execute(action, plan, verification)

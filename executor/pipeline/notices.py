@@ -1,0 +1,79 @@
+"""What an agent is told besides its command's output, so that it can act on it."""
+
+import os
+from collections.abc import Collection, Iterable
+
+from executor.model.changes import Coverage
+from executor.model.plan import Plan, Rule
+from executor.model.result import Job
+from executor.policy.schema import Policy
+from executor.workspace.hiding import Hider
+
+_NAMES_SHOWN = 8
+
+
+def listed(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(names)[:_NAMES_SHOWN])
+    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
+
+
+def restart(why: str, jobs: list[Job], had_python: bool) -> list[str]:
+    """Nothing, if the restart cost nothing."""
+    losses = [f"These jobs ended: {listed([f'[{job.id}] {job.command}' for job in jobs])}."] * bool(jobs)
+    losses += ["The Python session's names are gone."] * had_python
+    return [f"The sandbox restarted because {why}; the shell's state is kept. {' '.join(losses)}"] * bool(
+        losses
+    )
+
+
+def about_workspace(hider: Hider, coverage: Coverage) -> list[str]:
+    sentences = {
+        "secret": "Hidden from the sandbox as secrets (the policy's workspace.reveal shows one): {}.",
+        "git config": "Shown without its credentials, and read-only until they move to a credential helper: {}.",
+        "socket": "Host sockets, out of the sandbox's reach: {}.",
+        "folder": "Shown as empty, because they cannot be listed: {}.",
+    }
+    groups = [
+        (sentence, [os.fsdecode(path) for path, cover in hider.covers.items() if cover.kind == kind])
+        for kind, sentence in sentences.items()
+    ]
+    tracked = [os.fsdecode(path) for path in hider.tracked]
+    groups.append(("These look like secrets, but git tracks them, so they cannot be hidden: {}.", tracked))
+    gaps = [] if coverage.full else [str(gap) for gap in coverage.uncovered]
+    groups.append(("Read-only until a write is approved, because undo cannot cover them: {}.", gaps))
+    return [sentence.format(listed(names)) for sentence, names in groups if names]
+
+
+def about_events(events: Iterable[str], policy: Policy) -> list[str]:
+    limits = policy.limits
+    memory = f"the sandbox's limit of {limits.memory_bytes / (1 << 20):,.0f} MiB (limits.memory_bytes)"
+    table = f"the sandbox's limit of {limits.processes:,} processes (limits.processes)"
+    sentences = {
+        "memory": f"Out of memory: a process was killed at {memory}.",
+        "job memory": f"Out of memory: a background job was killed at {memory}.",
+        "processes": f"The process table was full: the command reached {table}.",
+        "job processes": f"The process table was full: background jobs reached {table}.",
+        "leftovers killed": "The processes that it left behind were killed, so that the next command can run.",
+        "made room": "The process table was full, so the background jobs with the most processes were killed.",
+        "state lost": "The shell ended before it could save its state: folder and variables are as they were before.",
+        "folder gone": "The working folder no longer exists; the shell is now in the nearest one above it.",
+        "namespace lost": "The Python session ended, and its names are gone. The next call starts a new one.",
+        "no venv": "The sandbox's own venv could not be set up; the system's Python is on PATH.",
+    }
+    return [sentences[event] for event in dict.fromkeys(events) if event in sentences]
+
+
+def about_failure(plan: Plan, policy: Policy) -> list[str]:
+    """What the sandbox refuses that this action was expected to try."""
+    told = []
+    if reads := [*plan.facts_under(Rule.EXTERNAL_READ), *plan.facts_under(Rule.EXTERNAL_WRITE)]:
+        hosts = listed({fact.effect.target or "the network" for fact in reads})
+        told.append(
+            f"The sandbox has no network, so this could not reach {hosts}. Ask the user to do that part."
+        )
+    if writes := plan.facts_under(Rule.OUTSIDE_WRITE):
+        paths = listed({fact.effect.target or "" for fact in writes})
+        told.append(f"Only the workspace, /tmp and $HOME can be written, so this could not change {paths}.")
+    if policy.workspace.read_only and plan.facts_under(Rule.UNKNOWN_CODE):
+        told.append(f"Under policy {policy.name} the workspace is read-only. /tmp and $HOME can be written.")
+    return told

@@ -1,0 +1,200 @@
+"""The pipeline's provider for shell and Python: a workspace under guard, and the sandbox that works on it."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
+
+from executor import classify
+from executor.model.changes import LogEntry
+from executor.model.effects import Classification
+from executor.model.errors import ExecutorError, InputError, SandboxLost
+from executor.model.plan import Fact, Plan
+from executor.model.result import Action, Job, Result
+from executor.model.shell import ShellContext
+from executor.model.spec import Progress
+from executor.model.verification import Verification
+from executor.pipeline import notices
+from executor.pipeline.cancellation import Cancellation
+from executor.pipeline.enclosure import Execution
+from executor.pipeline.facts import PATH_WRITES, Surveyor
+from executor.pipeline.guard import Guard
+from executor.pipeline.keeper import Keeper
+from executor.pipeline.outcome import result_of
+from executor.pipeline.rehearsal import Rehearsal
+from executor.pipeline.sentry import Sentry
+from executor.pipeline.shell_context import shell_context
+from executor.policy.schema import Policy
+from executor.runtimes import open_runtime
+from executor.workspace.layout import Layout
+from executor.workspace.scratch import remove_abandoned
+from executor.workspace.state import workspace_state
+
+
+class SandboxProvider:
+    """The caller holds `lock` around every call but `cancellation.request`."""
+
+    def __init__(
+        self, workspace: str, policy: Policy, runtime: str, image: str | None, progress: Progress
+    ) -> None:
+        self.lock = threading.RLock()
+        self._policy = policy
+        self._told: set[str] = set()
+        self._context: tuple[object, ShellContext] | None = None
+        self._sentry = Sentry(self.lock, self._patrol)
+        with ExitStack() as stack:
+            self.cancellation = Cancellation()
+            stack.callback(self.cancellation.close)
+            settings = policy.sandbox
+            self.runtime = open_runtime(
+                runtime, workspace, image or settings.image, settings.oci_runtime, progress
+            )
+            stack.callback(self.runtime.close)
+            remove_abandoned(self.runtime.name, self.runtime.clean_up)
+            self._guard = Guard(workspace, policy, progress)
+            stack.callback(self._guard.close)
+            writable = not policy.workspace.read_only
+            self._layout = Layout(self._guard.roots, workspace_state(workspace), self.runtime, writable)
+            stack.callback(self._layout.scratch.remove)
+            stack.callback(self.runtime.clean_up, self._layout.scratch.name)
+            self._keeper = Keeper(self.runtime, self._layout, self._guard.hider, policy)
+            stack.callback(self._keeper.stop, "it was closed")
+            self._rehearsal = Rehearsal(self.runtime, self._layout, self._guard.hider, policy)
+            self._keeper.start(self._guard.shape(None, self._keeper))
+            self._resources = stack.pop_all()
+
+    def close(self) -> None:
+        with self.lock:
+            self._resources.close()
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        return self._guard.holding(self._keeper)
+
+    def _shell_context(self) -> ShellContext:
+        keeper, guard = self._keeper, self._guard
+        if self._context is None or self._context[0] is not keeper.state:
+            context = shell_context(keeper.state, keeper.variables, self._layout, guard.tree, guard.hider)
+            self._context = (keeper.state, context)
+        return self._context[1]
+
+    def classify(self, action: Action) -> Classification:
+        context = self._shell_context()
+        if action.language == "shell":
+            return classify.classify_shell(action.text, context)
+        return classify.classify_python(
+            action.text,
+            defined=self._keeper.rebound_builtins,
+            is_local_module=lambda name: any(
+                context.read_script(name + end) is not None for end in (".py", "/__init__.py")
+            ),
+        )
+
+    def _surveyor(self) -> Surveyor:
+        return Surveyor(self._layout, self._shell_context().cwd, self._guard.coverage)
+
+    def place(self, classification: Classification) -> Iterable[Fact]:
+        return self._surveyor().place(classification)
+
+    def verify(self, plan: Plan) -> Verification:
+        return self._keeper.verify(self._guard.shape(plan, self._keeper))
+
+    def verify_now(self) -> Verification:
+        self._guard.look(self._keeper)
+        return self._keeper.verify(self._guard.shape(None, self._keeper))
+
+    def _named_writes(self, plan: Plan) -> list[bytes]:
+        surveyor = self._surveyor()
+        effects = (effect for effect in plan.classification.effects if effect.kind in PATH_WRITES)
+        paths = (surveyor.resolve(effect, effect.target) for effect in effects if effect.target)
+        return [os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in paths]
+
+    def execute(self, action: Action, plan: Plan, verification: Verification) -> Result:
+        # Ctrl-C waits until the command is stopped and its changes are recorded.
+        with self.cancellation.catching_keyboard():
+            return self._execute(action, plan, verification)
+
+    def _execute(self, action: Action, plan: Plan, verification: Verification) -> Result:
+        keeper, guard = self._keeper, self._guard
+        assert keeper.enclosure is not None
+        started = time.monotonic()
+        written = self._named_writes(plan)
+        execution = Execution(trouble="the executor failed")
+        guard.begin(action)
+        try:
+            execution = keeper.enclosure.run(action, self.cancellation, guard_mounts=bool(guard.hider.covers))
+        finally:
+            keeper.absorb(action.language, execution)
+            changes = guard.finish(action, keeper, written)
+            if keeper.busy:
+                self._sentry.post()
+        if execution.listener_error:
+            raise execution.listener_error
+        told = self._notices(plan, execution)
+        quarantined = guard.take_quarantined()
+        seconds = time.monotonic() - started
+        return result_of(
+            action,
+            plan,
+            verification,
+            execution,
+            changes=changes,
+            notices=told,
+            quarantined=quarantined,
+            seconds=seconds,
+        )
+
+    def standing_notices(self) -> list[str]:
+        return [*self._layout.notices(), *notices.about_workspace(self._guard.hider, self._guard.coverage)]
+
+    def _notices(self, plan: Plan, execution: Execution) -> tuple[str, ...]:
+        told = [notice for notice in self.standing_notices() if notice not in self._told]
+        self._told.update(told)
+        told += self._keeper.notices
+        self._keeper.notices = []
+        if execution.events:
+            told += notices.about_events(execution.events, self._policy)
+        if execution.ending == "cancelled" and not self.cancellation.requested:
+            told.append(
+                "A hidden or protected file was replaced on the host, so the command was stopped. Run it again."
+            )
+        if execution.status or execution.err.size:
+            told += notices.about_failure(plan, self._policy)
+        return tuple(told)
+
+    def rehearse(self, action: Action, plan: Plan) -> Result:
+        with self.cancellation.catching_keyboard():
+            return self._rehearsal.run(action, plan, self._keeper.state, self.cancellation)
+
+    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+        return self._guard.undo(self._keeper, action_id, back_to, skip_conflicts)
+
+    def jobs(self) -> list[Job]:
+        return self._keeper.enclosure.jobs() if self._keeper.enclosure else []
+
+    def ask_job(self, request: bytes, job: int) -> bytes:
+        enclosure = self._keeper.enclosure
+        reply = enclosure.link.request(request, b"%d" % job) if enclosure else []
+        if not reply:
+            raise InputError(
+                f"there is no job {job}. jobs() lists them; a restart of the sandbox ends them all."
+            )
+        return reply[0]
+
+    def _patrol(self) -> list[int] | None:
+        keeper = self._keeper
+        try:
+            if keeper.busy:
+                self._guard.patrol(keeper)
+        except SandboxLost:
+            keeper.stop("it died")
+        except ExecutorError as error:
+            keeper.stop(f"the workspace could not be watched ({error})")
+        except BaseException:
+            keeper.stop("the workspace could not be watched")
+            raise
+        if keeper.enclosure is None or not keeper.busy:
+            return None
+        return [
+            fd for fd in (keeper.enclosure.instance.fileno(), self._guard.tree.fileno()) if fd is not None
+        ]

@@ -1,0 +1,176 @@
+"""Reading a policy file and those that it extends."""
+
+import difflib
+import hashlib
+import os
+import tomllib
+from functools import cache
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from executor.model.errors import PolicyError
+from executor.model.paths import shipped, state_home
+from executor.model.spec import is_within
+from executor.policy.schema import FORMAT_VERSION, Policy
+
+SHIPPED = ("default", "networked", "strict", "read-only")
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 16
+
+
+def _read(path: str) -> bytes:
+    if not os.path.isfile(path):
+        names = ", ".join(SHIPPED)
+        raise PolicyError(f"policy {path} is neither a file nor one of the shipped policies ({names}).")
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(f"{path}: cannot be read: {error.strerror}.") from error
+    if len(content) > _MAX_BYTES:
+        raise PolicyError(f"{path}: is larger than 1 MiB, the limit for a policy file.")
+    return content
+
+
+def _trust_marker(path: str, content: bytes) -> str:
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(path)) + b"\0" + content).hexdigest()
+    return os.path.join(state_home(), "trusted-policies", f"v1-{digest}")
+
+
+def _passes_through(path: str, workspace: str) -> bool:
+    """Whether the sandbox could change what `path` names, by editing the file or a link on the way to it."""
+    pending, here, links = path.split("/")[::-1], "/", 0
+    while pending and links < 64:
+        here = os.path.normpath(os.path.join(here, pending.pop()))
+        if here != workspace and is_within(here, workspace):
+            return True
+        if os.path.islink(here):
+            target, links = os.readlink(here), links + 1
+            here = "/" if target.startswith("/") else os.path.dirname(here)
+            pending += target.split("/")[::-1]
+    return False
+
+
+def _parse(path: str, content: bytes) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise PolicyError(f"{path}: is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise PolicyError(f"{path}: is not valid TOML: {error}.") from error
+    if (version := table.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise PolicyError(f"{path}: version: this release reads version {FORMAT_VERSION}, not {version!r}.")
+    if "name" in table:
+        raise PolicyError(f"{path}: name: unknown key. A policy is named by its path; remove it.")
+    return table
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key and lists add up, so that extending a policy never drops a hidden path."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merge(base[key], value)
+        elif isinstance(value, list) and isinstance(base.get(key), list):
+            merged[key] = base[key] + value
+        else:
+            merged[key] = value
+    return merged
+
+
+def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
+    model: type[BaseModel] = Policy
+    for key in location[:-1]:
+        if isinstance(key, str) and key in model.model_fields:
+            annotation = model.model_fields[key].annotation
+            choices = (annotation, *get_args(annotation))
+            model = next((c for c in choices if isinstance(c, type) and issubclass(c, BaseModel)), model)
+    keys = [key for key in model.model_fields if key != "name"]
+    return [*keys, "extends", "version"] if model is Policy else keys
+
+
+def _explain(problem: ErrorDetails) -> str:
+    location = problem["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    if problem["type"] == "extra_forbidden":
+        known = _keys_beside(location)
+        close = difflib.get_close_matches(str(location[-1]).lower(), known, 1)
+        return f"{key}: unknown key. " + (
+            f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}."
+        )
+    if problem["type"] == "missing":
+        return f"{key}: is missing. Add it."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+    wanted = {"tuple_type": "Input should be a list", "model_type": "Input should be a table"}
+    return f"{key}: {wanted.get(problem['type'], problem['msg']).removeprefix('Input ')}, not {problem['input']!r}."
+
+
+class _Loader:
+    def __init__(self, workspace: str | None) -> None:
+        self._workspace = workspace
+        self.files: dict[str, bytes] = {}
+
+    def load(self, name: str, folder: str) -> tuple[Policy, dict[str, Any]]:
+        is_shipped = name.lower() in SHIPPED
+        if is_shipped:
+            name = name.lower()
+            path = os.path.join(shipped("policies"), f"{name}.toml")
+        else:
+            name = path = os.path.join(folder, os.path.expanduser(name))
+        if path in self.files or len(self.files) > _MAX_DEPTH:
+            raise PolicyError(f"{path}: extends: the policies extend each other in a circle. Break it.")
+        content = self.files[path] = _read(path)
+        exposed = not is_shipped and self._workspace and _passes_through(path, self._workspace)
+        if exposed and not os.path.exists(_trust_marker(path, content)):
+            raise PolicyError(
+                f"{path}: lies in the workspace, where the sandbox can write, and its content is not trusted. "
+                f"Read it, then run: executor policy trust {path}"
+            )
+        table = _parse(path, content)
+        parent = table.pop("extends", None if name == "default" else "default")
+        if parent is not None:
+            if not isinstance(parent, str):
+                raise PolicyError(f'{path}: extends: should be a name or a path, such as "default".')
+            table = _merge(self._load_parent(parent, path), table)
+        try:
+            return Policy.model_validate({**table, "name": name}), table
+        except ValidationError as error:
+            raise PolicyError("\n".join(f"{path}: {_explain(p)}" for p in error.errors()[:20])) from None
+
+    def _load_parent(self, parent: str, child: str) -> dict[str, Any]:
+        folder = os.path.dirname(child)
+        if parent.lower() not in SHIPPED and not os.path.isfile(
+            os.path.join(folder, os.path.expanduser(parent))
+        ):
+            raise PolicyError(
+                f"{child}: extends: {parent!r} is no file. Use a path, or one of: {', '.join(SHIPPED)}."
+            )
+        return self.load(parent, folder)[1]
+
+
+@cache
+def _load_shipped(name: str) -> Policy:
+    return _Loader(None).load(name, "/")[0]
+
+
+def load_policy(name: str | os.PathLike[str], workspace: str | None = None) -> Policy:
+    """A shipped policy by name, or a file. One that the sandbox could have written must be trusted first."""
+    if isinstance(name, str) and name in SHIPPED:
+        return _load_shipped(name)
+    return _Loader(workspace).load(name if isinstance(name, str) else os.path.abspath(name), os.getcwd())[0]
+
+
+def trust_policy(path: str) -> Policy:
+    """Trust this one file as it reads now. Any later edit needs trusting again."""
+    path = os.path.abspath(path)
+    loader = _Loader(None)
+    policy, _ = loader.load(path, "/")
+    marker = _trust_marker(path, loader.files[path])
+    os.makedirs(state_home(), 0o700, exist_ok=True)
+    os.makedirs(os.path.dirname(marker), 0o700, exist_ok=True)
+    with open(marker, "wb") as file:
+        file.write(os.fsencode(path))
+    return policy

@@ -1,0 +1,132 @@
+"""The policy file's format. Every key is checked, and an unknown one is an error."""
+
+import re
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from executor.model.plan import Decision
+from executor.model.secrets import variable_holds_secret
+
+FORMAT_VERSION = 1
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {f"{prefix}i": 1024 ** (power + 1) for power, prefix in enumerate("kmgt")}
+
+
+def _byte_count(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b", value.strip().lower())
+    if match is None:
+        raise ValueError('write a number of bytes, or a size such as "512 MiB"')
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(f"{name!r} is not a variable name; use letters, digits and underscores")
+    return name
+
+
+def _web_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
+        raise ValueError('write a URL with no user or password, such as "https://api.example.com"')
+    return url
+
+
+Bytes = Annotated[int, BeforeValidator(_byte_count), Field(gt=0, strict=True)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Verdict = Annotated[Decision, BeforeValidator(_lower)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Gate(Table):
+    local_read: Verdict
+    scratch_change: Verdict
+    reversible_change: Verdict
+    undoable_change: Verdict
+    unknown_code: Verdict
+    delete_workspace: Verdict
+    uncovered_change: Verdict
+    outside_write: Verdict
+    # "isolated" runs the action with no network. The others apply to listed hosts.
+    external_read: Annotated[Literal["isolated", "run", "ask", "deny"], BeforeValidator(_lower)]
+    external_write: Verdict
+    privilege: Verdict
+
+
+class WorkspaceSettings(Table):
+    read_only: Annotated[bool, Field(strict=True)] = False
+    hide: tuple[str, ...] = ()
+    reveal: tuple[str, ...] = ()
+
+
+class SandboxSettings(Table):
+    image: str | None = None
+    oci_runtime: str | None = None
+    observer: Annotated[Literal["auto", "guest"], BeforeValidator(_lower)] = "auto"
+    variables: dict[VariableName, str] = {}
+    pass_variables: tuple[VariableName, ...] = ()
+
+    @model_validator(mode="after")
+    def _no_secrets(self) -> "SandboxSettings":
+        for name, value in {**dict.fromkeys(self.pass_variables, "set"), **self.variables}.items():
+            if variable_holds_secret(name, value):
+                raise ValueError(f"{name} looks like a secret, and the sandbox holds none; remove it")
+            if "\0" in value:
+                raise ValueError(f"{name} holds a NUL character; remove it")
+        return self
+
+
+class Limits(Table):
+    text_bytes: Annotated[Bytes, Field(le=4 << 20)] = 4 << 20
+    stdin_bytes: Annotated[Bytes, Field(le=128 << 20)] = 64 << 20
+    output_bytes: Annotated[Bytes, Field(le=128 << 20)] = 1 << 20
+    seconds: Positive = 600
+    memory_bytes: Annotated[Bytes, Field(ge=64 << 20)] = 4 << 30
+    processes: Annotated[int, Field(ge=32, strict=True)] = 1024
+    cpus: Annotated[Positive, Field(ge=0.01)] = 4
+    journal_file_bytes: Bytes = 1 << 30
+    journal_bytes: Bytes = 20 << 30
+    journal_days: Positive = 7
+
+
+class Credential(Table):
+    env: VariableName
+
+
+class Host(Table):
+    url: Annotated[str, AfterValidator(_web_url)]
+    credential: Credential | None = None
+    address: str | None = None
+    ca_file: str | None = None
+
+
+class Profile(Table):
+    hosts: tuple[Host, ...] = ()
+
+
+class Profiles(Table):
+    networked: Profile = Profile()
+
+
+class Policy(Table):
+    """A policy with all that it extends folded in. `name` is a shipped policy's name, or a path."""
+
+    name: str
+    gate: Gate
+    workspace: WorkspaceSettings = WorkspaceSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    limits: Limits = Limits()
+    profiles: Profiles = Profiles()

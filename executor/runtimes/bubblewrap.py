@@ -1,0 +1,242 @@
+"""The bubblewrap runtime: no daemon and no image. The sandbox sees the host's programs, read-only."""
+
+import glob
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+
+from executor.guest import files
+from executor.guest.protocol import RUN_FOLDER
+from executor.model.errors import RuntimeUnavailable
+from executor.model.programs import host_program
+from executor.model.spec import SYSTEM_PATH, Mount, Resources, RuntimeConfig, SandboxSpec
+from executor.runtimes import cgroups
+from executor.runtimes.channel import Channel
+
+_SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# What programs need from /etc in order to start. None of it names a user or holds a key.
+_ETC_ALLOWED = (
+    *(
+        "alternatives",
+        "ld.so.cache",
+        "localtime",
+        "os-release",
+        "mime.types",
+        "protocols",
+        "services",
+        "fonts",
+    ),
+    *("ssl/certs", "ssl/openssl.cnf", "ca-certificates/extracted", "pki/ca-trust", "pki/tls/certs"),
+    *("crypto-policies", "java-*", "maven/m2.conf"),
+)
+_NAMESPACES = ("net", "pid", "ipc", "uts")
+_DROP_TO_OWNER = ("--clear-groups", "--inh-caps=-all", "--bounding-set=-all", "--")
+_TO_DROP_WITH = ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP")
+# Options that restrict or arrange, by number of operands. Verification reports any other.
+_OPERANDS = {
+    **dict.fromkeys(("--unshare-user", "--disable-userns", "--unshare-cgroup-try", "--as-pid-1"), 0),
+    **dict.fromkeys(("--new-session", "--clearenv", *(f"--unshare-{name}" for name in _NAMESPACES)), 0),
+    **dict.fromkeys(("--hostname", "--info-fd", "--cap-drop", "--cap-add", "--proc", "--dev", "--tmpfs"), 1),
+    **dict.fromkeys(("--remount-ro", "--overlay-src", "--perms", "--dir", "--chdir"), 1),
+    **dict.fromkeys(("--setenv", "--symlink", "--bind", "--ro-bind"), 2),
+    "--overlay": 3,
+}
+
+
+def _becomes_another_user(spec: SandboxSpec) -> bool:
+    return (spec.uid, spec.gid) != (os.geteuid(), os.getegid()) and os.geteuid() == 0
+
+
+def arguments(spec: SandboxSpec) -> list[str]:
+    """The options that turn bwrap into this spec."""
+    options = [f"--unshare-{name}" for name in _NAMESPACES]
+    options += ["--unshare-cgroup-try", "--as-pid-1", "--new-session", "--hostname", "sandbox", "--clearenv"]
+    options += ["--cap-drop", "ALL"]
+    if _becomes_another_user(spec):
+        # A user namespace can map only the caller's own id, so root changes user inside instead.
+        options += [word for capability in _TO_DROP_WITH for word in ("--cap-add", capability)]
+    else:
+        options.append("--unshare-user")
+    for name, value in spec.environment.items():
+        options += ["--setenv", name, value]
+    for folder in filter(os.path.islink, _SYSTEM_FOLDERS):
+        options += ["--symlink", os.readlink(folder), folder]
+    options += ["--proc", "/proc", "--dev", "/dev"]
+    made = {"/", "/proc", "/dev"}
+    for target in ("/dev/shm", RUN_FOLDER):
+        options += [*_parents(target, made), "--perms", "1777", "--tmpfs", target]
+    for mount in spec.mounts:
+        options += _parents(mount.target, made)
+        if mount.layer:
+            options += [
+                "--overlay-src",
+                mount.source,
+                "--overlay",
+                f"{mount.layer}/upper",
+                f"{mount.layer}/work",
+            ]
+        else:
+            options += ["--bind" if mount.writable else "--ro-bind", mount.source]
+        options.append(mount.target)
+    return [*options, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
+
+
+def _parents(target: str, made: set[str]) -> list[str]:
+    """bwrap would make these folders private to root, who may not be the sandbox's user."""
+    parent = os.path.dirname(target)
+    if parent in made:
+        return []
+    made.add(parent)
+    return [*_parents(parent, made), "--dir", parent]
+
+
+def _read_configuration(argv: list[str]) -> RuntimeConfig:
+    given: dict[str, list[list[str]]] = {}
+    mounts, extras, lower, at = [], [], "", 1
+    while argv[at] != "--":
+        option, count = argv[at], _OPERANDS.get(argv[at], 0)
+        operands = argv[at + 1 : at + 1 + count]
+        at += 1 + count
+        given.setdefault(option, []).append(operands)
+        if option in ("--bind", "--ro-bind"):
+            mounts.append((operands[1], operands[0], option == "--bind"))
+        elif option == "--overlay-src":
+            lower = operands[0]
+        elif option == "--overlay":
+            mounts.append((operands[2], lower, False))
+        elif option not in _OPERANDS:
+            extras.append(option)
+    command = argv[at + 1 :]
+    drops = command[0] == "setpriv" and tuple(command[3 : 3 + len(_DROP_TO_OWNER)]) == _DROP_TO_OWNER
+    added = [name for (name,) in given.get("--cap-add", []) if not (drops and name in _TO_DROP_WITH)]
+    extras += [
+        f"no {option}" for option in ("--clearenv", "--new-session", "--as-pid-1") if option not in given
+    ]
+    return RuntimeConfig(
+        network="none" if "--unshare-net" in given else "host",
+        privileged=False,
+        capabilities=(*added, *(() if ["ALL"] in given.get("--cap-drop", []) else ("the defaults",))),
+        seccomp=True,
+        no_new_privileges=True,
+        shared_namespaces=tuple(name for name in _NAMESPACES if f"--unshare-{name}" not in given),
+        read_only_root=["/"] in given.get("--remount-ro", []),
+        uid=int(command[1].removeprefix("--reuid=")) if drops else os.geteuid(),
+        mounts=tuple(mounts),
+        extras=tuple(extras),
+    )
+
+
+def _counts_processes_per_namespace() -> bool:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
+
+
+@cache
+def _host_system() -> tuple[Mount, ...]:
+    paths = [folder for folder in _SYSTEM_FOLDERS if os.path.isdir(folder) and not os.path.islink(folder)]
+    paths += [path for pattern in _ETC_ALLOWED for path in sorted(glob.glob(f"/etc/{pattern}"))]
+    return tuple(Mount(path, os.path.realpath(path)) for path in paths if os.path.exists(path))
+
+
+class BubblewrapInstance(Channel):
+    runtime_filters = 0
+
+    def __init__(self, bwrap: str, spec: SandboxSpec, command: list[str]) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        self._name = spec.name
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop
+        self.pid: int | None = None
+        self.inner_uid = spec.uid
+        if _becomes_another_user(spec):
+            command = ["setpriv", f"--reuid={spec.uid}", f"--regid={spec.gid}", *_DROP_TO_OWNER, *command]
+        info, info_end = os.pipe()
+        # No --die-with-parent: it follows the thread that started bwrap. The guest exits when the socket closes.
+        argv = [bwrap, *arguments(spec), "--info-fd", str(info_end), "--", *command]
+        with theirs, open(info, "rb") as report:
+            with open(info_end, "wb"):
+                self._process = subprocess.Popen(
+                    argv,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
+                    stderr=self._errors,
+                    pass_fds=[info_end],
+                    start_new_session=True,
+                )
+            try:
+                self.pid = int(json.load(report)["child-pid"])
+                groups = cgroups.groups_among(spec.mounts)
+                cgroups.enter(groups, self.pid)
+            except (ValueError, OSError) as error:
+                words = self.last_words().strip() or str(error)
+                self.stop()
+                raise RuntimeUnavailable(
+                    f"bubblewrap cannot start a sandbox: {words}. See `executor doctor`."
+                ) from error
+        counted = any(os.path.exists(f"{group}/pids.max") for group in groups)
+        self.needs_process_rlimit = not counted and os.geteuid() != 0 and _counts_processes_per_namespace()
+
+    def last_words(self) -> str:
+        return (
+            "" if self._errors.closed else os.pread(self._errors.fileno(), 8192, 0).decode(errors="replace")
+        )
+
+    def configuration(self) -> RuntimeConfig:
+        argv = files.read(f"/proc/{self._process.pid}/cmdline").split(b"\0")
+        return _read_configuration([os.fsdecode(word) for word in argv])
+
+    def stop(self) -> None:
+        self.hang_up()
+        # While bwrap lives it has not reaped the guest, so the number is still the guest's.
+        if self._process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid or self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._errors.close()
+
+
+class BubblewrapRuntime:
+    name = "bubblewrap"
+    uses_host_programs = True
+
+    def __init__(self, workspace: str | None) -> None:
+        if sys.platform != "linux":
+            raise RuntimeUnavailable(
+                "bubblewrap runs only on Linux. Start Docker, and use the docker runtime."
+            )
+        bwrap = host_program("bwrap", workspace)
+        if bwrap is None:
+            raise RuntimeUnavailable(
+                "bubblewrap is not installed. Install the package `bubblewrap`, or start a Docker engine."
+            )
+        pythons = [
+            path for folder in SYSTEM_PATH.split(":") if os.access(path := f"{folder}/python3", os.X_OK)
+        ]
+        if not pythons:
+            raise RuntimeUnavailable(
+                "the bubblewrap sandbox needs a python3 under /usr. Install the system's."
+            )
+        self._bwrap = bwrap
+        self.system_id = f"host:{os.path.realpath(pythons[0])}"
+        self.image_environment: Mapping[str, str] = {}
+
+    def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
+        # Root needs no capability to write these, and bwrap leaves /proc/sys writable.
+        kernel_settings = [Mount("/proc/sys", "/proc/sys")] if uid == 0 else []
+        return [*_host_system(), *kernel_settings, *cgroups.create(name, resources)]
+
+    def start(self, spec: SandboxSpec, command: list[str]) -> BubblewrapInstance:
+        return BubblewrapInstance(self._bwrap, spec, command)
+
+    def clean_up(self, name: str) -> None:
+        cgroups.remove(name)
+
+    def close(self) -> None:
+        pass

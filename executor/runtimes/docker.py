@@ -1,0 +1,247 @@
+"""The Docker runtime. Podman's socket and gVisor are settings of it."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import docker
+from docker.errors import APIError, DockerException, NotFound
+
+from executor.guest import files
+from executor.guest.protocol import RUN_FOLDER
+from executor.model.errors import RuntimeUnavailable, SandboxLost
+from executor.model.spec import Mount, Progress, Resources, RuntimeConfig, SandboxSpec
+from executor.runtimes import engine
+from executor.runtimes.cgroups import CPU_PERIOD
+from executor.runtimes.channel import Channel
+from executor.runtimes.images import ensure_image
+
+_LABEL = "contained-executor"
+_STDERR = 2
+# Settings that must be empty.
+_LOOSENING = ("Devices", "DeviceCgroupRules", "DeviceRequests", "GroupAdd", "VolumesFrom", "Links", "Sysctls")
+_rootless_engines: dict[str, bool] = {}
+
+
+@contextmanager
+def _engine_call(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (DockerException, OSError) as error:
+        cause = error.explanation if isinstance(error, APIError) else error
+        raise RuntimeUnavailable(f"the Docker engine could not {doing}: {cause}") from error
+
+
+def _mount_options(mount: Mount) -> dict[str, Any]:
+    if mount.layer is None:
+        return {
+            "Type": "bind",
+            "Source": mount.source,
+            "Target": mount.target,
+            "ReadOnly": not mount.writable,
+        }
+    if any(character in mount.source + mount.layer for character in ",:\\"):
+        raise RuntimeUnavailable(
+            f"an overlay cannot be made of {mount.source}: its path has a comma or colon"
+        )
+    layers = f"lowerdir={mount.source},upperdir={mount.layer}/upper,workdir={mount.layer}/work,userxattr"
+    driver = {"Name": "local", "Options": {"type": "overlay", "device": "overlay", "o": layers}}
+    return {
+        "Type": "volume",
+        "Target": mount.target,
+        "VolumeOptions": {"NoCopy": True, "DriverConfig": driver},
+    }
+
+
+def container_options(spec: SandboxSpec, user: str) -> dict[str, Any]:
+    """The engine's request body for this spec."""
+    resources = spec.resources
+    return {
+        "User": user,
+        "Hostname": "sandbox",
+        "WorkingDir": "/",
+        "Env": [f"{name}={value}" for name, value in spec.environment.items()],
+        "Labels": {_LABEL: spec.name},
+        "Healthcheck": {"Test": ["NONE"]},
+        # The guest exits when its input closes, and the engine then removes the container.
+        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
+        # Spares the engine from building a network sandbox; the namespace is private and empty all the same.
+        "NetworkDisabled": True,
+        "HostConfig": {
+            "AutoRemove": True,
+            "NetworkMode": "none",
+            "IpcMode": "private",
+            "Init": False,
+            "ReadonlyRootfs": True,
+            "CapDrop": ["ALL"],
+            "SecurityOpt": ["no-new-privileges"],
+            # The default driver would write every command's output to the engine's disk.
+            "LogConfig": {"Type": "none"},
+            "Mounts": [_mount_options(mount) for mount in spec.mounts],
+            "Tmpfs": {RUN_FOLDER: "mode=1777"},
+            "ShmSize": resources.memory_bytes // 2,
+            "Memory": resources.memory_bytes,
+            "MemorySwap": resources.memory_bytes,
+            "PidsLimit": resources.processes,
+            "CpuPeriod": CPU_PERIOD,
+            "CpuQuota": int(resources.cpus * CPU_PERIOD),
+        },
+    }
+
+
+def _read_configuration(inspected: dict[str, Any]) -> RuntimeConfig:
+    host = inspected["HostConfig"]
+    security = [option.replace(":", "=") for option in host.get("SecurityOpt") or ()]
+    restrictions = ("no-new-privileges", "no-new-privileges=true")
+    lower_folders = {
+        mount["Target"]: options["o"].split(",")[0].removeprefix("lowerdir=")
+        for mount in host.get("Mounts") or ()
+        if (options := ((mount.get("VolumeOptions") or {}).get("DriverConfig") or {}).get("Options") or {})
+        and options.get("type") == "overlay"
+    }
+    mounts = [
+        (target, lower_folders[target], False)
+        if (target := mount["Destination"]) in lower_folders
+        else (target, mount.get("Source", ""), mount["RW"])
+        for mount in inspected["Mounts"]
+    ]
+    extras = [f"{key}: {host[key]}" for key in _LOOSENING if host.get(key)]
+    extras += [option[:60] for option in security if option not in restrictions]
+    extras += [f"{key} is empty" for key in ("MaskedPaths", "ReadonlyPaths") if host.get(key) == []]
+    extras += [f"tmpfs at {target}" for target in host.get("Tmpfs") or () if target != RUN_FOLDER]
+    extras += [f"log driver {host['LogConfig']['Type']}"] * (host["LogConfig"]["Type"] != "none")
+    extras += ["the container would outlive its owner"] * (not host.get("AutoRemove"))
+    modes = {name: host.get(f"{name}Mode") or "private" for name in ("Pid", "Ipc", "UTS")}
+    networks = set(inspected["NetworkSettings"].get("Networks") or ()) - {"none"}
+    uid = inspected["Config"]["User"].partition(":")[0]
+    dropped_all = "ALL" in map(str.upper, host.get("CapDrop") or ())
+    return RuntimeConfig(
+        network=", ".join(sorted(networks)) or host["NetworkMode"],
+        privileged=host["Privileged"],
+        capabilities=(*(host.get("CapAdd") or ()), *(() if dropped_all else ("the defaults",))),
+        seccomp=not host["Privileged"] and not any(option.startswith("seccomp") for option in security),
+        no_new_privileges=any(option in restrictions for option in security),
+        shared_namespaces=tuple(name.lower() for name, mode in modes.items() if mode != "private"),
+        read_only_root=host["ReadonlyRootfs"],
+        uid=int(uid) if uid.isdigit() else None,
+        mounts=tuple(mounts),
+        extras=tuple(extras),
+    )
+
+
+def _remove(api: docker.APIClient, container: str) -> None:
+    """Return when the container is gone. The engine may already be removing it."""
+    deadline = time.monotonic() + 30
+    with suppress(NotFound, OSError):
+        while time.monotonic() < deadline:
+            try:
+                api.remove_container(container, v=True, force=True)
+                return
+            except NotFound:
+                return
+            except APIError:
+                time.sleep(0.005)
+
+
+class DockerInstance(Channel):
+    runtime_filters = 1
+    needs_process_rlimit = False
+
+    def __init__(self, api: docker.APIClient, name: str, options: dict[str, Any], inner_uid: int) -> None:
+        self._api = api
+        self.inner_uid = inner_uid
+        self._unread = bytearray()
+        self._errors = b""
+        self.container: str = api.create_container_from_config(options, name)["Id"]  # type: ignore[no-untyped-call]
+        try:
+            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            attached: Any = api.attach_socket(self.container, streams)
+            super().__init__(socket.socket(fileno=os.dup(attached.fileno())))
+            attached._sock.close()
+            attached._response.close()
+            attached.close()
+            api.start(self.container)
+            self._inspected = api.inspect_container(self.container)
+        except BaseException:
+            _remove(api, self.container)
+            raise
+        pid = self._inspected["State"]["Pid"]
+        is_ours = self.container.encode() in files.read_or_empty(f"/proc/{pid}/cgroup")
+        # Under gVisor or Kata, the process that the host sees is the virtual machine.
+        runs_on_this_kernel = options["HostConfig"].get("Runtime") in (None, "runc", "crun")
+        self.pid: int | None = pid if is_ours and runs_on_this_kernel else None
+
+    def configuration(self) -> RuntimeConfig:
+        return _read_configuration(self._inspected)
+
+    def last_words(self) -> str:
+        return self._errors.decode(errors="replace")
+
+    def receive(self) -> bytes:
+        # The engine interleaves both streams: a type byte, three of padding, a length, the data.
+        self._unread += super().receive()
+        chunks, at = [], 0
+        while at + 8 <= len(self._unread):
+            end = at + 8 + int.from_bytes(self._unread[at + 4 : at + 8])
+            if end - at > 1 << 26:
+                raise SandboxLost("the engine's stream is corrupt")
+            if end > len(self._unread):
+                break
+            if self._unread[at] == _STDERR:
+                self._errors = (self._errors + self._unread[at + 8 : end])[-8192:]
+            else:
+                chunks.append(self._unread[at + 8 : end])
+            at = end
+        del self._unread[:at]
+        return b"".join(chunks)
+
+    def stop(self) -> None:
+        self.hang_up()
+        _remove(self._api, self.container)
+
+
+class DockerRuntime:
+    name = "docker"
+    uses_host_programs = False
+
+    def __init__(self, image: str | None, oci_runtime: str | None, progress: Progress) -> None:
+        self._api = engine.connect()
+        self._oci_runtime = oci_runtime
+        try:
+            with _engine_call("provide the image"):
+                inspected = ensure_image(self._api, image, progress)
+        except BaseException:
+            self.close()
+            raise
+        self.system_id: str = inspected["Id"]
+        pairs = (entry.partition("=") for entry in inspected["Config"].get("Env") or ())
+        self.image_environment: Mapping[str, str] = {name: value for name, _, value in pairs}
+
+    def _is_rootless(self) -> bool:
+        """A rootless engine maps its own user to the container's root."""
+        path = engine.socket_path()
+        if path not in _rootless_engines:
+            options = () if os.stat(path).st_uid == 0 else self._api.info().get("SecurityOptions") or ()
+            _rootless_engines[path] = any("rootless" in option for option in options)
+        return _rootless_engines[path]
+
+    def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
+        return []
+
+    def start(self, spec: SandboxSpec, command: list[str]) -> DockerInstance:
+        with _engine_call("start the sandbox"):
+            uid, gid = (0, 0) if self._is_rootless() else (spec.uid, spec.gid)
+            options = container_options(spec, f"{uid}:{gid}")
+            options |= {"Image": self.system_id, "Entrypoint": command, "Cmd": []}
+            if self._oci_runtime:
+                options["HostConfig"]["Runtime"] = self._oci_runtime
+            return DockerInstance(self._api, spec.name, options, uid)
+
+    def clean_up(self, name: str) -> None:
+        _remove(self._api, name)
+
+    def close(self) -> None:
+        self._api.close()

@@ -1,0 +1,132 @@
+"""The host's end of the guest protocol. Whatever arrives is data: bounded, parsed strictly, never run."""
+
+import marshal
+import select
+import time
+from collections.abc import Callable
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
+
+from executor.guest.protocol import Decoder, frame
+from executor.model.errors import SandboxLost
+from executor.model.paths import PACKAGE
+from executor.model.spec import Instance
+
+# In the order of their imports.
+_GUEST_MODULES = (
+    *("protocol", "files", "lockdown", "view", "probes", "processes", "limits", "state", "shell", "jobs"),
+    *("job_builtins", "venv", "supervisor", "commands", "main"),
+)
+_BOOTSTRAP = """\
+import marshal, sys
+def read(size):
+    data = b""
+    while len(data) < size:
+        data += sys.stdin.buffer.raw.read(size - len(data)) or sys.exit()
+    return data
+sys.version_info >= (3, 8) or sys.exit("the sandbox needs Python 3.8 or newer")
+magic, modules, interpreter = marshal.loads(read(int(read(10))))
+compiled_for_us = magic == sys.modules["_frozen_importlib_external"].MAGIC_NUMBER
+for name, source, code in modules:
+    module = sys.modules[name] = type(sys)(name)
+    exec(marshal.loads(code) if compiled_for_us else compile(source, name, "exec"), vars(module))
+module.main(interpreter)
+"""
+GUEST_COMMAND = ["python3", "-I", "-S", "-B", "-c", _BOOTSTRAP]
+
+_PATIENCE = 30.0
+
+# Descriptors, each with the poll events that count as an alarm.
+Alarms = tuple[tuple[int, int], ...]
+
+
+@cache
+def _payload() -> bytes:
+    empty = marshal.dumps(compile("", "", "exec"))
+    modules = [("executor", b"", empty), ("executor.guest", b"", empty)]
+    for name in _GUEST_MODULES:
+        loader = SourceFileLoader(f"executor.guest.{name}", f"{PACKAGE}/guest/{name}.py")
+        modules.append(
+            (loader.name, loader.get_data(loader.path), marshal.dumps(loader.get_code(loader.name)))
+        )
+    with open(f"{PACKAGE}/guest/interpreter.py", "rb") as interpreter:
+        # Version 2 of the format reads the same in every Python.
+        data = marshal.dumps((MAGIC_NUMBER, modules, interpreter.read()), 2)
+    return b"%010d" % len(data) + data
+
+
+class Link:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        self._decoder = Decoder()
+        # Set when the guest says that its last job has ended.
+        self.went_idle = False
+
+    def send_guest(self) -> None:
+        self._instance.send(_payload())
+
+    def _next(self, deadline: float, alarms: Alarms = ()) -> list[bytes] | None:
+        """The next message. None at the deadline, or when an alarm goes off."""
+        while True:
+            try:
+                message = self._decoder.next()
+            except ValueError as error:
+                raise SandboxLost(f"the sandbox broke the protocol: {error}") from error
+            if message == [b"idle"]:
+                self.went_idle = True
+                continue
+            if message is not None:
+                return message
+            if self._instance.fileno() < 0:
+                raise SandboxLost("the sandbox belongs to another process")
+            poller = select.poll()
+            for fd, events in ((self._instance.fileno(), select.POLLIN), *alarms):
+                poller.register(fd, events)
+            left = max(0.0, deadline - time.monotonic())
+            ready = [fd for fd, _ in poller.poll(min(left, 3600) * 1000)]
+            if any(fd in ready for fd, _ in alarms) or not (ready or left):
+                return None
+            if ready:
+                self._decoder.feed(self._instance.receive())
+
+    def catch_up(self) -> None:
+        """Take in what the guest has said unasked."""
+        if self._next(0) is not None:
+            raise SandboxLost("the sandbox broke the protocol: it spoke out of turn")
+
+    def request(self, *fields: bytes) -> list[bytes]:
+        self._instance.send(frame(*fields))
+        return self._reply(self._next(time.monotonic() + _PATIENCE))
+
+    @staticmethod
+    def _reply(message: list[bytes] | None) -> list[bytes]:
+        if message is None:
+            raise SandboxLost("the sandbox stopped answering")
+        if message[0] != b"reply":
+            raise SandboxLost("the sandbox broke the protocol: it spoke out of turn")
+        return message[1:]
+
+    def stream(
+        self,
+        fields: tuple[bytes, ...],
+        timeout: float,
+        on_chunk: Callable[[bytes, bytes], None],
+        alarms: Alarms,
+    ) -> list[bytes]:
+        """A request with output. It is cancelled when an alarm goes off."""
+        self._instance.send(frame(*fields))
+        deadline = time.monotonic() + timeout + _PATIENCE
+        while True:
+            message = self._next(deadline, alarms)
+            if message is None and alarms:
+                self._instance.send(frame(b"cancel"))
+                deadline, alarms = time.monotonic() + _PATIENCE, ()
+            elif message is not None and len(message) == 2 and message[0] in (b"out", b"err"):
+                started = time.monotonic()
+                on_chunk(*message)
+                # A slow listener holds the guest up, and that is not the guest's fault.
+                deadline += time.monotonic() - started
+            else:
+                self.went_idle = False
+                return self._reply(message)

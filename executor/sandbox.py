@@ -1,0 +1,194 @@
+"""The front for shell commands and Python."""
+
+import inspect
+import logging
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Self, TypedDict, Unpack
+
+from executor.model.changes import LogEntry
+from executor.model.effects import Classification
+from executor.model.errors import ExecutorError, InputError
+from executor.model.plan import Plan
+from executor.model.result import Action, Approver, Interrupted, Job, OutputListener, Result
+from executor.model.spec import Progress
+from executor.model.verification import Verification
+from executor.pipeline.lifecycle import Pipeline
+from executor.pipeline.provider import SandboxProvider
+from executor.policy.load import load_policy
+from executor.workspace.root import resolve_workspace
+
+PathLike = str | os.PathLike[str]
+
+_log = logging.getLogger("executor")
+
+
+class StreamOptions(TypedDict, total=False):
+    stdin: str | bytes | None
+    merge_stderr: bool
+    on_output: OutputListener | None
+
+
+def _encode(text: str, what: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid Unicode at character {error.start}.") from error
+
+
+def _close_in(owner: int, provider: SandboxProvider) -> None:
+    if os.getpid() == owner:
+        provider.close()
+
+
+class Sandbox:
+    """A persistent shell on one workspace, verified before every action.
+
+    `policy` is a shipped policy's name or a path. `approver` is asked whatever the gate would hold, and only
+    `True` lets it run. `progress` is told of slow first steps, such as building the image.
+    Threads may share a sandbox; its actions run one at a time.
+    """
+
+    def __init__(
+        self,
+        workspace: PathLike = ".",
+        policy: PathLike = "default",
+        runtime: str = "auto",
+        *,
+        image: str | None = None,
+        approver: Approver | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.workspace = resolve_workspace(workspace)
+        self._policy = load_policy(policy, self.workspace)
+        if inspect.iscoroutinefunction(approver):
+            raise InputError("an async approver needs AsyncSandbox.")
+        self._provider = SandboxProvider(self.workspace, self._policy, runtime, image, progress or _log.info)
+        self._pipeline = Pipeline(self._provider, self._policy, approver)
+        self.runtime = self._provider.runtime.name
+        self._owner = os.getpid()
+        self._close = weakref.finalize(self, _close_in, self._owner, self._provider)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every process, and remove the sandbox and its scratch space. The journal stays."""
+        self.interrupt()
+        self._close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[SandboxProvider]:
+        if os.getpid() != self._owner:
+            raise ExecutorError(
+                "this sandbox belongs to the process that opened it. Open one in this process."
+            )
+        with self._provider.lock:
+            if not self._close.alive:
+                raise ExecutorError("this sandbox is closed.")
+            yield self._provider
+
+    def _action(
+        self,
+        language: str,
+        text: str,
+        timeout: float | None = None,
+        stdin: str | bytes | None = None,
+        merge_stderr: bool = False,
+        on_output: OutputListener | None = None,
+    ) -> Action:
+        limits = self._policy.limits
+        if not isinstance(text, str):
+            raise InputError(f"the text to run must be a str, not {type(text).__name__}.")
+        if len(text) > limits.text_bytes or len(_encode(text, "the text")) > limits.text_bytes:
+            raise InputError(f"the text is longer than {limits.text_bytes:,} bytes (limits.text_bytes).")
+        if "\0" in text:
+            raise InputError(f"the text has a NUL at character {text.index(chr(0))}, which cannot be run.")
+        if timeout is None:
+            timeout = limits.seconds
+        if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout <= 0:
+            raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}.")
+        if timeout > limits.seconds:
+            raise InputError(
+                f"a timeout of {timeout:g} s is past the policy's {limits.seconds:g} s (limits.seconds)."
+            )
+        if not isinstance(stdin, str | bytes | None) or (stdin and language != "shell"):
+            raise InputError("stdin must be a str or bytes, and only a shell command takes it.")
+        data = _encode(stdin, "stdin") if isinstance(stdin, str) else stdin or b""
+        if len(data) > limits.stdin_bytes:
+            raise InputError(f"stdin is longer than {limits.stdin_bytes:,} bytes (limits.stdin_bytes).")
+        return Action(os.urandom(6).hex(), language, text, timeout, data, bool(merge_stderr), on_output)
+
+    def _perform(self, stage: Callable[[Action], Result], action: Action) -> Result:
+        with self._turn() as provider:
+            provider.cancellation.reset()
+            result = stage(action)
+            if provider.cancellation.by_keyboard:
+                raise Interrupted(result)
+            return result
+
+    def run(self, command: str, timeout: float | None = None, **options: Unpack[StreamOptions]) -> Result:
+        """Classify, gate, verify and run a shell command.
+
+        `stdin` is at its end unless given. `merge_stderr` puts both streams, in order, into stdout.
+        `on_output(stream, data)` gets output as it is written, with no limit.
+        """
+        return self._perform(self._pipeline.run, self._action("shell", command, timeout, **options))
+
+    def run_python(self, code: str, timeout: float | None = None, **options: Unpack[StreamOptions]) -> Result:
+        """Run Python in a session that keeps its names. The last expression's value is printed."""
+        return self._perform(self._pipeline.run, self._action("python", code, timeout, **options))
+
+    def dry_run(self, command: str, timeout: float | None = None, **options: Unpack[StreamOptions]) -> Result:
+        """Really run a command, from the shell's present state, and throw away all that it does."""
+        return self._perform(self._pipeline.dry_run, self._action("shell", command, timeout, **options))
+
+    def classify(self, command: str) -> Classification:
+        """Like `classify_shell`, but knowing this shell's variables, functions and scripts."""
+        with self._turn() as provider:
+            return provider.classify(self._action("shell", command))
+
+    def plan(self, command: str) -> Plan:
+        """What the gate would decide. Runs nothing."""
+        with self._turn():
+            return self._pipeline.plan(self._action("shell", command))
+
+    def undo(self, id: str | None = None, *, back_to: bool = False, skip_conflicts: bool = False) -> LogEntry:
+        """Take back one action: this one, or the last. With `back_to`, also all that came after it."""
+        with self._turn() as provider:
+            return provider.undo(id, back_to, skip_conflicts)
+
+    def verify(self) -> Verification:
+        """Every check, with what it observed."""
+        with self._turn() as provider:
+            return provider.verify_now()
+
+    def interrupt(self) -> None:
+        """From another thread: kill the running action and all that it started. Its `run` then returns."""
+        if os.getpid() == self._owner:
+            self._provider.cancellation.request()
+
+    @property
+    def notices(self) -> list[str]:
+        """What is hidden, covered or read-only in this workspace, and why."""
+        with self._turn() as provider:
+            return provider.standing_notices()
+
+    def jobs(self) -> list[Job]:
+        with self._turn() as provider:
+            return provider.jobs()
+
+    def read_job(self, id: int) -> str:
+        """What the job has written since its command returned, or since the last call."""
+        with self._turn() as provider:
+            return provider.ask_job(b"read job", id).decode(errors="replace")
+
+    def kill_job(self, id: int) -> None:
+        with self._turn() as provider:
+            provider.ask_job(b"kill job", id)

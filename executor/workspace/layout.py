@@ -1,0 +1,212 @@
+"""What is mounted where: the workspace with its covers and guards, scratch space, and the sandbox's identity."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from executor.model.errors import WorkspaceError
+from executor.model.spec import ADDITIONS, HOME, Mount, Runtime, is_within
+from executor.workspace import toolchain
+from executor.workspace.git_settings import git_settings, ignore_pattern
+from executor.workspace.hiding import Cover, Hider
+from executor.workspace.root import own_paths_in, owner_of
+from executor.workspace.scratch import Scratch
+from executor.workspace.toolchain import COVERED_VENV, PRIVATE_VENV, ProjectVenv
+
+_SETTINGS = f"{ADDITIONS}/settings"
+_HOSTS = b"127.0.0.1 localhost sandbox\n::1 localhost\n"
+_DEFAULT_VARIABLES = {
+    "HOME": HOME,
+    "LANG": "C.UTF-8",
+    "SHELL": "/bin/bash",
+    "TERM": "dumb",
+    # There is no terminal to answer from, and output must arrive as it is written.
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_EDITOR": "true",
+    "PYTHONUNBUFFERED": "1",
+    # `git status` would otherwise rewrite the index.
+    "GIT_OPTIONAL_LOCKS": "0",
+    # With no network, retrying only delays the answer.
+    "PIP_RETRIES": "0",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "UV_HTTP_RETRIES": "0",
+    "UV_LINK_MODE": "copy",
+    "npm_config_fetch_retries": "0",
+    "npm_config_update_notifier": "false",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """The part of the layout that follows the workspace's content. When it changes, the sandbox restarts."""
+
+    covers: Mapping[bytes, Cover]
+    # Absolute paths.
+    read_only: frozenset[str]
+    pinned: frozenset[str]
+
+
+def _vetted(target: str, source: str, writable: bool) -> Mount:
+    """A mount of something in the workspace, where a sandbox could have left a link to anywhere."""
+    try:
+        info = os.lstat(source)
+    except OSError as error:
+        raise WorkspaceError(f"cannot mount {source}: {error.strerror}.") from error
+    if os.path.realpath(source) != source:
+        raise WorkspaceError(f"cannot mount {source}: it has become a symbolic link.")
+    return Mount(target, source, writable, (info.st_dev, info.st_ino))
+
+
+class Layout:
+    def __init__(self, roots: tuple[str, ...], state_folder: str, runtime: Runtime, writable: bool) -> None:
+        """`roots` is the workspace, then a linked worktree's common git folder."""
+        self.roots = roots
+        self.workspace = roots[0]
+        self.uid, self.gid, self._user = owner_of(self.workspace)
+        self.scratch = Scratch(runtime.name, self.uid, self.gid)
+        self._state_folder = state_folder
+        self._runtime = runtime
+        self._writable = writable
+        self._own_paths = own_paths_in(self.workspace)
+        self._ignored = b""
+        self._fixed_mounts: list[Mount] = []
+        self.project_venv: ProjectVenv | None = None
+        self.venv_is_covered = False
+        self.look_for_venv()
+
+    def look_for_venv(self) -> None:
+        self.project_venv = toolchain.find_venv(self.workspace)
+        # The private one exists only if an earlier sandbox found that the project's does not run.
+        self.venv_is_covered = bool(self.project_venv) and os.path.exists(self._private_venv())
+
+    def _private_venv(self) -> str:
+        return toolchain.private_venv_folder(self._state_folder, self._runtime.system_id, self.project_venv)
+
+    @property
+    def venv(self) -> str:
+        return self.project_venv.path if self.project_venv else PRIVATE_VENV
+
+    @property
+    def venv_is_private(self) -> bool:
+        return self.venv_is_covered or not self.project_venv
+
+    def variables(self, system_path: str) -> dict[str, str]:
+        path = f"{self.venv}/bin:{_SETTINGS}/bin:{system_path}"
+        # uv would take the covering venv for an empty one, and try to fill it.
+        uv = {"UV_NO_SYNC": "1"} if self.venv_is_covered else {}
+        names = {"USER": self._user, "LOGNAME": self._user}
+        return {**_DEFAULT_VARIABLES, **uv, **names, "PATH": path, "VIRTUAL_ENV": self.venv}
+
+    def notices(self) -> list[str]:
+        name = os.path.basename(self.venv)
+        if self.venv_is_covered:
+            return [
+                f"{name} was made for a Python that the sandbox lacks, so a private, lasting venv covers it there. "
+                "Its packages can still be imported, compiled ones only under the same Python version. "
+                f"The real {name} is untouched."
+            ]
+        paths = ", ".join(os.path.relpath(path, self.workspace) for path in self._own_paths)
+        return [f"Read-only in the sandbox, because the executor itself runs from there: {paths}."] * bool(
+            paths
+        )
+
+    def _make_fixed_mounts(self) -> list[Mount]:
+        scratch = self.scratch
+        gitconfig, self._ignored = git_settings(self.workspace, f"{_SETTINGS}/gitignore")
+        accounts = {0: "root:x:0:0::/root:/bin/bash", 65534: "nobody:x:65534:65534::/:/bin/false"}
+        accounts[self.uid] = f"{self._user}:x:{self.uid}:{self.gid}::{HOME}:/bin/bash"
+        groups = {self.gid: self._user, 0: "root", 65534: "nogroup"}
+        etc = {
+            "passwd": "".join(f"{line}\n" for line in accounts.values()).encode(),
+            "group": "".join(f"{name}:x:{gid}:\n" for gid, name in groups.items()).encode(),
+            "hosts": _HOSTS,
+            "gitconfig": gitconfig,
+        }
+        tools, links = toolchain.host_tools(self.workspace) if self._runtime.uses_host_programs else ([], {})
+        settings = scratch.folder("settings")
+        for name, target in links.items():
+            os.symlink(target, os.path.join(scratch.folder("settings/bin"), name))
+        return [
+            Mount("/tmp", scratch.folder("tmp", 0o1777), writable=True),
+            Mount(HOME, scratch.folder("home"), writable=True),
+            Mount(_SETTINGS, settings),
+            *(Mount(f"/etc/{name}", scratch.file(name, content)) for name, content in etc.items()),
+            *tools,
+        ]
+
+    def _venv_mounts(self) -> list[Mount]:
+        if self.project_venv and not self.venv_is_covered:
+            return (
+                self.project_venv.base_interpreter_mounts(self.workspace) * self._runtime.uses_host_programs
+            )
+        folder, writable = self._private_venv(), self._writable
+        if not writable and not os.path.exists(f"{folder}/pyvenv.cfg"):
+            folder, writable = self.scratch.folder("venv"), True
+        elif not os.path.exists(folder):
+            os.makedirs(folder, exist_ok=True)
+            self.scratch.give_to_owner(folder)
+        parts = [
+            part
+            for part in ("bin", "lib")
+            if self.project_venv and toolchain.is_real_folder(f"{self.venv}/{part}")
+        ]
+        originals = [_vetted(f"{COVERED_VENV}/{part}", f"{self.venv}/{part}", False) for part in parts]
+        return [Mount(self.venv, folder, writable), *originals]
+
+    def _cover_mounts(self, shape: Shape, hider: Hider) -> Iterable[Mount]:
+        ignored = [self._ignored]
+        sources: dict[Cover, str] = {}
+        for path, cover in shape.covers.items():
+            if cover not in sources:
+                name = f"cover-{hashlib.sha256(cover.content).hexdigest()[:16]}"
+                is_folder = cover.kind == "folder"
+                sources[cover] = (
+                    self.scratch.folder("empty") if is_folder else self.scratch.file(name, cover.content)
+                )
+            yield Mount(os.path.normpath(os.path.join(self.workspace, os.fsdecode(path))), sources[cover])
+            # Otherwise `git add -A` would commit the placeholder.
+            ignored.append(ignore_pattern(path.removeprefix(hider.repository_of(path) or b"")))
+        self.scratch.file("settings/gitignore", b"\n".join([*ignored, b""]))
+
+    def mounts(self, shape: Shape, hider: Hider) -> list[Mount]:
+        """Where two want the same place, the later and stricter one gets it."""
+        self._fixed_mounts = self._fixed_mounts or self._make_fixed_mounts()
+        read_only = {*shape.read_only, *self._own_paths}
+        # A mount point cannot be renamed, so nothing can be put in a protected path's place.
+        above_own = {
+            path[:at]
+            for path in self._own_paths
+            for at in range(len(self.workspace) + 1, len(path))
+            if path[at] == "/"
+        }
+        inside = [
+            _vetted(path, path, self._writable and not any(is_within(path, top) for top in read_only))
+            for path in sorted({*self.roots, *shape.pinned, *above_own, *read_only})
+        ]
+        inside += self._cover_mounts(shape, hider)
+        if self.venv_is_covered:
+            inside = [mount for mount in inside if not is_within(mount.target, self.venv)]
+        return list(
+            {mount.target: mount for mount in (*self._fixed_mounts, *inside, *self._venv_mounts())}.values()
+        )
+
+    def prepare_mount_points(self, mounts: Iterable[Mount]) -> None:
+        """A workspace under /tmp needs its folder made in the sandbox's /tmp. No sandbox may be running."""
+        private = {mount.target: mount.source for mount in self._fixed_mounts if mount.writable}
+        for mount in mounts:
+            nested = any(mount.target != root and is_within(mount.target, root) for root in self.roots)
+            for top, folder in private.items():
+                if mount.target != top and is_within(mount.target, top) and not nested:
+                    self.scratch.make_mount_point(folder, os.path.relpath(mount.target, top))
+
+    def on_host(self, path: str) -> str | None:
+        """Where a path that the sandbox can write is on the host. None for any other."""
+        if self.venv_is_private and is_within(path, self.venv):
+            return self._private_venv() + path.removeprefix(self.venv)
+        if any(is_within(path, root) for root in self.roots):
+            return path
+        for top, name in (("/tmp", "tmp"), (HOME, "home")):
+            if is_within(path, top):
+                return f"{self.scratch.path}/{name}{path.removeprefix(top)}"
+        return None

@@ -1,0 +1,105 @@
+"""A sandbox's private folder on the host: its /tmp and home, and the small files that are mounted into it."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import stat
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+
+from executor.model.errors import WorkspaceError
+from executor.model.paths import state_home
+from executor.model.spec import SYSTEM_PATH
+
+
+def remove_tree(path: str) -> None:
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):
+        # Commands leave folders without permissions, or nested deeper than Python recurses.
+        for command in (["chmod", "-R", "u+rwX", path], ["rm", "-rf", path]):
+            subprocess.run(command, env={"PATH": SYSTEM_PATH}, capture_output=True, check=False)
+
+
+def _lock(folder: str) -> int:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _parent(runtime: str) -> str:
+    return os.path.join(os.path.realpath(state_home()), "sandboxes", runtime)
+
+
+def remove_abandoned(runtime: str, clean_up: Callable[[str], None]) -> None:
+    """A folder is locked for as long as its owner lives."""
+    with suppress(FileNotFoundError):
+        for name in os.listdir(_parent(runtime)):
+            with suppress(OSError):
+                if name.startswith("executor-"):
+                    lock = _lock(folder := os.path.join(_parent(runtime), name))
+                    try:
+                        clean_up(name)
+                        remove_tree(folder)
+                    finally:
+                        os.close(lock)
+
+
+class Scratch:
+    def __init__(self, runtime: str, uid: int, gid: int) -> None:
+        self.name = f"executor-{secrets.token_hex(6)}"
+        self.path = os.path.join(_parent(runtime), self.name)
+        self._owner = (uid, gid)
+        # Named only once it is locked, so that it is never taken for abandoned.
+        unnamed = os.path.join(_parent(runtime), f"new-{self.name}")
+        try:
+            for folder in (state_home(), os.path.dirname(_parent(runtime)), unnamed):
+                os.makedirs(folder, 0o700, exist_ok=True)
+            self._lock = _lock(unnamed)
+            os.rename(unnamed, self.path)
+        except OSError as error:
+            raise WorkspaceError(
+                f"cannot write to the state folder {state_home()}: {error.strerror}. EXECUTOR_HOME chooses another."
+            ) from error
+
+    def give_to_owner(self, path: str) -> None:
+        if os.geteuid() == 0:
+            os.chown(path, *self._owner, follow_symlinks=False)
+
+    def folder(self, name: str, mode: int = 0o755) -> str:
+        path = os.path.join(self.path, name)
+        if not os.path.isdir(path):
+            os.makedirs(path)
+            os.chmod(path, mode)
+            self.give_to_owner(path)
+        return path
+
+    def file(self, name: str, content: bytes) -> str:
+        """Written in place, so that a sandbox that has it mounted sees the new content."""
+        path = os.path.join(self.path, name)
+        with open(path, "wb") as file:
+            file.write(content)
+            os.fchmod(file.fileno(), 0o644)
+        return path
+
+    def make_mount_point(self, top: str, relative: str) -> None:
+        """Make real folders down to a mount point, whatever an earlier sandbox left in the way."""
+        for name in relative.split("/"):
+            top = os.path.join(top, name)
+            with suppress(FileNotFoundError):
+                if stat.S_ISDIR(os.lstat(top).st_mode):
+                    os.chmod(top, 0o755)
+                    continue
+                os.unlink(top)
+            os.mkdir(top)
+            self.give_to_owner(top)
+
+    def remove(self) -> None:
+        remove_tree(self.path)
+        os.close(self._lock)

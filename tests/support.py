@@ -1,0 +1,85 @@
+"""Small helpers for tests that drive a real sandbox."""
+
+import os
+import stat
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+
+def ok(box, command, **options):
+    """The output of a command that must succeed."""
+    result = box.run(command, **options)
+    assert (result.outcome, result.exit_code) == ("completed", 0), result
+    return result.stdout
+
+
+def told(result):
+    return "\n".join(result.notices)
+
+
+def git(folder, *arguments):
+    """The host's git, on a scratch repository."""
+    identity = [
+        "-c",
+        "user.name=Tester",
+        "-c",
+        "user.email=tester@example.com",
+        "-c",
+        "init.defaultBranch=main",
+    ]
+    command = ["git", "-C", str(folder), *identity, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+
+
+def repository(root, files):
+    write(root, files)
+    git(root, "init", "-q")
+    git(root, "add", "-A")
+    git(root, "commit", "-qm", "Start")
+
+
+def replace_file(path, content):
+    """Save the way that editors do."""
+    Path(f"{path}.new").write_text(content)
+    os.replace(f"{path}.new", path)
+
+
+def snapshot(root):
+    def describe(path):
+        mode = path.lstat().st_mode
+        return mode, os.readlink(path) if stat.S_ISLNK(mode) else path.read_bytes() if stat.S_ISREG(
+            mode
+        ) else None
+
+    return {str(path.relative_to(root)): describe(path) for path in root.rglob("*")}
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def marker():
+    """A duration for `sleep` that no other process on the machine has."""
+    return f"600.{int.from_bytes(os.urandom(5)):013d}"
+
+
+def sleepers(duration):
+    """The host's view of the processes that run `sleep DURATION`."""
+    return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", duration]]
+
+
+def instance_of(box):
+    return box._provider._keeper.enclosure.instance
