@@ -89,6 +89,14 @@ class LogEntry:
     notes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Pruned:
+    entries: int
+    freed_bytes: int
+    used_bytes: int
+    limit_bytes: int
+
+
 def summarize(changes: Iterable[Change]) -> str:
     """For example "2 created, 1 deleted"."""
     counts = Counter(change.kind for change in changes)

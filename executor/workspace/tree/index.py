@@ -58,7 +58,7 @@ class Tree:
         self._recent: set[bytes] = set()
         self._names: dict[tuple[int, int], set[bytes]] = {}
         self._cursors: list[Cursor] = []
-        self._unlisted: list[bytes] = []
+        self._unlisted: dict[bytes, None] = {}
         self._now = 0
         self._in_doubt = True
         self._inotify: Inotify | None = None
@@ -135,6 +135,10 @@ class Tree:
         """Every path in the index that is a hard link to this file, if it has several links."""
         return self._names.get((entry.device, entry.inode), ())
 
+    def linked(self) -> list[bytes]:
+        """Every path that has several links."""
+        return [path for names in self._names.values() for path in names]
+
     def rescan(self) -> None:
         """Refresh without relying on events. A file system mounted inside the workspace raises none."""
         self._in_doubt = True
@@ -145,6 +149,8 @@ class Tree:
         hinted, lost = self._inotify.read() if self._inotify else (set(), False)
         hinted.update(suspects)
         everything = lost or self._in_doubt
+        if len(self._root_records) < len(self.roots):
+            hinted.update(self.roots)
         if not (hinted or everything or self._polled):
             return
         # The events are spent, so a refresh that fails leaves the next one to scan.
@@ -165,12 +171,10 @@ class Tree:
             raise WorkspaceError(f"the workspace {self.root} is not a folder, or no longer exists")
         for path in sorted(hinted.difference(self.roots)):
             self._visit_hinted(folders, path)
-        self._unlisted += sorted(self._listings if everything else self._polled, reverse=True)
-        listed = set()
+        self._unlisted.update(dict.fromkeys(reversed(self._listings) if everything else self._polled))
         while self._unlisted:
-            folder = self._unlisted.pop()
-            if folder in self._listings and folder not in listed:
-                listed.add(folder)
+            folder, _ = self._unlisted.popitem()
+            if folder in self._listings:
                 self._list(folders, folder)
         for path in self._inotify.surplus() if self._inotify else ():
             self._unwatch(path)
@@ -186,7 +190,7 @@ class Tree:
         except OSError as error:
             if error.errno not in GONE | _DENIED:
                 raise
-            self._unlisted.append(folder)
+            self._unlisted[folder] = None
 
     def _list(self, folders: Folders, folder: bytes) -> None:
         listing = self._listings[folder]
@@ -208,7 +212,9 @@ class Tree:
                 record = listing.get(path)
                 if record:
                     missing.discard(path)
-                    if path not in self._recent and _is_current(record, descriptor, name):
+                    # A new folder may reuse the inode, and so the stamp, of one whose watch is dead.
+                    in_doubt = path in self._recent or path in self._listings
+                    if not in_doubt and _is_current(record, descriptor, name):
                         if not _watch_in(record):
                             self._polled.add(folder)
                         continue
@@ -255,6 +261,8 @@ class Tree:
             narrowed = inotify.add(prefix + name, path, FOLDER_EVENTS)
             if narrowed != watch:
                 self._release(narrowed, path)
+        if not watch and folder is not None:
+            self._polled.add(parent_of(path))
         if old:
             if is_folder and record == old:
                 return
@@ -263,11 +271,9 @@ class Tree:
                 self._forget_below(path)
         listing[path] = record
         self._report(path)
-        if not watch and folder is not None:
-            self._polled.add(parent_of(path))
         if is_folder:
             self._listings.setdefault(path, {})
-            self._unlisted.append(path)
+            self._unlisted[path] = None
             return
         if is_recent(status.st_ctime_ns, self._now):
             self._recent.add(path)

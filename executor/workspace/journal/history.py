@@ -1,0 +1,105 @@
+"""A workspace's history, for a process that has no sandbox."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
+
+from executor.model.changes import JournalLimits, LogEntry, Pruned
+from executor.model.errors import InputError, JournalError, WorkspaceError
+from executor.workspace.journal.diff import unified_diff
+from executor.workspace.journal.failures import explained
+from executor.workspace.journal.journal import Journal
+from executor.workspace.journal.lock import Busy, WorkspaceLock
+from executor.workspace.journal.log import Found, Log, is_quiet
+from executor.workspace.journal.store import Store
+from executor.workspace.state import workspace_state
+from executor.workspace.tree import Tree
+
+
+class History:
+    """Reading never waits for a running command. An id may be cut short; none means the last action."""
+
+    def __init__(self, workspace: str | os.PathLike[str] = ".") -> None:
+        self.workspace = os.path.realpath(workspace)
+        if not os.path.isdir(self.workspace):
+            raise WorkspaceError(f"the workspace {self.workspace} is not a folder")
+        self._folder = workspace_state(self.workspace, create=False)
+
+    @property
+    def exists(self) -> bool:
+        return Store(self._folder).exists
+
+    def log(self, limit: int | None = None) -> list[LogEntry]:
+        """Newest first. Actions that changed nothing are left out."""
+        if not self.exists:
+            return []
+        with self._reading() as (store, log):
+            return [log.with_changes(found) for found in islice(store.entries(), limit)]
+
+    def entry(self, action_id: str | None = None) -> LogEntry:
+        with self._reading() as (_, log):
+            return log.with_changes(_find(log, action_id))
+
+    def diff(self, action_id: str | None = None) -> str:
+        with self._reading() as (store, log):
+            position, entry = _find(log, action_id)
+            return "" if is_quiet(entry) else unified_diff(store.deltas(position), store.read)
+
+    def undo(
+        self, action_id: str | None = None, *, back_to: bool = False, skip_conflicts: bool = False
+    ) -> LogEntry:
+        with self._journal() as journal:
+            return journal.undo(action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+
+    def prune(self, older_than_days: float | None = None) -> Pruned:
+        if older_than_days is not None and not older_than_days >= 0:
+            raise InputError(f"the age to prune from must be 0 days or more, not {older_than_days}")
+        with self._journal() as journal:
+            return journal.prune(older_than_days)
+
+    @contextmanager
+    def _store(self) -> Iterator[Store]:
+        if not self.exists:
+            raise JournalError(
+                f"no command has run in the workspace {self.workspace}, so it has no history. "
+                "--workspace names another."
+            )
+        with explained(self._folder), closing(Store(self._folder)) as store:
+            yield store
+
+    @contextmanager
+    def _journal(self) -> Iterator[Journal]:
+        """With the roots and limits of the sandbox that last wrote."""
+        with self._store() as store:
+            extra_roots, limits = store.setting("opened_with", None)
+        with (
+            Tree(self.workspace, extra_roots, watch=False) as tree,
+            Journal(tree, JournalLimits(*limits)) as journal,
+        ):
+            yield journal
+
+    @contextmanager
+    def _reading(self) -> Iterator[tuple[Store, Log]]:
+        with self._store() as store, closing(WorkspaceLock(self._folder)) as lock:
+            with suppress(Busy):
+                self._recover_from_crash(lock)
+            with store.reading():
+                yield store, Log(store, lock)
+
+    def _recover_from_crash(self, lock: WorkspaceLock) -> None:
+        lock.acquire(timeout=0)
+        abandoned = lock.pending or (lock.jobs_noted and not lock.others_have_jobs())
+        lock.release()
+        if abandoned:
+            with self._journal() as journal, journal.lock(timeout=0):
+                journal.sync()
+
+
+def _find(log: Log, action_id: str | None) -> Found:
+    found = log.last_action() if action_id is None else log.find(action_id)
+    if found is None:
+        raise JournalError(
+            "no action in this workspace has changes that are in effect. `executor log` lists all."
+        )
+    return found

@@ -1,0 +1,343 @@
+"""The life of an action in the journal: sync, begin, finish, and perhaps undo.
+
+Invariant: a version leaves the baseline only in the transaction that logs it, unless no action was in
+progress and no job could write. So whatever the sandbox destroyed is in the store, whenever we are killed.
+"""
+
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Self
+
+from executor.model.changes import Change, Coverage, EntryKind, JournalLimits, LogEntry, Pruned
+from executor.model.errors import ExecutorError, JournalError, UndoConflict
+from executor.workspace.journal.baseline import Baseline, Recorder
+from executor.workspace.journal.capture import Progress
+from executor.workspace.journal.failures import explained
+from executor.workspace.journal.jobs import NO_JOBS, Jobs, files_open_for_writing, mapped_files
+from executor.workspace.journal.lock import Pending, WorkspaceLock
+from executor.workspace.journal.log import Found, Log, is_quiet
+from executor.workspace.journal.permissions import Permissions
+from executor.workspace.journal.plan import Plan
+from executor.workspace.journal.restore import Restore, remaining
+from executor.workspace.journal.store import Store
+from executor.workspace.journal.version import Delta, changes_of, same
+from executor.workspace.state import workspace_state
+from executor.workspace.tree import Tree
+
+LOCK_SECONDS = 30.0
+_DAY = 86400
+_UPKEEP_SECONDS = 3600
+_TOLERATED_GARBAGE = 64 * 1024 * 1024
+_PATHS_NAMED = 20
+_DEFAULT_LIMITS = JournalLimits()
+
+
+class Journal:
+    """Not thread-safe: like its tree, it is called under one lock."""
+
+    def __init__(self, tree: Tree, limits: JournalLimits = _DEFAULT_LIMITS, progress: Progress | None = None):
+        self.folder = workspace_state(tree.root)
+        self._tree = tree
+        self._limits = limits
+        self._store = Store(self.folder)
+        with explained(self.folder):
+            self._lock = WorkspaceLock(self.folder)
+        self._permissions = Permissions(tree, self.folder)
+        self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
+        self._log = Log(self._store, self._lock)
+        self._earlier_jobs = NO_JOBS
+        self._mapped: set[bytes] = set()
+        self._upkeep_due = 0.0
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Call once the sandbox is dead."""
+        if self._closed:
+            return
+        if self._lock.has_own_jobs:
+            # If this fails, the note about the jobs stays, and the next open records their changes.
+            with suppress(ExecutorError), self.lock(timeout=0):
+                self.sync()
+        self._closed = True
+        self._store.close()
+        self._lock.close()
+
+    @property
+    def coverage(self) -> Coverage:
+        return self._baseline.coverage
+
+    @contextmanager
+    def lock(self, timeout: float = LOCK_SECONDS) -> Iterator[None]:
+        """Exclude every other process. Held from `sync` to `finish`."""
+        if self._closed:
+            raise JournalError("the journal is closed")
+        self._lock.acquire(timeout)
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def sync(self, jobs: Jobs = NO_JOBS) -> Coverage:
+        """Take in what changed since the last action, so that none of it is put down to the next."""
+        self._require_lock()
+        with explained(self.folder):
+            self._catch_up(jobs, tolerate_full_disk=False)
+            if time.time() >= self._upkeep_due or self._baseline.garbage:
+                self._keep_within_limits(jobs)
+        return self._baseline.coverage
+
+    def begin(self, action_id: str, text: str) -> None:
+        self._require_lock()
+        with explained(self.folder):
+            self._lock.note_pending(EntryKind.ACTION, action_id, text)
+
+    def finish(self, action_id: str, jobs: Jobs = NO_JOBS) -> tuple[Change, ...]:
+        self._require_lock()
+        pending = self._lock.pending
+        if not pending or pending.id != action_id:
+            raise JournalError(f"action {action_id} was not begun")
+        with explained(self.folder):
+            if jobs.running:
+                self._lock.note_jobs(own=True)
+            return self._record(pending, jobs, interrupted=False)
+
+    def _require_lock(self) -> None:
+        if not self._lock.held:
+            raise JournalError("the journal was used without its lock")
+
+    def _catch_up(self, jobs: Jobs, *, tolerate_full_disk: bool) -> None:
+        self._lock.mark_open()
+        if pending := self._lock.pending:
+            self._recover(pending, jobs)
+        if jobs.running:
+            self._lock.note_jobs(own=True)
+        # Asked before the look at the files: jobs that are gone by now can write nothing after it.
+        others = self._lock.jobs_noted and not jobs.running and self._lock.others_have_jobs()
+        self._update(self._between_actions(), jobs, tolerate_full_disk=tolerate_full_disk)
+        self._lock.note_jobs(own=jobs.running, others=others)
+        self._earlier_jobs = jobs
+
+    def _between_actions(self) -> Recorder | None:
+        return self._log_background if self._lock.jobs_noted else None
+
+    def _update(self, recorder: Recorder | None, jobs: Jobs, *, tolerate_full_disk: bool) -> None:
+        suspects = self._mapped
+        if jobs.pids or suspects:
+            self._mapped = mapped_files(self._tree, jobs.pids)
+            suspects = suspects | self._mapped
+        try:
+            self._baseline.update(recorder, suspects)
+        except (sqlite3.Error, OSError) as error:
+            if not (tolerate_full_disk and _is_out_of_space(error)):
+                raise
+            # What was destroyed is in the store already. Logging that much lets undo free the disk.
+            self._baseline.update(recorder, suspects, store_content=False)
+            self._baseline.retry_gaps()
+
+    def _record(self, pending: Pending, jobs: Jobs, *, interrupted: bool) -> tuple[Change, ...]:
+        own: list[Delta] = []
+
+        def log_action(deltas: list[Delta]) -> None:
+            theirs = self._appended_by_earlier_jobs(deltas)
+            self._log_background([delta for delta in deltas if delta.path in theirs])
+            own[:] = [delta for delta in deltas if delta.path not in theirs]
+            if own:
+                entry = LogEntry(
+                    pending.id, pending.kind, pending.time, pending.text, interrupted=interrupted
+                )
+                self._store.save_entry(entry, own)
+
+        self._update(log_action, jobs, tolerate_full_disk=True)
+        if not own:
+            self._lock.note_quiet(pending.id, self._baseline.last_position)
+        self._lock.clear_pending()
+        return changes_of(own) if own else ()
+
+    def _appended_by_earlier_jobs(self, deltas: list[Delta]) -> set[bytes]:
+        """Logs that grew meanwhile. Only appends: a command that overwrites such a file answers for it."""
+        held = files_open_for_writing(self._tree, self._earlier_jobs.pids) if deltas else ()
+        return {
+            path for path, before, after in deltas if path in held and self._store.only_grew(before, after)
+        }
+
+    def _log_background(self, deltas: list[Delta]) -> None:
+        if deltas:
+            text = "changes between commands, while jobs could write"
+            self._store.save_entry(LogEntry(_new_id(), EntryKind.BACKGROUND, time.time(), text), deltas)
+
+    def _recover(self, pending: Pending, jobs: Jobs) -> None:
+        newest = next(self._store.entries(), None) if self._store.exists else None
+        logged = newest if newest and newest[1].id == pending.id else None
+        if pending.kind == EntryKind.ACTION and not logged:
+            self._record(pending, jobs, interrupted=True)
+        elif logged and logged[1].kind == EntryKind.UNDO and logged[1].interrupted:
+            planned = self._store.deltas(logged[0])
+            self._take_in_undo(planned, jobs)
+            self._carry_out(logged, planned, remaining(self._store, planned), jobs)
+        else:
+            self._lock.clear_pending()
+
+    # Undo
+
+    def undo(
+        self,
+        action_id: str | None = None,
+        *,
+        back_to: bool = False,
+        skip_conflicts: bool = False,
+        jobs: Jobs = NO_JOBS,
+    ) -> LogEntry:
+        """Take back one entry, the last action if none is named. `back_to` takes back all later ones too."""
+        with self.lock(), explained(self.folder):
+            self._catch_up(jobs, tolerate_full_disk=True)
+            first = self._log.last_action() if action_id is None else self._log.find(action_id)
+            if first is None:
+                raise JournalError(
+                    "nothing to undo: no action in this workspace has changes that are in effect"
+                )
+            named = first[1]
+            text = f"undo {'back to ' * back_to}{named.id}" + f": {named.text}" * bool(named.text)
+            entry = LogEntry(_new_id(), EntryKind.UNDO, time.time(), text)
+            targets = (
+                self._log.since(first) if back_to else [] if is_quiet(named) or named.undone else [first]
+            )
+            if not targets:
+                self._lock.note_quiet(entry.id, self._baseline.last_position)
+                reason = "is undone already" if named.undone else "changed nothing"
+                return replace(entry, notes=(f"{named.id} {reason}",))
+            plan = Plan(
+                self._tree,
+                self._store,
+                (delta for position, _ in targets for delta in self._store.deltas(position)),
+                entry.id,
+                lambda: self._log.paths_changed_in_background(after=first[0]),
+            )
+            if plan.conflicts and not skip_conflicts:
+                raise _conflict(named.id, plan.conflicts)
+            skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
+            entry = replace(
+                entry,
+                undoes=tuple(target.id for _, target in targets),
+                interrupted=True,
+                notes=_sentences(plan.notes | skipped),
+            )
+            steps = list(plan.steps.values())
+            self._lock.note_pending(EntryKind.UNDO, entry.id, "")
+            with self._baseline.writing():
+                position = self._store.save_entry(entry, steps)
+            entry = self._carry_out((position, entry), steps, steps, jobs)
+        if entry.interrupted:
+            raise JournalError(
+                f"the undo of {named.id} is incomplete, and is logged as {entry.id}. Nothing is lost: remove "
+                f"the cause and undo {named.id} again.\n{_listed(entry.notes)}"
+            )
+        return entry
+
+    def _carry_out(self, logged: Found, planned: list[Delta], steps: list[Delta], jobs: Jobs) -> LogEntry:
+        """Take the steps, and then replace the plan in the log by what was done."""
+        position, entry = logged
+        restore = Restore(self._tree, self._store, self._permissions)
+        restore.run(steps)
+        self._take_in_undo(planned, jobs)
+        done = []
+        for path, before, wanted in planned:
+            now = self._store.version(path)
+            if not same(before, now) and (same(now, wanted) or now is None):
+                done.append(Delta(path, before, now))
+        failures = {path: f"could not be restored: {reason}" for path, reason in restore.failures.items()}
+        entry = replace(entry, interrupted=bool(failures), notes=_sentences(failures) + entry.notes)
+        with self._baseline.writing():
+            self._store.save_entry(entry, done, position)
+        self._lock.clear_pending()
+        return replace(entry, changes=changes_of(done))
+
+    def _take_in_undo(self, planned: list[Delta], jobs: Jobs) -> None:
+        paths = {step.path for step in planned}
+
+        def log_the_rest(deltas: list[Delta]) -> None:
+            if self._lock.jobs_noted:
+                self._log_background([delta for delta in deltas if delta.path not in paths])
+
+        self._update(log_the_rest, jobs, tolerate_full_disk=True)
+
+    # Staying within the limits
+
+    def prune(self, older_than_days: float | None = None) -> Pruned:
+        """Drop the entries past that age. With none given: the oldest, until half of the store is free."""
+        with self.lock(), explained(self.folder):
+            if pending := self._lock.pending:
+                self._recover(pending, NO_JOBS)
+            used = self._store.used_bytes()
+            days = self._limits.days if older_than_days is None else older_than_days
+            count = self._let_go(until=time.time() - days * _DAY)
+            times = self._store.unexpired_times() if older_than_days is None else []
+            step = len(times) // 16 + 1
+            while times and self._store.used_bytes() > self._limits.total_bytes // 2:
+                count += self._let_go(until=times[:step][-1])
+                del times[:step]
+            self._store.shrink()
+            left = self._store.used_bytes()
+        return Pruned(count, max(0, used - left), left, self._limits.total_bytes)
+
+    def _keep_within_limits(self, jobs: Jobs) -> None:
+        full = self._baseline.coverage.full
+        cutoff = time.time() - self._limits.days * _DAY
+        has_expired = False
+        if time.time() >= self._upkeep_due:
+            self._upkeep_due = time.time() + _UPKEEP_SECONDS
+            self._lock.trim_quiet()
+            has_expired = any(moment <= cutoff for moment in self._store.unexpired_times()[:1])
+        garbage = self._baseline.garbage
+        is_wasteful = garbage > _TOLERATED_GARBAGE and 4 * garbage > self._store.used_bytes()
+        if has_expired or is_wasteful or (garbage and full):
+            self._let_go(until=cutoff)
+            self._store.shrink()
+            self._update(self._between_actions(), jobs, tolerate_full_disk=False)
+
+    def _let_go(self, until: float) -> int:
+        with self._baseline.writing():
+            count = self._store.expire(until)
+            self._store.collect_garbage()
+        self._baseline.forget_everything()
+        return count
+
+
+def _new_id() -> str:
+    return os.urandom(4).hex()
+
+
+def _is_out_of_space(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    # SQLite reports a quota or a file size limit as a failed write.
+    return getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
+
+
+def _sentences(predicates: dict[bytes, str]) -> tuple[str, ...]:
+    return tuple(f"{os.fsdecode(path)} {predicate}" for path, predicate in sorted(predicates.items()))
+
+
+def _listed(sentences: Iterable[str]) -> str:
+    lines = list(sentences)
+    if len(lines) > _PATHS_NAMED:
+        lines[_PATHS_NAMED:] = [f"and {len(lines) - _PATHS_NAMED:,} more"]
+    return "\n".join("  " + line for line in lines)
+
+
+def _conflict(action_id: str, conflicts: dict[bytes, str]) -> UndoConflict:
+    return UndoConflict(
+        f"cannot undo {action_id}, so nothing was changed:\n{_listed(_sentences(conflicts))}\n"
+        "Undo the later actions first, or add --skip-conflicts to take back the rest.",
+        tuple(os.fsdecode(path) for path in sorted(conflicts)),
+    )

@@ -1,0 +1,174 @@
+"""What the processes that share a workspace tell each other, in plain files that cost microseconds.
+
+The lock file also holds the note of the action in progress, so a process that takes the lock and finds a
+note knows that its writer died.
+"""
+
+import fcntl
+import os
+import struct
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from executor.model.changes import EntryKind
+from executor.model.errors import JournalError
+
+# The count of writes to the store, whether jobs may be running, and the length of the note that follows.
+_HEADER = struct.Struct("<Q?H")
+# The header and note fit in one page, which a kill cannot tear.
+_PAGE = 4096
+_TEXT_BYTES = 2000
+_QUIET_BYTES = 4 * 1024 * 1024
+_RETRY_SECONDS = 0.002
+
+
+class Busy(JournalError):
+    """Another process holds the workspace."""
+
+
+class Pending(NamedTuple):
+    kind: EntryKind
+    id: str
+    time: float
+    text: str
+
+
+class WorkspaceLock:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._lock = self._open("lock")
+        self._quiet = self._open("quiet", os.O_APPEND)
+        self._jobs = self._open("jobs")
+        self._marker = ""
+        self._depth = 0
+        self._note = b""
+        self.generation = 0
+        self.jobs_noted = False
+        self.has_own_jobs = False
+
+    def _open(self, name: str, flags: int = 0) -> int:
+        return os.open(os.path.join(self._folder, f"journal.{name}"), os.O_RDWR | os.O_CREAT | flags, 0o600)
+
+    def close(self) -> None:
+        if self._marker:
+            with suppress(FileNotFoundError):
+                os.unlink(self._marker)
+        for descriptor in (self._jobs, self._quiet, self._lock):
+            os.close(descriptor)
+
+    @property
+    def held(self) -> bool:
+        return self._depth > 0
+
+    def acquire(self, timeout: float) -> None:
+        if not self._depth:
+            deadline = time.monotonic() + timeout
+            while not _try_lock(self._lock):
+                if time.monotonic() >= deadline:
+                    raise Busy(
+                        f"another executor is running a command in this workspace, and did not finish within "
+                        f"{timeout:g} seconds. Nothing was done: try again when it has finished."
+                    )
+                time.sleep(_RETRY_SECONDS)
+            if not os.fstat(self._lock).st_nlink:
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+                raise JournalError(f"the journal in {self._folder} was deleted while in use")
+            page = os.pread(self._lock, _PAGE, 0).ljust(_HEADER.size, b"\0")
+            self.generation, self.jobs_noted, length = _HEADER.unpack_from(page)
+            self._note = page[_HEADER.size :][:length]
+        self._depth += 1
+
+    def release(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def _save(self) -> None:
+        os.pwrite(self._lock, _HEADER.pack(self.generation, self.jobs_noted, len(self._note)) + self._note, 0)
+
+    def announce_write(self) -> None:
+        """Tell other processes that what they remember of the store no longer holds."""
+        self.generation += 1
+        self._save()
+
+    @property
+    def pending(self) -> Pending | None:
+        if not self._note:
+            return None
+        kind, action_id, started, text = self._note.decode(errors="ignore").split("\0", 3)
+        return Pending(EntryKind(kind), action_id, float(started), text)
+
+    def note_pending(self, kind: EntryKind, action_id: str, text: str) -> None:
+        short = text[: _TEXT_BYTES + 1].encode(errors="backslashreplace")
+        if len(short) > _TEXT_BYTES:
+            short = short[:_TEXT_BYTES] + b"..."
+        self._note = f"{kind}\0{action_id}\0{time.time()}\0".encode() + short
+        self._save()
+
+    def clear_pending(self) -> None:
+        self._note = b""
+        self._save()
+
+    def others_have_jobs(self) -> bool:
+        """Whether a live process other than this one noted jobs. Drops this one's claim."""
+        self.has_own_jobs = False
+        alone = _try_lock(self._jobs)
+        fcntl.flock(self._jobs, fcntl.LOCK_UN)
+        return not alone
+
+    def note_jobs(self, *, own: bool, others: bool = False) -> None:
+        if own and not self.has_own_jobs:
+            fcntl.flock(self._jobs, fcntl.LOCK_SH)
+            self.has_own_jobs = True
+        if self.jobs_noted != (own or others):
+            self.jobs_noted = own or others
+            self._save()
+
+    def mark_open(self) -> None:
+        """A power cut may lose the note of an action, but not this file's name, which outlives only a crash.
+
+        Whatever changed after a marker from an earlier boot is kept recoverable, as a job's changes are.
+        """
+        if self._marker:
+            return
+        prefix = f"journal.open-{_boot()}-"
+        for name in os.listdir(self._folder):
+            if name.startswith("journal.open-") and not name.startswith(prefix):
+                self.note_jobs(own=False, others=True)
+                os.unlink(os.path.join(self._folder, name))
+        self._marker = os.path.join(self._folder, prefix + os.urandom(4).hex())
+        os.close(os.open(self._marker, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def note_quiet(self, action_id: str, position: int) -> None:
+        """Remember an action that changed nothing, and the position of the entry before it."""
+        os.write(self._quiet, f"{action_id} {position}\n".encode())
+
+    def quiet_actions(self) -> dict[str, int]:
+        lines = os.pread(self._quiet, os.fstat(self._quiet).st_size, 0).decode(errors="replace").splitlines()
+        fields = (line.partition(" ") for line in lines)
+        return {action_id: int(position) for action_id, _, position in fields if position.isdecimal()}
+
+    def trim_quiet(self) -> None:
+        size = os.fstat(self._quiet).st_size
+        if size > _QUIET_BYTES:
+            newest = os.pread(self._quiet, size, size - _QUIET_BYTES // 2)
+            os.ftruncate(self._quiet, 0)
+            os.write(self._quiet, newest.partition(b"\n")[2])
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _boot() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
+            return boot.read(8).decode()
+    except OSError:
+        minutes = (time.time() - time.clock_gettime(time.CLOCK_MONOTONIC)) // 60
+        return f"{minutes:.0f}"

@@ -1,0 +1,89 @@
+"""Finding entries in the log by what a person types."""
+
+import time
+from dataclasses import replace
+
+from executor.model.changes import EntryKind, LogEntry
+from executor.model.errors import JournalError
+from executor.workspace.journal.lock import WorkspaceLock
+from executor.workspace.journal.plan import is_git_bookkeeping
+from executor.workspace.journal.store import Store
+from executor.workspace.journal.version import changes_of
+
+# The position of an action that changed nothing is that of the entry before it.
+Found = tuple[int, LogEntry]
+
+
+class Log:
+    def __init__(self, store: Store, lock: WorkspaceLock) -> None:
+        self._store = store
+        self._lock = lock
+
+    def with_changes(self, found: Found) -> LogEntry:
+        position, entry = found
+        return entry if is_quiet(entry) else replace(entry, changes=changes_of(self._store.deltas(position)))
+
+    def find(self, prefix: str) -> Found:
+        prefix = prefix.strip()
+        matches = [found for found in self._store.entries() if _starts_with(found[1].id, prefix)]
+        if not any(entry.id == prefix for _, entry in matches):
+            quiet = self._lock.quiet_actions()
+            if prefix in quiet or not matches:
+                matches = [
+                    (position, LogEntry(action_id, EntryKind.ACTION, 0, ""))
+                    for action_id, position in quiet.items()
+                    if _starts_with(action_id, prefix)
+                ]
+        matches = [found for found in matches if found[1].id == prefix][:1] or matches
+        if not matches:
+            raise JournalError(f"this workspace has no action {prefix!r}. `executor log` lists them.")
+        if len(matches) > 1:
+            ids = ", ".join(entry.id for _, entry in matches[:5])
+            raise JournalError(f"{prefix!r} starts more than one id ({ids}). Give more of it.")
+        return _unexpired(matches[0])
+
+    def last_action(self) -> Found | None:
+        """The newest action that is in effect and changed something that a person would miss."""
+        for position, entry in self._store.entries():
+            if entry.kind == EntryKind.ACTION and not entry.undone:
+                _unexpired((position, entry))
+                if not is_git_bookkeeping(self._store, self._store.deltas(position)):
+                    return position, entry
+        return None
+
+    def since(self, first: Found) -> list[Found]:
+        """`first` and the actions and undos after it, newest first."""
+        later = [
+            _unexpired((position, entry))
+            for position, entry in self._store.entries()
+            if position > first[0] and entry.kind != EntryKind.BACKGROUND
+        ]
+        return later if is_quiet(first[1]) else [*later, first]
+
+    def paths_changed_in_background(self, after: int) -> set[bytes]:
+        return {
+            delta.path
+            for position, entry in self._store.entries()
+            if position > after and entry.kind == EntryKind.BACKGROUND
+            for delta in self._store.deltas(position)
+        }
+
+
+def is_quiet(entry: LogEntry) -> bool:
+    """Of an action that changed nothing, only the id is kept."""
+    return not entry.time
+
+
+def _starts_with(entry_id: str, prefix: str) -> bool:
+    return bool(prefix) and entry_id.lower().startswith(prefix.lower())
+
+
+def _unexpired(found: Found) -> Found:
+    entry = found[1]
+    if entry.expired:
+        day = time.strftime("%Y-%m-%d", time.localtime(entry.time))
+        raise JournalError(
+            f"action {entry.id} of {day} has expired: the journal no longer holds its changes. "
+            "Actions expire after limits.journal_days, or by `executor log prune`."
+        )
+    return found

@@ -1,0 +1,310 @@
+"""The journal's database: the baseline (what the workspace held at the last look), the log, and file content.
+
+Every write is one transaction, so a kill leaves the state before it or after it. No commit waits for the
+disk: a thread flushes a moment later.
+"""
+
+import hashlib
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from executor.model.changes import EntryKind, LogEntry
+from executor.model.errors import JournalError
+from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
+from executor.workspace.tree import ROOT
+
+FORMAT = 1
+_PAGE_BYTES = 16 * 1024
+_FLUSH_DELAY = 0.25
+_BUSY_SECONDS = 30
+
+_SCHEMA = f"""
+PRAGMA page_size = {_PAGE_BYTES};
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+PRAGMA user_version = {FORMAT};
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE chunks (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
+CREATE TABLE baseline (path BLOB PRIMARY KEY, version BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE entries (
+    position INTEGER PRIMARY KEY, id TEXT NOT NULL, time REAL NOT NULL, expired INTEGER NOT NULL DEFAULT 0,
+    details TEXT NOT NULL
+);
+CREATE TABLE deltas (
+    position INTEGER, path BLOB, before BLOB, after BLOB, PRIMARY KEY (position, path)
+) WITHOUT ROWID;
+"""
+
+
+class Store:
+    def __init__(self, folder: str) -> None:
+        self.path = os.path.join(folder, "journal.db")
+        self._connection: sqlite3.Connection | None = None
+        self._flusher: threading.Timer | None = None
+        self._flush_pending = False
+
+    @property
+    def exists(self) -> bool:
+        return self._connection is not None or os.path.exists(self.path)
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        if self._connection is None:
+            connection = _connect(self.path)
+            found = connection.execute("PRAGMA user_version").fetchone()[0]
+            if found != FORMAT:
+                connection.close()
+                raise JournalError(
+                    f"the journal {self.path} has format {found}, and this executor reads format {FORMAT}. "
+                    "Use the version that wrote it, or move its folder away to start a new history."
+                )
+            connection.executescript(
+                "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = FAST;"
+                "PRAGMA journal_size_limit = 1048576;"
+            )
+            self._connection = connection
+        return self._connection
+
+    def close(self) -> None:
+        if self._flusher:
+            self._flusher.cancel()
+            self._flusher.join()
+        if self._flush_pending:
+            self._flush()
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """A transaction. The caller holds the workspace's lock."""
+        with self._transaction() if self.exists else self._first_transaction():
+            yield
+        if not self._flush_pending:
+            self._flush_pending = True
+            self._flusher = threading.Timer(_FLUSH_DELAY, self._flush)
+            self._flusher.start()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            self._db.commit()
+        except BaseException:
+            with suppress(sqlite3.Error):
+                self._db.rollback()
+                self._give_back_log_space()
+            raise
+
+    @contextmanager
+    def _first_transaction(self) -> Iterator[None]:
+        """Built under another name with no log, so that each byte of the first snapshot is written once."""
+        draft = self.path + ".new"
+        for stale in (draft, draft + "-journal", draft + "-wal", self.path + "-wal"):
+            with suppress(FileNotFoundError):
+                os.unlink(stale)
+        os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
+        try:
+            with closing(_connect(draft)) as self._connection:
+                self._db.executescript(_SCHEMA + "PRAGMA cache_size = -8192; BEGIN;")
+                yield
+                self._db.commit()
+                self._db.executescript("PRAGMA journal_mode = WAL")
+            os.rename(draft, self.path)
+        except BaseException:
+            with suppress(FileNotFoundError):
+                os.unlink(draft)
+            raise
+        finally:
+            self._connection = None
+
+    def _flush(self) -> None:
+        self._flush_pending = False
+        # A failure here loses nothing, and the next write reports its cause.
+        with suppress(sqlite3.Error), closing(_connect(self.path)) as connection:
+            if not connection.execute("PRAGMA wal_checkpoint").fetchone()[1]:
+                # A checkpoint with nothing to copy skips the fsync that the first snapshot still needs.
+                connection.executescript(f"PRAGMA user_version = {FORMAT}; PRAGMA wal_checkpoint;")
+
+    def _give_back_log_space(self) -> None:
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """One consistent view, with no lock."""
+        self._db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._db.rollback()
+
+    def used_bytes(self) -> int:
+        pages: int = self._db.execute("PRAGMA page_count").fetchone()[0]
+        free: int = self._db.execute("PRAGMA freelist_count").fetchone()[0]
+        return (pages - free) * _PAGE_BYTES
+
+    def setting(self, name: str, default: Any) -> Any:
+        row = self._db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
+        return json.loads(row[0]) if row else default
+
+    def set_setting(self, name: str, value: object) -> None:
+        self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
+
+    # Content
+
+    def add_chunk(self, digest: bytes, data: bytes) -> bool:
+        """Whether it was new."""
+        return self._db.execute("INSERT OR IGNORE INTO chunks VALUES (?, ?)", (digest, data)).rowcount > 0
+
+    def has_chunk(self, digest: bytes) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM chunks WHERE digest = ?", (digest,)).fetchone())
+
+    def chunk(self, digest: bytes) -> bytes:
+        row = self._db.execute("SELECT data FROM chunks WHERE digest = ?", (digest,)).fetchone()
+        if not row or hashlib.sha256(row[0]).digest() != digest:
+            raise JournalError(f"the journal {self.path} is damaged: stored content fails its checksum")
+        data: bytes = row[0]
+        return data
+
+    def read(self, version: Version, limit: int) -> bytes:
+        """The first `limit` bytes of a file."""
+        starts = range(0, limit, CHUNK_BYTES)
+        return b"".join(self.chunk(digest) for _, digest in zip(starts, version.digests(), strict=False))[
+            :limit
+        ]
+
+    def only_grew(self, before: Version | None, after: Version | None) -> bool:
+        """Whether `after` is the same file with bytes added at its end."""
+        if not (before and after and before.entry.is_file) or before.gap or after.gap:
+            return False
+        old, new = before.entry, after.entry
+        if (old.inode, old.mode) != (new.inode, new.mode) or new.size <= old.size:
+            return False
+        return all(
+            kept == grown or self.chunk(grown).startswith(self.chunk(kept))
+            for kept, grown in zip(before.digests(), after.digests(), strict=False)
+        )
+
+    def collect_garbage(self) -> None:
+        """Drop the content that nothing refers to. Call inside a transaction, and `shrink` after it."""
+        rows = self._db.execute(
+            "SELECT version FROM baseline "
+            "UNION ALL SELECT before FROM deltas UNION ALL SELECT after FROM deltas"
+        )
+        live = {digest for (row,) in rows if row for digest in decode(row).digests()}
+        chunks = self._db.execute("SELECT rowid, digest FROM chunks")
+        dead = [(rowid,) for rowid, digest in chunks if digest not in live]
+        self._db.executemany("DELETE FROM chunks WHERE rowid = ?", dead)
+        self.set_setting("garbage", 0)
+
+    def shrink(self) -> None:
+        """Give free pages back to the disk, a few at a time, since moving one takes room in the log."""
+        pages = 16
+        self._give_back_log_space()
+        while self._db.execute("PRAGMA freelist_count").fetchone()[0]:
+            self._db.executescript(f"PRAGMA incremental_vacuum({pages})")
+            self._give_back_log_space()
+            pages *= 2
+
+    # The baseline
+
+    def rows(self) -> Iterable[tuple[bytes, bytes]]:
+        return self._db.execute("SELECT path, version FROM baseline")
+
+    def version(self, path: bytes) -> Version | None:
+        row = self._db.execute("SELECT version FROM baseline WHERE path = ?", (path,)).fetchone()
+        return decode(row[0]) if row else None
+
+    def paths_below(self, folder: bytes) -> list[bytes]:
+        if folder == ROOT:
+            rows = self._db.execute("SELECT path FROM baseline WHERE path != ?", (ROOT,))
+        else:
+            bounds = (folder + b"/", folder + b"0")  # "0" follows "/"
+            rows = self._db.execute("SELECT path FROM baseline WHERE path > ? AND path < ?", bounds)
+        return [path for (path,) in rows]
+
+    def set_version(self, path: bytes, version: Version | None) -> None:
+        if version:
+            self._db.execute("REPLACE INTO baseline VALUES (?, ?)", (path, version.encode()))
+        else:
+            self._db.execute("DELETE FROM baseline WHERE path = ?", (path,))
+
+    # The log
+
+    def last_position(self) -> int:
+        position: int = self._db.execute("SELECT coalesce(max(position), 0) FROM entries").fetchone()[0]
+        return position
+
+    def save_entry(self, entry: LogEntry, deltas: Iterable[Delta], position: int | None = None) -> int:
+        """Add an entry, or replace the one at `position`."""
+        position = position or self.last_position() + 1
+        details = json.dumps([entry.kind, entry.text, entry.undoes, entry.interrupted, entry.notes])
+        self._db.execute(
+            "REPLACE INTO entries VALUES (?, ?, ?, 0, ?)", (position, entry.id, entry.time, details)
+        )
+        self._db.execute("DELETE FROM deltas WHERE position = ?", (position,))
+        self._db.executemany(
+            "INSERT INTO deltas VALUES (?, ?, ?, ?)",
+            ((position, path, old and old.encode(), new and new.encode()) for path, old, new in deltas),
+        )
+        return position
+
+    def entries(self) -> Iterator[tuple[int, LogEntry]]:
+        """Positions and entries, newest first, without their changes."""
+        undone: set[str] = set()
+        rows = self._db.execute("SELECT * FROM entries ORDER BY position DESC").fetchall()
+        for position, entry_id, time, expired, details in rows:
+            kind, text, undoes, interrupted, notes = json.loads(details)
+            if entry_id not in undone and not interrupted:
+                undone.update(undoes)
+            yield (
+                position,
+                LogEntry(
+                    entry_id,
+                    EntryKind(kind),
+                    time,
+                    text,
+                    undoes=tuple(undoes),
+                    undone=entry_id in undone,
+                    interrupted=interrupted,
+                    expired=bool(expired),
+                    notes=tuple(notes),
+                ),
+            )
+
+    def deltas(self, position: int) -> list[Delta]:
+        rows = self._db.execute("SELECT path, before, after FROM deltas WHERE position = ?", (position,))
+        return [Delta(path, old and decode(old), new and decode(new)) for path, old, new in rows]
+
+    def unexpired_times(self) -> list[float]:
+        """Oldest first."""
+        return [
+            time for (time,) in self._db.execute("SELECT time FROM entries WHERE NOT expired ORDER BY time")
+        ]
+
+    def expire(self, until: float) -> int:
+        """Forget what the entries up to that time changed. Each keeps its id, to say that it expired."""
+        chosen = "FROM entries WHERE NOT expired AND time <= ?"
+        self._db.execute(f"DELETE FROM deltas WHERE position IN (SELECT position {chosen})", (until,))
+        rows = self._db.execute(f"SELECT position, details {chosen}", (until,)).fetchall()
+        for position, details in rows:
+            kind, _, undoes, interrupted, _ = json.loads(details)
+            self._db.execute(
+                "UPDATE entries SET expired = 1, details = ? WHERE position = ?",
+                (json.dumps([kind, "", undoes, interrupted, []]), position),
+            )
+        return len(rows)
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    escaped = os.fsencode(path).replace(b"%", b"%25").replace(b"?", b"%3f").replace(b"#", b"%23")
+    return sqlite3.connect(
+        b"file:%b?mode=rw" % escaped, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )

@@ -1,0 +1,121 @@
+"""One state of one path, and the step from one state to the next."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from executor.model.changes import Change, ChangeKind, Gap
+from executor.workspace.tree import Entry
+from executor.workspace.tree.entry import STAMP_BYTES, pack, unpack
+
+CHUNK_BYTES = 128 * 1024
+DIGEST_BYTES = 32
+
+# A gap is stored as its position here.
+_GAPS = (None, Gap.TOO_LARGE, Gap.UNREADABLE, Gap.NO_ROOM)
+
+
+class Version(NamedTuple):
+    entry: Entry
+    # A file's chunk digests, or a symlink's target.
+    content: bytes = b""
+    # Why a file's content, or a folder's listing, is unknown.
+    gap: Gap | None = None
+
+    def encode(self) -> bytes:
+        return b"%b%c%b" % (pack(self.entry), _GAPS.index(self.gap), self.content)
+
+    def digests(self) -> Iterator[bytes]:
+        if self.entry.is_file:
+            for start in range(0, len(self.content), DIGEST_BYTES):
+                yield self.content[start : start + DIGEST_BYTES]
+
+
+class Delta(NamedTuple):
+    """None stands for a path that does not exist."""
+
+    path: bytes
+    before: Version | None
+    after: Version | None
+
+
+def decode(row: bytes) -> Version:
+    return Version(unpack(row), row[STAMP_BYTES + 1 :], _GAPS[row[STAMP_BYTES]])
+
+
+def is_current(row: bytes, stamp: bytes | None) -> bool:
+    """Whether an encoded version is complete, and of the file that has this stamp."""
+    return stamp is not None and row.startswith(stamp) and not row[STAMP_BYTES]
+
+
+def identity(entry: Entry) -> tuple[int, int, int]:
+    """What a file keeps when it is renamed or changes mode, and loses when it is written."""
+    return entry.inode, entry.size, entry.mtime_ns
+
+
+def is_folder(version: Version | None) -> bool:
+    return version is not None and version.entry.is_folder
+
+
+def is_file(version: Version | None) -> bool:
+    return version is not None and version.entry.is_file
+
+
+def same_content(one: Version, other: Version) -> bool:
+    if stat.S_IFMT(one.entry.mode) != stat.S_IFMT(other.entry.mode):
+        return False
+    if one.entry.is_file and (one.gap or other.gap):
+        return identity(one.entry) == identity(other.entry)
+    return one.content == other.content
+
+
+def same(one: Version | None, other: Version | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return one.entry.mode == other.entry.mode and same_content(one, other)
+
+
+def describe(deltas: Iterable[Delta]) -> Iterator[tuple[Change, Delta]]:
+    """In path order. A deletion and a creation of the same file become one rename."""
+    ordered = sorted(deltas, key=lambda delta: delta.path)
+    sources = _rename_sources(ordered)
+    moved = {source.path for source in sources.values()}
+    for path, before, after in ordered:
+        if path in moved:
+            continue
+        old_path = None
+        if source := sources.get(path):
+            kind, before, old_path = ChangeKind.RENAMED, source.before, os.fsdecode(source.path)
+        elif before is None:
+            kind = ChangeKind.CREATED
+        elif after is None:
+            kind = ChangeKind.DELETED
+        else:
+            kind = ChangeKind.MODE if same_content(before, after) else ChangeKind.MODIFIED
+        lost = before is not None and before.gap is not None and kind in _DESTRUCTIVE
+        change = Change(os.fsdecode(path), kind, old_path, is_folder(after or before), undoable=not lost)
+        yield change, Delta(path, before, after)
+
+
+def changes_of(deltas: Iterable[Delta]) -> tuple[Change, ...]:
+    return tuple(change for change, _ in describe(deltas))
+
+
+_DESTRUCTIVE = (ChangeKind.DELETED, ChangeKind.MODIFIED)
+
+
+def _rename_sources(deltas: list[Delta]) -> dict[bytes, Delta]:
+    # A folder's inode says nothing: the next new folder reuses it.
+    deleted = {
+        identity(delta.before.entry): delta
+        for delta in deltas
+        if delta.before and not delta.after and not delta.before.entry.is_folder
+    }
+    sources = {}
+    for path, before, after in deltas if deleted else ():
+        if after and not before:
+            source = deleted.get(identity(after.entry))
+            if source and source.before and same_content(source.before, after):
+                sources[path] = deleted.pop(identity(after.entry))
+    return sources

@@ -1,0 +1,103 @@
+"""Putting a file in place in one step, by rename, and never through a symlink."""
+
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from executor.workspace.tree import Entry, Tree, parent_of
+
+# Only the holder of the workspace's lock writes under this name, so one that is found is a kill's leftover.
+DRAFT = b".executor-draft-5f0c9e2b71d4"
+
+
+class Writer:
+    def __init__(self, tree: Tree) -> None:
+        self.folders = tree.folders()
+        self._sources = tree.folders()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.folders.close()
+        self._sources.close()
+
+    @contextmanager
+    def _draft_of(self, path: bytes) -> Iterator[int]:
+        """The folder in which to create DRAFT, which then replaces `path`."""
+        folder = self.folders.open(parent_of(path))
+        try:
+            yield folder
+            os.rename(DRAFT, path.rpartition(b"/")[2], src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(DRAFT, dir_fd=folder)
+            raise
+
+    @contextmanager
+    def new_file(self, path: bytes) -> Iterator[int]:
+        with self._draft_of(path) as folder:
+            descriptor = os.open(DRAFT, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    @staticmethod
+    def write(descriptor: int, blocks: Iterable[bytes]) -> None:
+        """Blocks of zeros become holes, so a sparse file stays sparse."""
+        with open(descriptor, "wb", closefd=False) as file:
+            for block in blocks:
+                if block[0] or block != bytes(len(block)):
+                    file.write(block)
+                else:
+                    file.truncate(file.seek(len(block), os.SEEK_CUR))
+
+    def link(self, source: bytes, path: bytes) -> None:
+        source_folder, name = self._sources.locate(source)
+        with self._draft_of(path) as folder:
+            os.link(name, DRAFT, src_dir_fd=source_folder, dst_dir_fd=folder, follow_symlinks=False)
+        # A rename between two names of one file succeeds and leaves both.
+        with suppress(FileNotFoundError):
+            os.unlink(DRAFT, dir_fd=folder)
+
+    def move(self, source: bytes, path: bytes) -> None:
+        source_folder, source_name = self._sources.locate(source)
+        folder, name = self.folders.locate(path)
+        os.rename(source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
+        self._sources.close()
+
+    def symlink(self, path: bytes, target: bytes, entry: Entry) -> None:
+        with self._draft_of(path) as folder:
+            os.symlink(target, DRAFT, dir_fd=folder)
+            give_owner(DRAFT, folder, entry)
+            os.utime(DRAFT, ns=(time.time_ns(), entry.mtime_ns), dir_fd=folder, follow_symlinks=False)
+
+    def fifo(self, path: bytes, entry: Entry) -> None:
+        with self._draft_of(path) as folder:
+            os.mkfifo(DRAFT, 0o600, dir_fd=folder)
+            descriptor = os.open(DRAFT, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+            try:
+                give_metadata(descriptor, entry)
+            finally:
+                os.close(descriptor)
+
+
+def give_owner(name: bytes, folder: int | None, entry: Entry) -> None:
+    # Only root can give a file away.
+    with suppress(OSError):
+        os.chown(name, entry.uid, entry.gid, dir_fd=folder, follow_symlinks=False)
+
+
+def give_metadata(descriptor: int, entry: Entry) -> None:
+    mode = stat.S_IMODE(entry.mode)
+    try:
+        os.fchown(descriptor, entry.uid, entry.gid)
+    except OSError:
+        # The bits would lend our identity instead of the owner's.
+        mode &= ~(stat.S_ISUID | stat.S_ISGID)
+    os.fchmod(descriptor, mode)
+    os.utime(descriptor, ns=(time.time_ns(), entry.mtime_ns))
