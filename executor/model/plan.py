@@ -26,6 +26,7 @@ class Rule(StrEnum):
     EXTERNAL_READ = "external_read"
     EXTERNAL_WRITE = "external_write"
     PRIVILEGE = "privilege"
+    LARGE_WRITE = "large_write"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Actions, and what became of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
@@ -32,6 +32,8 @@ class Action:
     stdin: bytes = b""
     merge_stderr: bool = False
     on_output: OutputListener | None = None
+    # What a statement binds.
+    parameters: Sequence[object] | Mapping[str, object] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,10 @@ Invariant: `execute` is reached only with the gate's consent to the very plan in
 without letting go of the workspace.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from executor.model.effects import Classification
@@ -24,6 +25,11 @@ _NO_BROKER = (
 )
 
 
+# The gate again, for facts that show only once an action is under way. It gives the fuller plan, or raises:
+# the provider lets that pass, and takes back all that it began.
+Consent = Callable[[Iterable[Fact]], Plan]
+
+
 class Provider(Protocol):
     """Something that actions run on."""
 
@@ -33,10 +39,22 @@ class Provider(Protocol):
     def classify(self, action: Action) -> Classification: ...
     def place(self, classification: Classification) -> Iterable[Fact]: ...
     def verify(self, plan: Plan) -> Verification: ...
-    def execute(self, action: Action, plan: Plan, verification: Verification) -> Result: ...
+
+    def execute(self, action: Action, plan: Plan, verification: Verification, consent: Consent) -> Result: ...
 
     def rehearse(self, action: Action, plan: Plan) -> Result:
         """Run the action, verified and isolated, where nothing that it does can last."""
+
+
+class _Stopped(Exception):
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+
+def _gated(plan: Plan, approved: frozenset[Fact]) -> Plan:
+    if plan.decision is Decision.RUN or (plan.decision is Decision.ASK and plan.questions() <= approved):
+        return plan
+    raise _Stopped(plan)
 
 
 def _not_run(action: Action, plan: Plan, outcome: Outcome, reason: str, advice: str = "") -> Result:
@@ -72,27 +90,31 @@ class Pipeline:
     def run(self, action: Action) -> Result:
         approved: frozenset[Fact] = frozenset()
         while True:
-            with self._provider.exclusive():
-                plan = self._plan(action)
-                if plan.decision is Decision.DENY:
-                    return _not_run(action, plan, Outcome.DENIED, plan.reason)
-                if plan.profile != ISOLATED:
-                    return _not_run(action, plan, Outcome.DENIED, _NO_BROKER)
-                if plan.decision is Decision.RUN or plan.questions() <= approved:
-                    return self._verify_and_execute(action, plan)
-            # Nobody holds the workspace while a person thinks, so the plan is made again afterwards.
+            try:
+                with self._provider.exclusive():
+                    return self._verify_and_execute(action, self._plan(action), approved)
+            except _Stopped as stop:
+                plan = stop.plan
+            if plan.decision is Decision.DENY:
+                return _not_run(action, plan, Outcome.DENIED, plan.reason)
+            # Nothing is held while a person thinks, so the plan is made again afterwards.
             if self._approver is None:
                 return _not_run(
                     action, plan, Outcome.HELD, plan.reason, "Ask the user to approve it, or do less."
                 )
-            request = ApprovalRequest(
-                action.id, action.text, plan, lambda: self.dry_run(replace(action, on_output=None))
-            )
-            if self._approver(request) is not True:
+            rehearse = partial(self.dry_run, replace(action, on_output=None))
+            if self._approver(ApprovalRequest(action.id, action.text, plan, rehearse)) is not True:
                 return _not_run(action, plan, Outcome.DENIED, plan.reason, "Approval was refused.")
             approved |= plan.questions()
 
-    def _verify_and_execute(self, action: Action, plan: Plan) -> Result:
+    def _verify_and_execute(self, action: Action, plan: Plan, approved: frozenset[Fact]) -> Result:
+        def consent(found: Iterable[Fact]) -> Plan:
+            facts = [*(finding.fact for finding in plan.findings), *found]
+            return _gated(decide(plan.classification, facts, self._policy), approved)
+
+        _gated(plan, approved)
+        if plan.profile != ISOLATED:
+            return _not_run(action, plan, Outcome.DENIED, _NO_BROKER)
         try:
             verification = self._provider.verify(plan)
         except SandboxLost as error:
@@ -102,4 +124,4 @@ class Pipeline:
                 action, plan, Outcome.DENIED, verification.explain(), "That sandbox was stopped."
             )
             return replace(refusal, verification=verification)
-        return self._provider.execute(action, plan, verification)
+        return self._provider.execute(action, plan, verification, consent)

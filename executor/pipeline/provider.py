@@ -21,6 +21,7 @@ from executor.pipeline.enclosure import Execution
 from executor.pipeline.facts import PATH_WRITES, Surveyor
 from executor.pipeline.guard import Guard
 from executor.pipeline.keeper import Keeper
+from executor.pipeline.lifecycle import Consent
 from executor.pipeline.outcome import result_of
 from executor.pipeline.rehearsal import Rehearsal
 from executor.pipeline.sentry import Sentry
@@ -109,7 +110,7 @@ class SandboxProvider:
         paths = (surveyor.resolve(effect, effect.target) for effect in effects if effect.target)
         return [os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in paths]
 
-    def execute(self, action: Action, plan: Plan, verification: Verification) -> Result:
+    def execute(self, action: Action, plan: Plan, verification: Verification, consent: Consent) -> Result:
         # Ctrl-C waits until the command is stopped and its changes are recorded.
         with self.cancellation.catching_keyboard():
             return self._execute(action, plan, verification)

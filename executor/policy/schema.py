@@ -64,6 +64,7 @@ class Gate(Table):
     external_read: Annotated[Literal["isolated", "run", "ask", "deny"], BeforeValidator(_lower)]
     external_write: Verdict
     privilege: Verdict
+    large_write: Verdict
 
 
 class WorkspaceSettings(Table):
@@ -100,6 +101,10 @@ class Limits(Table):
     journal_file_bytes: Bytes = 1 << 30
     journal_bytes: Bytes = 20 << 30
     journal_days: Positive = 7
+    sql_rows: Annotated[int, Field(gt=0, strict=True)] = 10_000
+    sql_write_rows: Annotated[int, Field(ge=0, strict=True)] = 1_000
+    sql_write_share: Annotated[Positive, Field(le=1)] = 0.5
+    sql_lock_seconds: Positive = 5
 
 
 class Credential(Table):

@@ -155,17 +155,20 @@ class DockerInstance(Channel):
         self.inner_uid = inner_uid
         self._unread = bytearray()
         self._errors = b""
+        connection = None
         self.container: str = api.create_container_from_config(options, name)["Id"]  # type: ignore[no-untyped-call]
         try:
             streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
             attached: Any = api.attach_socket(self.container, streams)
-            super().__init__(socket.socket(fileno=os.dup(attached.fileno())))
+            super().__init__(connection := socket.socket(fileno=os.dup(attached.fileno())))
             attached._sock.close()
             attached._response.close()
             attached.close()
             api.start(self.container)
             self._inspected = api.inspect_container(self.container)
         except BaseException:
+            if connection:
+                connection.close()
             _remove(api, self.container)
             raise
         pid = self._inspected["State"]["Pid"]

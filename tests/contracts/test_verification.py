@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import socket
 import subprocess
 import tarfile
@@ -9,10 +10,12 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from docker import APIClient
 
 import executor
 from executor.containment import verifier
 from executor.guest import files
+from executor.model.spec import SandboxSpec
 from executor.pipeline.enclosure import Enclosure
 from executor.runtimes import bubblewrap, docker, engine
 from executor.runtimes.images import default_tag
@@ -68,7 +71,6 @@ DOCKER = {
         host_network,
         "configuration/network kernel/namespaces probe/host loopback probe/host socket",
     ),
-    "privileged": (host(Privileged=True), "configuration/privileged kernel/capabilities kernel/devices"),
     "one capability": (host(CapAdd=["NET_RAW"]), "configuration/capabilities kernel/capabilities"),
     "default capabilities": (host(CapDrop=[]), "configuration/capabilities kernel/capabilities"),
     "seccomp off": (
@@ -169,7 +171,7 @@ def caught(project, outside, policy_file, monkeypatch):
 
 def assert_named(error, expected):
     failed = {f"{check.view}/{check.name}" for check in error.verification.failures}
-    wanted = expected.replace(" kernel/", "|kernel/").replace(" probe/", "|probe/").split("|")
+    wanted = re.split(r" (?=\w+/)", expected)
     assert failed >= set(wanted), str(error)
     assert all(name.partition("/")[2] in str(error) for name in wanted)
 
@@ -201,6 +203,22 @@ def test_a_weakened_bubblewrap_is_caught_and_named(caught, outside, monkeypatch,
     monkeypatch.setattr(bubblewrap, "arguments", lambda spec: weaken(sound(spec), outside))
     error = caught("bubblewrap")
     assert_named(error, expected + " probe/host file" * (name == "state folder"))
+
+
+def test_a_privileged_container_is_caught(project, outside, monkeypatch):
+    """An engine that itself lacks a capability cannot start one, so its report on the created one is judged."""
+    reports, sound = [], APIClient.start
+
+    def start(api, container):
+        reports.append(docker._read_configuration(api.inspect_container(container)))
+        sound(api, container)
+
+    monkeypatch.setattr(APIClient, "start", start)
+    weaken_docker(monkeypatch, host(Privileged=True), outside)
+    with pytest.raises((executor.VerificationError, executor.RuntimeUnavailable)):
+        executor.Sandbox(project, runtime="docker")
+    checks = verifier.check_configuration(reports[0], SandboxSpec("", 0, 0, (), {}, None), os.geteuid())
+    assert {"privileged", "seccomp"} <= {check.name for check in checks if check.status == "failed"}
 
 
 def test_the_kernel_catches_what_a_runtime_lies_about(caught, outside, monkeypatch):
@@ -257,7 +275,11 @@ def enter(pid, namespace, *command):
         return
     with closing(engine.connect()) as api:
         config = api.create_host_config(
-            privileged=True, pid_mode="host", network_mode="none", binds=["/usr:/usr:ro"]
+            cap_add=["SYS_ADMIN", "SYS_PTRACE", "NET_ADMIN"],
+            security_opt=["seccomp=unconfined"],
+            pid_mode="host",
+            network_mode="none",
+            binds=["/usr:/usr:ro"],
         )
         argv = ["nsenter", "--target", str(pid), f"--{namespace}", *command]
         helper = api.create_container(default_tag(), argv, host_config=config)["Id"]
