@@ -248,7 +248,7 @@ class Journal:
         """Take the steps, and then replace the plan in the log by what was done."""
         position, entry = logged
         restore = Restore(self._tree, self._store, self._permissions)
-        restore.run(steps)
+        restore.run(steps, planned)
         self._take_in_undo(planned, jobs)
         done = []
         for path, before, wanted in planned:

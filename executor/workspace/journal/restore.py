@@ -43,10 +43,11 @@ class Restore:
         self._link_sources: dict[tuple[int, int, bytes], bytes] = {}
         self.failures: dict[bytes, str] = {}
 
-    def run(self, steps: list[Delta]) -> None:
+    def run(self, steps: list[Delta], planned: list[Delta]) -> None:
+        """`planned` also holds the steps that an earlier try took."""
         steps = sorted(steps, key=lambda step: (step.path != ROOT, step.path))
         wanted_unstored = {identity(after.entry) for _, _, after in steps if after and after.gap}
-        self._find_link_sources(steps)
+        self._find_link_sources(steps, planned)
         try:
             with self._writer:
                 self._open_the_way(steps)
@@ -77,12 +78,15 @@ class Restore:
             with suppress(OSError):
                 self._permissions.loosen(folder, stat.S_IRWXU)
 
-    def _find_link_sources(self, steps: list[Delta]) -> None:
+    def _find_link_sources(self, steps: list[Delta], planned: list[Delta]) -> None:
         inodes = {after.entry.inode for _, _, after in steps if after and after.entry.links > 1}
         changing = {step.path for step in steps}
         for path, entry in self._tree.items() if inodes else ():
             if entry.inode in inodes and path not in changing and (version := self._store.version(path)):
                 self._link_sources[_link_key(version)] = path
+        for path, _, after in planned if inodes else ():
+            if after and path not in changing and same(after, self._store.version(path)):
+                self._link_sources.setdefault(_link_key(after), path)
 
     def _check_unchanged(self, path: bytes, expected: Version | None) -> None:
         try:

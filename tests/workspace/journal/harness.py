@@ -31,7 +31,7 @@ def snapshot(top):
     """Path -> mode and content, read with none of the journal's code."""
     found = {}
     for folder, folders, files in os.walk(top):
-        for name in folders + files:
+        for name in folders + files if os.access(folder, os.X_OK) else ():
             path = os.path.join(folder, name)
             mode = os.lstat(path).st_mode
             content = None

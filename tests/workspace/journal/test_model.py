@@ -1,5 +1,6 @@
 """Random file operations, outside edits, restarts and undos, against plain copies of the workspace."""
 
+import operator
 import os
 import shutil
 import stat
@@ -16,7 +17,7 @@ from executor import UndoConflict
 from tests.workspace.journal.harness import Session, snapshot
 
 PATHS = st.sampled_from(["a", "b", "d", "e", "d/a", "d/b", "d/e", "d/e/a", "e/a"])
-CONTENT = st.sampled_from([b"", b"1", b"2", b"long" * 40_000])
+CONTENT = st.builds(operator.mul, st.sampled_from([b"1", b"2"]), st.sampled_from([0, 1, 150_000]))
 
 
 def write(path, content, mode="wb"):
