@@ -1,0 +1,83 @@
+"""What the text of a SQL statement shows. Views, triggers and overloads show only in the catalogue."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from executor.model.effects import Classification, Effect
+
+
+class StatementKind(StrEnum):
+    READ = "read"  # a query, SHOW, EXPLAIN or a reading PRAGMA; its calls and locks may still have effects
+    INSERT = "insert"
+    UPDATE = "update"
+    DELETE = "delete"
+    MERGE = "merge"
+    UPSERT = "upsert"  # ON CONFLICT DO UPDATE, ON DUPLICATE KEY UPDATE, REPLACE
+    CREATE = "create"  # SELECT INTO too
+    ALTER = "alter"
+    DROP = "drop"
+    TRUNCATE = "truncate"
+    GRANT = "grant"  # privileges, roles and owners
+    TRANSACTION = "transaction"
+    SETTING = "setting"  # state that lasts as long as the connection: SET, PREPARE, LISTEN, cursors
+    UTILITY = "utility"  # VACUUM, COPY, LOCK, NOTIFY, ATTACH and their like
+    OPAQUE = "opaque"  # DO, CALL, EXECUTE, and whatever could not be read
+
+
+class Table(NamedTuple):
+    """A name as the engine looks it up: unquoted, and folded to lower case where the dialect does that."""
+
+    schema: str | None
+    name: str
+
+    def __str__(self) -> str:
+        return self.name if self.schema is None else f"{self.schema}.{self.name}"
+
+
+class Write(NamedTuple):
+    table: Table
+    kind: StatementKind
+
+
+class Call(NamedTuple):
+    """`pure` says that the built-in of this name changes nothing. A user's function may share the name."""
+
+    schema: str | None
+    name: str
+    pure: bool
+
+
+class Placeholder(NamedTuple):
+    """`span` indexes the statement's text. `key` is a name, a number from 1, or None for `?` and `%s`."""
+
+    span: tuple[int, int]
+    key: str | int | None
+
+
+class Statement(NamedTuple):
+    """One statement. `text` is `script[span[0]:span[1]]`; its effects' spans index the script."""
+
+    text: str
+    span: tuple[int, int]
+    kind: StatementKind
+    command: str  # "SELECT", "DROP TABLE", "CREATE INDEX", "COMMIT"
+    effects: tuple[Effect, ...]
+    reads: tuple[Table, ...] = ()
+    writes: tuple[Write, ...] = ()
+    calls: tuple[Call, ...] = ()
+    attributes: tuple[str, ...] = ()  # each `f` of `x.f`, which PostgreSQL may run as `f(x)`
+    operators: tuple[str, ...] = ()  # each distinct operator; PostgreSQL lets a user define them
+    placeholders: tuple[Placeholder, ...] = ()
+    locks: bool = False  # FOR UPDATE, FOR SHARE, LOCK
+    cascades: bool = False  # DROP, TRUNCATE or ALTER with CASCADE
+    commits: bool = False  # ends the open transaction, or may
+    outside_transaction: bool = False  # the engine refuses or ignores it inside a transaction
+    error: str | None = None  # why it could not be read; `reads` and `writes` are then incomplete
+
+
+class Script(NamedTuple):
+    """`error` is set when the text could not be split safely. There are then no statements: run nothing."""
+
+    statements: tuple[Statement, ...]
+    classification: Classification
+    error: str | None = None
