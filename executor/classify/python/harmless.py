@@ -23,7 +23,8 @@ _MEMBERS = {
         round set slice sorted staticmethod str sum tuple zip Ellipsis NotImplemented __name__ __file__
         __doc__ __debug__""",
     "abc": "ABC abstractmethod",
-    "ast": """parse dump literal_eval unparse walk iter_child_nodes get_docstring get_source_segment""",
+    "ast": """parse dump literal_eval unparse walk iter_child_nodes get_docstring get_source_segment
+        Assign Attribute Call ClassDef Constant Expression FunctionDef Import ImportFrom Name Return""",
     "asyncio": "run sleep gather",
     "base64": """b64encode b64decode b32encode b32decode b16encode b16decode urlsafe_b64encode
         urlsafe_b64decode""",
@@ -37,7 +38,7 @@ _MEMBERS = {
     "csv": """reader writer DictReader DictWriter QUOTE_ALL QUOTE_MINIMAL QUOTE_NONE QUOTE_NONNUMERIC""",
     "dataclasses": "dataclass field asdict astuple",
     "datetime": "date datetime time timedelta timezone UTC",
-    "decimal": "Decimal getcontext localcontext ROUND_HALF_UP ROUND_HALF_EVEN ROUND_DOWN ROUND_UP",
+    "decimal": "Context Decimal getcontext localcontext ROUND_HALF_UP ROUND_HALF_EVEN ROUND_DOWN ROUND_UP",
     "difflib": "unified_diff context_diff ndiff get_close_matches SequenceMatcher",
     "email.message": "EmailMessage",
     "email.mime.text": "MIMEText",
@@ -67,7 +68,8 @@ _MEMBERS = {
         logical_not logical_or matmul max maximum mean median meshgrid min minimum nan nanmax nanmean nanmin
         nansum newaxis nonzero ones ones_like outer percentile pi power prod quantile ravel repeat reshape
         result_type round searchsorted shape sign sin sort sqrt square squeeze stack std sum tan tanh tile
-        timedelta64 trace transpose uint8 uint16 uint32 uint64 unique var vstack where zeros zeros_like""",
+        timedelta64 trace transpose uint8 uint16 uint32 uint64 unique var vstack where zeros zeros_like
+        atleast_1d atleast_2d take""",
     "numpy.linalg": "det eig eigh inv lstsq matrix_rank norm pinv qr solve svd",
     "numpy.random": "choice default_rng normal permutation rand randint randn random seed shuffle uniform",
     "operator": "add and_ eq ge getitem gt itemgetter le lt mod mul ne neg not_ or_ sub truediv xor",
@@ -102,7 +104,7 @@ _MEMBERS = {
     "time": "ctime gmtime localtime mktime monotonic perf_counter sleep strftime strptime time time_ns",
     "tomllib": "load loads",
     "traceback": "format_exc print_exc",
-    "typing": "Any Callable Dict Iterable Iterator List NamedTuple Optional Sequence Set Tuple Union",
+    "typing": "Any Callable Dict Iterable Iterator List NamedTuple Optional Sequence Set Tuple TypeVar Union",
     "unicodedata": "category combining decomposition east_asian_width lookup name normalize",
     "urllib.parse": """parse_qs parse_qsl quote quote_plus unquote unquote_plus urlencode urljoin urlparse
         urlsplit urlunparse urlunsplit""",

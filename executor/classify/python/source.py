@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 import warnings
 from functools import cached_property
 
@@ -10,6 +11,10 @@ MAX_BYTES = 4 * 1024 * 1024
 # not linear, and doubles with each nested `finally`, so it only gets text on which that cannot matter.
 _COMPILED_CHARACTERS = 100_000
 _COMPILED_FINALLY_DEPTH = 4
+
+# Before 3.12, the parser scans an f-string from its start for each field in it.
+_F_STRING_WORK = 10**10
+_F_STRING = re.compile(r"(?i)\b(?:fr?|rf)['\"]")
 
 _FILENAME = "<classified>"
 _BOM = "\ufeff"
@@ -37,6 +42,12 @@ class Source:
         coding = _CODING.match(text)
         if coding and coding[1].lower().replace("_", "-") not in ("utf-8", "utf8", "ascii", "us-ascii"):
             raise Unreadable("run Python that is declared to be in another encoding than UTF-8", whole)
+        if (
+            sys.version_info < (3, 12)
+            and text.count("{") * len(text) > _F_STRING_WORK
+            and _F_STRING.search(text)
+        ):
+            raise Unreadable("run more f-string fields than Python 3.11 can parse in good time", whole)
         warnings.filterwarnings("ignore", module=_FILENAME)
         try:
             tree = ast.parse(text, _FILENAME)
