@@ -17,6 +17,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
 _SOCKET, _CLONE, _UNSHARE = (41, 198), (56, 220), (272, 97)
+_EXECVE, _EXECVEAT = (59, 221), (322, 281)
 _DENIED = {
     "acct": (163, 89),
     "add_key": (248, 217),
@@ -83,11 +84,26 @@ def _filter(column: int) -> list[tuple[int, int, int, int]]:
     return [*steps, (_RETURN, 0, 0, _FAIL | errno.EAFNOSUPPORT), allow]
 
 
-def filter_system_calls() -> None:
+def _column() -> int:
     machine = os.uname().machine
     if machine not in _MACHINES:
         raise OSError(errno.ENOSYS, f"there is no seccomp filter for {machine}")
-    steps = _filter(_MACHINES.index(machine))
+    return _MACHINES.index(machine)
+
+
+def filter_system_calls() -> None:
+    _install(_filter(_column()))
+
+
+def forbid_programs() -> None:
+    """For a worker, which opens no socket and starts no program."""
+    steps = [(_LOAD, 0, 0, _NUMBER)]
+    for numbers in (_EXECVE, _EXECVEAT, _SOCKET):
+        steps += [(_IF_EQUAL, 0, 1, numbers[_column()]), (_RETURN, 0, 0, _FAIL | errno.EPERM)]
+    _install([*steps, (_RETURN, 0, 0, _ALLOW)])
+
+
+def _install(steps: list[tuple[int, int, int, int]]) -> None:
     code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *step) for step in steps]))
     program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
     _prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(program))

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import resource
 
-from executor.guest import files, lockdown, probes, processes, venv, view
+from executor.guest import files, lockdown, probes, processes, venv, view, worker
+from executor.guest.channel import Channel
 from executor.guest.commands import Runner
 from executor.guest.jobs import JobTable
 from executor.guest.limits import Limits
 from executor.guest.protocol import join, join_pairs, split, split_pairs
 from executor.guest.shell import find_bash, reserve_descriptors, reset_signals
 from executor.guest.state import State
-from executor.guest.supervisor import Channel, Supervisor
+from executor.guest.supervisor import Supervisor
 
 
 def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
@@ -123,8 +124,11 @@ def main(interpreter_source: bytes) -> None:
     except OSError as error:
         trouble = str(error).encode()
     channel.send(b"reply", trouble, b"landlock" * lockdown.block_outside_sockets())
-    while (message := channel.receive())[0] != b"seal":
+    while (message := channel.receive())[0] not in (b"seal", b"work"):
         channel.send(b"reply", *_inspect(message[0], message[1:]))
+    if message[0] == b"work":
+        lockdown.forbid_programs()
+        worker.serve(channel, message[1], int(message[2]))
     server = Server(channel, split_pairs(message[1]), interpreter_source)
     channel.send(b"reply")
     server.serve()

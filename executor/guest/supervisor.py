@@ -7,40 +7,15 @@ import select
 import signal
 import time
 
-from executor.guest import files, processes
+from executor.guest import processes
+from executor.guest.channel import Channel
 from executor.guest.jobs import JobTable
 from executor.guest.limits import Limits
-from executor.guest.protocol import Decoder, frame
 from executor.guest.shell import Shell
 
 # Jobs' pipes are read at most this often, so that a chatty one cannot slow commands down.
 _DRAIN_INTERVAL = 0.005
 _WATCH_INTERVAL = 0.025
-
-
-class Channel:
-    def __init__(self, incoming: int, outgoing: int) -> None:
-        self.fd = incoming
-        self._outgoing = outgoing
-        self.decoder = Decoder()
-
-    def send(self, *fields: bytes) -> None:
-        try:
-            files.write_all(self._outgoing, frame(*fields))
-        except OSError:
-            os._exit(0)
-
-    def fill(self) -> None:
-        data = os.read(self.fd, 1 << 16)
-        if not data:
-            # The owner is gone. When PID 1 exits, the kernel kills everything else in the sandbox.
-            os._exit(0)
-        self.decoder.feed(data)
-
-    def receive(self) -> list[bytes]:
-        while (message := self.decoder.next()) is None:
-            self.fill()
-        return message
 
 
 class Supervisor:

@@ -68,7 +68,15 @@ class RuntimeConfig:
     extras: tuple[str, ...]
 
 
-class Instance(Protocol):
+class Stream(Protocol):
+    def fileno(self) -> int: ...
+    def send(self, data: bytes) -> None: ...
+
+    def receive(self) -> bytes:
+        """One read of the guest's stream; it may carry nothing. Raises SandboxLost at the end."""
+
+
+class Instance(Stream, Protocol):
     """A started sandbox whose PID 1 waits for the guest's source."""
 
     # The guest's process id on this host, or None where the host cannot see it.
@@ -81,12 +89,6 @@ class Instance(Protocol):
     needs_process_rlimit: bool
 
     def configuration(self) -> RuntimeConfig: ...
-    def fileno(self) -> int: ...
-    def send(self, data: bytes) -> None: ...
-
-    def receive(self) -> bytes:
-        """One read of the guest's stream; it may carry nothing. Raises SandboxLost at the end."""
-
     def stop(self) -> None:
         """Return when every process is gone."""
 

@@ -1,23 +1,21 @@
-"""One started sandbox. Invariant: it takes no command until it has passed verification and been sealed."""
+"""A verified sandbox with a shell. It takes commands only once it is sealed."""
 
 import os
 import select
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from executor.containment.probes import plant_variable
-from executor.containment.verifier import Verifier
 from executor.guest import files
 from executor.guest.protocol import join_pairs, split
 from executor.guest.state import State
-from executor.model.errors import RuntimeUnavailable, SandboxLost
+from executor.model.errors import SandboxLost
 from executor.model.result import NO_OUTPUT, Action, Job, Output
-from executor.model.spec import HOME, SYSTEM_PATH, Mount, Resources, Runtime, SandboxSpec, is_within
-from executor.model.verification import VerificationError
+from executor.model.spec import SYSTEM_PATH, Mount, Runtime, is_within
 from executor.pipeline.cancellation import Cancellation
 from executor.pipeline.capture import Capture
+from executor.pipeline.launch import VerifiedGuest
 from executor.policy.schema import Policy
-from executor.runtimes.link import GUEST_COMMAND, Alarms, Link
+from executor.runtimes.link import Alarms
 from executor.workspace.layout import Layout
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV
@@ -49,38 +47,15 @@ def system_path(runtime: Runtime, layout: Layout) -> str:
     return ":".join(dict.fromkeys(safe))
 
 
-class Enclosure:
+class Enclosure(VerifiedGuest):
     def __init__(
         self, runtime: Runtime, layout: Layout, scratch: Scratch, mounts: Iterable[Mount], policy: Policy
     ) -> None:
-        limits = self._limits = policy.limits
-        resources = Resources(limits.memory_bytes, limits.processes, limits.cpus)
-        mounts = [*runtime.system_mounts(scratch.name, layout.uid, resources), *mounts]
-        ordered = tuple(sorted(mounts, key=lambda mount: mount.target.count("/")))
-        environment = {"PATH": system_path(runtime, layout), "HOME": HOME, "LANG": "C.UTF-8"}
-        self.spec = SandboxSpec(scratch.name, layout.uid, layout.gid, ordered, environment, resources)
+        self._limits = policy.limits
         self._layout = layout
         # Whether any sandboxed code may be running between commands.
         self.busy = False
-        plant_variable()
-        self.instance = runtime.start(self.spec, GUEST_COMMAND)
-        self.link = Link(self.instance)
-        self.verifier = Verifier(
-            runtime, self.instance, self.link, self.spec, policy.sandbox.observer == "guest"
-        )
-        try:
-            self.link.send_guest()
-            rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
-            trouble, landlock = self.link.request(b"start", rlimit)
-            self.blocks_host_sockets = bool(landlock)
-            verification = self.verifier.verify_start(trouble.decode(errors="replace"), scratch.path)
-            if not verification.passed:
-                raise VerificationError(verification)
-        except BaseException as error:
-            self.stop()
-            if isinstance(error, SandboxLost):
-                raise RuntimeUnavailable(f"{runtime.name} could not start the guest: {error}") from error
-            raise
+        super().__init__(runtime, scratch, mounts, system_path(runtime, layout), policy)
 
     def can_run(self, venv: str) -> bool:
         return bool(self.link.request(b"venv runs", os.fsencode(venv)))
@@ -163,6 +138,5 @@ class Enclosure:
         return tuple(found[1:])
 
     def stop(self) -> None:
-        self.verifier.close()
-        self.instance.stop()
+        super().stop()
         self.busy = False

@@ -5,10 +5,7 @@ import json
 import os
 import re
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,7 +16,7 @@ from executor.model.errors import RuntimeUnavailable
 from executor.model.programs import host_program
 from executor.model.spec import SYSTEM_PATH, Mount, Resources, RuntimeConfig, SandboxSpec
 from executor.runtimes import cgroups
-from executor.runtimes.channel import Channel
+from executor.runtimes.child import ChildProcess
 
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # What programs need from /etc in order to start. None of it names a user or holds a key.
@@ -145,14 +142,10 @@ def _host_system() -> tuple[Mount, ...]:
     return tuple(Mount(path, os.path.realpath(path)) for path in paths if os.path.exists(path))
 
 
-class BubblewrapInstance(Channel):
+class BubblewrapInstance(ChildProcess):
     runtime_filters = 0
 
     def __init__(self, bwrap: str, spec: SandboxSpec, command: list[str]) -> None:
-        ours, theirs = socket.socketpair()
-        super().__init__(ours)
-        self._name = spec.name
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop
         self.pid: int | None = None
         self.inner_uid = spec.uid
         if _becomes_another_user(spec):
@@ -160,16 +153,10 @@ class BubblewrapInstance(Channel):
         info, info_end = os.pipe()
         # No --die-with-parent: it follows the thread that started bwrap. The guest exits when the socket closes.
         argv = [bwrap, *arguments(spec), "--info-fd", str(info_end), "--", *command]
-        with theirs, open(info, "rb") as report:
+        with open(info, "rb") as report:
             with open(info_end, "wb"):
-                self._process = subprocess.Popen(
-                    argv,
-                    stdin=theirs.fileno(),
-                    stdout=theirs.fileno(),
-                    stderr=self._errors,
-                    pass_fds=[info_end],
-                    start_new_session=True,
-                )
+                # With this process's variables, so that the canary among them tests --clearenv.
+                super().__init__(argv, os.environ, [info_end])
             try:
                 self.pid = int(json.load(report)["child-pid"])
                 groups = cgroups.groups_among(spec.mounts)
@@ -183,23 +170,14 @@ class BubblewrapInstance(Channel):
         counted = any(os.path.exists(f"{group}/pids.max") for group in groups)
         self.needs_process_rlimit = not counted and os.geteuid() != 0 and _counts_processes_per_namespace()
 
-    def last_words(self) -> str:
-        return (
-            "" if self._errors.closed else os.pread(self._errors.fileno(), 8192, 0).decode(errors="replace")
-        )
-
     def configuration(self) -> RuntimeConfig:
-        argv = files.read(f"/proc/{self._process.pid}/cmdline").split(b"\0")
+        argv = files.read(f"/proc/{self.process.pid}/cmdline").split(b"\0")
         return _read_configuration([os.fsdecode(word) for word in argv])
 
-    def stop(self) -> None:
-        self.hang_up()
+    def kill(self) -> None:
         # While bwrap lives it has not reaped the guest, so the number is still the guest's.
-        if self._process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid or self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._errors.close()
+        with suppress(ProcessLookupError):
+            os.kill(self.pid or self.process.pid, signal.SIGKILL)
 
 
 class BubblewrapRuntime:

@@ -11,12 +11,14 @@ from importlib.util import MAGIC_NUMBER
 from executor.guest.protocol import Decoder, frame
 from executor.model.errors import SandboxLost
 from executor.model.paths import PACKAGE
-from executor.model.spec import Instance
+from executor.model.spec import Stream
 
-# In the order of their imports.
+# In the order of their imports. The last one's `main` runs.
+_WORKER_MODULES = ("protocol", "files", "channel", "worker")
 _GUEST_MODULES = (
-    *("protocol", "files", "lockdown", "view", "probes", "processes", "limits", "state", "shell", "jobs"),
-    *("job_builtins", "venv", "supervisor", "commands", "main"),
+    *_WORKER_MODULES,
+    *("lockdown", "view", "probes", "processes", "limits", "state", "shell", "jobs", "job_builtins", "venv"),
+    *("supervisor", "commands", "main"),
 )
 _BOOTSTRAP = """\
 import marshal, sys
@@ -42,10 +44,10 @@ Alarms = tuple[tuple[int, int], ...]
 
 
 @cache
-def _payload() -> bytes:
+def _payload(names: tuple[str, ...]) -> bytes:
     empty = marshal.dumps(compile("", "", "exec"))
     modules = [("executor", b"", empty), ("executor.guest", b"", empty)]
-    for name in _GUEST_MODULES:
+    for name in names:
         loader = SourceFileLoader(f"executor.guest.{name}", f"{PACKAGE}/guest/{name}.py")
         modules.append(
             (loader.name, loader.get_data(loader.path), marshal.dumps(loader.get_code(loader.name)))
@@ -57,14 +59,14 @@ def _payload() -> bytes:
 
 
 class Link:
-    def __init__(self, instance: Instance) -> None:
-        self._instance = instance
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
         self._decoder = Decoder()
         # Set when the guest says that its last job has ended.
         self.went_idle = False
 
-    def send_guest(self) -> None:
-        self._instance.send(_payload())
+    def send_guest(self, sandboxed: bool = True) -> None:
+        self._stream.send(_payload(_GUEST_MODULES if sandboxed else _WORKER_MODULES))
 
     def _next(self, deadline: float, alarms: Alarms = ()) -> list[bytes] | None:
         """The next message. None at the deadline, or when an alarm goes off."""
@@ -78,26 +80,26 @@ class Link:
                 continue
             if message is not None:
                 return message
-            if self._instance.fileno() < 0:
-                raise SandboxLost("the sandbox belongs to another process")
+            if self._stream.fileno() < 0:
+                raise SandboxLost("the sandbox is closed")
             poller = select.poll()
-            for fd, events in ((self._instance.fileno(), select.POLLIN), *alarms):
+            for fd, events in ((self._stream.fileno(), select.POLLIN), *alarms):
                 poller.register(fd, events)
             left = max(0.0, deadline - time.monotonic())
             ready = [fd for fd, _ in poller.poll(min(left, 3600) * 1000)]
             if any(fd in ready for fd, _ in alarms) or not (ready or left):
                 return None
             if ready:
-                self._decoder.feed(self._instance.receive())
+                self._decoder.feed(self._stream.receive())
 
     def catch_up(self) -> None:
         """Take in what the guest has said unasked."""
         if self._next(0) is not None:
             raise SandboxLost("the sandbox broke the protocol: it spoke out of turn")
 
-    def request(self, *fields: bytes) -> list[bytes]:
-        self._instance.send(frame(*fields))
-        return self._reply(self._next(time.monotonic() + _PATIENCE))
+    def request(self, *fields: bytes, patience: float = _PATIENCE) -> list[bytes]:
+        self._stream.send(frame(*fields))
+        return self._reply(self._next(time.monotonic() + patience))
 
     @staticmethod
     def _reply(message: list[bytes] | None) -> list[bytes]:
@@ -115,12 +117,12 @@ class Link:
         alarms: Alarms,
     ) -> list[bytes]:
         """A request with output. It is cancelled when an alarm goes off."""
-        self._instance.send(frame(*fields))
+        self._stream.send(frame(*fields))
         deadline = time.monotonic() + timeout + _PATIENCE
         while True:
             message = self._next(deadline, alarms)
             if message is None and alarms:
-                self._instance.send(frame(b"cancel"))
+                self._stream.send(frame(b"cancel"))
                 deadline, alarms = time.monotonic() + _PATIENCE, ()
             elif message is not None and len(message) == 2 and message[0] in (b"out", b"err"):
                 started = time.monotonic()

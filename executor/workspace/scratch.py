@@ -55,7 +55,7 @@ class Scratch:
     def __init__(self, runtime: str, uid: int, gid: int) -> None:
         self.name = f"executor-{secrets.token_hex(6)}"
         self.path = os.path.join(_parent(runtime), self.name)
-        self._owner = (uid, gid)
+        self.owner = (uid, gid)
         # Named only once it is locked, so that it is never taken for abandoned.
         unnamed = os.path.join(_parent(runtime), f"new-{self.name}")
         try:
@@ -70,7 +70,7 @@ class Scratch:
 
     def give_to_owner(self, path: str) -> None:
         if os.geteuid() == 0:
-            os.chown(path, *self._owner, follow_symlinks=False)
+            os.chown(path, *self.owner, follow_symlinks=False)
 
     def folder(self, name: str, mode: int = 0o755) -> str:
         path = os.path.join(self.path, name)

@@ -1,0 +1,44 @@
+"""A child process on the far end of a channel: bubblewrap, or a worker where no sandbox can hold one."""
+
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+
+from executor.runtimes.channel import Channel
+
+
+class ChildProcess(Channel):
+    def __init__(
+        self, argv: list[str], environment: Mapping[str, str] = {}, pass_fds: Sequence[int] = ()
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop
+        with theirs:
+            self.process = subprocess.Popen(
+                argv,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._errors,
+                cwd="/",
+                env=environment,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+
+    def last_words(self) -> str:
+        return (
+            "" if self._errors.closed else os.pread(self._errors.fileno(), 8192, 0).decode(errors="replace")
+        )
+
+    def kill(self) -> None:
+        self.process.kill()
+
+    def stop(self) -> None:
+        self.hang_up()
+        if self.process.poll() is None:
+            self.kill()
+        self.process.wait()
+        self._errors.close()
