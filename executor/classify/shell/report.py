@@ -1,0 +1,87 @@
+"""Collects effects, with paths seen from the starting folder and spans in the outermost text."""
+
+from __future__ import annotations
+
+from executor.classify.shell.state import Folders, Place
+from executor.classify.shell.syntax import Span
+from executor.classify.shell.values import Argument, is_stream, join_path, shown
+from executor.model.effects import Effect, EffectKind
+
+READ, CREATE, CHANGE = EffectKind.READ, EffectKind.CREATE, EffectKind.CHANGE
+OVERWRITE, DELETE, CONTROL = EffectKind.OVERWRITE, EffectKind.DELETE, EffectKind.CONTROL
+FETCH, SEND = EffectKind.FETCH, EffectKind.SEND
+UNKNOWN, PRIVILEGE = EffectKind.UNKNOWN, EffectKind.PRIVILEGE
+
+PATH_KINDS = {kind.value: kind for kind in (READ, CREATE, CHANGE, OVERWRITE, DELETE)}
+_SETTLED = frozenset({OVERWRITE, DELETE, SEND, CONTROL, UNKNOWN, PRIVILEGE})
+
+
+def _has_wildcard(target: str | None) -> bool:
+    return target is not None and ("*" in target or "?" in target or "[" in target)
+
+
+class Report:
+    def __init__(self) -> None:
+        self.effects: list[Effect] = []
+        self.place: Place = 0
+        # Whether anything so far may have written a file.
+        self.has_written = False
+
+    def locate(self, span: Span) -> Span:
+        place = self.place
+        if not place:
+            return span
+        return (span[0] + place, span[1] + place) if isinstance(place, int) else place
+
+    def add(
+        self, kind: EffectKind, target: str | None, span: Span, reason: str, pattern: bool = False
+    ) -> None:
+        if kind is not READ and kind is not FETCH:
+            self.has_written = True
+        self.effects.append(Effect(kind, target, self.locate(span) if self.place else span, reason, pattern))
+
+    def unknown(self, span: Span, reason: str) -> None:
+        self.add(UNKNOWN, None, span, reason)
+
+    def path(self, kind: EffectKind, argument: Argument, folders: Folders, reason: str = "") -> None:
+        """One effect for each folder that the shell may be in. `{}` in the reason is the path."""
+        text = argument.text
+        if not text:
+            return
+        for folder in folders:
+            target = join_path(folder, text)
+            if target and target.startswith("/dev/") and kind is not DELETE and is_stream(target):
+                return
+            name = shown(target or text)
+            if name == "...":
+                name = "a path that the text does not tell"
+            because = reason.replace("{}", name) if reason else f"{kind} {name}"
+            self.add(kind, target, argument.span, because, argument.pattern and _has_wildcard(target))
+
+    def host(self, kind: EffectKind, host: str | None, span: Span, reason: str = "") -> None:
+        reason = reason or ("read from {host}" if kind is FETCH else "write to {host}")
+        self.add(kind, host, span, reason.replace("{host}", host or "a remote host"))
+
+    def is_settled(self, since: int) -> bool:
+        """Whether the effects from this index on are already gated as strictly as `unknown` is."""
+        return any(effect.kind in _SETTLED for effect in self.effects[since:])
+
+    def move_to_host(self, since: int, host: str | None) -> None:
+        for index in range(since, len(self.effects)):
+            effect = self.effects[index]
+            reason = f"{effect.reason}, on {host or 'a remote host'}"
+            if effect.kind is UNKNOWN:
+                moved = effect._replace(reason=reason)
+            elif effect.external:
+                moved = effect
+            else:
+                kind = FETCH if effect.kind in (READ, FETCH) else SEND
+                moved = Effect(kind, host, effect.span, reason)
+            self.effects[index] = moved
+
+    def move_to_container(self, since: int) -> None:
+        for index in range(since, len(self.effects)):
+            effect = self.effects[index]
+            if effect.kind not in (FETCH, SEND):
+                kind = CONTROL if effect.kind is PRIVILEGE else effect.kind
+                self.effects[index] = Effect(kind, None, effect.span, f"{effect.reason}, in a container")

@@ -1,0 +1,279 @@
+"""A program's rule, built from the TOML table that docs/rules.md describes. Building it validates it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from executor.classify.shell.handlers import HANDLERS
+from executor.model.effects import EffectKind
+from executor.model.errors import PolicyError
+
+Table = dict[str, Any]
+
+PATH_ROLES = frozenset({"read", "create", "change", "overwrite", "delete"})
+LANGUAGES = frozenset({"shell", "python", "sql"})
+REST_ROLES = frozenset({"command", "package_command", "shell_words"})
+CODE_ROLES = LANGUAGES | REST_ROLES | {"shell_file", "python_file"}
+_HARMLESS = frozenset({"text", "read", "fetch", "host", "source", "directory"})
+_ROLES = PATH_ROLES | CODE_ROLES | _HARMLESS | {"send", "destination", "control", "unknown", "assignment"}
+_KINDS = {kind.value: kind for kind in EffectKind}
+
+_STRINGS = (str, list)
+_OUTCOME_KEYS: dict[str, Any] = {"effects": _STRINGS, "instead": _STRINGS, "operands": list, "dry_run": bool}
+_FLAG_KEYS = {**_OUTCOME_KEYS, "value": _STRINGS, "attached": bool, "values": dict}
+_RULE_KEYS: dict[str, Any] = {
+    **dict.fromkeys(("switches", "options", "effects", "bare", "like"), _STRINGS),
+    **dict.fromkeys(("default_operand", "default_host"), str),
+    **dict.fromkeys(("flags_first", "global_flags"), bool),
+    **dict.fromkeys(("flags", "commands"), dict),
+    **dict.fromkeys(("operands", "examples"), list),
+    "groups": int,
+    "other_flags": {"harmless", "unknown"},
+    "stdin": LANGUAGES,
+    "runs_on": {"here", "host", "container"},
+    "flag_style": {"gnu", "words", "tar", "none"},
+    "handler": HANDLERS.keys(),
+}
+_TYPE_NAMES = {str: "a string", list: "a list", dict: "a table", bool: "true or false", int: "a number"}
+
+
+class Where:
+    """A key in a rule file, for error messages."""
+
+    __slots__ = ("file", "key")
+
+    def __init__(self, file: str, key: str = "") -> None:
+        self.file = file
+        self.key = key
+
+    def __truediv__(self, key: str) -> Where:
+        key = key if key.isidentifier() else f'"{key}"'
+        return Where(self.file, f"{self.key}.{key}" if self.key else key)
+
+    def error(self, problem: str) -> PolicyError:
+        return PolicyError(f"{self.file}: {self.key}: {problem}")
+
+    def not_among(self, word: object, what: str, choices: Iterable[str]) -> PolicyError:
+        from difflib import get_close_matches
+
+        names = sorted(choices)
+        close = get_close_matches(str(word), names, n=1)
+        fix = f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(names)}."
+        return self.error(f"{word!r} is not {what}. {fix}")
+
+
+def check_keys(table: Table, allowed: dict[str, Any], where: Where) -> None:
+    for key, value in table.items():
+        wanted = allowed.get(key)
+        if wanted is None:
+            raise (where / key).not_among(key, "a key here", allowed)
+        if not isinstance(wanted, type | tuple):
+            if not isinstance(value, str) or value not in wanted:
+                raise (where / key).not_among(value, "a value of this key", wanted)
+        elif not isinstance(value, wanted):
+            raise (where / key).error(f"write {_TYPE_NAMES.get(wanted, 'a list of strings')}, not {value!r}.")  # type: ignore[arg-type]
+
+
+def strings(value: object, where: Where) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise where.error(f"write a string or a list of strings, not {value!r}.")
+    return items
+
+
+class Template:
+    """An effect as a rule states it: `KIND [TARGET][: reason]`."""
+
+    __slots__ = ("kind", "reason", "target")
+
+    def __init__(self, text: str, where: Where) -> None:
+        head, _, self.reason = text.partition(": ")
+        kind, _, target = head.partition(" ")
+        if kind not in _KINDS:
+            raise where.not_among(kind, "a kind of effect", _KINDS)
+        if "{" in text.replace("{}", "").replace("{host}", ""):
+            raise where.error(f"{text!r} has an unknown placeholder. Use {{}} or {{host}}.")
+        self.kind = _KINDS[kind]
+        self.target = "" if target == "?" else target
+
+
+class Role:
+    """`count` is "", "?", "*" or "+"."""
+
+    __slots__ = ("count", "name", "reason")
+
+    def __init__(self, text: str, where: Where) -> None:
+        head, _, self.reason = text.partition(": ")
+        self.name = head.rstrip("?*+")
+        self.count = head[len(self.name) :][:1]
+        if self.name not in _ROLES:
+            raise where.not_among(self.name, "a role", _ROLES)
+
+
+def _templates(table: Table, key: str, where: Where) -> list[Template] | None:
+    if key not in table:
+        return None
+    where /= key
+    return [Template(text, where) for text in strings(table[key], where)]
+
+
+def _operand_roles(table: Table, where: Where) -> list[Role] | None:
+    if "operands" not in table:
+        return None
+    where /= "operands"
+    roles = [Role(text, where) for text in strings(table["operands"], where)]
+    if any(role.name in REST_ROLES for role in roles[:-1]):
+        raise where.error("an inner command takes all that follows it. Put it last.")
+    ends_in_rest = bool(roles) and roles[-1].name in REST_ROLES
+    # Assignments are told from the command by their `=`.
+    open_ended = [r for r in roles if r.count in ("*", "+") and r.name not in {*REST_ROLES, "assignment"}]
+    if len(open_ended) + ends_in_rest > 1:
+        raise where.error("only one role can take any number of operands. Remove a `*` or `+`.")
+    return roles
+
+
+class Outcome:
+    """What a flag, or one of its values, does to the command."""
+
+    __slots__ = ("dry_run", "effects", "instead", "operands")
+
+    def __init__(self, table: Table, where: Where) -> None:
+        self.effects = _templates(table, "effects", where) or []
+        self.instead = _templates(table, "instead", where)
+        self.operands = _operand_roles(table, where)
+        self.dry_run: bool = table.get("dry_run", False)
+
+    @property
+    def harmless(self) -> bool:
+        kinds = [template.kind.value for template in self.effects + (self.instead or [])]
+        return _HARMLESS.issuperset(kinds + [role.name for role in self.operands or ()])
+
+
+class Flag:
+    __slots__ = ("attached", "names", "outcome", "roles", "values")
+
+    def __init__(self, names: list[str], roles: list[Role]) -> None:
+        self.names = names
+        self.roles = roles
+        self.attached = False
+        self.outcome: Outcome | None = None
+        self.values: list[tuple[list[str], Outcome]] = []
+
+    @property
+    def harmless(self) -> bool:
+        return (
+            not self.values
+            and all(role.name in _HARMLESS for role in self.roles)
+            and (self.outcome is None or self.outcome.harmless)
+        )
+
+
+_TEXT = [Role("text", Where(""))]
+_ANY_TEXT = [Role("text*", Where(""))]
+
+
+def _flag(names: str, spec: object, where: Where) -> Flag:
+    table = spec if isinstance(spec, dict) else {"value": spec}
+    check_keys(table, _FLAG_KEYS, where)
+    roles = [Role(text, where) for text in strings(table.get("value", []), where)]
+    flag = Flag(names.replace("|", " ").split(), roles or (_TEXT if "values" in table else []))
+    flag.attached = table.get("attached", False)
+    if any(role.name in REST_ROLES for role in roles[:-1]):
+        raise where.error("an inner command takes all that follows it. Put it last.")
+    if flag.attached and not flag.roles:
+        flag.roles = _TEXT
+    if not _OUTCOME_KEYS.keys().isdisjoint(table):
+        flag.outcome = Outcome(table, where)
+    for patterns, entry in table.get("values", {}).items():
+        entry_where = where / "values" / patterns
+        entry = entry if isinstance(entry, dict) else {"effects": entry}
+        check_keys(entry, _OUTCOME_KEYS, entry_where)
+        flag.values.append((patterns.lower().split("|"), Outcome(entry, entry_where)))
+    return flag
+
+
+def _flags(table: Table, where: Where) -> dict[str, Flag]:
+    listed: list[tuple[str, Flag]] = []
+    for key, roles in (("switches", []), ("options", _TEXT)):
+        groups = " ".join(strings(table.get(key, []), where / key)).split()
+        listed += [(key, Flag(group.split("|"), roles)) for group in groups]
+    for names, spec in table.get("flags", {}).items():
+        listed.append(("flags", _flag(names, spec, where / "flags" / names)))
+    flags = {}
+    for key, flag in listed:
+        for name in flag.names:
+            if not (name.startswith(("-", "+")) or name.endswith("=")):
+                raise (where / key).error(
+                    f"{name!r} is not a flag's name. Start it with `-`, or end it with `=`."
+                )
+            flags[name] = flag
+    return flags
+
+
+class Rule:
+    """A program or subcommand. Subcommands are built when first used, since a large CLI has hundreds."""
+
+    def __init__(
+        self, table: Table, where: Where, resolve: Callable[[Table, Where], Table], parent: Rule | None = None
+    ) -> None:
+        check_keys(table, _RULE_KEYS, where)
+        if parent and "examples" in table:
+            raise (where / "examples").error(
+                "examples belong at the top level. Move them above the first [table]."
+            )
+        table = resolve(table, where)
+        self.where = where
+        self.flags = _flags(table, where)
+        self.global_flags: bool = table.get("global_flags", True)
+        # What subcommands inherit: flags that are valid only before them are left out.
+        inherited: dict[str, Flag] = parent.passed_on if parent else {}
+        self.flags = {**inherited, **self.flags} if inherited else self.flags
+        self.passed_on: dict[str, Flag] = self.flags if self.global_flags else inherited
+        self.other_flags: str = table.get("other_flags", parent.other_flags if parent else "unknown")
+        self.flag_style: str = table.get("flag_style", parent.flag_style if parent else "gnu")
+        self.default_host: str | None = table.get("default_host", parent.default_host if parent else None)
+        self.flags_first: bool = table.get("flags_first", False)
+        self.default_operand: str | None = table.get("default_operand")
+        self.runs_on: str = table.get("runs_on", "here")
+        self.stdin: str | None = table.get("stdin")
+        self.handler: str | None = table.get("handler")
+        self.groups: int = table.get("groups", 0)
+        self.effects = _templates(table, "effects", where) or []
+        self.bare = _templates(table, "bare", where)
+        roles = _operand_roles(table, where)
+        self.states_operands = roles is not None
+        self.operands = _ANY_TEXT if roles is None else roles
+        self.has_keyed_flags = any(not name.startswith("-") for name in self.flags)
+        self.takes_any_word = (
+            (self.other_flags == "harmless" or self.flag_style == "none")
+            and all(flag.harmless for flag in self.flags.values())
+            and not any(role.name in CODE_ROLES for role in self.operands)
+        )
+        self.commands: Table = table.get("commands", {})
+        self._resolve = resolve
+        self._built: dict[str, Rule] = {}
+        self._keys = {name: key for key in self.commands for name in key.split("|")}
+        self._globs = [name for name in self._keys if "*" in name or "?" in name or "[" in name]
+
+    def subcommand(self, word: str) -> Rule | None:
+        key = self._keys.get(word)
+        if key is None and self._globs:
+            from fnmatch import fnmatchcase
+
+            key = next((self._keys[glob] for glob in self._globs if fnmatchcase(word, glob)), None)
+        return None if key is None else self._build(key)
+
+    def _build(self, key: str) -> Rule:
+        if key not in self._built:
+            spec = self.commands[key]
+            table = spec if isinstance(spec, dict) else {"effects": spec}
+            self._built[key] = Rule(table, self.where / "commands" / key, self._resolve, self)
+        return self._built[key]
+
+    def validate(self, depth: int = 0) -> None:
+        """Build every subcommand, so that a mistake in any of them is raised now."""
+        if depth > 12:
+            raise self.where.error("subcommands are nested without end. Remove the `like` that loops.")
+        for key in self.commands:
+            self._build(key).validate(depth + 1)

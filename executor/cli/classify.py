@@ -1,0 +1,45 @@
+"""`executor classify`: what a command, a Python program or a set of tools may do."""
+
+import json
+import sys
+
+import click
+
+from executor import classify
+from executor.classify.shell.syntax import MAX_BYTES
+from executor.cli.verdict import print_classification
+from executor.model.text import printable
+
+
+@click.command("classify")
+@click.argument("text", required=False)
+@click.option("--python", "is_python", is_flag=True, help="TEXT is Python, not shell.")
+@click.option("--tools", "toolset", metavar="FILE", help="Sort the tool schemas in this JSON file instead.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def classify_command(text: str | None, is_python: bool, toolset: str | None, as_json: bool) -> None:
+    """Show what TEXT may do, and run nothing. Quote it as one argument, or give - to read standard input."""
+    if toolset is not None:
+        if text is not None or is_python:
+            raise click.UsageError("--tools takes no TEXT and no --python.")
+        _print_tools(toolset, as_json)
+        return
+    if text is None:
+        raise click.UsageError("Give the command as one quoted argument, or - to read standard input.")
+    if text == "-":
+        text = sys.stdin.buffer.read(MAX_BYTES + 4).decode("utf-8-sig", "surrogateescape")
+    result = classify.classify_python(text) if is_python else classify.classify_shell(text)
+    print_classification(result, as_json)
+
+
+def _print_tools(path: str, as_json: bool) -> None:
+    from executor.classify.tools import ToolClass, classify_tools, load_toolset
+
+    verdicts = classify_tools(load_toolset(path))
+    if as_json:
+        click.echo(json.dumps({"tools": [verdict.to_dict() for verdict in verdicts]}))
+        return
+    for kind in ToolClass:
+        group = [verdict for verdict in verdicts if verdict.kind is kind]
+        click.echo(f"{kind.value.replace('_', ' ')}: {len(group)}")
+        for verdict in group:
+            click.echo(printable(f"  {verdict.name}: {verdict.reason}").replace("\n", "\\n"))

@@ -1,0 +1,27 @@
+"""Prints a classification. It imports no more than that needs."""
+
+import sys
+
+from executor.model.effects import Classification
+from executor.model.text import printable, underline
+
+
+def print_classification(result: Classification, as_json: bool) -> None:
+    if as_json:
+        import json
+
+        print(json.dumps(result.to_dict()))
+        return
+    lines = [f"{result.reversibility}, {result.scope}"]
+    if result.syntax_error:
+        lines.append(f"syntax error: {printable(result.syntax_error)}")
+    shown = None
+    for effect in result.effects:
+        line, carets = underline(result.text, effect.span)
+        if line != shown:
+            lines += ["", f"  {line}"]
+            shown = line
+        reason = printable(effect.reason).replace("\n", "\\n")
+        lines.append(f"  {carets} {effect.reversibility}: would {reason}")
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
