@@ -19,10 +19,6 @@ from executor.policy.gate import ISOLATED, decide
 from executor.policy.schema import Policy
 
 _HAPPEN_IN_REHEARSAL = (Rule.LOCAL_READ, Rule.UNKNOWN_CODE)
-_NO_BROKER = (
-    "the policy gives this the networked profile, and this version has no broker to provide it. "
-    "Ask the user to run this step."
-)
 
 
 # The gate again, for facts that show only once an action is under way. It gives the fuller plan, or raises:
@@ -113,8 +109,6 @@ class Pipeline:
             return _gated(decide(plan.classification, facts, self._policy), approved)
 
         _gated(plan, approved)
-        if plan.profile != ISOLATED:
-            return _not_run(action, plan, Outcome.DENIED, _NO_BROKER)
         try:
             verification = self._provider.verify(plan)
         except SandboxLost as error:
