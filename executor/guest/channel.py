@@ -7,12 +7,18 @@ import os
 from executor.guest import files
 from executor.guest.protocol import Decoder, frame
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 
 class Channel:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.fd = incoming
         self._outgoing = outgoing
-        self.decoder = Decoder()
+        self._decoder = Decoder()
+        self._waiting: list[list[bytes]] = []
+        self.on_network_message: Callable[..., None] = lambda *fields: None
 
     def send(self, *fields: bytes) -> None:
         try:
@@ -25,9 +31,17 @@ class Channel:
         if not data:
             # The owner is gone. When PID 1 exits, the kernel kills everything else in the sandbox.
             os._exit(0)
-        self.decoder.feed(data)
+        self._decoder.feed(data)
+        for message in iter(self._decoder.next, None):
+            if message[0] == b"net":
+                self.on_network_message(*message[1:])
+            else:
+                self._waiting.append(message)
+
+    def next(self) -> list[bytes] | None:
+        return self._waiting.pop(0) if self._waiting else None
 
     def receive(self) -> list[bytes]:
-        while (message := self.decoder.next()) is None:
+        while (message := self.next()) is None:
             self.fill()
         return message

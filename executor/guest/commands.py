@@ -8,6 +8,7 @@ import socket
 import time
 
 from executor.guest import files, job_builtins, processes
+from executor.guest.protocol import split_pairs
 from executor.guest.shell import CONTROL_FD, Shell
 from executor.guest.state import DUMP_PATH, State, parse_dump, quote
 from executor.guest.supervisor import Supervisor
@@ -18,6 +19,15 @@ EXITED, TIMED_OUT, CANCELLED = b"exited", b"timed out", b"cancelled"
 _SAVE_AND_EXIT = signal.SIGVTALRM
 _SHELL_GRACE = 0.2
 _PYTHON_GRACE = 1.0
+
+
+class Request:
+    def __init__(self, fields: list[bytes]) -> None:
+        self.text, timeout, self.stdin, merge, self.grant, lent = fields
+        self.timeout = float(timeout)
+        self.merge = bool(merge)
+        # Variables for this action alone.
+        self.lent = split_pairs(lent)
 
 
 class Runner:
@@ -40,7 +50,7 @@ class Runner:
         started = time.monotonic()
         while shell.pid not in supervisor.exits:
             elapsed = time.monotonic() - started
-            if supervisor.channel.decoder.next() is not None:
+            if supervisor.channel.next() is not None:
                 return CANCELLED
             if elapsed >= timeout:
                 return TIMED_OUT
@@ -89,11 +99,15 @@ class Runner:
         self._kill(shell)
         self._kill_leftovers(shell.pid)
 
-    def _start(self, command: bytes, setup: bytes, stdin: bytes, merge: bool) -> Shell:
+    def _start(self, command: bytes, setup: bytes, request: Request | None = None) -> Shell:
         shell, shopts = self._supervisor.take_shell()
         self._supervisor.exits.clear()
         self._note_limits(b"job ")
-        load = self.state.loader(shopts) + b"\n__executor_status() { \\builtin unset -f __executor_status; "
+        stdin, merge, lent = (request.stdin, request.merge, request.lent) if request else (b"", False, {})
+        load = (
+            self.state.loader(shopts, lent)
+            + b"\n__executor_status() { \\builtin unset -f __executor_status; "
+        )
         load += b"return %d; }; __executor_status" % self._last_status
         shell.start(load, self.state, command, setup, stdin, merge)
         return shell
@@ -103,20 +117,25 @@ class Runner:
         self._supervisor.notices += [prefix + limit for limit in sorted(hits)]
         return hits
 
-    def run_shell(self, command: bytes, timeout: float, stdin: bytes, merge: bool) -> tuple[bytes, int]:
+    def run_shell(self, request: Request) -> tuple[bytes, int]:
+        command, earlier = request.text, self.state
         supervisor, jobs = self._supervisor, self._supervisor.jobs
         setup = job_builtins.definitions(list(jobs.jobs.values()), command, self.state.functions)
         if b"xtrace" in self.state.options:
             command = b"set -x; " + command
-        shell = self._start(command, setup + b"\nexec %d>&-" % CONTROL_FD, stdin, merge)
+        shell = self._start(command, setup + b"\nexec %d>&-" % CONTROL_FD, request)
+        if request.grant:
+            supervisor.doorway.sessions[request.grant] = shell.pid
         shell.control.close()
-        ending = self._relay(shell, timeout, watch_control=False)
+        ending = self._relay(shell, request.timeout, watch_control=False)
         if ending == EXITED:
             self._flush(shell)
         else:
             self._stop_shell(shell)
         self._last_status = supervisor.exits.get(shell.pid, 137)
         listing, last_job = self._take_state()
+        if request.lent and self.state is not earlier:
+            self.state.take_back(request.lent, earlier)
         self._note_limits(b"")
         backlog = jobs.new_backlog()
         if ending == EXITED and (listing or last_job):
@@ -151,7 +170,7 @@ class Runner:
             self._forget_python()
         if self._python is None:
             command = b"exec python3 -u -c %s %d" % (quote(self._interpreter_source), CONTROL_FD)
-            self._python = self._start(command, b"", b"", merge=False)
+            self._python = self._start(command, b"")
             self._python_cwd = b""
         supervisor.exits.clear()
         supervisor.jobs.release(self._python_backlog)
@@ -175,10 +194,16 @@ class Runner:
         except (OSError, ValueError):
             return None
 
-    def run_python(self, code: bytes, timeout: float, merge: bool) -> tuple[bytes, int]:
-        supervisor = self._supervisor
+    def run_python(self, request: Request) -> tuple[bytes, int]:
+        supervisor, timeout = self._supervisor, request.timeout
+        was_alone = self._python is None or self._python_is_paused
         python = self._wake_python()
         earlier = {pid for pid, process in processes.snapshot().items() if process.parent == python.pid}
+        if request.grant and was_alone:
+            supervisor.doorway.sessions[request.grant] = python.pid
+        elif request.grant:
+            # What earlier calls left running could not be told from this call.
+            supervisor.notices.append(b"grant withheld")
         if output := self._python_backlog.take():
             supervisor.channel.send(b"out", output)
         # Python follows the shell into a new folder, and otherwise keeps its own.
@@ -186,12 +211,13 @@ class Runner:
         self._python_cwd = self.state.cwd
         try:
             python.control.settimeout(max(timeout, 5))
-            python.control.sendall(
-                b"%d %d %d\n" % (len(code), len(cwd), merge) + code + cwd, socket.MSG_NOSIGNAL
-            )
+            lent = [part for pair in request.lent.items() for part in pair]
+            call = b"\0".join([request.text, cwd, b"merge" * request.merge, *lent])
+            python.control.sendall(b"%d\n" % len(call) + call, socket.MSG_NOSIGNAL)
         except OSError:
             self._kill(python)
         ending = self._relay(python, timeout, watch_control=True)
+        supervisor.doorway.sessions.pop(request.grant, None)
         if ending != EXITED:
             processes.send(python.pid, signal.SIGSTOP)
             processes.kill_descendants(python.pid, earlier)

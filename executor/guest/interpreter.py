@@ -1,7 +1,7 @@
-"""The Python session behind `run_python`. Its source is run by the shell's `python3`, so it imports no sibling.
+"""The Python session behind `run_python`. The shell's `python3` runs this source, so it imports no sibling.
 
-It reads `LENGTH CWD_LENGTH MERGE` and those bytes from the control socket, and answers
-`STATUS THREADS` and the builtins that the session has rebound.
+A call is a length, then NUL-separated fields: code, folder, whether to merge the streams, and variables for
+this call alone. The answer is the status, the number of threads, and the builtins that the session has rebound.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Mapping
 from types import ModuleType
 
 
@@ -50,6 +51,16 @@ def _status_of(code: str, name: str, namespace: dict[str, object]) -> int:
     return 0
 
 
+def _set_variables(variables: Mapping[bytes, bytes | None]) -> dict[bytes, bytes | None]:
+    """Gives the values that they had."""
+    earlier = {name: os.environb.pop(name, None) for name in variables}
+    os.environb.update({name: value for name, value in variables.items() if value is not None})
+    if variables and "urllib.request" in sys.modules:
+        # It reads the proxy variables only when it builds its default opener.
+        sys.modules["urllib.request"].install_opener(None)
+    return earlier
+
+
 def serve(control_fd: int) -> None:
     os.set_inheritable(control_fd, False)
     requests = os.fdopen(control_fd, "rb")
@@ -59,12 +70,13 @@ def serve(control_fd: int) -> None:
     sys.modules["__main__"] = session
     sys.argv[:] = [""]
     for call, header in enumerate(iter(requests.readline, b""), 1):
-        length, cwd_length, merge = map(int, header.split())
-        code, cwd = requests.read(length), requests.read(cwd_length)
+        code, cwd, merge, *lent = requests.read(int(header)).split(b"\0")
+        earlier = _set_variables(dict(zip(lent[::2], lent[1::2])))
         if cwd and os.path.isdir(cwd):
             os.chdir(cwd)
         os.dup2(1 if merge else own_stderr, 2)
         status = _status_of(code.decode("utf-8-sig", "surrogateescape"), f"<call {call}>", vars(session))
+        _set_variables(earlier)
         if os.getpid() != own_pid:
             os._exit(status)
         rebound = " ".join(name for name in dir(builtins) if name in vars(session) and name[0] != "_")

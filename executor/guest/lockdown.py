@@ -111,7 +111,16 @@ def _install(steps: list[tuple[int, int, int, int]]) -> None:
 
 def block_outside_sockets() -> bool:
     """Have Landlock refuse unix sockets that were made outside the sandbox. False if this kernel cannot."""
-    handled = struct.pack("Q", _LANDLOCK_REFER | _LANDLOCK_RESOLVE_UNIX)
+    return _enter_landlock_domain(_LANDLOCK_RESOLVE_UNIX)
+
+
+def keep_apart() -> bool:
+    """A process cannot trace, or open the descriptors of, one in a Landlock domain beside its own."""
+    return _enter_landlock_domain(0)
+
+
+def _enter_landlock_domain(denied: int) -> bool:
+    handled = struct.pack("Q", _LANDLOCK_REFER | denied)
     ruleset = _libc.syscall(_LANDLOCK_CREATE, handled, ctypes.c_size_t(len(handled)), 0)
     if ruleset < 0:
         return False

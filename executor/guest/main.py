@@ -7,11 +7,12 @@ import resource
 
 from executor.guest import files, lockdown, probes, processes, venv, view, worker
 from executor.guest.channel import Channel
-from executor.guest.commands import Runner
+from executor.guest.commands import Request, Runner
+from executor.guest.doorway import Doorway, connect_to_host
 from executor.guest.jobs import JobTable
 from executor.guest.limits import Limits
 from executor.guest.protocol import join, join_pairs, split, split_pairs
-from executor.guest.shell import find_bash, reserve_descriptors, reset_signals
+from executor.guest.shell import reserve_descriptors, reset_signals
 from executor.guest.state import State
 from executor.guest.supervisor import Supervisor
 
@@ -35,12 +36,15 @@ def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
 
 
 class Server:
-    def __init__(self, channel: Channel, settings: dict[bytes, bytes], interpreter_source: bytes) -> None:
+    def __init__(
+        self, channel: Channel, doorway: Doorway, settings: dict[bytes, bytes], interpreter_source: bytes
+    ) -> None:
         lockdown.hide_from_commands()
         self._channel = channel
         limits = Limits(int(settings[b"memory"]), int(settings[b"processes"]))
         self._jobs = JobTable(int(settings[b"output"]), int(settings[b"first job"]))
-        self._supervisor = Supervisor(channel, self._jobs, limits, find_bash())
+        self._supervisor = Supervisor(channel, self._jobs, limits, doorway, bool(settings[b"keep apart"]))
+        self._doorway = doorway
         self._supervisor.prepare_shell()
         if settings[b"venv"]:
             try:
@@ -53,7 +57,7 @@ class Server:
 
     def serve(self) -> None:
         while True:
-            message = self._channel.decoder.next()
+            message = self._channel.next()
             if message is None:
                 self._supervisor.wait([], None, watch=self._busy)
                 self._supervisor.exits.clear()
@@ -73,7 +77,9 @@ class Server:
 
     def _answer(self, name: bytes, arguments: list[bytes]) -> list[bytes]:
         if name in (b"shell", b"python"):
-            return self._run(name, *arguments)
+            return self._run(name, Request(arguments))
+        if name == b"ports":
+            return [b"%d" % self._doorway.port(port_name) for port_name in arguments]
         if name == b"jobs":
             self._runner.list_strays()
             return [
@@ -93,12 +99,13 @@ class Server:
             return [job.backlog.take()]
         return _inspect(name, arguments)
 
-    def _run(self, language: bytes, text: bytes, timeout: bytes, stdin: bytes, merge: bytes) -> list[bytes]:
+    def _run(self, language: bytes, request: Request) -> list[bytes]:
         if language == b"shell":
-            ending, status = self._runner.run_shell(text, float(timeout), stdin, bool(merge))
+            ending, status = self._runner.run_shell(request)
         else:
             self._supervisor.retire_spare()
-            ending, status = self._runner.run_python(text, float(timeout), bool(merge))
+            ending, status = self._runner.run_python(request)
+        self._doorway.forget_ended()
         self._busy = self._runner.is_busy()
         state = self._runner.state.pack()
         news = b"" if state == self._host_state else state
@@ -106,14 +113,16 @@ class Server:
         notices, self._supervisor.notices = self._supervisor.notices, []
         busy = b"busy" * self._busy
         next_job = b"%d" % self._jobs.next_number
-        return [ending, b"%d" % status, busy, news, next_job, self._runner.rebound_builtins, *notices]
+        grants = b" ".join(self._doorway.sessions)
+        return [ending, b"%d" % status, busy, news, next_job, self._runner.rebound_builtins, grants, *notices]
 
 
 def main(interpreter_source: bytes) -> None:
     channel = Channel(*reserve_descriptors())
     reset_signals()
     os.chdir("/")
-    _, max_processes = channel.receive()
+    _, max_processes, broker_socket = channel.receive()
+    doorway = Doorway(channel, connect_to_host(broker_socket))
     if max_processes:
         resource.setrlimit(resource.RLIMIT_NPROC, (int(max_processes), int(max_processes)))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -129,6 +138,6 @@ def main(interpreter_source: bytes) -> None:
     if message[0] == b"work":
         lockdown.forbid_programs()
         worker.serve(channel, message[1], int(message[2]))
-    server = Server(channel, split_pairs(message[1]), interpreter_source)
+    server = Server(channel, doorway, split_pairs(message[1]), interpreter_source)
     channel.send(b"reply")
     server.serve()

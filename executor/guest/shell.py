@@ -44,7 +44,7 @@ def find_bash() -> str:
 
 
 class Shell:
-    def __init__(self, bash: str) -> None:
+    def __init__(self, bash: str, keep_apart: bool) -> None:
         self.control, theirs = socket.socketpair()
         self.stdout, out = os.pipe()
         self.stderr, err = os.pipe()
@@ -60,7 +60,7 @@ class Shell:
         try:
             self.pid = os.fork()
             if self.pid == 0:
-                self._become_bash(bash, wanted)
+                self._become_bash(bash, wanted, keep_apart)
         except OSError:
             self.discard()
             raise
@@ -70,9 +70,11 @@ class Shell:
             os.close(err)
 
     @staticmethod
-    def _become_bash(bash: str, wanted: tuple[tuple[int, int], ...]) -> None:
+    def _become_bash(bash: str, wanted: tuple[tuple[int, int], ...], keep_apart: bool) -> None:
         try:
             os.setsid()
+            if keep_apart:
+                lockdown.keep_apart()
             lockdown.adopt_orphans()
             for fd, target in wanted:
                 os.dup2(fd, target)

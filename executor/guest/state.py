@@ -39,13 +39,22 @@ def quote(text: bytes) -> bytes:
     return b"'" + text.replace(b"'", b"'\\''") + b"'"
 
 
+def _declarations(listing: bytes) -> list[tuple[bytes, bytes]]:
+    entries = (b"\n" + listing[:-1]).split(b"\ndeclare -")[1:]
+    return [(entry.partition(b" ")[2].partition(b"=")[0], b"declare -" + entry + b"\n") for entry in entries]
+
+
 def _user_variables(listing: bytes) -> bytes:
-    kept = []
-    for entry in (b"\n" + listing[:-1]).split(b"\ndeclare -")[1:]:
-        name = entry.partition(b" ")[2].partition(b"=")[0]
-        if name not in _OWN_VARIABLES and not name.startswith(b"__executor_"):
-            kept.append(b"declare -" + entry + b"\n")
-    return b"".join(kept)
+    declared = _declarations(listing)
+    return b"".join(
+        [line for name, line in declared if name not in _OWN_VARIABLES and name[:11] != b"__executor_"]
+    )
+
+
+def exports(variables: dict[bytes, bytes]) -> bytes:
+    return b"".join(
+        [b"declare -x %s=%s\n" % (name, quote(value)) for name, value in sorted(variables.items())]
+    )
 
 
 class State:
@@ -57,7 +66,7 @@ class State:
 
     @classmethod
     def initial(cls, cwd: bytes, umask: bytes, environment: dict[bytes, bytes]) -> State:
-        variables = b"".join([b"declare -x %s=%s\n" % (k, quote(v)) for k, v in sorted(environment.items())])
+        variables = exports(environment)
         return cls([cwd, b"", b":".join(sorted(_DEFAULT_OPTIONS)), b"", umask, variables, b"", b"", b""])
 
     @classmethod
@@ -68,20 +77,27 @@ class State:
         head = (self.cwd, self.previous_cwd, self.options, self.shopts, self.umask)
         return join(*head, self.variables, self.functions, self.aliases, self.folder_stack)
 
+    def take_back(self, lent: dict[bytes, bytes], earlier: State) -> None:
+        """Variables that were set for one command go back to what they were."""
+        own = [line for name, line in _declarations(self.variables) if name not in lent]
+        self.variables = b"".join(
+            own + [line for name, line in _declarations(earlier.variables) if name in lent]
+        )
+
     def nearest_folder(self) -> bytes:
         folder = self.cwd if self.cwd.startswith(b"/") else b"/"
         while folder != b"/" and not os.access(folder + b"/.", os.X_OK):
             folder = os.path.dirname(folder)
         return folder
 
-    def loader(self, default_shopts: bytes) -> bytes:
+    def loader(self, default_shopts: bytes, lent: dict[bytes, bytes]) -> bytes:
         """Variables, functions, aliases, options: each comes after all that it could disturb."""
         lines = [b"OLDPWD=" + quote(self.previous_cwd) if self.previous_cwd else b"unset OLDPWD"]
         lines += [b"pushd -n -- " + quote(folder) for folder in reversed(self.folder_stack.splitlines())]
         lines.append(b"umask " + self.umask)
         if b" LANG=" not in self.variables:
             lines.append(b"unset LANG")
-        lines.append(self.variables)
+        lines += [self.variables, exports(lent)]
         if self.functions:
             lines += [b"shopt -s extglob", self.functions, b"\\builtin shopt -u extglob"]
         lines.append(self.aliases)

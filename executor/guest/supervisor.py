@@ -9,9 +9,10 @@ import time
 
 from executor.guest import processes
 from executor.guest.channel import Channel
+from executor.guest.doorway import Doorway
 from executor.guest.jobs import JobTable
 from executor.guest.limits import Limits
-from executor.guest.shell import Shell
+from executor.guest.shell import Shell, find_bash
 
 # Jobs' pipes are read at most this often, so that a chatty one cannot slow commands down.
 _DRAIN_INTERVAL = 0.005
@@ -19,7 +20,9 @@ _WATCH_INTERVAL = 0.025
 
 
 class Supervisor:
-    def __init__(self, channel: Channel, jobs: JobTable, limits: Limits, bash: str) -> None:
+    def __init__(
+        self, channel: Channel, jobs: JobTable, limits: Limits, doorway: Doorway, keep_apart: bool
+    ) -> None:
         self.channel = channel
         self.jobs = jobs
         self.limits = limits
@@ -27,7 +30,9 @@ class Supervisor:
         self.exits: dict[int, int] = {}
         self.notices: list[bytes] = []
         self.spare: Shell | None = None
-        self._bash = bash
+        self.doorway = doorway
+        self._bash = find_bash()
+        self._keep_apart = keep_apart
         self._next_drain = 0.0
         self._wakeup, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -56,16 +61,21 @@ class Supervisor:
         poller = select.poll()
         for fd in (self.channel.fd, self._wakeup, *fds, *(self.jobs.pipes if pause <= 0 else ())):
             poller.register(fd, select.POLLIN)
+        for fd, events in self.doorway.interest():
+            poller.register(fd, events)
         ready = [fd for fd, _ in poller.poll(max(0, min(*waits, 3600)) * 1000 if waits else None)]
         for fd in ready:
             if fd == self._wakeup:
                 os.read(fd, 4096)
                 self.reap()
+                self.doorway.forget_ended()
             elif fd == self.channel.fd:
                 self.channel.fill()
             elif fd in self.jobs.pipes:
                 self.jobs.drain(fd)
                 self._next_drain = time.monotonic() + _DRAIN_INTERVAL
+            elif fd not in fds:
+                self.doorway.service(fd)
         if watch:
             self.limits.watch()
         return [fd for fd in fds if fd in ready]
@@ -73,7 +83,7 @@ class Supervisor:
     def prepare_shell(self) -> None:
         if self.spare is None:
             try:  # noqa: SIM105 - with a full process table, the next command makes room
-                self.spare = Shell(self._bash)
+                self.spare = Shell(self._bash, self._keep_apart)
             except OSError:
                 pass
 

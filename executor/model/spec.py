@@ -8,6 +8,7 @@ HOME = "/home/sandbox"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The sandbox's own additions to the image or the host's system folders.
 ADDITIONS = "/opt/executor"
+SETTINGS = f"{ADDITIONS}/settings"
 
 Progress = Callable[[str], None]
 

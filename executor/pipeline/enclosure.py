@@ -2,7 +2,7 @@
 
 import os
 import select
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from executor.guest import files
@@ -16,6 +16,7 @@ from executor.pipeline.capture import Capture
 from executor.pipeline.launch import VerifiedGuest
 from executor.policy.schema import Policy
 from executor.runtimes.link import Alarms
+from executor.runtimes.passage import Arrival
 from executor.workspace.layout import Layout
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV
@@ -35,6 +36,8 @@ class Execution:
     state: State | None = None
     next_job: int = 0
     rebound_builtins: frozenset[str] = frozenset()
+    # Grants that a job still holds.
+    open_grants: frozenset[bytes] = frozenset()
     events: list[str] = field(default_factory=list)
     trouble: str = ""
     listener_error: BaseException | None = None
@@ -49,13 +52,20 @@ def system_path(runtime: Runtime, layout: Layout) -> str:
 
 class Enclosure(VerifiedGuest):
     def __init__(
-        self, runtime: Runtime, layout: Layout, scratch: Scratch, mounts: Iterable[Mount], policy: Policy
+        self,
+        runtime: Runtime,
+        layout: Layout,
+        scratch: Scratch,
+        mounts: Iterable[Mount],
+        policy: Policy,
+        arrive: Arrival | None = None,
     ) -> None:
         self._limits = policy.limits
         self._layout = layout
+        self._has_way_out = arrive is not None
         # Whether any sandboxed code may be running between commands.
         self.busy = False
-        super().__init__(runtime, scratch, mounts, system_path(runtime, layout), policy)
+        super().__init__(runtime, scratch, mounts, system_path(runtime, layout), policy, arrive)
 
     def can_run(self, venv: str) -> bool:
         return bool(self.link.request(b"venv runs", os.fsencode(venv)))
@@ -70,11 +80,20 @@ class Enclosure(VerifiedGuest):
             b"first job": b"%d" % first_job,
             b"venv": os.fsencode(layout.venv) * layout.venv_is_private,
             b"covered venv": COVERED_VENV.encode() * covers,
+            # So that a job without a grant cannot take over a command that has one.
+            b"keep apart": b"yes" * self._has_way_out,
             b"state": state.pack(),
         }
         self.link.request(b"seal", join_pairs(settings))
 
-    def run(self, action: Action, cancellation: Cancellation, guard_mounts: bool) -> Execution:
+    def run(
+        self,
+        action: Action,
+        cancellation: Cancellation,
+        guard_mounts: bool,
+        grant: bytes = b"",
+        lent: Mapping[str, str] = {},
+    ) -> Execution:
         """With `guard_mounts`, the command is cancelled the moment that a mount goes away."""
         execution = Execution()
         captures = {stream: Capture(self._limits.output_bytes) for stream in _STREAMS}
@@ -98,6 +117,8 @@ class Enclosure(VerifiedGuest):
             b"%f" % action.timeout,
             action.stdin,
             b"merge" * action.merge_stderr,
+            grant,
+            join_pairs({os.fsencode(name): os.fsencode(value) for name, value in lent.items()}),
         )
         self.busy = True
         try:
@@ -110,12 +131,17 @@ class Enclosure(VerifiedGuest):
         return execution
 
     def _take_reply(self, execution: Execution, reply: list[bytes]) -> None:
-        ending, status, busy, state, next_job, rebound, *events = reply
+        ending, status, busy, state, next_job, rebound, grants, *events = reply
+        execution.open_grants = frozenset(grants.split())
         execution.status, execution.next_job = int(status), int(next_job)
         execution.state = State.unpack(state) if state else None
         execution.rebound_builtins = frozenset(rebound.decode().split())
         execution.events = [event.decode() for event in events]
         execution.ending, self.busy = ending.decode(), bool(busy)
+
+    def ports(self, *names: str) -> list[int]:
+        """Loopback ports inside the sandbox that lead to `arrive`."""
+        return [int(port) for port in self.link.request(b"ports", *(name.encode() for name in names))]
 
     def jobs(self) -> list[Job]:
         rows = map(split, self.link.request(b"jobs"))

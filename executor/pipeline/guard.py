@@ -51,7 +51,11 @@ class Guard:
 
     @staticmethod
     def _jobs(keeper: Keeper) -> Jobs:
-        return Jobs(True, keeper.enclosure.host_pids()) if keeper.enclosure and keeper.busy else Jobs()
+        # A paused Python session runs nothing, but its next call may write through a file that it has mapped.
+        has_processes = keeper.busy or keeper.has_python
+        return (
+            Jobs(keeper.busy, keeper.enclosure.host_pids()) if keeper.enclosure and has_processes else Jobs()
+        )
 
     def look(self, keeper: Keeper, written: Collection[bytes] = ()) -> None:
         """Find new secrets and sockets, and end the jobs that could reach one."""

@@ -32,7 +32,7 @@ class Keeper:
         self.notices: list[str] = []
         self._next_job = 1
         self._running_jobs: list[Job] = []
-        self._has_python = False
+        self.has_python = False
 
     @property
     def busy(self) -> bool:
@@ -93,8 +93,8 @@ class Keeper:
             return
         self.state = execution.state or self.state
         self._next_job, self.rebound_builtins = execution.next_job, execution.rebound_builtins
-        self._has_python = (
-            self._has_python or language == "python"
+        self.has_python = (
+            self.has_python or language == "python"
         ) and "namespace lost" not in execution.events
         try:
             self._running_jobs = [job for job in self.enclosure.jobs() if job.running] if self.busy else []
@@ -106,5 +106,5 @@ class Keeper:
             jobs = self._running_jobs if self.busy else []
             enclosure, self.enclosure, self.shape = self.enclosure, None, None
             enclosure.stop()
-            self.notices += notices.restart(why, jobs, self._has_python)
-            self._running_jobs, self._has_python, self.rebound_builtins = [], False, frozenset()
+            self.notices += notices.restart(why, jobs, self.has_python)
+            self._running_jobs, self.has_python, self.rebound_builtins = [], False, frozenset()

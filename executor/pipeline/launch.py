@@ -5,18 +5,28 @@ from collections.abc import Iterable
 from executor.containment.probes import plant_variable
 from executor.containment.verifier import Verifier
 from executor.model.errors import RuntimeUnavailable, SandboxLost
-from executor.model.spec import HOME, Mount, Resources, Runtime, SandboxSpec
+from executor.model.spec import HOME, SETTINGS, Mount, Resources, Runtime, SandboxSpec
 from executor.model.verification import VerificationError
 from executor.policy.schema import Policy
 from executor.runtimes.link import GUEST_COMMAND, Link
+from executor.runtimes.passage import SOCKET_NAME, Arrival, HandOver, SharedStream
 from executor.workspace.scratch import Scratch
 
 
 class VerifiedGuest:
     def __init__(
-        self, runtime: Runtime, scratch: Scratch, mounts: Iterable[Mount], path: str, policy: Policy
+        self,
+        runtime: Runtime,
+        scratch: Scratch,
+        mounts: Iterable[Mount],
+        path: str,
+        policy: Policy,
+        arrive: Arrival | None = None,
     ) -> None:
-        """`path` is the PATH on which the guest's own python3 and bash are found."""
+        """`path` is the PATH on which the guest's own python3 and bash are found.
+
+        With `arrive`, connections that the guest lets out are given to it. Without, there is no way out at all.
+        """
         limits = policy.limits
         uid, gid = scratch.owner
         resources = Resources(limits.memory_bytes, limits.processes, limits.cpus)
@@ -27,13 +37,14 @@ class VerifiedGuest:
         plant_variable()
         self.instance = runtime.start(self.spec, GUEST_COMMAND)
         self.link = Link(self.instance)
+        self._shared_stream: SharedStream | None = None
         self.verifier = Verifier(
             runtime, self.instance, self.link, self.spec, policy.sandbox.observer == "guest"
         )
         try:
             self.link.send_guest()
             rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
-            trouble, landlock = self.link.request(b"start", rlimit)
+            trouble, landlock = self._start(rlimit, scratch, arrive, relay=policy.sandbox.observer == "guest")
             self.blocks_host_sockets = bool(landlock)
             verification = self.verifier.verify_start(trouble.decode(errors="replace"), scratch.path)
             if not verification.passed:
@@ -44,6 +55,22 @@ class VerifiedGuest:
                 raise RuntimeUnavailable(f"{runtime.name} could not start the guest: {error}") from error
             raise
 
+    def _start(self, rlimit: bytes, scratch: Scratch, arrive: Arrival | None, relay: bool) -> list[bytes]:
+        if arrive and self.instance.pid and not relay:
+            hand_over = HandOver(scratch.folder("settings"), arrive)
+            try:
+                reply = self.link.request(b"start", rlimit, f"{SETTINGS}/{SOCKET_NAME}".encode())
+            finally:
+                relay = not hand_over.settle()
+        else:
+            reply, relay = self.link.request(b"start", rlimit, b""), True
+        if arrive and relay:
+            self._shared_stream = SharedStream(self.instance, arrive)
+            self.link.reroute(self._shared_stream)
+        return reply
+
     def stop(self) -> None:
         self.verifier.close()
+        if self._shared_stream:
+            self._shared_stream.hang_up()
         self.instance.stop()

@@ -58,6 +58,7 @@ def about_events(events: Iterable[str], policy: Policy) -> list[str]:
         "state lost": "The shell ended before it could save its state: folder and variables are as they were before.",
         "folder gone": "The working folder no longer exists; the shell is now in the nearest one above it.",
         "namespace lost": "The Python session ended, and its names are gone. The next call starts a new one.",
+        "grant withheld": "The network stayed closed: threads or processes of earlier Python calls are still running.",
         "no venv": "The sandbox's own venv could not be set up; the system's Python is on PATH.",
     }
     return [sentences[event] for event in dict.fromkeys(events) if event in sentences]

@@ -196,6 +196,4 @@ class SandboxProvider:
             raise
         if keeper.enclosure is None or not keeper.busy:
             return None
-        return [
-            fd for fd in (keeper.enclosure.instance.fileno(), self._guard.tree.fileno()) if fd is not None
-        ]
+        return [fd for fd in (keeper.enclosure.link.fileno(), self._guard.tree.fileno()) if fd is not None]

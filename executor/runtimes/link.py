@@ -18,7 +18,7 @@ _WORKER_MODULES = ("protocol", "files", "channel", "worker")
 _GUEST_MODULES = (
     *_WORKER_MODULES,
     *("lockdown", "view", "probes", "processes", "limits", "state", "shell", "jobs", "job_builtins", "venv"),
-    *("supervisor", "commands", "main"),
+    *("relay", "doorway", "supervisor", "commands", "main"),
 )
 _BOOTSTRAP = """\
 import marshal, sys
@@ -64,6 +64,13 @@ class Link:
         self._decoder = Decoder()
         # Set when the guest says that its last job has ended.
         self.went_idle = False
+
+    def reroute(self, stream: Stream) -> None:
+        """Call between requests, before the guest has any job."""
+        self._stream = stream
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
 
     def send_guest(self, sandboxed: bool = True) -> None:
         self._stream.send(_payload(_GUEST_MODULES if sandboxed else _WORKER_MODULES))

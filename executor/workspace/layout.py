@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from executor.model.errors import WorkspaceError
-from executor.model.spec import ADDITIONS, HOME, Mount, Runtime, is_within
+from executor.model.spec import HOME, SETTINGS, Mount, Runtime, is_within
 from executor.workspace import toolchain
 from executor.workspace.git_settings import git_settings, ignore_pattern
 from executor.workspace.hiding import Cover, Hider
@@ -14,7 +14,6 @@ from executor.workspace.root import own_paths_in, owner_of
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV, PRIVATE_VENV, ProjectVenv
 
-_SETTINGS = f"{ADDITIONS}/settings"
 _HOSTS = b"127.0.0.1 localhost sandbox\n::1 localhost\n"
 _DEFAULT_VARIABLES = {
     "HOME": HOME,
@@ -92,7 +91,7 @@ class Layout:
         return self.venv_is_covered or not self.project_venv
 
     def variables(self, system_path: str) -> dict[str, str]:
-        path = f"{self.venv}/bin:{_SETTINGS}/bin:{system_path}"
+        path = f"{self.venv}/bin:{SETTINGS}/bin:{system_path}"
         # uv would take the covering venv for an empty one, and try to fill it.
         uv = {"UV_NO_SYNC": "1"} if self.venv_is_covered else {}
         names = {"USER": self._user, "LOGNAME": self._user}
@@ -113,7 +112,7 @@ class Layout:
 
     def _make_fixed_mounts(self) -> list[Mount]:
         scratch = self.scratch
-        gitconfig, self._ignored = git_settings(self.workspace, f"{_SETTINGS}/gitignore")
+        gitconfig, self._ignored = git_settings(self.workspace, f"{SETTINGS}/gitignore")
         accounts = {0: "root:x:0:0::/root:/bin/bash", 65534: "nobody:x:65534:65534::/:/bin/false"}
         accounts[self.uid] = f"{self._user}:x:{self.uid}:{self.gid}::{HOME}:/bin/bash"
         groups = {self.gid: self._user, 0: "root", 65534: "nogroup"}
@@ -130,7 +129,7 @@ class Layout:
         return [
             Mount("/tmp", scratch.folder("tmp", 0o1777), writable=True),
             Mount(HOME, scratch.folder("home"), writable=True),
-            Mount(_SETTINGS, settings),
+            Mount(SETTINGS, settings),
             *(Mount(f"/etc/{name}", scratch.file(name, content)) for name, content in etc.items()),
             *tools,
         ]

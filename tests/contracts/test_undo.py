@@ -148,7 +148,7 @@ def test_when_the_journal_is_full_changes_ask(open_box, project):
 def test_nothing_runs_when_the_journal_fails(box, project, state_home):
     ok(box, "touch a")
     box.close()
-    for path in state_home.glob("workspaces/*/journal*/*"):
+    for path in state_home.glob("workspaces/*/journal.db*"):
         if path.is_file():
             path.write_bytes(b"not a journal" * 100)
     with pytest.raises(executor.JournalError), executor.Sandbox(project, runtime=box.runtime) as again:
