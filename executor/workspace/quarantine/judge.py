@@ -1,0 +1,191 @@
+"""Whether the sandbox's change to a watched file may stand. What is not known to be harmless may not."""
+
+import os
+import re
+import stat
+from typing import NamedTuple
+
+from executor.workspace.quarantine.branches import Branches
+from executor.workspace.quarantine.files import Found, Version, found_of
+from executor.workspace.quarantine.git_config import (
+    Config,
+    Setting,
+    Unreadable,
+    is_harmless,
+    parsed_or_empty,
+    with_settings,
+)
+from executor.workspace.quarantine.rules import RESTRICTIONS, Kind
+from executor.workspace.quarantine.store import Store, Trusted, Watch
+from executor.workspace.quarantine.survey import inside, location_of, pointer_in
+from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
+
+_RUN_IF_EXECUTABLE = frozenset({Kind.HOOK, Kind.SEVERAL})
+# Their meaning depends on their place.
+_POINTERS = frozenset({Kind.GIT_FILE, Kind.COMMON_DIR, Kind.ROUTE})
+_PLAIN_STEP = re.compile(
+    rb"\s*(#.*|(pick|reword|edit|squash|fixup|break|drop|label|reset|merge|update-ref|revert|noop|[presfbdltmu])"
+    rb"(\s.*)?)?"
+)
+_STRATEGY = re.compile(rb"[\w-]*\s*")
+# The parts of workspace.xml that an open IDE rewrites all the time, and that name no program.
+_IDE_BOOKKEEPING = frozenset(
+    {"ChangeListManager", "TaskManager", "ProjectId", "ProjectViewState", "VcsManagerConfiguration"}
+    | {"Vcs.Log.Tabs.Properties", "ProjectColorInfo", "RecentsManager", "SharedIndexes"}
+)
+_KEYS_NAMED = 5
+
+
+class Objection(NamedTuple):
+    reason: str
+    # The file less its bad parts. None: all of it goes, and the trusted version comes back.
+    mended: Found | None = None
+    # The settings that were taken out of a git configuration.
+    removed: Found | None = None
+
+
+def same(one: Version, other: Version, kind: Kind) -> bool:
+    bits = 0o111 if kind in _RUN_IF_EXECUTABLE else 0
+    return (
+        one.digest == other.digest
+        and stat.S_IFMT(one.mode) == stat.S_IFMT(other.mode)
+        and bool(one.mode & bits) == bool(other.mode & bits)
+    )
+
+
+class Judge:
+    """Serves one sweep, and judges by what was trusted when that began."""
+
+    def __init__(self, tree: Tree, store: Store) -> None:
+        self._tree = tree
+        self._store = store
+        self._branches = Branches(tree, store.commits)
+        self._trusted = dict(store.trusted)
+        self._by_role: dict[bytes, list[tuple[bytes, Trusted]]] = {}
+        for path, trusted in (*store.trusted.items(), *store.displaced):
+            self._by_role.setdefault(trusted.watch.role, []).append((path, trusted))
+
+    def objection(self, path: bytes, watch: Watch, found: Found) -> Objection | None:
+        precedents = self._precedents(path, watch)
+        if found.version.is_text:
+            if watch.kind is Kind.GIT_CONFIG:
+                return self._config(path, found, precedents)
+            if watch.kind is Kind.TODO:
+                return self._todo(found, precedents)
+            if self._is_harmless(path, watch, found.content):
+                return None
+        if any(same(found.version, version, watch.kind) for version in precedents):
+            return None
+        may_go_back = watch.kind not in RESTRICTIONS or self._is_new_project(path, watch)
+        if may_go_back and self._branches.hold(self._in_its_repository(path), found):
+            return None
+        became_link = " and is now a symbolic link" * (found.version.is_link and watch.kind is not Kind.ROUTE)
+        return Objection(f"it is {watch.kind}{became_link}")
+
+    def _is_new_project(self, path: bytes, watch: Watch) -> bool:
+        return path not in self._trusted and watch.project != ROOT
+
+    def _precedents(self, path: bytes, watch: Watch) -> list[Version]:
+        """What was trusted at this path, and for a moved or copied project, in this role anywhere."""
+        anywhere = self._is_new_project(path, watch) and watch.kind not in _POINTERS
+        return [
+            trusted.version
+            for place, trusted in self._by_role.get(watch.role, ())
+            if trusted.watch.kind is watch.kind and (anywhere or place == path)
+        ]
+
+    def _in_its_repository(self, path: bytes) -> bytes:
+        top = next((above for above in ancestors(path) if above + b"/.git" in self._tree), ROOT)
+        return path.removeprefix(top + b"/")
+
+    def _trusted_text(self, path: bytes) -> bytes:
+        trusted = self._trusted.get(path)
+        return self._store.content(trusted.version) if trusted and trusted.version.is_text else b""
+
+    def _texts(self, versions: list[Version]) -> list[bytes]:
+        return [self._store.content(version) for version in set(versions) if version.is_text]
+
+    def _is_harmless(self, path: bytes, watch: Watch, content: bytes) -> bool:
+        match watch.kind:
+            case Kind.GIT_FILE:
+                if path == b".git" and path in self._trusted:
+                    return False
+                is_pointer = content.startswith(b"gitdir: ")
+                return not is_pointer or self._leads_to(watch.project, pointer_in(content)) is not None
+            case Kind.COMMON_DIR:
+                common, name = os.path.split(parent_of(parent_of(path)))
+                target = self._leads_to(parent_of(path), content.rstrip(b"\r\n"))
+                return name == b"worktrees" and (not content or target == (common or ROOT))
+            case Kind.STRATEGY if watch.role == b"sequencer/opts":
+                try:
+                    return all(map(_STRATEGY.fullmatch, Config(content).values(rb"options\.strategy")))
+                except Unreadable:
+                    return False
+            case Kind.STRATEGY:
+                return bool(_STRATEGY.fullmatch(content))
+            case Kind.IDE_STATE:
+                parts = _ide_settings(content)
+                return parts is not None and parts == _ide_settings(self._trusted_text(path))
+        return False
+
+    def _leads_to(self, folder: bytes, way: bytes) -> bytes | None:
+        if b"\0" in way:
+            return None
+        return inside(self._tree, os.path.realpath(os.path.join(location_of(self._tree, folder), way)))
+
+    def _config(self, path: bytes, found: Found, precedents: list[Version]) -> Objection | None:
+        before = parsed_or_empty(self._trusted_text(path)).settings
+        try:
+            config = Config(found.content)
+            known = {
+                setting for text in self._texts(precedents) for setting in parsed_or_empty(text).settings
+            }
+            # The same relative path leads elsewhere from another place.
+            known = {setting for setting in known if setting.key != b"core.worktree"}.union(before)
+            known.update(setting for setting in set(config.settings) if self._is_allowed(path, setting))
+            bad = [setting for setting in config.settings if setting not in known]
+            if not bad:
+                return None
+            kept = config.without(set(bad))
+            keys = dict.fromkeys(setting.key for setting in bad)
+            left = set(config.settings)
+            mended = with_settings(kept, (old for old in before if old.key in keys and old not in left))
+            if not known.issuperset(Config(mended).settings):
+                raise Unreadable("its settings cannot be taken apart")
+        except Unreadable as problem:
+            return Objection(f"it is {Kind.GIT_CONFIG}, and {problem}")
+        named = ", ".join(map(os.fsdecode, list(keys)[:_KEYS_NAMED])) + ", ..." * (len(keys) > _KEYS_NAMED)
+        return Objection(
+            f"git on the host might run a program because of {named}; its other settings stand",
+            found_of(found.version.mode, mended),
+            found_of(found.version.mode, with_settings(b"", bad)),
+        )
+
+    def _is_allowed(self, path: bytes, setting: Setting) -> bool:
+        if setting.key == b"core.worktree" and setting.value:
+            # As a submodule's is. Anywhere else, the host's git would write the sandbox's files there.
+            in_git_folder = parent_of(path) + b"/HEAD" in self._tree and b"/modules/" in path
+            target = self._leads_to(parent_of(path), setting.value)
+            return in_git_folder and target is not None and b".git" not in target.lower().split(b"/")
+        return is_harmless(setting)
+
+    def _todo(self, found: Found, precedents: list[Version]) -> Objection | None:
+        known = {line for text in self._texts(precedents) for line in text.split(b"\n")}
+        lines = found.content.split(b"\n")
+        kept = [line for line in lines if line in known or _PLAIN_STEP.fullmatch(line)]
+        if len(kept) == len(lines):
+            return None
+        reason = "`git rebase --continue` on the host would run its exec lines; its other steps stand"
+        return Objection(reason, found_of(found.version.mode, b"\n".join(kept)))
+
+
+def _ide_settings(content: bytes) -> list[bytes] | None:
+    from xml.etree import ElementTree
+
+    try:
+        project = ElementTree.fromstring(content)
+    except (ElementTree.ParseError, ValueError, LookupError):
+        return None
+    return [
+        ElementTree.tostring(part).strip() for part in project if part.get("name") not in _IDE_BOOKKEEPING
+    ]

@@ -1,0 +1,305 @@
+"""Keeps the files that the host runs by itself in their trusted state, and holds every other version.
+
+Invariant: a version is in the store before it leaves the workspace. The caller holds the workspace's lock.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from executor.model.errors import InputError, WorkspaceError
+from executor.workspace.quarantine.activity import Activity
+from executor.workspace.quarantine.branches import branch_tips
+from executor.workspace.quarantine.files import SET_ASIDE, Files, Found, Version, found_of
+from executor.workspace.quarantine.git_config import Config, with_settings
+from executor.workspace.quarantine.judge import Judge, Objection, same
+from executor.workspace.quarantine.rules import RESTRICTIONS, fold, is_anchor
+from executor.workspace.quarantine.store import Quarantined, Store, Trusted, Watch
+from executor.workspace.quarantine.survey import Survey
+from executor.workspace.tree import ROOT, Tree, ancestors
+
+# Each round follows one more link or include. Only a job that keeps writing uses them all.
+_MOST_ROUNDS = 64
+_MOST_DISPLACED = 500
+
+
+def store_of(state_folder: str) -> Store:
+    return Store(os.path.join(state_folder, "quarantine"))
+
+
+class Quarantine:
+    def __init__(self, tree: Tree, state_folder: str, extra_paths: Iterable[str] = ()) -> None:
+        self._tree = tree
+        self._store = store_of(state_folder)
+        with self._explained():
+            os.makedirs(self._store.folder, 0o700, exist_ok=True)
+        self._files = Files(tree, self._store.folder)
+        self._activity = Activity(self._store.folder)
+        self._policies = set(map(os.fsencode, extra_paths))
+        self._cursor = tree.cursor()
+        self._anchors = {path for path in tree if is_anchor(fold(path.rpartition(b"/")[2]))}
+        self._versions: dict[bytes, Version | None] = {}
+        # None whenever the workspace may differ from the trusted state.
+        self._survey: Survey | None = None
+
+    def arm(self) -> None:
+        """From now on, changes are the sandbox's, even if this process dies."""
+        with self._explained():
+            self._activity.arm()
+
+    def disarm(self) -> None:
+        """Call after a sweep that no sandbox process outlived."""
+        if self._survey:
+            self._activity.disarm()
+
+    def close(self) -> None:
+        self._activity.close()
+
+    def accept_outside_edits(self) -> tuple[Quarantined, ...]:
+        """Trust the workspace as it is. If any sandbox may have written to it unswept, sweep instead."""
+        return self._settle(suspect=self._activity.armed)
+
+    def sweep(self, *, reread: bool = False) -> tuple[Quarantined, ...]:
+        """`reread` is for live jobs: a file that one has mapped changes with no event."""
+        if reread:
+            self._versions.clear()
+            self._survey = None
+        return self._settle(suspect=True)
+
+    def release(self, item: Quarantined) -> tuple[Quarantined, ...]:
+        """Apply a held change and trust it. Returns what that displaced or brought into use, now held."""
+        held = list(self.accept_outside_edits())
+        path = os.fsencode(item.path)
+        with self._explained(), self._files.unlocked():
+            self._store.load()
+            if item.id not in self._store.held:
+                raise InputError(f"{item.id} is no longer in quarantine")
+            if obstacle := self._files.obstacle(path):
+                raise WorkspaceError(f"cannot release {item.path}: {os.fsdecode(obstacle)} is not a folder")
+            current = self._files.read(path)
+            released = self._released(item, current)
+            known = [version.digest for version in (item.put_back, item.version) if version]
+            if current and not item.partial and (current.version.digest not in known or item.aside):
+                held += self._hold(path, current, Objection(f"releasing {item.id} replaced it"), None)
+            if item.aside:
+                self._files.rename(os.fsencode(item.aside), path)
+            else:
+                self._files.replace(path, released)
+            self._take_in_changes()
+            watch = self._surveyed().watched.get(path)
+            self._trust(path, watch, self._files.read(path) if watch else None, by_person=True)
+            del self._store.held[item.id]
+            self._store.save()
+        return (*held, *self.sweep(reread=True))
+
+    def _released(self, item: Quarantined, current: Found | None) -> Found | None:
+        if item.version is None:
+            return None
+        content = self._store.content(item.version)
+        if item.partial and current:
+            if not current.version.is_text:
+                raise WorkspaceError(f"cannot add settings to {item.path}: it is not a plain file")
+            return found_of(current.version.mode, with_settings(current.content, Config(content).settings))
+        return Found(item.version, content)
+
+    def drop(self, item: Quarantined) -> None:
+        """Forget a held change. One that was set aside in the workspace stays there."""
+        with self._explained():
+            self._store.load()
+            self._store.held.pop(item.id, None)
+            self._store.save()
+            self._store.delete_unused_copies()
+
+    def _settle(self, suspect: bool) -> tuple[Quarantined, ...]:
+        self._take_in_changes()
+        if self._survey and not (self._tree.unreadable and self._files.has_locked_folders()):
+            return ()
+        self._survey = None
+        held: dict[str, Quarantined] = {}
+        with self._explained(), self._files.unlocked():
+            others_armed, dead = self._activity.others()
+            self._store.load()
+            self._adopt_policies()
+            judge = None
+            if self._store.is_new:
+                self._store.commits = branch_tips(self._tree, self._files)
+            elif suspect or others_armed:
+                judge = Judge(self._tree, self._store)
+            for _ in range(_MOST_ROUNDS):
+                self._take_in_changes()
+                survey = self._surveyed()
+                if not self._round(survey, judge, held):
+                    break
+            else:
+                self._store.save()
+                raise WorkspaceError(
+                    "a process keeps changing files that the host runs by itself: "
+                    + ", ".join(sorted({item.path for item in held.values()}))
+                )
+            self._store.save()
+            self._store.delete_unused_copies()
+            self._activity.forget(dead)
+            self._survey = survey
+        return tuple(held.values())
+
+    def _adopt_policies(self) -> None:
+        """A policy stays watched when a later sandbox uses another. One that is new to us starts as it is."""
+        if new := self._policies - self._store.policies:
+            self._store.policies |= new
+            for _ in range(_MOST_ROUNDS):
+                watched = Survey(self._tree, (), new, self._trusted_content).watched
+                if not (unknown := watched.keys() - self._store.trusted.keys()):
+                    break
+                for path in unknown:
+                    self._trust(path, watched[path], self._files.read(path), by_person=True)
+
+    def _take_in_changes(self) -> None:
+        self._tree.refresh()
+        for path in self._cursor.take():
+            self._versions.pop(path, None)
+            folder, _, name = path.rpartition(b"/")
+            name = fold(name)
+            # Git rewrites its HEAD files all the time, and only a new or lost one matters.
+            if is_anchor(name) and (path in self._tree) != (path in self._anchors):
+                self._anchors ^= {path}
+                self._survey = None
+            elif self._survey and self._survey.depends_on(folder or ROOT, name):
+                self._survey = None
+
+    def _surveyed(self) -> Survey:
+        return Survey(self._tree, self._anchors, self._store.policies, self._trusted_content)
+
+    def _version(self, path: bytes) -> Version | None:
+        if path not in self._versions:
+            found = self._files.read(path)
+            self._versions[path] = found and found.version
+        return self._versions[path]
+
+    def _is_trusted(self, path: bytes) -> bool:
+        trusted = self._store.trusted.get(path)
+        version = trusted and self._version(path)
+        return bool(trusted and version and same(version, trusted.version, trusted.watch.kind))
+
+    def _trusted_content(self, path: bytes) -> bytes | None:
+        return self._store.content(self._store.trusted[path].version) if self._is_trusted(path) else None
+
+    def _round(self, survey: Survey, judge: Judge | None, held: dict[str, Quarantined]) -> bool:
+        """Deal with each difference from the trusted state. False if there was none."""
+        trusted = self._store.trusted
+        differing = [
+            (path, watch)
+            for path, watch in sorted(survey.watched.items())
+            if not self._is_trusted(path) or trusted[path].watch.kind is not watch.kind
+        ]
+        for path, watch in differing:
+            self._versions.pop(path, None)
+            found = self._files.read(path)
+            if found is None:
+                continue
+            was = trusted.get(path)
+            unchanged = was and same(found.version, was.version, watch.kind)
+            if judge and not unchanged and (objection := judge.objection(path, watch, found)):
+                held.update((item.id, item) for item in self._revert(path, watch, found, objection))
+            else:
+                self._trust(path, watch, found, by_person=judge is None)
+        # Only now, as a file is out of the survey while the link or setting that leads to it is in doubt.
+        lost = [] if differing else sorted(trusted.keys() - survey.watched.keys())
+        for path in lost:
+            if judge and self._must_come_back(path, held.values()):
+                held.update((item.id, item) for item in self._bring_back(path))
+            else:
+                self._trust(path, None, None, by_person=judge is None)
+        return bool(differing or lost)
+
+    def _trust(self, path: bytes, watch: Watch | None, found: Found | None, by_person: bool) -> None:
+        store = self._store
+        old = store.trusted.pop(path, None)
+        if by_person:
+            store.displaced = [(place, trusted) for place, trusted in store.displaced if place != path]
+        elif old and (path, old) not in store.displaced:
+            store.displaced = [*store.displaced, (path, old)][-_MOST_DISPLACED:]
+        if watch and found:
+            store.keep(found)
+            store.trusted[path] = Trusted(found.version, watch)
+
+    def _trusted_copy(self, path: bytes) -> Found | None:
+        trusted = self._store.trusted.get(path)
+        if trusted is None or not trusted.version.copied:
+            return None
+        return Found(trusted.version, self._store.content(trusted.version))
+
+    def _revert(self, path: bytes, watch: Watch, found: Found, objection: Objection) -> list[Quarantined]:
+        held = self._hold(path, found, objection, objection.mended or self._trusted_copy(path))
+        if objection.mended:
+            self._trust(path, watch, objection.mended, by_person=False)
+        return held
+
+    def _must_come_back(self, path: bytes, held: Iterable[Quarantined]) -> bool:
+        """A deletion runs nothing. It counts if it lifts a restriction, or made room for something held."""
+        version, watch = self._store.trusted[path]
+        entry = self._tree.get(path)
+        if not version.copied or (entry and not entry.is_folder):
+            return False
+        if watch.kind in RESTRICTIONS:
+            return watch.project == ROOT or bool(self._tree.children(watch.project))
+        above = set(map(os.fsdecode, ancestors(path)))
+        return any(item.path in above for item in held)
+
+    def _bring_back(self, path: bytes) -> list[Quarantined]:
+        kind = self._store.trusted[path].watch.kind
+        held = []
+        obstacle = self._files.obstacle(path) or path
+        if in_the_way := self._files.read(obstacle):
+            objection = Objection(f"it took the place of {os.fsdecode(path)}, which is {kind}")
+            held += self._hold(obstacle, in_the_way, objection, None)
+        if kind in RESTRICTIONS:
+            objection = Objection(f"it is {kind}, and was deleted")
+            return held + self._hold(path, None, objection, self._trusted_copy(path))
+        self._files.replace(path, self._trusted_copy(path))
+        return held
+
+    def _hold(
+        self, path: bytes, found: Found | None, objection: Objection, put_back: Found | None
+    ) -> list[Quarantined]:
+        held = [self._record(path, objection.removed or found, objection, put_back)]
+        if held[0].aside:
+            self._files.rename(path, os.fsencode(held[0].aside))
+        last = self._files.replace(path, put_back)
+        if last and last.version.copied and not (found and found.content == last.content):
+            held.append(self._record(path, last, Objection("it changed again while being removed"), put_back))
+        return held
+
+    def _record(
+        self, path: bytes, found: Found | None, objection: Objection, put_back: Found | None
+    ) -> Quarantined:
+        version = found and found.version
+        # The same change gets the same id, so a job that repeats it cannot fill the list.
+        name = hashlib.sha256(repr((path, version)).encode()).hexdigest()[:8]
+        aside = None
+        if version and not version.copied:
+            aside = os.path.join(os.path.dirname(path), name.encode() + SET_ASIDE)
+        for copy in filter(None, (found, put_back)):
+            self._store.keep(copy)
+        item = self._store.held[name] = Quarantined(
+            id=name,
+            path=os.fsdecode(path),
+            reason=objection.reason,
+            time=time.time(),
+            version=version,
+            put_back=put_back and put_back.version,
+            partial=objection.removed is not None,
+            aside=os.fsdecode(aside) if aside else None,
+        )
+        self._store.save()
+        return item
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise WorkspaceError(
+                f"cannot guard the files in {self._tree.root} that the host runs by itself: {error}"
+            ) from error

@@ -1,0 +1,78 @@
+"""A person's view of the quarantine, from a process that has no sandbox."""
+
+import difflib
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from executor.model.errors import InputError, WorkspaceError
+from executor.workspace.journal.lock import WorkspaceLock
+from executor.workspace.quarantine.files import Version
+from executor.workspace.quarantine.mounts import git_mounts
+from executor.workspace.quarantine.quarantine import Quarantine, store_of
+from executor.workspace.quarantine.store import Quarantined
+from executor.workspace.state import workspace_state
+from executor.workspace.tree import Tree
+
+_SECONDS_FOR_LOCK = 30
+
+
+class Review:
+    def __init__(self, workspace: str | os.PathLike[str] = ".") -> None:
+        self.workspace = os.path.realpath(workspace)
+        if not os.path.isdir(self.workspace):
+            raise WorkspaceError(f"the workspace {self.workspace} is not a folder")
+        self._state_folder = workspace_state(self.workspace, create=False)
+        self._store = store_of(self._state_folder)
+
+    def held(self) -> list[Quarantined]:
+        """Oldest first."""
+        self._store.load()
+        return sorted(self._store.held.values(), key=lambda item: item.time)
+
+    def find(self, name: str) -> Quarantined:
+        """By its id, the start of that, or its path."""
+        held = self.held()
+        matches = [item for item in held if item.path == name or (name and item.id.startswith(name))]
+        if len(matches) > 1:
+            raise InputError(f"{name} could mean any of {', '.join(item.id for item in matches)}")
+        if not matches:
+            raise InputError(
+                f"nothing named {name!r} is in quarantine for {self.workspace}. "
+                "`executor quarantine` lists what is, and --workspace names another folder."
+            )
+        return matches[0]
+
+    def diff(self, item: Quarantined) -> str:
+        """What releasing it would do."""
+        if item.aside:
+            return (
+                f"It is too large to copy, or not a plain file. It waits in the workspace as {item.aside}\n"
+            )
+        before = [] if item.partial else self._lines(item.put_back)
+        lines = difflib.unified_diff(before, self._lines(item.version), "trusted", "quarantined", lineterm="")
+        return "".join(f"{line}\n" for line in lines)
+
+    def _lines(self, version: Version | None) -> list[str]:
+        if version is None:
+            return []
+        text = self._store.content(version).decode(errors="backslashreplace")
+        if version.is_link:
+            return [f"(a symbolic link to {text})"]
+        return ["(executable)"] * bool(version.mode & stat.S_IXUSR) + text.removesuffix("\n").split("\n")
+
+    def release(self, item: Quarantined) -> tuple[Quarantined, ...]:
+        with self._locked() as quarantine:
+            return quarantine.release(item)
+
+    def drop(self, item: Quarantined) -> None:
+        with self._locked() as quarantine:
+            quarantine.drop(item)
+
+    @contextmanager
+    def _locked(self) -> Iterator[Quarantine]:
+        with closing(WorkspaceLock(self._state_folder)) as lock:
+            lock.acquire(_SECONDS_FOR_LOCK)
+            with Tree(self.workspace, git_mounts(self.workspace).extra_roots, watch=False) as tree:
+                yield Quarantine(tree, self._state_folder)

@@ -1,0 +1,159 @@
+"""The private record of what is trusted and what is held. A version is on disk before anything names it."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from executor.model.errors import WorkspaceError
+from executor.workspace.quarantine.files import Found, Version
+from executor.workspace.quarantine.rules import Kind
+
+FORMAT = 1
+
+
+class Watch(NamedTuple):
+    kind: Kind
+    # The folder that the file configures, and the file's path as seen from there.
+    project: bytes
+    role: bytes
+
+
+class Trusted(NamedTuple):
+    version: Version
+    watch: Watch
+
+
+@dataclass(frozen=True, slots=True)
+class Quarantined:
+    id: str
+    path: str
+    reason: str
+    time: float
+    # None if the change was a deletion.
+    version: Version | None
+    # What was left at the path.
+    put_back: Version | None
+    # Only some settings were taken out, and `version` holds just those.
+    partial: bool = False
+    # Where it waits in the workspace, if it could not be copied.
+    aside: str | None = None
+
+    @property
+    def notice(self) -> str:
+        return (
+            f"The change to {self.path} was quarantined: {self.reason}. "
+            f"A person can review it with: executor quarantine show {self.id}"
+        )
+
+
+class Store:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._state_file = os.path.join(folder, "state.json")
+        self._copies = os.path.join(folder, "copies")
+        self._saved = ""
+        self.trusted: dict[bytes, Trusted] = {}
+        # Trusted versions that the sandbox moved or replaced, as `git stash` does. It may bring them back.
+        self.displaced: list[tuple[bytes, Trusted]] = []
+        self.held: dict[str, Quarantined] = {}
+        # The tips of the repository's branches from before any sandbox could write to it.
+        self.commits: list[str] = []
+        self.policies: set[bytes] = set()
+
+    @property
+    def is_new(self) -> bool:
+        return not self._saved
+
+    def load(self) -> None:
+        if self.is_new and not os.path.exists(self._state_file):
+            return
+        try:
+            with open(self._state_file) as file:
+                self._saved = file.read()
+            state = json.loads(self._saved)
+            if state["format"] != FORMAT:
+                raise WorkspaceError(
+                    f"the quarantine in {self.folder} has format {state['format']}, and this executor reads "
+                    f"format {FORMAT}. Use the executor that wrote it."
+                )
+            self.trusted = dict(map(_decoded, state["trusted"]))
+            self.displaced = list(map(_decoded, state["displaced"]))
+            self.held = {fields["id"]: _quarantined(fields) for fields in state["held"]}
+            self.commits = state["commits"]
+            self.policies = set(map(os.fsencode, state["policies"]))
+        except (ValueError, KeyError, TypeError) as error:
+            raise WorkspaceError(
+                f"{self._state_file} is damaged ({error}). Check the workspace's hooks and settings by hand, "
+                "then delete that file to trust them as they are."
+            ) from error
+
+    def save(self) -> None:
+        state = {
+            "format": FORMAT,
+            "trusted": [_encoded(*item) for item in sorted(self.trusted.items())],
+            "displaced": [_encoded(*item) for item in self.displaced],
+            "held": [asdict(item) for item in self.held.values()],
+            "commits": self.commits,
+            "policies": sorted(map(os.fsdecode, self.policies)),
+        }
+        text = json.dumps(state)
+        if text == self._saved:
+            return
+        _write(self._state_file, text.encode())
+        self._saved = text
+        sync_folder(self.folder)
+
+    def keep(self, found: Found) -> None:
+        path = os.path.join(self._copies, found.version.digest)
+        if found.version.copied and not os.path.exists(path):
+            os.makedirs(self._copies, 0o700, exist_ok=True)
+            _write(path, found.content)
+
+    def content(self, version: Version | None) -> bytes:
+        if version is None or not version.copied:
+            return b""
+        with open(os.path.join(self._copies, version.digest), "rb") as file:
+            return file.read()
+
+    def delete_unused_copies(self) -> None:
+        versions = [
+            *(trusted.version for _, trusted in (*self.trusted.items(), *self.displaced)),
+            *(version for item in self.held.values() for version in (item.version, item.put_back)),
+        ]
+        with suppress(FileNotFoundError):
+            for name in set(os.listdir(self._copies)) - {version.digest for version in versions if version}:
+                os.unlink(os.path.join(self._copies, name))
+
+
+def sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: str, content: bytes) -> None:
+    with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename(f"{path}.new", path)
+
+
+def _encoded(path: bytes, trusted: Trusted) -> list[object]:
+    kind, project, role = trusted.watch
+    return [os.fsdecode(path), trusted.version, kind.name, os.fsdecode(project), os.fsdecode(role)]
+
+
+def _decoded(fields: list[Any]) -> tuple[bytes, Trusted]:
+    path, version, kind, project, role = fields
+    watch = Watch(Kind[kind], os.fsencode(project), os.fsencode(role))
+    return os.fsencode(path), Trusted(Version(*version), watch)
+
+
+def _quarantined(fields: dict[str, Any]) -> Quarantined:
+    versions = {name: fields[name] and Version(*fields[name]) for name in ("version", "put_back")}
+    return Quarantined(**{**fields, **versions})
