@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _socket as socket
 import os
 import signal
-import socket
 import time
 
 from executor.guest import files, job_builtins, processes

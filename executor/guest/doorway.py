@@ -5,9 +5,9 @@ A connection passes only if a process of a granted command holds its other end.
 
 from __future__ import annotations
 
+import _socket as socket
 import os
 import select
-import socket
 import sys
 
 from executor.guest import files, processes
@@ -29,15 +29,18 @@ def connect_to_host(path: bytes) -> socket.socket | None:
     return None
 
 
-def _client_inodes(port: int) -> dict[int, bytes]:
-    """Each connected socket that is aimed at `port` on 127.0.0.1, by its own port. None if that is ambiguous."""
-    remote = b"%08X:%04X" % (int.from_bytes(socket.inet_aton("127.0.0.1"), sys.byteorder), port)
-    found = {}
+def _in_table(address: str, port: int) -> bytes:
+    return b"%08X:%04X" % (int.from_bytes(socket.inet_aton(address), sys.byteorder), port)
+
+
+def _client_inodes(remote: bytes) -> dict[bytes, bytes]:
+    """Each socket that is connected to `remote`, by its own address. IPv6 sockets can reach it too."""
+    found: dict[bytes, bytes] = {}
     for table in ("tcp", "tcp6"):
         for line in files.read_or_empty(f"/proc/net/{table}").splitlines():
             row = line.split() if remote in line else ()
-            if row and row[2].endswith(remote) and row[1][-13:-5] == remote[:8] and row[9] != b"0":
-                found[int(row[1][-4:], 16)] = b"socket:[%s]" % row[9]
+            if row and row[2].endswith(remote) and row[9] != b"0":
+                found.setdefault(row[1][-len(remote) :], b"socket:[%s]" % row[9])
     return found
 
 
@@ -67,11 +70,18 @@ class Doorway:
         self._connections = 0
 
     def port(self, name: bytes) -> int:
-        """The port called `name`, opened on first use. The host is told the name with each connection."""
+        """The port called `name`, opened on first use. ADDRESS:PORT asks for that one; 0 means it is taken."""
         for listener, known in self._listeners.values():
             if known == name:
                 return int(listener.getsockname()[1])
-        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        listener = socket.socket()
+        address, _, wanted = name.rpartition(b":")
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((address, int(wanted)) if address else (b"127.0.0.1", 0))
+        except (OSError, TypeError):
+            return 0
+        listener.listen(1024)
         listener.setblocking(False)
         self._listeners[listener.fileno()] = (listener, name)
         return self.port(name)
@@ -97,27 +107,32 @@ class Doorway:
             self.sessions = {
                 grant: self.sessions[grant] for grant, members in self._members().items() if members
             }
+            if not self.sessions:
+                # Leave these addresses to the sandbox's own servers again.
+                for fd in [fd for fd, (_, name) in self._listeners.items() if b":" in name]:
+                    self._listeners.pop(fd)[0].close()
 
     def service(self, fd: int) -> None:
         if fd not in self._listeners:
             self._relay.service(fd)
             return
         listener, name = self._listeners[fd]
-        arrivals: list[tuple[socket.socket, tuple[str, int]]] = []
+        arrivals: list[tuple[int, tuple[str, int]]] = []
         try:
             while len(arrivals) < 64:
-                arrivals.append(listener.accept())
+                arrivals.append(listener._accept())  # type: ignore[attr-defined]
         except OSError:
             pass
-        inodes = _client_inodes(listener.getsockname()[1]) if self.sessions else {}
+        inodes = _client_inodes(_in_table(*listener.getsockname())) if self.sessions else {}
         owners = {
             held: grant
             for grant, pids in self._members().items()
             for pid in pids
             for held in _descriptors(pid)
         }
-        for connection, (address, port) in arrivals:
-            grant = owners.get(inodes.get(port, b"")) if address == "127.0.0.1" else None
+        for accepted, client in arrivals:
+            connection = socket.socket(fileno=accepted)
+            grant = owners.get(inodes.get(_in_table(*client), b""))
             try:
                 self._pass_on(connection, grant, name)
             except OSError:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _socket as socket
 import os
-import socket
 import stat
 import struct
 
@@ -16,26 +16,28 @@ _SYSTEM_TREES = frozenset(
 )
 _PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages", "dist-packages", "pkgs", "test", "tests"})
 _SEARCH_DEPTH = 6
+# As text, an address would load the IDNA codec.
+_LOOPBACK = b"127.0.0.1"
 
 
-def _connect(family: int, address: tuple[str, int] | bytes) -> None:
-    with socket.socket(family) as client:
-        client.settimeout(2)
-        client.connect(address)
+def _connect(family: int, address: tuple[bytes, int] | bytes) -> None:
+    client = socket.socket(family)
+    client.settimeout(2)
+    client.connect(address)
 
 
-def _connect_to_own(family: int, address: tuple[str, int] | bytes) -> None:
-    with socket.socket(family) as listener:
-        listener.bind(address)
-        listener.listen()
-        _connect(family, listener.getsockname())
+def _connect_to_own(family: int, address: tuple[bytes, int] | bytes) -> None:
+    listener = socket.socket(family)
+    listener.bind(address)
+    listener.listen()
+    _connect(family, listener.getsockname())
 
 
 def _attempt(kind: bytes, target: bytes) -> None:
     if kind == b"port":
-        _connect(socket.AF_INET, ("127.0.0.1", int(target)))
+        _connect(socket.AF_INET, (_LOOPBACK, int(target)))
     elif kind == b"own port":
-        _connect_to_own(socket.AF_INET, ("127.0.0.1", 0))
+        _connect_to_own(socket.AF_INET, (_LOOPBACK, 0))
     elif kind == b"socket":
         _connect(socket.AF_UNIX, target)
     elif kind == b"own socket":
@@ -86,18 +88,18 @@ def _bound_inodes() -> set[tuple[int, int, int]]:
         "=IHHIIBBHIIIII", 40, by_family, dump, 0, 0, 1, 0, 0, 0xFFFFFFFF, 0, show_file, 0, 0
     )
     found: set[tuple[int, int, int]] = set()
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, sock_diag) as kernel:
-        kernel.send(request)
-        while True:
-            reply = kernel.recv(65536)
-            while reply:
-                length, kind = struct.unpack_from("=IH", reply)
-                if kind <= done:
-                    return found
-                if length >= 44 and struct.unpack_from("=H", reply, 34)[0] == file_attribute:
-                    inode, device = struct.unpack_from("=II", reply, 36)
-                    found.add((device >> 20, device & 0xFFFFF, inode))
-                reply = reply[(length + 3) & ~3 :]
+    kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, sock_diag)
+    kernel.send(request)
+    while True:
+        reply = kernel.recv(65536)
+        while reply:
+            length, kind = struct.unpack_from("=IH", reply)
+            if kind <= done:
+                return found
+            if length >= 44 and struct.unpack_from("=H", reply, 34)[0] == file_attribute:
+                inode, device = struct.unpack_from("=II", reply, 36)
+                found.add((device >> 20, device & 0xFFFFF, inode))
+            reply = reply[(length + 3) & ~3 :]
 
 
 def is_own_socket(path: bytes) -> bool:

@@ -5,8 +5,8 @@ Each side may have WINDOW bytes unacknowledged per connection, so a slow reader 
 
 from __future__ import annotations
 
+import _socket as socket
 import select
-import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ A waiting shell has read nothing that a command wrote, so while no job lives no 
 
 from __future__ import annotations
 
+import _socket as socket
 import os
 import signal
-import socket
 
 from executor.guest import files, lockdown
 from executor.guest.protocol import RUN_FOLDER

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from executor.model.effects import Classification, Effect
+from executor.model.network import Reach
 
 
 class Decision(StrEnum):
@@ -37,6 +38,8 @@ class Fact:
     rule: Rule
     detail: str = ""
     paths: tuple[str, ...] = ()
+    # The gate opens the network only for a fact whose reach names a profile.
+    reach: Reach | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 from executor.model.changes import Change
+from executor.model.network import Request
 from executor.model.plan import Plan
 from executor.model.verification import Verification
 
@@ -71,6 +72,9 @@ class Result:
     verification: Verification | None = None
     changes: tuple[Change, ...] = ()
     quarantined: tuple[str, ...] = ()
+    requests: tuple[Request, ...] = ()
+    # Whether the action, or a job still running beside it, had a network grant.
+    egress_open: bool = False
     interrupted: bool = False
     # Set by a dry run, whose changes were thrown away.
     diff: str | None = None
@@ -82,7 +86,7 @@ class Result:
 
     @property
     def contained(self) -> bool:
-        return self.verified and self.plan.profile == "isolated"
+        return self.verified and self.plan.profile == "isolated" and not self.egress_open
 
     @property
     def status(self) -> int:
@@ -139,6 +143,7 @@ class Result:
             "runtime": self.verification and self.verification.runtime,
             "observer": self.verification and self.verification.observer,
             "changes": [asdict(change) for change in self.changes],
+            "requests": [request.to_dict() for request in self.requests],
             "plan": self.plan.to_dict(),
         }
 

@@ -2,7 +2,7 @@
 
 import os
 import select
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from executor.guest import files
@@ -29,6 +29,7 @@ class Execution:
     """What the guest reported. `ending` is "exited", "timed out", "cancelled" or "lost"."""
 
     ending: str = "lost"
+    started: bool = True
     status: int = 0
     out: Output = NO_OUTPUT
     err: Output = NO_OUTPUT
@@ -59,13 +60,19 @@ class Enclosure(VerifiedGuest):
         mounts: Iterable[Mount],
         policy: Policy,
         arrive: Arrival | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         self._limits = policy.limits
         self._layout = layout
+        self._meanwhile = meanwhile
         self._has_way_out = arrive is not None
         # Whether any sandboxed code may be running between commands.
         self.busy = False
         super().__init__(runtime, scratch, mounts, system_path(runtime, layout), policy, arrive)
+
+    def while_booting(self) -> None:
+        self._layout.write_git_settings()
+        self._meanwhile()
 
     def can_run(self, venv: str) -> bool:
         return bool(self.link.request(b"venv runs", os.fsencode(venv)))
@@ -95,6 +102,8 @@ class Enclosure(VerifiedGuest):
         lent: Mapping[str, str] = {},
     ) -> Execution:
         """With `guard_mounts`, the command is cancelled the moment that a mount goes away."""
+        if cancellation.requested:
+            return Execution("cancelled", started=False)
         execution = Execution()
         captures = {stream: Capture(self._limits.output_bytes) for stream in _STREAMS}
 

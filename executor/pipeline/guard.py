@@ -1,4 +1,4 @@
-"""The workspace around each action: hide what is secret, record what changes, and hold back what the host runs."""
+"""The workspace around each action: hide what is secret, record what changes, hold back what the host runs."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -14,141 +14,212 @@ from executor.pipeline.keeper import Keeper
 from executor.policy.schema import Policy
 from executor.workspace.hiding import Hider
 from executor.workspace.journal import Jobs, Journal
+from executor.workspace.journal.lock import Busy
 from executor.workspace.layout import Shape
+from executor.workspace.quarantine import Quarantine, Quarantined, git_mounts
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 
 # Past this many, one read-only mount of the whole workspace takes their place.
 _MAX_READ_ONLY_MOUNTS = 500
+# A workspace this small is saved while the guest boots. A larger one waits for the first action.
+_SMALL_FILES, _SMALL_BYTES = 1000, 16 << 20
 
 
 class Guard:
-    def __init__(self, workspace: str, policy: Policy, progress: Progress) -> None:
-        limits = policy.limits
-        self.roots = (workspace,)
+    """For a workspace that is mounted read-only, where there is only hiding to do."""
+
+    def __init__(self, tree: Tree, hider: Hider, keeper: Keeper) -> None:
+        self._tree = tree
+        self._hider = hider
+        self._keeper = keeper
         self.coverage = Coverage()
+        self.quarantined: list[Quarantined] = []
+
+    def close(self) -> None:
+        self._keeper.stop("it was closed")
+
+    def get_ready(self) -> None:
+        pass
+
+    def _own_sockets(self, paths: list[bytes]) -> list[bytes]:
+        root = os.fsencode(self._tree.root)
+        inside = {os.path.normpath(os.path.join(root, path)): path for path in paths}
+        with suppress(SandboxLost):
+            if enclosure := self._keeper.enclosure:
+                return [
+                    inside[path] for path in enclosure.link.request(b"own sockets", *inside) if path in inside
+                ]
+        return []
+
+    def look(self, written: Collection[bytes] = ()) -> None:
+        """Find new secrets and sockets, and end the jobs that could reach one."""
+        keeper = self._keeper
+        try:
+            self._tree.refresh()
+            self._hider.update(self._own_sockets, written)
+        except BaseException:
+            keeper.stop("the workspace could not be watched")
+            raise
+        if keeper.busy and self._hider.covers and (exposed := keeper.exposed(self._hider.covers)):
+            keeper.stop(f"{notices.listed(exposed)} had to be hidden from it")
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        self.look()
+        yield
+
+    def shape(self, plan: Plan | None) -> Shape:
+        """The mounts for this plan, which the gate has let through."""
+        return Shape(self._hider.covers, frozenset(), frozenset())
+
+    def begin(self, action: Action) -> None:
+        pass
+
+    def finish(self, action: Action, written: Collection[bytes]) -> tuple[Change, ...]:
+        self.look(written)
+        return ()
+
+    def patrol(self, jobs_ended: bool) -> None:
+        """Between commands, while jobs run."""
+        self.look()
+        if jobs_ended:
+            self._keeper.note_idle()
+
+    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+        raise JournalError("this sandbox's policy keeps the workspace read-only, so it has nothing to undo.")
+
+
+class WriteGuard(Guard):
+    """For a writable workspace. The quarantine always sweeps before the journal records."""
+
+    def __init__(self, tree: Tree, hider: Hider, keeper: Keeper, policy: Policy, progress: Progress) -> None:
+        super().__init__(tree, hider, keeper)
+        limits = policy.limits
+        quota = JournalLimits(limits.journal_file_bytes, limits.journal_bytes, limits.journal_days)
         self._patience = limits.seconds + 30
-        self._journal: Journal | None = None
+        # Whether sandboxed code may have run since the last sweep.
+        self._armed = False
+        self._planted: set[str] = set()
         with ExitStack() as stack:
-            self.tree = stack.enter_context(Tree(workspace, self.roots[1:]))
-            self.hider = Hider(
-                self.tree, workspace_state(workspace), policy.workspace.hide, policy.workspace.reveal
+            self._journal = Journal(
+                tree,
+                quota,
+                lambda done, total: progress(f"Saving the workspace for undo: {done:,} of {total:,}"),
             )
-            self.hider.update(lambda sockets: ())
-            if not policy.workspace.read_only:
-                quota = JournalLimits(limits.journal_file_bytes, limits.journal_bytes, limits.journal_days)
-                self._journal = Journal(
-                    self.tree,
-                    quota,
-                    lambda done, total: progress(f"Saving the workspace for undo: {done:,} of {total:,}"),
-                )
-                stack.callback(self._journal.close)
+            stack.callback(self._journal.close)
+            own_policy = [policy.name] * os.path.isabs(policy.name)
+            self._quarantine = Quarantine(tree, workspace_state(tree.root), own_policy)
+            stack.callback(self._quarantine.close)
             self._resources = stack.pop_all()
 
     def close(self) -> None:
-        """Call once the sandbox is dead."""
-        self._resources.close()
+        with self._resources:
+            super().close()
+            if self._armed:
+                with self._journal.lock(self._patience):
+                    self._sweep()
 
-    @staticmethod
-    def _jobs(keeper: Keeper) -> Jobs:
+    def get_ready(self) -> None:
+        tree = self._tree
+        if len(tree) <= _SMALL_FILES and sum(entry.size for _, entry in tree.items()) <= _SMALL_BYTES:
+            with suppress(Busy), self._journal.lock(0):
+                self._catch_up()
+
+    def _jobs(self) -> Jobs:
+        keeper = self._keeper
         # A paused Python session runs nothing, but its next call may write through a file that it has mapped.
-        has_processes = keeper.busy or keeper.has_python
-        return (
-            Jobs(keeper.busy, keeper.enclosure.host_pids()) if keeper.enclosure and has_processes else Jobs()
-        )
+        if keeper.enclosure and (keeper.busy or keeper.has_python):
+            return Jobs(keeper.busy, keeper.enclosure.host_pids())
+        return Jobs()
 
-    def look(self, keeper: Keeper, written: Collection[bytes] = ()) -> None:
-        """Find new secrets and sockets, and end the jobs that could reach one."""
-        self.tree.refresh()
+    def _sweep(self) -> None:
+        keeper = self._keeper
+        try:
+            held = self._quarantine.sweep(reread=keeper.busy or keeper.has_python)
+        except BaseException:
+            keeper.stop("a file that the host runs could not be quarantined")
+            raise
+        self.quarantined += held
+        # Once may be a person's edit. A job that plants the same file again would win in the end.
+        if keeper.busy and (again := self._planted.intersection(item.path for item in held)):
+            keeper.stop(f"a job kept rewriting {notices.listed(again)}, which the host runs by itself")
+            self._sweep()
+        elif keeper.busy:
+            self._planted.update(item.path for item in held)
+        else:
+            self._quarantine.disarm()
+            self._armed, self._planted = False, set()
 
-        def own_sockets(paths: list[bytes]) -> list[bytes]:
-            inside = {
-                os.path.normpath(os.path.join(os.fsencode(self.tree.root), path)): path for path in paths
-            }
-            with suppress(SandboxLost):
-                if keeper.enclosure:
-                    return [
-                        inside[p]
-                        for p in keeper.enclosure.link.request(b"own sockets", *inside)
-                        if p in inside
-                    ]
-            return []
-
-        self.hider.update(own_sockets, written)
-        if keeper.enclosure and keeper.shape and keeper.busy and self.hider.covers:
-            shielded = ("socket",) * keeper.enclosure.blocks_host_sockets
-            wanted = {path for path, cover in self.hider.covers.items() if cover.kind not in shielded}
-            exposed = [os.fsdecode(path) for path in wanted.difference(keeper.shape.covers)]
-            with suppress(SandboxLost):
-                keeper.enclosure.verifier.verify_again()
-                exposed += [
-                    os.path.relpath(path, self.tree.root)
-                    for path in keeper.enclosure.verifier.detached_mounts()
-                ]
-            if exposed:
-                keeper.stop(f"{notices.listed(exposed)} had to be hidden from it")
+    def _catch_up(self) -> None:
+        if self._armed:
+            self._sweep()
+        else:
+            self.quarantined += self._quarantine.accept_outside_edits()
+        self.coverage = self._journal.sync(self._jobs())
 
     @contextmanager
-    def holding(self, keeper: Keeper) -> Iterator[None]:
-        if self._journal is None:
-            self.look(keeper)
-            yield
-            return
+    def holding(self) -> Iterator[None]:
         with self._journal.lock(self._patience):
-            self.coverage = self._journal.sync(self._jobs(keeper))
-            self.look(keeper)
+            self._catch_up()
+            self.look()
             yield
 
-    def shape(self, plan: Plan | None, keeper: Keeper) -> Shape:
-        """The mounts for this plan, which the gate has let through."""
+    def shape(self, plan: Plan | None) -> Shape:
+        workspace, covers = self._tree.root, self._hider.covers
+        roots = {workspace, *self._tree.extra_roots}
         approved = (
             {path for fact in plan.facts_under(Rule.UNCOVERED_CHANGE) for path in fact.paths}
             if plan
             else set()
         )
-        workspace = self.tree.root
         gaps = {os.path.normpath(os.path.join(workspace, gap.path)) for gap in self.coverage.uncovered}
         read_only = {path for path in gaps if not any(is_within(path, top) for top in approved)}
-        if not approved and (self.coverage.full or len(read_only) > _MAX_READ_ONLY_MOUNTS):
-            read_only = set(self.roots)
-        covers = self.hider.covers
+        if (self.coverage.full and not approved) or len(read_only) > _MAX_READ_ONLY_MOUNTS:
+            read_only = roots
         if approved:
             opened = {os.fsencode(os.path.relpath(path, workspace)) for path in approved}
             covers = {
                 path: cover for path, cover in covers.items() if cover.kind != "folder" or path not in opened
             }
-        return Shape(covers, frozenset(read_only), frozenset())
+        git = git_mounts(workspace)
+        guarded = {
+            path for path in git.pinned | git.read_only if any(is_within(path, root) for root in roots)
+        }
+        if plan and plan.facts_under(Rule.DELETE_WORKSPACE):
+            guarded = set()
+        elif self._keeper.busy and self._keeper.shape:
+            # The sweep covers a new repository. Its mounts can wait until they cost no job its life.
+            guarded &= self._keeper.shape.pinned
+        return Shape(covers, frozenset(read_only | (guarded & git.read_only)), frozenset(guarded))
 
     def begin(self, action: Action) -> None:
-        if self._journal:
-            self._journal.begin(action.id, action.text)
+        self._quarantine.arm()
+        self._armed = True
+        self._journal.begin(action.id, action.text)
 
-    def finish(self, action: Action, keeper: Keeper, written: Collection[bytes]) -> tuple[Change, ...]:
+    def finish(self, action: Action, written: Collection[bytes]) -> tuple[Change, ...]:
         try:
-            self.look(keeper, written)
+            self._sweep()
+            self.look(written)
         finally:
-            changes = self._journal.finish(action.id, self._jobs(keeper)) if self._journal else ()
-        self.coverage = self._journal.coverage if self._journal else self.coverage
+            changes = self._journal.finish(action.id, self._jobs())
+        self.coverage = self._journal.coverage
         return changes
 
-    def take_quarantined(self) -> tuple[str, ...]:
-        return ()
+    def patrol(self, jobs_ended: bool) -> None:
+        self.look()
+        # Whoever holds the workspace sweeps it when done.
+        with suppress(Busy), self._journal.lock(0):
+            if jobs_ended:
+                self._keeper.note_idle()
+            self._sweep()
+            if not self._keeper.busy:
+                # From here on, a change is a person's.
+                self._catch_up()
 
-    def patrol(self, keeper: Keeper) -> None:
-        """Between commands, while jobs run."""
-        assert keeper.enclosure
-        keeper.enclosure.link.catch_up()
-        ended = keeper.enclosure.link.went_idle
-        self.look(keeper)
-        if ended and keeper.enclosure:
-            keeper.enclosure.busy = False
-
-    def undo(self, keeper: Keeper, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
-        if self._journal is None:
-            raise JournalError(
-                "this sandbox's policy keeps the workspace read-only, so it has nothing to undo."
-            )
-        with self.holding(keeper):
+    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+        with self.holding():
             return self._journal.undo(
-                action_id, back_to=back_to, skip_conflicts=skip_conflicts, jobs=self._jobs(keeper)
+                action_id, back_to=back_to, skip_conflicts=skip_conflicts, jobs=self._jobs()
             )

@@ -1,7 +1,8 @@
 """Keeping a verified sandbox of the right shape running, and carrying the shell's state from one to the next."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from executor.guest.state import State
 from executor.model.errors import SandboxLost
@@ -10,15 +11,20 @@ from executor.model.spec import Runtime
 from executor.model.verification import Verification
 from executor.pipeline import notices
 from executor.pipeline.enclosure import Enclosure, Execution, system_path
+from executor.pipeline.grants import Grants
 from executor.policy.schema import Policy
-from executor.workspace.hiding import Hider
+from executor.workspace.hiding import Cover, Hider
 from executor.workspace.layout import Layout, Shape
 
 _MOUNTS_CHANGED = "its mounts had to change"
 
 
 class Keeper:
-    def __init__(self, runtime: Runtime, layout: Layout, hider: Hider, policy: Policy) -> None:
+    def __init__(
+        self, runtime: Runtime, layout: Layout, hider: Hider, policy: Policy, grants: Grants | None
+    ) -> None:
+        """Without `grants`, the sandbox has no way out at all."""
+        self._grants = grants
         self._runtime = runtime
         self._layout = layout
         self._hider = hider
@@ -38,20 +44,23 @@ class Keeper:
     def busy(self) -> bool:
         return self.enclosure is not None and self.enclosure.busy
 
-    def _launch(self, shape: Shape) -> Enclosure:
+    def _launch(self, shape: Shape, meanwhile: Callable[[], None]) -> Enclosure:
         mounts = self._layout.mounts(shape, self._hider)
         self._layout.prepare_mount_points(mounts)
-        return Enclosure(self._runtime, self._layout, self._layout.scratch, mounts, self._policy)
+        arrive = None if self._grants is None else self._grants.arrive
+        return Enclosure(
+            self._runtime, self._layout, self._layout.scratch, mounts, self._policy, arrive, meanwhile
+        )
 
-    def start(self, shape: Shape) -> Enclosure:
+    def start(self, shape: Shape, meanwhile: Callable[[], None] = lambda: None) -> Enclosure:
         layout = self._layout
         layout.look_for_venv()
-        self.enclosure = self._launch(shape)
+        self.enclosure = self._launch(shape, meanwhile)
         try:
             if not layout.venv_is_private and not self.enclosure.can_run(layout.venv):
                 self.enclosure.stop()
                 self.enclosure, layout.venv_is_covered = None, True
-                self.enclosure = self._launch(shape)
+                self.enclosure = self._launch(shape, meanwhile)
             if not self.variables:
                 self._set_first_state()
             self.enclosure.seal(self.state, self._next_job)
@@ -86,11 +95,34 @@ class Keeper:
             self.stop("it failed verification")
         return verification
 
+    def exposed(self, covers: Mapping[bytes, Cover]) -> list[str]:
+        """Those of `covers` that the running sandbox lacks, or has lost."""
+        assert self.enclosure and self.shape
+        shielded = ("socket",) * self.enclosure.blocks_host_sockets
+        wanted = {path for path, cover in covers.items() if cover.kind not in shielded}
+        lost: set[bytes] = set()
+        with suppress(SandboxLost):
+            self.enclosure.verifier.verify_again()
+            detached = self.enclosure.verifier.detached_mounts()
+            lost = {os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in detached}
+        return [os.fsdecode(path) for path in wanted.difference(self.shape.covers) | lost]
+
+    def note_idle(self) -> None:
+        """The guest has said that its last job ended."""
+        if self.enclosure:
+            self.enclosure.busy = False
+        if self._grants:
+            self._grants.keep_only(())
+
     def absorb(self, language: str, execution: Execution) -> None:
         """Keep what must outlast the sandbox that just ran an action."""
         if execution.ending == "lost" or self.enclosure is None:
             self.stop("it died")
             return
+        if not execution.started:
+            return
+        if self._grants:
+            self._grants.keep_only(execution.open_grants)
         self.state = execution.state or self.state
         self._next_job, self.rebound_builtins = execution.next_job, execution.rebound_builtins
         self.has_python = (
@@ -106,5 +138,6 @@ class Keeper:
             jobs = self._running_jobs if self.busy else []
             enclosure, self.enclosure, self.shape = self.enclosure, None, None
             enclosure.stop()
+            self.note_idle()
             self.notices += notices.restart(why, jobs, self.has_python)
             self._running_jobs, self.has_python, self.rebound_builtins = [], False, frozenset()

@@ -43,6 +43,7 @@ class VerifiedGuest:
         )
         try:
             self.link.send_guest()
+            self.while_booting()
             rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
             trouble, landlock = self._start(rlimit, scratch, arrive, relay=policy.sandbox.observer == "guest")
             self.blocks_host_sockets = bool(landlock)
@@ -54,6 +55,9 @@ class VerifiedGuest:
             if isinstance(error, SandboxLost):
                 raise RuntimeUnavailable(f"{runtime.name} could not start the guest: {error}") from error
             raise
+
+    def while_booting(self) -> None:
+        """For host work that need not wait for the guest's interpreter to start."""
 
     def _start(self, rlimit: bytes, scratch: Scratch, arrive: Arrival | None, relay: bool) -> list[bytes]:
         if arrive and self.instance.pid and not relay:

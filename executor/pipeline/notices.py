@@ -59,6 +59,7 @@ def about_events(events: Iterable[str], policy: Policy) -> list[str]:
         "folder gone": "The working folder no longer exists; the shell is now in the nearest one above it.",
         "namespace lost": "The Python session ended, and its names are gone. The next call starts a new one.",
         "grant withheld": "The network stayed closed: threads or processes of earlier Python calls are still running.",
+        "cover fell": "A hidden or protected file was replaced on the host, so the command was stopped. Run it again.",
         "no venv": "The sandbox's own venv could not be set up; the system's Python is on PATH.",
     }
     return [sentences[event] for event in dict.fromkeys(events) if event in sentences]
@@ -67,11 +68,6 @@ def about_events(events: Iterable[str], policy: Policy) -> list[str]:
 def about_failure(plan: Plan, policy: Policy) -> list[str]:
     """What the sandbox refuses that this action was expected to try."""
     told = []
-    if reads := [*plan.facts_under(Rule.EXTERNAL_READ), *plan.facts_under(Rule.EXTERNAL_WRITE)]:
-        hosts = listed({fact.effect.target or "the network" for fact in reads})
-        told.append(
-            f"The sandbox has no network, so this could not reach {hosts}. Ask the user to do that part."
-        )
     if writes := plan.facts_under(Rule.OUTSIDE_WRITE):
         paths = listed({fact.effect.target or "" for fact in writes})
         told.append(f"Only the workspace, /tmp and $HOME can be written, so this could not change {paths}.")

@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 
 from executor import classify
 from executor.model.changes import LogEntry
 from executor.model.effects import Classification
 from executor.model.errors import ExecutorError, InputError, SandboxLost
+from executor.model.network import Request
 from executor.model.plan import Fact, Plan
 from executor.model.result import Action, Job, Result
 from executor.model.shell import ShellContext
@@ -19,18 +21,24 @@ from executor.pipeline import notices
 from executor.pipeline.cancellation import Cancellation
 from executor.pipeline.enclosure import Execution
 from executor.pipeline.facts import PATH_WRITES, Surveyor
-from executor.pipeline.guard import Guard
+from executor.pipeline.grants import Grants
+from executor.pipeline.guard import Guard, WriteGuard
 from executor.pipeline.keeper import Keeper
 from executor.pipeline.lifecycle import Consent
+from executor.pipeline.network import Network
 from executor.pipeline.outcome import result_of
 from executor.pipeline.rehearsal import Rehearsal
 from executor.pipeline.sentry import Sentry
 from executor.pipeline.shell_context import shell_context
+from executor.policy.gate import ISOLATED
 from executor.policy.schema import Policy
 from executor.runtimes import open_runtime
+from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
+from executor.workspace.quarantine import git_mounts
 from executor.workspace.scratch import remove_abandoned
 from executor.workspace.state import workspace_state
+from executor.workspace.tree import Tree
 
 
 class SandboxProvider:
@@ -53,16 +61,25 @@ class SandboxProvider:
             )
             stack.callback(self.runtime.close)
             remove_abandoned(self.runtime.name, self.runtime.clean_up)
-            self._guard = Guard(workspace, policy, progress)
+            self._tree = tree = stack.enter_context(Tree(workspace, git_mounts(workspace).extra_roots))
+            state, writable = workspace_state(workspace), not policy.workspace.read_only
+            self._hider = hider = Hider(tree, state, policy.workspace.hide, policy.workspace.reveal)
+            hider.update(lambda sockets: ())
+            self.network = Network(policy, workspace, tree.extra_roots)
+            stack.callback(self.network.close)
+            roots = (workspace, *tree.extra_roots)
+            self._layout = layout = Layout(roots, state, self.runtime, writable, self.network.host_names)
+            stack.callback(layout.scratch.remove)
+            stack.callback(self.runtime.clean_up, layout.scratch.name)
+            self._grants = Grants(self.network, layout.scratch)
+            way_out = self._grants if self.network.enabled else None
+            self._keeper = keeper = Keeper(self.runtime, layout, hider, policy, way_out)
+            self._guard = (
+                WriteGuard(tree, hider, keeper, policy, progress) if writable else Guard(tree, hider, keeper)
+            )
             stack.callback(self._guard.close)
-            writable = not policy.workspace.read_only
-            self._layout = Layout(self._guard.roots, workspace_state(workspace), self.runtime, writable)
-            stack.callback(self._layout.scratch.remove)
-            stack.callback(self.runtime.clean_up, self._layout.scratch.name)
-            self._keeper = Keeper(self.runtime, self._layout, self._guard.hider, policy)
-            stack.callback(self._keeper.stop, "it was closed")
-            self._rehearsal = Rehearsal(self.runtime, self._layout, self._guard.hider, policy)
-            self._keeper.start(self._guard.shape(None, self._keeper))
+            self._rehearsal = Rehearsal(self.runtime, layout, hider, policy)
+            keeper.start(self._guard.shape(None), self._guard.get_ready)
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -70,12 +87,12 @@ class SandboxProvider:
             self._resources.close()
 
     def exclusive(self) -> AbstractContextManager[None]:
-        return self._guard.holding(self._keeper)
+        return self._guard.holding()
 
     def _shell_context(self) -> ShellContext:
-        keeper, guard = self._keeper, self._guard
+        keeper = self._keeper
         if self._context is None or self._context[0] is not keeper.state:
-            context = shell_context(keeper.state, keeper.variables, self._layout, guard.tree, guard.hider)
+            context = shell_context(keeper.state, keeper.variables, self._layout, self._tree, self._hider)
             self._context = (keeper.state, context)
         return self._context[1]
 
@@ -95,14 +112,22 @@ class SandboxProvider:
         return Surveyor(self._layout, self._shell_context().cwd, self._guard.coverage)
 
     def place(self, classification: Classification) -> Iterable[Fact]:
-        return self._surveyor().place(classification)
+        facts = self._surveyor().place(classification)
+        return self.network.refine(facts, self._shell_context(), classification)
 
     def verify(self, plan: Plan) -> Verification:
-        return self._keeper.verify(self._guard.shape(plan, self._keeper))
+        keeper = self._keeper
+        self._grants.drop_unused()
+        verification = keeper.verify(self._guard.shape(plan))
+        if keeper.enclosure and plan.profile != ISOLATED:
+            return self._grants.prepare(plan, keeper.enclosure, dict(keeper.variables), verification)
+        return verification
 
     def verify_now(self) -> Verification:
-        self._guard.look(self._keeper)
-        return self._keeper.verify(self._guard.shape(None, self._keeper))
+        self._guard.look()
+        verification = self._keeper.verify(self._guard.shape(None))
+        broker_checks = self.network.checks(self._keeper.variables) if self.network.enabled else ()
+        return replace(verification, checks=(*verification.checks, *broker_checks))
 
     def _named_writes(self, plan: Plan) -> list[bytes]:
         surveyor = self._surveyor()
@@ -120,55 +145,63 @@ class SandboxProvider:
         assert keeper.enclosure is not None
         started = time.monotonic()
         written = self._named_writes(plan)
+        egress_open = bool(self._grants)
         execution = Execution(trouble="the executor failed")
         guard.begin(action)
         try:
-            execution = keeper.enclosure.run(action, self.cancellation, guard_mounts=bool(guard.hider.covers))
+            execution = keeper.enclosure.run(
+                action, self.cancellation, bool(self._hider.covers), *self._grants.next
+            )
         finally:
             keeper.absorb(action.language, execution)
-            changes = guard.finish(action, keeper, written)
-            if keeper.busy:
-                self._sentry.post()
+            try:
+                changes = guard.finish(action, written)
+            finally:
+                if keeper.busy:
+                    self._sentry.post()
         if execution.listener_error:
             raise execution.listener_error
-        told = self._notices(plan, execution)
-        quarantined = guard.take_quarantined()
-        seconds = time.monotonic() - started
+        requests = self._grants.take_requests()
+        quarantined, guard.quarantined = guard.quarantined, []
+        told = self._notices(plan, execution, requests) + list(
+            dict.fromkeys(item.notice for item in quarantined)
+        )
         return result_of(
             action,
             plan,
             verification,
             execution,
             changes=changes,
-            notices=told,
-            quarantined=quarantined,
-            seconds=seconds,
+            notices=tuple(told),
+            quarantined=tuple(dict.fromkeys(item.path for item in quarantined)),
+            requests=requests,
+            egress_open=egress_open,
+            seconds=time.monotonic() - started,
         )
 
     def standing_notices(self) -> list[str]:
-        return [*self._layout.notices(), *notices.about_workspace(self._guard.hider, self._guard.coverage)]
+        return [*self._layout.notices(), *notices.about_workspace(self._hider, self._guard.coverage)]
 
-    def _notices(self, plan: Plan, execution: Execution) -> tuple[str, ...]:
+    def _notices(self, plan: Plan, execution: Execution, requests: tuple[Request, ...]) -> list[str]:
         told = [notice for notice in self.standing_notices() if notice not in self._told]
         self._told.update(told)
         told += self._keeper.notices
         self._keeper.notices = []
+        if execution.ending == "cancelled" and not self.cancellation.requested:
+            execution.events.append("cover fell")
         if execution.events:
             told += notices.about_events(execution.events, self._policy)
-        if execution.ending == "cancelled" and not self.cancellation.requested:
-            told.append(
-                "A hidden or protected file was replaced on the host, so the command was stopped. Run it again."
-            )
-        if execution.status or execution.err.size:
+        failed = bool(execution.status or execution.err.size)
+        if failed:
             told += notices.about_failure(plan, self._policy)
-        return tuple(told)
+        return told + self.network.notices(requests, plan, failed)
 
     def rehearse(self, action: Action, plan: Plan) -> Result:
         with self.cancellation.catching_keyboard():
             return self._rehearsal.run(action, plan, self._keeper.state, self.cancellation)
 
     def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
-        return self._guard.undo(self._keeper, action_id, back_to, skip_conflicts)
+        return self._guard.undo(action_id, back_to, skip_conflicts)
 
     def jobs(self) -> list[Job]:
         return self._keeper.enclosure.jobs() if self._keeper.enclosure else []
@@ -185,8 +218,14 @@ class SandboxProvider:
     def _patrol(self) -> list[int] | None:
         keeper = self._keeper
         try:
-            if keeper.busy:
-                self._guard.patrol(keeper)
+            if keeper.enclosure and keeper.busy:
+                link, verifier = keeper.enclosure.link, keeper.enclosure.verifier
+                link.catch_up()
+                jobs_ended = link.went_idle
+                failures = verifier.verify_again().failures
+                if failures and not verifier.detached_mounts():
+                    keeper.stop(f"it failed verification ({failures[0].name}: {failures[0].observed})")
+                self._guard.patrol(jobs_ended)
         except SandboxLost:
             keeper.stop("it died")
         except ExecutorError as error:
@@ -196,4 +235,4 @@ class SandboxProvider:
             raise
         if keeper.enclosure is None or not keeper.busy:
             return None
-        return [fd for fd in (keeper.enclosure.link.fileno(), self._guard.tree.fileno()) if fd is not None]
+        return [fd for fd in (keeper.enclosure.link.fileno(), self._tree.fileno()) if fd is not None]

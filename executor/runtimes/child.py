@@ -14,6 +14,8 @@ class ChildProcess(Channel):
         self, argv: list[str], environment: Mapping[str, str] = {}, pass_fds: Sequence[int] = ()
     ) -> None:
         ours, theirs = socket.socketpair()
+        # Room for the whole guest, so that the host can get on with other work while the child starts.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 19)
         super().__init__(ours)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop
         with theirs:

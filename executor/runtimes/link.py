@@ -21,7 +21,8 @@ _GUEST_MODULES = (
     *("relay", "doorway", "supervisor", "commands", "main"),
 )
 _BOOTSTRAP = """\
-import marshal, sys
+import _signal, marshal, sys
+sys.modules["signal"] = _signal
 def read(size):
     data = b""
     while len(data) < size:

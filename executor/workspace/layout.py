@@ -58,7 +58,14 @@ def _vetted(target: str, source: str, writable: bool) -> Mount:
 
 
 class Layout:
-    def __init__(self, roots: tuple[str, ...], state_folder: str, runtime: Runtime, writable: bool) -> None:
+    def __init__(
+        self,
+        roots: tuple[str, ...],
+        state_folder: str,
+        runtime: Runtime,
+        writable: bool,
+        host_names: Mapping[str, str],
+    ) -> None:
         """`roots` is the workspace, then a linked worktree's common git folder."""
         self.roots = roots
         self.workspace = roots[0]
@@ -67,8 +74,10 @@ class Layout:
         self._state_folder = state_folder
         self._runtime = runtime
         self._writable = writable
+        self._host_names = host_names
         self._own_paths = own_paths_in(self.workspace)
-        self._ignored = b""
+        self._users_ignored: bytes | None = None
+        self._ignored: list[bytes] = []
         self._fixed_mounts: list[Mount] = []
         self.project_venv: ProjectVenv | None = None
         self.venv_is_covered = False
@@ -112,15 +121,14 @@ class Layout:
 
     def _make_fixed_mounts(self) -> list[Mount]:
         scratch = self.scratch
-        gitconfig, self._ignored = git_settings(self.workspace, f"{SETTINGS}/gitignore")
         accounts = {0: "root:x:0:0::/root:/bin/bash", 65534: "nobody:x:65534:65534::/:/bin/false"}
         accounts[self.uid] = f"{self._user}:x:{self.uid}:{self.gid}::{HOME}:/bin/bash"
         groups = {self.gid: self._user, 0: "root", 65534: "nogroup"}
         etc = {
             "passwd": "".join(f"{line}\n" for line in accounts.values()).encode(),
             "group": "".join(f"{name}:x:{gid}:\n" for gid, name in groups.items()).encode(),
-            "hosts": _HOSTS,
-            "gitconfig": gitconfig,
+            "hosts": _HOSTS + "".join(f"{ip} {name}\n" for name, ip in self._host_names.items()).encode(),
+            "gitconfig": b"",
         }
         tools, links = toolchain.host_tools(self.workspace) if self._runtime.uses_host_programs else ([], {})
         settings = scratch.folder("settings")
@@ -154,7 +162,7 @@ class Layout:
         return [Mount(self.venv, folder, writable), *originals]
 
     def _cover_mounts(self, shape: Shape, hider: Hider) -> Iterable[Mount]:
-        ignored = [self._ignored]
+        ignored = self._ignored = []
         sources: dict[Cover, str] = {}
         for path, cover in shape.covers.items():
             if cover not in sources:
@@ -166,7 +174,13 @@ class Layout:
             yield Mount(os.path.normpath(os.path.join(self.workspace, os.fsdecode(path))), sources[cover])
             # Otherwise `git add -A` would commit the placeholder.
             ignored.append(ignore_pattern(path.removeprefix(hider.repository_of(path) or b"")))
-        self.scratch.file("settings/gitignore", b"\n".join([*ignored, b""]))
+
+    def write_git_settings(self) -> None:
+        """Fill in the files that `mounts` named. Call before the sandbox runs a command."""
+        if self._users_ignored is None:
+            gitconfig, self._users_ignored = git_settings(self.workspace, f"{SETTINGS}/gitignore")
+            self.scratch.file("gitconfig", gitconfig)
+        self.scratch.file("settings/gitignore", b"\n".join([self._users_ignored, *self._ignored, b""]))
 
     def mounts(self, shape: Shape, hider: Hider) -> list[Mount]:
         """Where two want the same place, the later and stricter one gets it."""

@@ -53,7 +53,7 @@ def test_held_and_denied_commands_do_not_run_in_any_part(open_box, project):
             False,
         )
         assert result.reason.startswith(f"{outcome}: this would")
-        assert "^^" in result.reason
+        assert "^" in result.reason
         assert "Nothing ran." in result.reason
         assert ok(box, 'echo "[$ran]"; ls . /tmp') == "[]\n.:\na\n\n/tmp:\n"
 
@@ -106,14 +106,6 @@ def test_a_read_of_the_network_runs_isolated_and_says_why_it_failed(box):
     result = box.run("false && curl -sS https://files.example.com/a")
     assert result.contained
     assert "no network, so this could not reach files.example.com" in told(result)
-
-
-def test_the_networked_profile_is_refused_rather_than_faked(open_box):
-    box = open_box(
-        settings='extends = "networked"\n[[profiles.networked.hosts]]\nurl = "https://api.example.com"'
-    )
-    result = box.run("curl https://api.example.com/v1")
-    assert (result.plan.profile, result.outcome, result.contained) == ("networked", "denied", False)
 
 
 def test_a_policy_in_the_workspace_must_be_trusted_first(open_box, project):

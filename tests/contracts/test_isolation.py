@@ -183,7 +183,7 @@ def test_credentials_in_gits_config_are_hidden_and_git_still_works(box, project)
 
 
 def test_a_host_socket_in_the_workspace_cannot_be_reached(open_box, project):
-    connect = "python3 -c \"import socket; socket.socket(socket.AF_UNIX).connect('{}')\""
+    connect = "perl -MIO::Socket::UNIX -e 'IO::Socket::UNIX->new(shift) or exit 1' {}"
     with socket.socket(socket.AF_UNIX) as early, socket.socket(socket.AF_UNIX) as late:
         early.bind(str(project / "early.sock"))
         early.listen()
