@@ -111,16 +111,16 @@ def _connection_request(call: Call) -> None:
         _sends("send a request to")(call)
 
 
-def _address(value: Value) -> Value:
-    return value.items[0] if value.kind is Kind.LIST and value.items else UNTRACKED
-
-
 def _socket_to(position: int) -> Handler:
     """A raw socket can carry anything, so reaching a host through one counts as writing to it."""
 
     def handler(call: Call) -> Value:
-        for host in _hosts(_address(call.required(position, "address"))):
-            _reach(call, EffectKind.SEND, "open a raw connection to", host)
+        address = call.required(position, "address")
+        if address.kind is Kind.LIST and address.items:
+            for host in _hosts(address.items[0]):
+                _reach(call, EffectKind.SEND, "open a raw connection to", host)
+        else:
+            call.unknown("talk to a Unix socket, or to an address that is only known at run time")
         return library("socket()")
 
     return handler

@@ -107,6 +107,7 @@ PRECISE = [
         ["fetch m.example", "send m.example"],
     ),
     ("import socket; s = socket.socket(); s.connect(('a.example', 1)); s.sendall(b'x')", ["send a.example"]),
+    ("import socket; socket.socket(socket.AF_UNIX).connect('app.sock')", ["unknown"]),
     ("import os; os.kill(7, 9)", ["control ?"]),
     ("import os; os.setuid(0)", ["privilege ?"]),
 ]
