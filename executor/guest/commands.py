@@ -9,7 +9,7 @@ import time
 
 from executor.guest import files, job_builtins, processes
 from executor.guest.protocol import split_pairs
-from executor.guest.shell import CONTROL_FD, Shell
+from executor.guest.shell import CONTROL_FD, Shell, exit_trap_guard
 from executor.guest.state import DUMP_PATH, State, parse_dump, quote
 from executor.guest.supervisor import Supervisor
 
@@ -121,6 +121,7 @@ class Runner:
         command, earlier = request.text, self.state
         supervisor, jobs = self._supervisor, self._supervisor.jobs
         setup = job_builtins.definitions(list(jobs.jobs.values()), command, self.state.functions)
+        setup += exit_trap_guard(command)
         if b"xtrace" in self.state.options:
             command = b"set -x; " + command
         shell = self._start(command, setup + b"\nexec %d>&-" % CONTROL_FD, request)
@@ -143,6 +144,7 @@ class Runner:
         if busy := self.is_busy():
             if supervisor.limits.table_is_full(processes.snapshot()):
                 self._kill_leftovers(shell.pid)
+                supervisor.limits.take_hits()
                 supervisor.notices += [b"processes", b"leftovers killed"]
             jobs.adopt_strays(self._own_pids(), backlog)
         for fd in (shell.stdout, shell.stderr):

@@ -12,48 +12,53 @@ from executor.guest.state import quote
 
 _NAMES = (b"wait", b"jobs", b"kill")
 _FUNCTIONS = rb"""
-__executor_functions=(wait jobs kill __executor_earlier __executor_await)
+__executor_functions+=(wait jobs kill __executor_earlier __executor_await)
 __executor_earlier() {
     [[ $1 && ${__executor_number[$1]-} ]] || return
     [[ $1 != %* ]] || ! builtin jobs "$1" >/dev/null 2>&1
 }
 __executor_await() {
-    local status
+    local __wait_status
     until [[ -s @STATUS@/$1 ]]; do command -p sleep 0.01; done
-    read -r status <"@STATUS@/$1"
-    [[ $status != unknown ]] || { echo "wait: job $1 has ended, and its status is not known" >&2; return 127; }
-    return "$status"
+    read -r __wait_status <"@STATUS@/$1"
+    [[ $__wait_status != unknown ]] ||
+        { echo "wait: job $1 has ended, and its status is not known" >&2; return 127; }
+    return "$__wait_status"
 }
 wait() {
     local -; set +x
-    local each status=0 options=()
+    local __wait_each __wait_status=0 __wait_options=()
     while [[ ${1-} == -* ]]; do
-        [[ $1 == -*p ]] && { options+=("$1"); shift; }
-        options+=("$1"); shift
+        [[ $1 == -*p ]] && { __wait_options+=("$1"); shift; }
+        __wait_options+=("$1"); shift
     done
-    if [[ ${options[*]} == *-n* ]]; then
-        local earlier=()
-        for each; do __executor_earlier "$each" && earlier+=("${__executor_number[$each]}"); done
-        [[ $# != 0 || $(builtin jobs -p) ]] || earlier=("${__executor_running[@]}")
-        (( ${#earlier[@]} )) || { builtin wait "${options[@]}" "$@"; return; }
+    if [[ ${__wait_options[*]} == *-n* ]]; then
+        local __wait_earlier=()
+        for __wait_each; do
+            __executor_earlier "$__wait_each" && __wait_earlier+=("${__executor_number[$__wait_each]}")
+        done
+        [[ $# != 0 || $(builtin jobs -p) ]] || __wait_earlier=("${__executor_running[@]}")
+        (( ${#__wait_earlier[@]} )) || { builtin wait "${__wait_options[@]}" "$@"; return; }
         while :; do
-            for each in "${earlier[@]}"; do
-                [[ -s @STATUS@/$each ]] || continue
-                unset "__executor_running[each]"; __executor_await "$each"; return
+            for __wait_each in "${__wait_earlier[@]}"; do
+                [[ -s @STATUS@/$__wait_each ]] || continue
+                unset "__executor_running[__wait_each]"
+                __executor_await "$__wait_each"; return
             done
             command -p sleep 0.01
         done
     fi
     if (( $# == 0 )); then
-        builtin wait "${options[@]}" || return
-        for each in "${__executor_running[@]}"; do __executor_await "$each" 2>/dev/null || :; done
+        builtin wait "${__wait_options[@]}" || return
+        for __wait_each in "${__executor_running[@]}"; do __executor_await "$__wait_each" 2>/dev/null || :; done
     fi
-    for each; do
-        status=0
-        if __executor_earlier "$each"; then __executor_await "${__executor_number[$each]}" || status=$?
-        else builtin wait "${options[@]}" "$each" || status=$?; fi
+    for __wait_each; do
+        __wait_status=0
+        if __executor_earlier "$__wait_each"
+        then __executor_await "${__executor_number[$__wait_each]}" || __wait_status=$?
+        else builtin wait "${__wait_options[@]}" "$__wait_each" || __wait_status=$?; fi
     done
-    return "$status"
+    return "$__wait_status"
 }
 jobs() {
     local -; set +x

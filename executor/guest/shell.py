@@ -34,6 +34,24 @@ _PROGRAM = "; ".join(
         rf'{{ __executor_status=$?; {_SAVE}; }} >/dev/null 2>&1; \builtin exit "$__executor_status"',
     ]
 )
+_CHAINING_TRAP = (
+    r"""
+__executor_functions+=(trap)
+trap() {
+    builtin trap "$@" || return
+    [[ $BASHPID == "$$" ]] || return 0
+    eval "set -- $(builtin trap -p EXIT)"
+    [[ ${3-} == *__executor_save* ]] || builtin trap -- "${3-}"$'\n''{ @SAVE@; } >/dev/null 2>&1' EXIT
+}
+"""
+).replace("@SAVE@", _SAVE)
+
+
+def exit_trap_guard(command: bytes) -> bytes:
+    """Shell text that keeps our EXIT trap after a command's own. A function would change what the others mean."""
+    sets_exit_trap = b"trap" in command and b"EXIT" in command
+    others = any(name in command for name in (b"RETURN", b"DEBUG", b"ERR"))
+    return _CHAINING_TRAP.encode() if sets_exit_trap and not others else b""
 
 
 def find_bash() -> str:

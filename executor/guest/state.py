@@ -8,10 +8,10 @@ from executor.guest.protocol import RUN_FOLDER, join, split
 
 DUMP_PATH = f"{RUN_FOLDER}/state"
 
-# One line, so that a command's own lines count from 1. Inside a function the variables in sight are locals,
-# so nothing is written there. `jobs` comes last, to be as fresh as it can be.
+# One line, so that a command's own lines count from 1. Inside a function the variables in sight may be
+# locals, so nothing is written there, unless it is our own `wait`. `jobs` comes last, to be as fresh as it can be.
 SAVE_FUNCTION = (
-    r"""__executor_save() { [[ ${#FUNCNAME[@]} == 1 && $BASHPID == "$$" ]] || return 0; """
+    r"""__executor_save() { [[ ${FUNCNAME[-1]} == @(__executor_save|wait) && $BASHPID == "$$" ]] || return 0; """
     r"""__executor_saved=$SHELLOPTS; \builtin set +aeuvxC; \builtin trap - DEBUG ERR RETURN; """
     r"""\builtin unset -f __executor_save ${__executor_functions+"${__executor_functions[@]}"}; """
     r"""{ \builtin printf '%s\0' "$PWD" "$OLDPWD" "$__executor_saved" "$BASHOPTS" && \builtin umask && """
@@ -30,6 +30,7 @@ _OWN_VARIABLES = frozenset(
     EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD HOSTTYPE LINENO MACHTYPE OLDPWD OPTERR OPTIND OSTYPE PIPESTATUS
     PPID PWD RANDOM SECONDS SHELLOPTS SHLVL SRANDOM UID""".split()
 )
+_OUR_PREFIXES = (b"__executor_", b"__wait_")
 _DEFAULT_OPTIONS = {b"braceexpand", b"hashall", b"interactive-comments"}
 # These would keep every later command from running, or from being tracked.
 _PASSING_OPTIONS = {b"noexec", b"onecmd", b"monitor", b"verbose", b"xtrace"}
@@ -47,7 +48,7 @@ def _declarations(listing: bytes) -> list[tuple[bytes, bytes]]:
 def _user_variables(listing: bytes) -> bytes:
     declared = _declarations(listing)
     return b"".join(
-        [line for name, line in declared if name not in _OWN_VARIABLES and name[:11] != b"__executor_"]
+        [line for name, line in declared if name not in _OWN_VARIABLES and not name.startswith(_OUR_PREFIXES)]
     )
 
 
@@ -95,8 +96,7 @@ class State:
         lines = [b"OLDPWD=" + quote(self.previous_cwd) if self.previous_cwd else b"unset OLDPWD"]
         lines += [b"pushd -n -- " + quote(folder) for folder in reversed(self.folder_stack.splitlines())]
         lines.append(b"umask " + self.umask)
-        if b" LANG=" not in self.variables:
-            lines.append(b"unset LANG")
+        lines += [b"unset " + name for name in (b"LANG", b"PATH") if b" %s=" % name not in self.variables]
         lines += [self.variables, exports(lent)]
         if self.functions:
             lines += [b"shopt -s extglob", self.functions, b"\\builtin shopt -u extglob"]

@@ -14,7 +14,8 @@ from executor.workspace.layout import Layout
 from executor.workspace.tree import Tree
 
 _SCALAR = re.compile(
-    rb"""(?m)^declare -[-a-zB-Z]+ (\w+)=(?:"((?:[^"\\]|\\.)*+)"|\$'((?:[^'\\]|\\.)*+)')$""", re.S
+    rb"""(?m)^declare -[-a-zB-Z]+ (\w+)=(?:"((?>[^"\\]*(?:\\.[^"\\]*)*))"|\$'((?>[^'\\]*(?:\\.[^'\\]*)*))')$""",
+    re.S,
 )
 _BASH_DEFAULTS = {"IFS": " \t\n", "PS4": "+ ", "HOSTNAME": "sandbox"}
 _MAX_SCRIPT_BYTES = 256 << 10

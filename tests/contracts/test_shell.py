@@ -40,6 +40,8 @@ def test_state_persists_however_a_command_ends(box, project):
         ("kill $$", 143),
         ("echo ${nope?}", 127),
         ("trap 'echo bye' EXIT", 0),
+        ("trap 'echo bye' EXIT; exit 4", 4),
+        ("trap - EXIT; exit 5", 5),
         ("trap 'echo step' DEBUG; true", 0),
         ("exec 1>&- 2>&-", 0),
         ("sleep 30", None),
@@ -233,7 +235,8 @@ def test_wait_never_lies(box):
     assert box.run("wait -n").exit_code == 5
     ok(box, "sleep 100 | cat &")
     number = box.jobs()[-1].id
-    assert box.run("wait", timeout=0.2).outcome == "timed_out"
+    assert box.run("kept=1; wait", timeout=0.2).outcome == "timed_out"
+    assert ok(box, "echo $kept; set | grep -c ^__wait; true") == "1\n0\n"
     assert box.run(f"kill %{number}; wait %{number}").exit_code == 143
     assert box.run("(exit 4) & wait $!").exit_code == 4
     assert box.run("wait 99999").exit_code == 127
