@@ -5,7 +5,8 @@
 A shadow repository keeps its git folder elsewhere, and runs `git add -A` and `git commit` after each command.
 Only the bookkeeping is timed, never the command. The journal's time includes its look for a person's edits
 before the command, which the shadow repository is spared. Every first snapshot starts with the workspace in
-the page cache and nothing left to write back, and none of the three waits for the disk.
+the page cache and nothing left to write back, and none of the three waits for the disk. Those of the journal
+and `cp -a` take turns, and the median of three counts (one run past 200,000 files); git's runs once.
 
 A million files need about 40 GB of scratch space.
 """
@@ -31,6 +32,7 @@ from executor.workspace.tree import Tree
 
 FILES_PER_FOLDER = 25
 MEAN_FILE_BYTES = 10_000
+SNAPSHOT_RUNS = 3
 # The repository that `git commit` runs in. It is small: its size would change only the command's own time.
 REPOSITORY = "module-0/package-0"
 COMMANDS = {
@@ -80,8 +82,9 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 @contextmanager
-def opened(root: Path, *, watch: bool = True) -> Iterator[tuple[Journal, float]]:
+def opened(root: Path, state: str, *, watch: bool = True) -> Iterator[tuple[Journal, float]]:
     """A journal that is ready for a command, and the time that took."""
+    os.environ["EXECUTOR_HOME"] = state
     os.sync()
     start = time.perf_counter()
     with Tree(str(root), watch=watch) as tree, Journal(tree) as journal:
@@ -105,10 +108,10 @@ def journal_overhead(journal: Journal, root: Path, name: str) -> float:
     return overhead
 
 
-def measure_journal(root: Path, rounds: int) -> Figures:
+def measure_journal(root: Path, state: str, rounds: int) -> Figures:
     """Runs in a process of its own, so that the peak memory is the journal's and Python's alone."""
     figures = {}
-    with opened(root) as (journal, figures["first snapshot"]):
+    with opened(root, state) as (journal, figures["first snapshot"]):
         for name in COMMANDS:
             figures[name] = statistics.median(journal_overhead(journal, root, name) for _ in range(rounds))
     figures["peak memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
@@ -117,11 +120,11 @@ def measure_journal(root: Path, rounds: int) -> Figures:
     return figures
 
 
-def measure_later_sessions(root: Path) -> Figures:
+def measure_later_sessions(root: Path, state: str) -> Figures:
     figures = {}
-    with opened(root) as (_, figures["open again"]):
+    with opened(root, state) as (_, figures["open again"]):
         pass
-    with opened(root, watch=False) as (journal, _):
+    with opened(root, state, watch=False) as (journal, _):
         figures["read, no inotify"] = statistics.median(
             journal_overhead(journal, root, "read") for _ in range(3)
         )
@@ -154,13 +157,17 @@ def measure_shadow_git(root: Path, git_folder: Path, rounds: int) -> Figures:
 
 def measure(scratch: Path, files: int, rounds: int) -> dict[str, Figures]:
     root = scratch / "workspace"
-    os.environ["EXECUTOR_HOME"] = str(scratch / "state")
     generate(root, files)
+    snapshots, copies = [], []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        journal = pool.submit(measure_journal, root, rounds).result()
-        journal |= pool.submit(measure_later_sessions, root).result()
-    os.sync()
-    copy = seconds(lambda: shell(scratch, "cp -a workspace copy"))
+        for attempt in range(1 if files > 200_000 else SNAPSHOT_RUNS):
+            state = str(scratch / f"state-{attempt}")
+            journal = pool.submit(measure_journal, root, state, rounds).result()
+            snapshots.append(journal["first snapshot"])
+            os.sync()
+            copies.append(seconds(lambda: shell(scratch, "cp -a workspace copy-$$")))
+        journal |= pool.submit(measure_later_sessions, root, state).result()
+    journal["first snapshot"], copy = statistics.median(snapshots), statistics.median(copies)
     shadow = measure_shadow_git(root, scratch / "shadow.git", rounds)
     return {"journal": journal, "shadow git": shadow, "cp -a": {"first snapshot": copy}}
 

@@ -93,20 +93,29 @@ def prune_command(
 @click.command()
 @click.argument("action_id", metavar="[ID]", required=False)
 @click.option("--stat", "names_only", is_flag=True, help="List the changed paths only.")
+@click.option(
+    "--path", "paths", multiple=True, help="Show only this file or folder, relative to the workspace."
+)
 @_common_options
-def diff_command(action_id: str | None, names_only: bool, workspace: str | None, as_json: bool) -> None:
+def diff_command(
+    action_id: str | None, names_only: bool, paths: tuple[str, ...], workspace: str | None, as_json: bool
+) -> None:
     """Show what an action changed. Without ID: the action that `executor undo` would take back."""
     history = _history(workspace)
+    if names_only and paths:
+        raise click.UsageError("give --stat or --path, not both")
     entry = history.entry(action_id)
-    diff = "" if names_only else history.diff(entry.id)
+    diff = "" if names_only else history.diff(entry.id, paths)
     if as_json:
         click.echo(json.dumps({**asdict(entry), "diff": diff}))
     elif not entry.changes:
         click.echo(f"{entry.id} changed nothing.", err=True)
     elif names_only:
         click.echo("\n".join(map(_change_line, entry.changes)))
-    else:
+    elif diff:
         echo_diff(diff)
+    else:
+        click.echo(f"{entry.id} changed nothing there.", err=True)
 
 
 @click.command()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from hashlib import file_digest
 from typing import NamedTuple
 
-from executor.model.changes import Change, Gap
+from executor.model.changes import Change, Gap, JournalLimits
 from executor.model.errors import WorkspaceError
 from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.version import Delta, Version, changes_of, is_folder, same
@@ -33,7 +33,7 @@ def preview_overlay(workspace: str, upper: str) -> Preview:
 
 
 def preview_copy(workspace: str, copy: str) -> Preview:
-    """A copy that kept mtimes is compared quickly, and any other just as well."""
+    """Renames show as such if the copy kept mtimes."""
     return _preview(workspace, copy, is_overlay=False)
 
 
@@ -71,6 +71,8 @@ class _Side:
         entry = entry._replace(inode=0)
         if not entry.is_file:
             return Version(entry, self.folders.readlink(path) if entry.is_symlink else b"")
+        if entry.size > JournalLimits().file_bytes:
+            return Version(entry, gap=Gap.TOO_LARGE)
         try:
             with open(self.folders.open_file(path), "rb") as file:
                 digest = file_digest(file, "sha256").digest()
@@ -106,7 +108,8 @@ def _preview(workspace: str, changed: str, *, is_overlay: bool) -> Preview:
 
 
 def _differences(old: _Side, new: _Side, *, is_overlay: bool) -> Iterator[Delta]:
-    if not is_folder(Version(top) if (top := new.entry(ROOT)) else None):
+    top = new.entry(ROOT)
+    if not (top and top.is_folder):
         raise FileNotFoundError("it is not a folder")
     # Each folder, which sides have it, and whether the new side lists all that it holds.
     folders = [(ROOT, True, True, not is_overlay)]
@@ -122,14 +125,11 @@ def _differences(old: _Side, new: _Side, *, is_overlay: bool) -> Iterator[Delta]
             if now and is_overlay and stat.S_ISCHR(now.mode):
                 # A whiteout: the sandbox can make no other device.
                 now = None
-            if was and now and not is_overlay and _is_untouched_copy(was, now):
+            if was and not now and not is_overlay and stat.S_ISSOCK(was.mode):
+                # Few ways of copying bring a socket along.
                 continue
             before, after = was and old.version(path, was), now and new.version(path, now)
             if not same(before, after):
                 yield Delta(path, before, after)
             if is_folder(before) or is_folder(after):
                 folders.append((path, is_folder(before), is_folder(after), complete))
-
-
-def _is_untouched_copy(was: Entry, now: Entry) -> bool:
-    return was.is_file and (was.mode, was.size, was.mtime_ns) == (now.mode, now.size, now.mtime_ns)

@@ -18,8 +18,8 @@ from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.journal.permissions import Permissions
 from executor.workspace.journal.store import Store
 from executor.workspace.journal.version import Delta, is_current, is_folder
-from executor.workspace.journal.writer import DRAFT
-from executor.workspace.tree import Tree
+from executor.workspace.journal.writer import is_draft
+from executor.workspace.tree import Tree, parent_of
 
 # Receives the differences inside the transaction that stores them.
 Recorder = Callable[[list[Delta]], None]
@@ -88,11 +88,10 @@ class Baseline:
             return
         try:
             self._stale |= self._cursor.take()
-            if in_step:
-                self._tidy(self._stale)
-            else:
+            if not in_step:
                 self._compare_everything()
-                self._tidy(self._stale.union(self._tree.linked()))
+            self._remove_drafts()
+            self._break_outside_links(self._stale if in_step else self._tree.linked())
             opened = self._open_closed_folders(recording=recorder is not None)
             try:
                 self._capture(
@@ -119,27 +118,26 @@ class Baseline:
                     differing.add(path)
             self.last_position = self._store.last_position()
             self.garbage = self._store.setting("garbage", 0)
-        self._stale |= differing
+        differing |= self._stale
+        self._stale = differing
         self._generation = self._lock.generation
 
-    def _tidy(self, paths: set[bytes]) -> None:
-        """Remove the drafts that a kill left behind, and break hard links to the outside."""
-        drafts = [path for path in paths if path.endswith(DRAFT) and path.rpartition(b"/")[2] == DRAFT]
-        if drafts:
-            self._remove(drafts)
-        self._linked_outside = linked_outside(self._tree, [*paths, *self._linked_outside])
-        if linked := self._linked_outside & paths:
+    def _break_outside_links(self, paths: Iterable[bytes]) -> None:
+        if linked := linked_outside(self._tree, paths):
             self._announce()
             break_links(self._tree, linked, self._permissions, self._limits.file_bytes)
-            self._look_again(self._linked_outside)
-            self._linked_outside = linked_outside(self._tree, self._linked_outside)
+            self._look_again(linked)
+        self._linked_outside = linked_outside(self._tree, linked | self._linked_outside)
 
-    def _remove(self, drafts: list[bytes]) -> None:
+    def _remove_drafts(self) -> None:
+        drafts = [path for path in self._stale if is_draft(path) and path in self._tree]
+        if not drafts:
+            return
         self._announce()
         with self._tree.folders() as folders:
             for path in drafts:
                 with suppress(OSError):
-                    self._permissions.loosen(path.rpartition(b"/")[0] or b".", stat.S_IRWXU)
+                    self._permissions.loosen(parent_of(path), stat.S_IRWXU)
                     folder, name = folders.locate(path)
                     os.unlink(name, dir_fd=folder)
         self._permissions.restore()

@@ -1,5 +1,6 @@
 """One pass that brings the baseline up to date with the tree, for a set of paths, inside a transaction."""
 
+import errno
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from executor.workspace.tree.folders import GONE
 
 Progress = Callable[[int, int], None]
 
+_OUR_OWN_TROUBLE = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT})
 _PROGRESS_AFTER = 0.3
 _PROGRESS_EVERY = 0.1
 # Roughly what a row costs beside its content. The database's true size is read again as room runs out.
@@ -53,7 +55,7 @@ class Capture:
 
     def run(self, paths: set[bytes], progress: Progress | None) -> None:
         roots = self._tree.roots
-        ordered = [*paths.intersection(roots), *sorted(paths.difference(roots))]
+        ordered = [*paths.intersection(roots), *sorted(path for path in paths if path not in roots)]
         report_at = time.monotonic() + _PROGRESS_AFTER
         reported = False
         with self._folders:
@@ -78,10 +80,13 @@ class Capture:
         try:
             after = entry and self._read(path, entry, before)
         except OSError as error:
-            if error.errno not in GONE and not (entry and entry.is_symlink):
+            if error.errno in _OUR_OWN_TROUBLE:
                 raise
-            # It changed again since the refresh, and the next one reports it.
-            return
+            if error.errno in GONE or not (entry and entry.is_file):
+                # It changed again since the refresh, and the next one reports it.
+                return
+            after = Version(entry, gap=Gap.UNREADABLE)
+            self._gaps[path] = Gap.UNREADABLE
         if after != before:
             self._store.set_version(path, after)
             self._room -= _OVERHEAD_BYTES
@@ -159,9 +164,9 @@ class Capture:
         digests = []
         for data in _chunks(descriptor, size):
             digest = sha256(data).digest()
-            if self._store.add_chunk(digest, data):
-                # Pages are not filled to the brim.
-                self._room -= 2 * len(data) + _OVERHEAD_BYTES
+            self._store.add_chunk(digest, data)
+            # Pages are not filled to the brim.
+            self._room -= 2 * len(data) + _OVERHEAD_BYTES
             digests.append(digest)
         return b"".join(digests)
 

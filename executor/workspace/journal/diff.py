@@ -3,36 +3,59 @@
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from difflib import SequenceMatcher
+from difflib import Match, SequenceMatcher
 
 from executor.model.changes import Change, ChangeKind
-from executor.model.secrets import HEAD_BYTES, holds_secret
+from executor.model.secrets import HEAD_BYTES, SECRET_NAME, holds_secret
 from executor.workspace.journal.git import object_store_of
 from executor.workspace.journal.version import Delta, Version, describe, same_content
 
 # Gives the first so many bytes of a file.
 Reader = Callable[[Version, int], bytes]
 
-LARGEST_SHOWN = 1024 * 1024
+_LARGEST_SHOWN = 1024 * 1024
+_LONGEST_DIFF = 16 * _LARGEST_SHOWN
 _CONTEXT = 3
 # Matching lines is quadratic. A longer stretch is shown as replaced whole.
 _MOST_LINES_MATCHED = 4000
 
 
-def unified_diff(deltas: Iterable[Delta], read: Reader) -> str:
+def unified_diff(deltas: list[Delta], read: Reader, paths: Iterable[str] = ()) -> str:
+    """Given `paths`, only those and what lies below them."""
+    tops = tuple(os.path.normpath(path) + "/" for path in paths)
+    secrets = _secret_contents(deltas, read)
     lines: list[str] = []
-    objects = 0
+    objects = omitted = length = 0
     for change, delta in describe(deltas):
+        if tops and "./" not in tops and not (change.path + "/").startswith(tops):
+            continue
         if b".git/" in delta.path and object_store_of(delta.path):
             objects += not change.is_folder
+        elif length > _LONGEST_DIFF:
+            omitted += 1
         else:
-            lines += _one_path(change, delta, read)
+            lines.append("\n".join(_one_path(change, delta, read, secrets)))
+            length += len(lines[-1])
+    if omitted:
+        lines.append(f"paths left out, since the diff is too long: {omitted:,}")
     if objects:
         lines.append(f"git objects added or removed: {objects:,}")
     return "".join(line + "\n" for line in lines)
 
 
-def _one_path(change: Change, delta: Delta, read: Reader) -> Iterator[str]:
+def _secret_contents(deltas: list[Delta], read: Reader) -> set[bytes]:
+    """By content, so that a secret stays hidden under the name that it was moved to."""
+    return {
+        version.content
+        for path, *versions in deltas
+        if SECRET_NAME.fullmatch((name := os.fsdecode(os.path.basename(path))).lower())
+        for version in versions
+        if version and version.entry.is_file and version.content
+        if holds_secret(name, read(version, HEAD_BYTES))
+    }
+
+
+def _one_path(change: Change, delta: Delta, read: Reader, secrets: set[bytes]) -> Iterator[str]:
     _, before, after = delta
     old_path = change.old_path or change.path
     slash = "/" * change.is_folder
@@ -53,9 +76,9 @@ def _one_path(change: Change, delta: Delta, read: Reader) -> Iterator[str]:
     files = [version for version in (before, after) if version and version.entry.is_file]
     if gap := next((version.gap for version in files if version.gap), None):
         yield f"Content not shown ({sizes}): the file {gap}"
-    elif any(holds_secret(os.path.basename(change.path), read(version, HEAD_BYTES)) for version in files):
+    elif any(version.content in secrets for version in files):
         yield "Content not shown: the file holds a secret"
-    elif any(version.entry.size > LARGEST_SHOWN for version in files):
+    elif any(version.entry.size > _LARGEST_SHOWN for version in files):
         yield f"Large file, content not shown ({sizes})"
     else:
         old, new = _content(before, read), _content(after, read)
@@ -70,7 +93,7 @@ def _one_path(change: Change, delta: Delta, read: Reader) -> Iterator[str]:
 def _content(version: Version | None, read: Reader) -> bytes:
     if version is None:
         return b""
-    return read(version, LARGEST_SHOWN) if stat.S_ISREG(version.entry.mode) else version.content
+    return read(version, _LARGEST_SHOWN) if stat.S_ISREG(version.entry.mode) else version.content
 
 
 def _quoted(path: str) -> str:
@@ -86,22 +109,30 @@ def _lines(content: bytes) -> list[str]:
     return [*complete, last + "\n\\ No newline at end of file"] if last else complete
 
 
+class _Matcher(SequenceMatcher[str]):
+    """Matches only the lines between the common start and the common end."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        self._start = _shared(old, new)
+        self._tail = _shared(old[self._start :][::-1], new[self._start :][::-1])
+        old, new = old[self._start : len(old) - self._tail], new[self._start : len(new) - self._tail]
+        self._ends = self._start + len(old), self._start + len(new)
+        if min(len(old), len(new)) > _MOST_LINES_MATCHED:
+            old, new = [], []
+        super().__init__(None, old, new)
+
+    def get_matching_blocks(self) -> list[Match]:
+        start, tail, (old_end, new_end) = self._start, self._tail, self._ends
+        middle = [
+            Match(start + old, start + new, size) for old, new, size in super().get_matching_blocks()[:-1]
+        ]
+        return [Match(0, 0, start), *middle, Match(old_end, new_end, tail)]
+
+
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    start = max(0, _shared(old, new) - _CONTEXT)
-    old, new = old[start:], new[start:]
-    if (tail := _shared(old[::-1], new[::-1]) - _CONTEXT) > 0:
-        # The lines kept as leading context must not count as a shared tail too.
-        tail = min(tail, max(0, min(len(old), len(new)) - 2 * _CONTEXT))
-        old, new = old[: len(old) - tail], new[: len(new) - tail]
-    groups = (
-        SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT)
-        if min(len(old), len(new)) <= _MOST_LINES_MATCHED
-        else [[("replace", 0, len(old), 0, len(new))]]
-    )
-    for group in groups:
+    for group in _Matcher(old, new).get_grouped_opcodes(_CONTEXT):
         (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = group[0], group[-1]
-        old_span = _span(start + old_start, start + old_end)
-        yield f"@@ -{old_span} +{_span(start + new_start, start + new_end)} @@"
+        yield f"@@ -{_span(old_start, old_end)} +{_span(new_start, new_end)} @@"
         for tag, old_from, old_to, new_from, new_to in group:
             yield from ((" " if tag == "equal" else "-") + line for line in old[old_from:old_to])
             if tag != "equal":

@@ -1,7 +1,7 @@
 """A workspace's history, for a process that has no sandbox."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
 
@@ -41,10 +41,11 @@ class History:
         with self._reading() as (_, log):
             return log.with_changes(_find(log, action_id))
 
-    def diff(self, action_id: str | None = None) -> str:
+    def diff(self, action_id: str | None = None, paths: Iterable[str] = ()) -> str:
+        """Given `paths`, relative to the workspace, only those and what lies below them."""
         with self._reading() as (store, log):
             position, entry = _find(log, action_id)
-            return "" if is_quiet(entry) else unified_diff(store.deltas(position), store.read)
+            return "" if is_quiet(entry) else unified_diff(store.deltas(position), store.read, paths)
 
     def undo(
         self, action_id: str | None = None, *, back_to: bool = False, skip_conflicts: bool = False
@@ -92,8 +93,8 @@ class History:
         abandoned = lock.pending or (lock.jobs_noted and not lock.others_have_jobs())
         lock.release()
         if abandoned:
-            with self._journal() as journal, journal.lock(timeout=0):
-                journal.sync()
+            with self._journal() as journal:
+                journal.recover()
 
 
 def _find(log: Log, action_id: str | None) -> Found:

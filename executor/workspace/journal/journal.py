@@ -25,7 +25,7 @@ from executor.workspace.journal.permissions import Permissions
 from executor.workspace.journal.plan import Plan
 from executor.workspace.journal.restore import Restore, remaining
 from executor.workspace.journal.store import Store
-from executor.workspace.journal.version import Delta, changes_of, same
+from executor.workspace.journal.version import Delta, changes_of, is_folder, same
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 
@@ -34,6 +34,7 @@ _DAY = 86400
 _UPKEEP_SECONDS = 3600
 _TOLERATED_GARBAGE = 64 * 1024 * 1024
 _PATHS_NAMED = 20
+_BY_JOBS = "changes made while background jobs could write"
 _DEFAULT_LIMITS = JournalLimits()
 
 
@@ -67,8 +68,8 @@ class Journal:
             return
         if self._lock.has_own_jobs:
             # If this fails, the note about the jobs stays, and the next open records their changes.
-            with suppress(ExecutorError), self.lock(timeout=0):
-                self.sync()
+            with suppress(ExecutorError):
+                self.recover()
         self._closed = True
         self._store.close()
         self._lock.close()
@@ -95,10 +96,19 @@ class Journal:
             self._catch_up(jobs, tolerate_full_disk=False)
             if time.time() >= self._upkeep_due or self._baseline.garbage:
                 self._keep_within_limits(jobs)
+            if self._lock.disk_is_full():
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return self._baseline.coverage
+
+    def recover(self) -> None:
+        """Log what a process that died left unlogged. `sync` and `undo` do so too."""
+        with self.lock(timeout=0), explained(self.folder):
+            self._catch_up(NO_JOBS, tolerate_full_disk=True)
 
     def begin(self, action_id: str, text: str) -> None:
         self._require_lock()
+        if self._lock.pending:
+            raise JournalError("an earlier action is not logged yet: sync first")
         with explained(self.folder):
             self._lock.note_pending(EntryKind.ACTION, action_id, text)
 
@@ -149,14 +159,15 @@ class Journal:
         own: list[Delta] = []
 
         def log_action(deltas: list[Delta]) -> None:
-            theirs = self._appended_by_earlier_jobs(deltas)
-            self._log_background([delta for delta in deltas if delta.path in theirs])
+            theirs = self._written_after_crash(deltas) if interrupted else self._appended_by_jobs(deltas)
             own[:] = [delta for delta in deltas if delta.path not in theirs]
             if own:
                 entry = LogEntry(
                     pending.id, pending.kind, pending.time, pending.text, interrupted=interrupted
                 )
                 self._store.save_entry(entry, own)
+            text = f"changes made after action {pending.id} was cut short" if interrupted else _BY_JOBS
+            self._log_background([delta for delta in deltas if delta.path in theirs], text)
 
         self._update(log_action, jobs, tolerate_full_disk=True)
         if not own:
@@ -164,16 +175,29 @@ class Journal:
         self._lock.clear_pending()
         return changes_of(own) if own else ()
 
-    def _appended_by_earlier_jobs(self, deltas: list[Delta]) -> set[bytes]:
+    def _written_after_crash(self, deltas: list[Delta]) -> set[bytes]:
+        """A deletion bears no time, so it stays with the action. Undoing one overwrites nothing."""
+        late = set()
+        with self._tree.folders() as folders:
+            for path, before, after in deltas:
+                if after and not (is_folder(before) and is_folder(after)):
+                    with suppress(OSError):
+                        entry = self._tree.get(path)
+                        # The index keeps no time for a folder, and reading a mode-000 file moves a file's.
+                        changed = (entry and entry.ctime_ns) or folders.lstat(path).st_ctime_ns
+                        if changed > self._lock.last_holder_gone_ns:
+                            late.add(path)
+        return late
+
+    def _appended_by_jobs(self, deltas: list[Delta]) -> set[bytes]:
         """Logs that grew meanwhile. Only appends: a command that overwrites such a file answers for it."""
         held = files_open_for_writing(self._tree, self._earlier_jobs.pids) if deltas else ()
         return {
             path for path, before, after in deltas if path in held and self._store.only_grew(before, after)
         }
 
-    def _log_background(self, deltas: list[Delta]) -> None:
+    def _log_background(self, deltas: list[Delta], text: str = _BY_JOBS) -> None:
         if deltas:
-            text = "changes between commands, while jobs could write"
             self._store.save_entry(LogEntry(_new_id(), EntryKind.BACKGROUND, time.time(), text), deltas)
 
     def _recover(self, pending: Pending, jobs: Jobs) -> None:
@@ -276,8 +300,6 @@ class Journal:
     def prune(self, older_than_days: float | None = None) -> Pruned:
         """Drop the entries past that age. With none given: the oldest, until half of the store is free."""
         with self.lock(), explained(self.folder):
-            if pending := self._lock.pending:
-                self._recover(pending, NO_JOBS)
             used = self._store.used_bytes()
             days = self._limits.days if older_than_days is None else older_than_days
             count = self._let_go(until=time.time() - days * _DAY)

@@ -7,6 +7,7 @@ note knows that its writer died.
 import fcntl
 import os
 import struct
+import threading
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,7 +21,11 @@ _HEADER = struct.Struct("<Q?H")
 _PAGE = 4096
 _TEXT_BYTES = 2000
 _QUIET_BYTES = 4 * 1024 * 1024
+# Room to log an action in.
+_LEAST_FREE_BYTES = 1024 * 1024
 _RETRY_SECONDS = 0.002
+_HEARTBEAT_SECONDS = 0.5
+_SURELY_GONE_NS = 2 * 10**9
 
 
 class Busy(JournalError):
@@ -38,11 +43,16 @@ class WorkspaceLock:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._lock = self._open("lock")
+        self._turn = self._open("turn")
         self._quiet = self._open("quiet", os.O_APPEND)
         self._jobs = self._open("jobs")
         self._marker = ""
         self._depth = 0
         self._note = b""
+        self._heart: threading.Thread | None = None
+        self._closing = threading.Event()
+        # If the last holder died, a time by which its sandbox was gone too.
+        self.last_holder_gone_ns = 0
         self.generation = 0
         self.jobs_noted = False
         self.has_own_jobs = False
@@ -51,10 +61,13 @@ class WorkspaceLock:
         return os.open(os.path.join(self._folder, f"journal.{name}"), os.O_RDWR | os.O_CREAT | flags, 0o600)
 
     def close(self) -> None:
+        self._closing.set()
+        if self._heart and self._heart.is_alive():
+            self._heart.join()
         if self._marker:
             with suppress(FileNotFoundError):
                 os.unlink(self._marker)
-        for descriptor in (self._jobs, self._quiet, self._lock):
+        for descriptor in (self._jobs, self._quiet, self._turn, self._lock):
             os.close(descriptor)
 
     @property
@@ -64,16 +77,17 @@ class WorkspaceLock:
     def acquire(self, timeout: float) -> None:
         if not self._depth:
             deadline = time.monotonic() + timeout
-            while not _try_lock(self._lock):
-                if time.monotonic() >= deadline:
-                    raise Busy(
-                        f"another executor is running a command in this workspace, and did not finish within "
-                        f"{timeout:g} seconds. Nothing was done: try again when it has finished."
-                    )
-                time.sleep(_RETRY_SECONDS)
-            if not os.fstat(self._lock).st_nlink:
+            # A waiter holds the turn, so a busy holder cannot take the lock straight back.
+            _wait_for(self._turn, deadline, timeout)
+            try:
+                _wait_for(self._lock, deadline, timeout)
+            finally:
+                fcntl.flock(self._turn, fcntl.LOCK_UN)
+            status = os.fstat(self._lock)
+            if not status.st_nlink:
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
                 raise JournalError(f"the journal in {self._folder} was deleted while in use")
+            self.last_holder_gone_ns = status.st_mtime_ns + _SURELY_GONE_NS
             page = os.pread(self._lock, _PAGE, 0).ljust(_HEADER.size, b"\0")
             self.generation, self.jobs_noted, length = _HEADER.unpack_from(page)
             self._note = page[_HEADER.size :][:length]
@@ -83,6 +97,10 @@ class WorkspaceLock:
         self._depth -= 1
         if not self._depth:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def disk_is_full(self) -> bool:
+        disk = os.fstatvfs(self._lock)
+        return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES
 
     def _save(self) -> None:
         os.pwrite(self._lock, _HEADER.pack(self.generation, self.jobs_noted, len(self._note)) + self._note, 0)
@@ -105,6 +123,17 @@ class WorkspaceLock:
             short = short[:_TEXT_BYTES] + b"..."
         self._note = f"{kind}\0{action_id}\0{time.time()}\0".encode() + short
         self._save()
+        if not self._heart:
+            self._heart = threading.Thread(target=self._beat, daemon=True)
+            with suppress(RuntimeError):
+                self._heart.start()
+
+    def _beat(self) -> None:
+        """Leave the time of death behind, which tells a command's changes from a person's later edits."""
+        while not self._closing.wait(_HEARTBEAT_SECONDS):
+            if self._depth and self._note:
+                with suppress(OSError):
+                    os.utime(self._lock)
 
     def clear_pending(self) -> None:
         self._note = b""
@@ -155,6 +184,16 @@ class WorkspaceLock:
             newest = os.pread(self._quiet, size, size - _QUIET_BYTES // 2)
             os.ftruncate(self._quiet, 0)
             os.write(self._quiet, newest.partition(b"\n")[2])
+
+
+def _wait_for(descriptor: int, deadline: float, timeout: float) -> None:
+    while not _try_lock(descriptor):
+        if time.monotonic() >= deadline:
+            raise Busy(
+                "another executor is running a command in this workspace, and did not finish within "
+                f"{timeout:g} seconds. Nothing was done: try again when it has finished."
+            )
+        time.sleep(_RETRY_SECONDS)
 
 
 def _try_lock(descriptor: int) -> bool:

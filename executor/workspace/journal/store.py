@@ -11,23 +11,34 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError
+from executor.workspace.journal.inserts import Inserts
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
 from executor.workspace.tree import ROOT
+from executor.workspace.tree.threads import on_the_side
 
 FORMAT = 1
 _PAGE_BYTES = 16 * 1024
 _FLUSH_DELAY = 0.25
 _BUSY_SECONDS = 30
 
+_CONNECTION_SETTINGS = """
+PRAGMA synchronous = NORMAL;
+PRAGMA wal_autocheckpoint = 4096;
+PRAGMA journal_size_limit = 1048576;
+PRAGMA secure_delete = FAST;
+"""
 _SCHEMA = f"""
 PRAGMA page_size = {_PAGE_BYTES};
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
+PRAGMA cache_size = -8192;
+BEGIN;
 PRAGMA user_version = {FORMAT};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 CREATE TABLE chunks (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
@@ -45,41 +56,50 @@ CREATE TABLE deltas (
 class Store:
     def __init__(self, folder: str) -> None:
         self.path = os.path.join(folder, "journal.db")
-        self._connection: sqlite3.Connection | None = None
-        self._flusher: threading.Timer | None = None
+        self._inserts: Inserts | None = None
+        self._flusher: threading.Thread | None = None
+        self._closing = threading.Event()
         self._flush_pending = False
 
     @property
     def exists(self) -> bool:
-        return self._connection is not None or os.path.exists(self.path)
+        return self._inserts is not None or os.path.exists(self.path)
 
     @property
     def _db(self) -> sqlite3.Connection:
-        if self._connection is None:
-            connection = _connect(self.path)
+        """The connection, with every row added so far written."""
+        inserts = self._inserts or self._open()
+        inserts.drain()
+        return inserts.connection
+
+    def _open(self) -> Inserts:
+        connection = _connect(self.path)
+        try:
             found = connection.execute("PRAGMA user_version").fetchone()[0]
             if found != FORMAT:
-                connection.close()
                 raise JournalError(
                     f"the journal {self.path} has format {found}, and this executor reads format {FORMAT}. "
                     "Use the version that wrote it, or move its folder away to start a new history."
                 )
-            connection.executescript(
-                "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = FAST;"
-                "PRAGMA journal_size_limit = 1048576;"
-            )
-            self._connection = connection
-        return self._connection
+            connection.executescript(_CONNECTION_SETTINGS)
+        except BaseException:
+            connection.close()
+            raise
+        self._inserts = Inserts(connection)
+        return self._inserts
 
     def close(self) -> None:
+        self._closing.set()
         if self._flusher:
-            self._flusher.cancel()
             self._flusher.join()
-        if self._flush_pending:
-            self._flush()
-        if self._connection:
-            self._connection.close()
-            self._connection = None
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        """Whatever is not committed is rolled back."""
+        if inserts := self._inserts:
+            self._inserts = None
+            inserts.discard()
+            inserts.connection.close()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -88,18 +108,17 @@ class Store:
             yield
         if not self._flush_pending:
             self._flush_pending = True
-            self._flusher = threading.Timer(_FLUSH_DELAY, self._flush)
-            self._flusher.start()
+            self._flusher = on_the_side(partial(self._flush, self._flusher))
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
-        self._db.execute("BEGIN IMMEDIATE")
         try:
+            self._db.execute("BEGIN IMMEDIATE")
             yield
             self._db.commit()
         except BaseException:
+            self._disconnect()
             with suppress(sqlite3.Error):
-                self._db.rollback()
                 self._give_back_log_space()
             raise
 
@@ -112,20 +131,23 @@ class Store:
                 os.unlink(stale)
         os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
         try:
-            with closing(_connect(draft)) as self._connection:
-                self._db.executescript(_SCHEMA + "PRAGMA cache_size = -8192; BEGIN;")
-                yield
-                self._db.commit()
-                self._db.executescript("PRAGMA journal_mode = WAL")
+            self._inserts = Inserts(_connect(draft))
+            self._db.executescript(_SCHEMA)
+            yield
+            self._db.commit()
+            self._db.executescript("PRAGMA journal_mode = WAL")
+            self._disconnect()
             os.rename(draft, self.path)
         except BaseException:
+            self._disconnect()
             with suppress(FileNotFoundError):
                 os.unlink(draft)
             raise
-        finally:
-            self._connection = None
 
-    def _flush(self) -> None:
+    def _flush(self, previous: threading.Thread | None) -> None:
+        self._closing.wait(_FLUSH_DELAY)
+        if previous:
+            previous.join()
         self._flush_pending = False
         # A failure here loses nothing, and the next write reports its cause.
         with suppress(sqlite3.Error), closing(_connect(self.path)) as connection:
@@ -159,9 +181,8 @@ class Store:
 
     # Content
 
-    def add_chunk(self, digest: bytes, data: bytes) -> bool:
-        """Whether it was new."""
-        return self._db.execute("INSERT OR IGNORE INTO chunks VALUES (?, ?)", (digest, data)).rowcount > 0
+    def add_chunk(self, digest: bytes, data: bytes) -> None:
+        (self._inserts or self._open()).add("INSERT OR IGNORE INTO chunks", digest, data)
 
     def has_chunk(self, digest: bytes) -> bool:
         return bool(self._db.execute("SELECT 1 FROM chunks WHERE digest = ?", (digest,)).fetchone())
@@ -232,7 +253,7 @@ class Store:
 
     def set_version(self, path: bytes, version: Version | None) -> None:
         if version:
-            self._db.execute("REPLACE INTO baseline VALUES (?, ?)", (path, version.encode()))
+            (self._inserts or self._open()).add("REPLACE INTO baseline", path, version.encode())
         else:
             self._db.execute("DELETE FROM baseline WHERE path = ?", (path,))
 

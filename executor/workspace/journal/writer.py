@@ -1,6 +1,7 @@
 """Putting a file in place in one step, by rename, and never through a symlink."""
 
 import os
+import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -9,14 +10,19 @@ from typing import Self
 
 from executor.workspace.tree import Entry, Tree, parent_of
 
-# Only the holder of the workspace's lock writes under this name, so one that is found is a kill's leftover.
-DRAFT = b".executor-draft-5f0c9e2b71d4"
+_DRAFT = b".executor-draft-"
+
+
+def is_draft(path: bytes) -> bool:
+    """Only the holder of the workspace's lock writes drafts, so one that it finds is a kill's leftover."""
+    return _DRAFT in path and bool(re.fullmatch(re.escape(_DRAFT) + rb"[0-9a-f]{16}", os.path.basename(path)))
 
 
 class Writer:
     def __init__(self, tree: Tree) -> None:
         self.folders = tree.folders()
         self._sources = tree.folders()
+        self._draft = _DRAFT + os.urandom(8).hex().encode()
 
     def __enter__(self) -> Self:
         return self
@@ -27,20 +33,20 @@ class Writer:
 
     @contextmanager
     def _draft_of(self, path: bytes) -> Iterator[int]:
-        """The folder in which to create DRAFT, which then replaces `path`."""
+        """The folder in which to create the draft, which then replaces `path`."""
         folder = self.folders.open(parent_of(path))
         try:
             yield folder
-            os.rename(DRAFT, path.rpartition(b"/")[2], src_dir_fd=folder, dst_dir_fd=folder)
+            os.rename(self._draft, path.rpartition(b"/")[2], src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             with suppress(OSError):
-                os.unlink(DRAFT, dir_fd=folder)
+                os.unlink(self._draft, dir_fd=folder)
             raise
 
     @contextmanager
     def new_file(self, path: bytes) -> Iterator[int]:
         with self._draft_of(path) as folder:
-            descriptor = os.open(DRAFT, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             try:
                 yield descriptor
             finally:
@@ -59,10 +65,10 @@ class Writer:
     def link(self, source: bytes, path: bytes) -> None:
         source_folder, name = self._sources.locate(source)
         with self._draft_of(path) as folder:
-            os.link(name, DRAFT, src_dir_fd=source_folder, dst_dir_fd=folder, follow_symlinks=False)
+            os.link(name, self._draft, src_dir_fd=source_folder, dst_dir_fd=folder, follow_symlinks=False)
         # A rename between two names of one file succeeds and leaves both.
         with suppress(FileNotFoundError):
-            os.unlink(DRAFT, dir_fd=folder)
+            os.unlink(self._draft, dir_fd=folder)
 
     def move(self, source: bytes, path: bytes) -> None:
         source_folder, source_name = self._sources.locate(source)
@@ -72,14 +78,14 @@ class Writer:
 
     def symlink(self, path: bytes, target: bytes, entry: Entry) -> None:
         with self._draft_of(path) as folder:
-            os.symlink(target, DRAFT, dir_fd=folder)
-            give_owner(DRAFT, folder, entry)
-            os.utime(DRAFT, ns=(time.time_ns(), entry.mtime_ns), dir_fd=folder, follow_symlinks=False)
+            os.symlink(target, self._draft, dir_fd=folder)
+            give_owner(self._draft, folder, entry)
+            os.utime(self._draft, ns=(time.time_ns(), entry.mtime_ns), dir_fd=folder, follow_symlinks=False)
 
     def fifo(self, path: bytes, entry: Entry) -> None:
         with self._draft_of(path) as folder:
-            os.mkfifo(DRAFT, 0o600, dir_fd=folder)
-            descriptor = os.open(DRAFT, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+            os.mkfifo(self._draft, 0o600, dir_fd=folder)
+            descriptor = os.open(self._draft, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
             try:
                 give_metadata(descriptor, entry)
             finally:

@@ -19,7 +19,8 @@ from executor.workspace.tree.folders import GONE, Folders, root_of
 from executor.workspace.tree.inotify import ALL_EVENTS, FOLDER_EVENTS, UNWATCHED, Inotify
 
 _ENCODING = sys.getfilesystemencoding()
-_DENIED = frozenset({errno.EACCES, errno.EPERM})
+# The last two come from a failing disk and a dead FUSE server.
+_DENIED = frozenset({errno.EACCES, errno.EPERM, errno.EIO, errno.ENOTCONN})
 _NOTHING: dict[bytes, bytes] = {}
 
 

@@ -298,3 +298,12 @@ def test_a_slow_first_snapshot_shows_progress(root, start, monkeypatch):
     calls = []
     start(progress=lambda *call: calls.append(call)).sync()
     assert (calls[0], calls[-1]) == ((0, 4), (4, 4))
+
+
+def test_a_disk_with_no_room_to_log_in_stops_even_a_quiet_sync(root, start, monkeypatch):
+    session = start()
+    session.sync()
+    disk = os.statvfs(root)
+    monkeypatch.setattr(os, "fstatvfs", lambda _: os.statvfs_result((*disk[:3], 0, 0, *disk[5:])))
+    with pytest.raises(JournalError, match="No space left"):
+        session.sync()

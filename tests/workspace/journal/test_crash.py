@@ -5,12 +5,14 @@ import os
 import shutil
 import signal
 import sys
+import time
 import traceback
 
 import pytest
 
 from executor import History
-from tests.workspace.journal.harness import Session, shell, snapshot
+from executor.workspace.journal import lock
+from tests.workspace.journal.harness import Session, kinds, shell, snapshot
 
 WRITES = {
     *(
@@ -146,3 +148,19 @@ def test_a_kill_while_the_command_runs_leaves_it_undoable(root, watch):
     assert (entry.text, entry.interrupted) == ("rm a b", True)
     History(root).undo()
     assert snapshot(root) == before
+
+
+def test_a_persons_edits_after_a_crash_survive_the_undo(root, monkeypatch):
+    def die_after_a_long_command():
+        with Session(root).action():
+            time.sleep(0.4)
+            shell(root, "rm a; echo agent > b")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "_SURELY_GONE_NS", 300_000_000)
+    shell(root, "echo 0 | tee a b c")
+    assert is_killed(die_after_a_long_command, step=-1)
+    shell(root, "sleep 0.35; echo mine > c; mkdir d; echo mine > d/e")
+    assert kinds(History(root).undo().changes) == {"a": "created", "b": "modified"}
+    assert shell(root, "cat a b c d/e") == "0\n0\nmine\nmine\n"
