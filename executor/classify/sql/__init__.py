@@ -1,0 +1,5 @@
+"""What SQL may do, told from its text."""
+
+from executor.classify.sql.script import analyze_sql, classify_sql
+
+__all__ = ["analyze_sql", "classify_sql"]

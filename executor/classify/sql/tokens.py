@@ -1,0 +1,150 @@
+"""A statement's tokens, as parallel lists.
+
+A token's key is a bare word in lower case, an operator's own text, or one of the constants below. So a quoted
+name or a string can never be taken for a keyword.
+"""
+
+import re
+import string
+
+from executor.classify.sql.dialects import MYSQL, NATIVE, POSTGRES, SQLITE
+from executor.classify.sql.keywords import BEFORE_OPERAND, RESERVED
+from executor.model.sql import Table
+
+NAME = '"'  # quoted, or with a character that no keyword has
+STRING = "'"
+NUMBER = "1"
+PLACEHOLDER = "$1"
+VARIABLE = "@v"
+CODE_COMMENT = "/*!"  # an end of MySQL's executable comment
+CONDITIONAL_COMMENT = "/*!?"  # the start of one that only some servers run
+
+Span = tuple[int, int]
+
+_ENDS_OPERAND = frozenset({NAME, STRING, NUMBER, PLACEHOLDER, VARIABLE, ")", "]", "."})
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_UNICODE_ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{4})|\+(0[0-9a-fA-F]{5})|\\)")
+_POSTGRES_NAME_BYTES = 63
+# Looking a little past either end finds "", so that rules need no bounds checks.
+_PADDING = [""] * 8
+
+
+def expects_operand(previous: str) -> bool:
+    return previous in BEFORE_OPERAND or not (previous in _ENDS_OPERAND or previous.isidentifier())
+
+
+class Tokens:
+    __slots__ = ("count", "dialect", "keys", "partner", "spans", "text")
+
+    def __init__(self, text: str, dialect: str, keys: list[str], spans: list[Span]) -> None:
+        self.text = text
+        self.dialect = dialect
+        self.count = len(keys)
+        self.keys = keys + _PADDING
+        self.spans = spans
+        self.partner = _pair_parentheses(keys) if "(" in keys else {}
+
+    def slice(self, start: int, stop: int | None = None) -> "Tokens":
+        stop = self.count if stop is None else min(stop, self.count)
+        return Tokens(self.text, self.dialect, self.keys[start:stop], self.spans[start:stop])
+
+    def span(self, start: int = 0, stop: int | None = None) -> Span:
+        last = self.count - 1
+        return self.spans[min(start, last)][0], self.spans[last if stop is None else min(stop - 1, last)][1]
+
+    def source(self, index: int) -> str:
+        start, end = self.spans[index]
+        return self.text[start:end]
+
+    def at(self, index: int, *phrase: str) -> bool:
+        return tuple(self.keys[index : index + len(phrase)]) == phrase
+
+    def skip(self, index: int, *phrase: str) -> int:
+        return index + len(phrase) if self.at(index, *phrase) else index
+
+    def skip_any(self, index: int, optional: frozenset[str]) -> int:
+        while self.keys[index] in optional:
+            index += 1
+        return index
+
+    def after(self, index: int) -> int:
+        """The index after this token, or after the whole group if it opens one."""
+        return self.partner.get(index, self.count - 1) + 1 if self.keys[index] == "(" else index + 1
+
+    def find(self, *phrase: str, start: int = 0) -> int | None:
+        """Where the phrase first stands outside parentheses."""
+        while start < self.count:
+            if self.keys[start] == phrase[0] and self.at(start, *phrase):
+                return start
+            start = self.after(start)
+        return None
+
+    def has(self, *phrase: str) -> bool:
+        return self.find(*phrase) is not None
+
+    def items(self, start: int) -> list["Tokens"]:
+        """The comma-separated parts from `start` on."""
+        parts = []
+        while (comma := self.find(",", start=start)) is not None:
+            parts.append(self.slice(start, comma))
+            start = comma + 1
+        return [*parts, self.slice(start)]
+
+    def is_name(self, index: int) -> bool:
+        key = self.keys[index]
+        if key == STRING:
+            return self.dialect in (SQLITE, MYSQL)  # MySQL's "t" is a name under ANSI_QUOTES
+        return key == NAME or (key.isidentifier() and (key not in RESERVED or self.keys[index - 1] == "."))
+
+    def name(self, index: int) -> str:
+        """The name that the engine looks up."""
+        key = self.keys[index]
+        if key != NAME and key != STRING:
+            if self.dialect == SQLITE:
+                return key
+            return key[:_POSTGRES_NAME_BYTES] if self.dialect == POSTGRES else self.source(index)
+        source = self.source(index)
+        name = _unquote(source)
+        if self.dialect == SQLITE or (self.dialect == POSTGRES and name == source):
+            name = name.translate(_ASCII_LOWER)
+        if self.dialect == POSTGRES:
+            return name.encode(errors="replace")[:_POSTGRES_NAME_BYTES].decode(errors="ignore")
+        return name
+
+    def table(self, index: int) -> tuple[Table | None, int]:
+        """The qualified name at `index`, and the index after it."""
+        if not self.is_name(index):
+            return None, index
+        schema = None
+        while self.keys[index + 1] == "." and self.is_name(index + 2):
+            schema = self.name(index)
+            index += 2
+        return Table(schema, self.name(index)), index + 1
+
+    @property
+    def native(self) -> bool:
+        return self.dialect in NATIVE
+
+
+def _pair_parentheses(keys: list[str]) -> dict[int, int]:
+    partner = {}
+    opened = []
+    for index, key in enumerate(keys):
+        if key == "(":
+            opened.append(index)
+        elif key == ")" and opened:
+            partner[index] = opener = opened.pop()
+            partner[opener] = index
+    return partner
+
+
+def _unquote(source: str) -> str:
+    if source[:3] in ('U&"', 'u&"'):
+        return _UNICODE_ESCAPE.sub(_unescape, _unquote(source[2:]))
+    quote = source[-1]
+    return source[1:-1].replace(quote * 2, quote) if quote in "\"'`]" else source
+
+
+def _unescape(match: re.Match[str]) -> str:
+    digits = match[1] or match[2]
+    return chr(int(digits, 16)) if digits else "\\"

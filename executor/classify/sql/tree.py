@@ -1,0 +1,139 @@
+"""Parses a query with sqlglot, and lists the tables in its tree.
+
+Some inputs take sqlglot exponential time, and long chains overflow its compiled build's stack. So each parse
+has a budget of nodes, and a long one gets a stack of its own.
+"""
+
+import logging
+import threading
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from sqlglot import exp
+from sqlglot.dialects.dialect import Dialect
+from sqlglot.errors import ParseError
+from sqlglot.tokens import Token
+
+from executor.model.sql import Table
+
+_MAX_TOKENS = 200_000
+_NODES_PER_TOKEN = 8
+_SPARE_NODES = 2_000
+_FITS_ANY_STACK = 400  # tokens
+_STACK_PAGE = 1 << 20
+_TOKENS_PER_PAGE = 500
+_LONGEST_CACHED = 4_000
+_WRITERS = (exp.Insert, exp.Update, exp.Delete, exp.Merge)
+_NOT_A_STATEMENT = (exp.Command, exp.Alias, exp.Column, exp.Paren, exp.Tuple, exp.Condition)
+
+_stack_size_lock = threading.Lock()
+# With no handler at all, Python would print sqlglot's warnings on stderr.
+logging.getLogger("sqlglot").addHandler(logging.NullHandler())
+
+
+class Tree(NamedTuple):
+    reads: tuple[Table, ...] = ()
+    aliases: tuple[tuple[str, Table], ...] = ()  # every table, by the name that the query uses for it
+    writes: bool = False
+    error: str | None = None
+
+
+class _Scope(NamedTuple):
+    """The names of one WITH list, of which the first `visible` hide a table."""
+
+    positions: dict[str, int]
+    visible: int
+    outer: "_Scope | None"
+
+
+def read_tree(shape: str, dialect: str) -> Tree:
+    return _read_cached(shape, dialect) if len(shape) <= _LONGEST_CACHED else _read(shape, dialect)
+
+
+@cache
+def _grammar(dialect: str) -> Dialect:
+    return Dialect.get_or_raise(dialect)
+
+
+def _read(shape: str, dialect: str) -> Tree:
+    try:
+        tokens = _grammar(dialect).tokenize(shape)
+    except Exception:
+        return Tree(error="it holds a token that is not SQL")
+    if len(tokens) <= _FITS_ANY_STACK:
+        return _parse(tokens, shape, dialect)
+    if len(tokens) > _MAX_TOKENS:
+        return Tree(error=f"it has more than {_MAX_TOKENS:,} tokens besides its lists of values")
+    trees: list[Tree] = []
+    thread = threading.Thread(target=lambda: trees.append(_parse(tokens, shape, dialect)), daemon=True)
+    with _stack_size_lock:
+        usual = threading.stack_size((16 + len(tokens) // _TOKENS_PER_PAGE) * _STACK_PAGE)
+        try:
+            thread.start()
+        except RuntimeError:
+            return Tree(error="there is not enough memory to parse it")
+        finally:
+            threading.stack_size(usual)
+    thread.join()
+    return trees[0]
+
+
+_read_cached = lru_cache(maxsize=1024)(_read)
+
+
+def _parse(tokens: list[Token], shape: str, dialect: str) -> Tree:
+    budget = _SPARE_NODES + _NODES_PER_TOKEN * len(tokens)
+    try:
+        roots = _grammar(dialect).parser(max_nodes=budget).parse(tokens, shape)
+        if len(roots) != 1 or roots[0] is None or isinstance(roots[0], _NOT_A_STATEMENT):
+            return Tree(error="it is not one whole statement")
+        return _walk(roots[0])
+    except ParseError as error:
+        near = error.errors[0].get("highlight") if error.errors else None
+        return Tree(
+            error=f"its syntax is not understood near {near[:40]!r}" if near else "its syntax is wrong"
+        )
+    except RecursionError:
+        return Tree(error="it is nested too deeply")
+    except Exception:  # sqlglot also raises TypeError, IndexError and others on odd input
+        return Tree(error="its syntax is not understood")
+
+
+def _walk(root: exp.Expr) -> Tree:
+    reads: dict[Table, None] = {}
+    aliases = []
+    writes = False
+    pending: list[tuple[exp.Expr, _Scope | None]] = [(root, None)]
+    while pending:
+        node, scope = pending.pop()
+        if isinstance(node, exp.Column):
+            continue
+        if isinstance(node, exp.Table) and isinstance(node.this, exp.Identifier | exp.Dot):
+            table = Table(node.db or None, node.name)
+            if node.arg_key != "tables":  # MySQL's DELETE a FROM t a
+                aliases.append((node.alias_or_name, table))
+            if not _is_target(node) and (table.schema or not _is_hidden(table.name, scope)):
+                reads[table] = None
+        writes = writes or isinstance(node, _WRITERS)
+        clause = node.args.get("with_")
+        if clause:
+            positions = {cte.alias: position for position, cte in enumerate(clause.expressions)}
+            for position, cte in enumerate(clause.expressions):
+                visible = len(positions) if clause.args.get("recursive") else position
+                pending.append((cte, _Scope(positions, visible, scope)))
+            scope = _Scope(positions, len(positions), scope)
+        pending += [(child, scope) for child in node.iter_expressions(reverse=True) if child is not clause]
+    return Tree(tuple(reads), tuple(aliases), writes)
+
+
+def _is_target(table: exp.Table) -> bool:
+    node = table.parent if isinstance(table.parent, exp.Schema) else table
+    return node.arg_key in ("this", "tables") and isinstance(node.parent, (*_WRITERS, exp.Into))
+
+
+def _is_hidden(name: str, scope: _Scope | None) -> bool:
+    while scope is not None:
+        if scope.positions.get(name, scope.visible) < scope.visible:
+            return True
+        scope = scope.outer
+    return False
