@@ -146,6 +146,11 @@ class Names:
         following = bisect_right(positions, binding.position)
         if following < len(positions) and positions[following] < reach:
             return None
+        # A body that outlives one turn of a loop can also meet the earlier bindings of the next turn.
+        if reach == _END_OF_TEXT and len(positions) > 1:
+            outer = self._blocks[: binding.block.depth + 1]
+            if any(_NOWHERE < block.reach < _END_OF_TEXT for block in outer):
+                return None
         # A single reader that runs again may meet a list that its first run gave away.
         return UNTRACKED if binding.value.is_list and reach != _NOWHERE else binding.value
 

@@ -1,5 +1,6 @@
 import pytest
 
+from executor import classify
 from executor.classify.python import classify_python
 from executor.model.effects import Classification, Effect, EffectKind
 
@@ -145,6 +146,7 @@ NEVER_READ_ONLY = [
     "import sys; sys.modules['os'].remove('a')",
     "import sys; sys.path.insert(0, 'x'); import json",
     "if 0: open = print\nopen('a', 'w')",
+    "for n in 0, 1:\n  m = 'w'\n  if n: g()\n  m = 'r'\n  def g(): open('a', m)",
     "open = print\ndel open\nopen('a', 'w')",
     "if 0:\n  def open(*a): pass\nopen('a', 'w')",
     "class A:\n  open = print\n  def f(self): open('a', 'w')",
@@ -260,3 +262,9 @@ def test_a_commands_effects_follow_its_folder_and_take_the_calls_span():
     code = "import subprocess; subprocess.run(['rm', 'x'], cwd='sub')"
     (effect,) = classify_python(code, shell=shell).effects
     assert (effect.target, code[slice(*effect.span)]) == ("sub/x", code[19:])
+
+
+def test_python_and_the_shell_classify_each_other():
+    inner = "import shutil; shutil.rmtree('build')"
+    code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {inner!r}], cwd='app')"
+    assert [(e.kind, e.target) for e in classify.classify_python(code).effects] == [("delete", "app/build")]

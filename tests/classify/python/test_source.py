@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -54,6 +56,11 @@ def test_deep_nesting_is_unknown(code):
 def test_text_that_doubles_is_not_spelled_out():
     code = "a = 'xx'\n" + "a = a + a\n" * 200 + "open(a, 'w')"
     assert [effect.target for effect in classify_python(code).effects] == [None]
+
+
+def test_an_f_string_that_would_stall_the_parser_is_refused_where_it_would():
+    result = classify_python("x = 1; f'" + "{x}" * 60_000 + "'")
+    assert result.reversibility == ("unknown" if sys.version_info < (3, 12) else "read_only")
 
 
 def test_a_long_elif_chain_is_not_deep():
