@@ -169,12 +169,15 @@ def _holds_program(tool: _Reading, parameter: Parameter) -> bool:
         return True
     if head in _PROGRAMS:
         named_so = _PROGRAM_QUALIFIERS.issuperset(qualifiers)
-        return named_so and (has_engine or runs or not tool.name or _has(tool.name, _set("sandbox runner")))
+        # In `execute_transfer`, what is run is the transfer, and its `code` is a number.
+        runs_it = _has((*tool.context, *described), _PROGRAMS) or (_RUNS | _set("tool")).issuperset(tool.name)
+        is_runner = not tool.name or _has(tool.name, _set("sandbox runner"))
+        return named_so and (has_engine or is_runner or (runs and runs_it))
     if head not in _CARRIERS or not (_PROGRAM_QUALIFIERS | _set("tool")).issuperset(qualifiers):
         return False
     if head in ("query", "statement") and (_has(nearby, _QUERY_LANGUAGES) or _queries_database(tool)):
         return True
-    if head in ("key", "keystroke", "char") and _has(nearby, _set("tmux terminal shell")):
+    if head in ("key", "keystroke", "char", "input") and _has(nearby, _set("tmux terminal shell stdin repl")):
         return True
     says_program = _has(described, _PROGRAMS | _LANGUAGES) or _has(tool.context, _PROGRAMS)
     if head in ("arg", "argument", "key"):
@@ -183,12 +186,13 @@ def _holds_program(tool: _Reading, parameter: Parameter) -> bool:
 
 
 def _queries_database(tool: _Reading) -> bool:
-    return _has(tool.name, _DATABASES) and (tool.runs or "query" in tool.name)
+    clues = (_has(tool.name, _DATABASES), tool.runs, _has(tool.name, _set("query statement")))
+    return sum(clues) >= 2
 
 
 def _named_as_executor(tool: _Reading) -> bool:
-    """With no parameters to go by: `bash`, `code_interpreter`, `run_sql`, but not `get_terminal_size`."""
-    if tool.only_reads or tool.only_stores:
+    """`bash`, `code_interpreter`, `run_sql`, but not `get_terminal_size`."""
+    if tool.only_reads or (tool.verb in tool.name and tool.verb not in _RUNS and tool.verb != "send"):
         return False
     name = [word for word in tool.name if word not in ("tool", "v")]
     if not name:
@@ -212,6 +216,8 @@ def _selects_verb(tool: _Reading, parameter: Parameter) -> bool:
         return False
     if words[-1] in _SELECTORS or (words[0] in _SELECTORS and words[1:] in (["name"], ["type"])):
         return True
+    if words == ["arg"] and tool.runs:
+        return True
     if words[-1] == "method" and (len(words) == 1 or words[0] in ("http", "request", "rpc", "api")):
         return bool(verbs) or not parameter.choices
     if words[0] in _SELECTORS | _CALLEES and words[1:] in ([], ["name"], ["id"]) and _has(tool.name, _CALLS):
@@ -228,8 +234,10 @@ def _judge(tool: Tool) -> ToolVerdict:
         if _holds_program(reading, parameter):
             reason = f"it runs the free text in `{parameter.name}`, so each call must be judged by that text"
             return ToolVerdict(name, ToolClass.UNIVERSAL_EXECUTOR, reason, parameter.name)
-    # Free-form tools, and those that a provider defines, declare no parameters.
-    if tool.parameters is None and _named_as_executor(reading):
+    # Free-form tools, and those that a provider defines, declare no parameters. A lone one may have any name.
+    names = [_words(parameter.name) for parameter in parameters if _is_open(parameter)]
+    takes_program = not parameters or (len(names) == 1 and "id" not in names[0])
+    if takes_program and _named_as_executor(reading):
         return ToolVerdict(name, ToolClass.UNIVERSAL_EXECUTOR, "its name says that it runs commands or code")
     for parameter in parameters:
         if _selects_verb(reading, parameter):
