@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from executor.asynchronous import AsyncSandbox as AsyncSandbox
     from executor.classify import classify_python as classify_python
     from executor.classify import classify_shell as classify_shell
+    from executor.classify import classify_sql as classify_sql
     from executor.classify import classify_tools as classify_tools
     from executor.classify import is_universal_executor as is_universal_executor
     from executor.model.changes import Change as Change
@@ -44,7 +45,13 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "asynchronous": ("AsyncSandbox",),
-    "classify": ("classify_python", "classify_shell", "classify_tools", "is_universal_executor"),
+    "classify": (
+        "classify_python",
+        "classify_shell",
+        "classify_sql",
+        "classify_tools",
+        "is_universal_executor",
+    ),
     "model.changes": ("Change", "ChangeKind", "LogEntry"),
     "model.effects": ("Classification", "Effect", "EffectKind", "Reversibility", "Scope"),
     "model.errors": (

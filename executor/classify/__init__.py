@@ -7,11 +7,13 @@ from executor.model.effects import Classification
 
 if TYPE_CHECKING:
     from executor.classify.shell import classify_shell as classify_shell
+    from executor.classify.sql import classify_sql as classify_sql
     from executor.classify.tools import classify_tools as classify_tools
     from executor.classify.tools import is_universal_executor as is_universal_executor
 
 _HOMES = {
     "classify_shell": "shell",
+    "classify_sql": "sql",
     "classify_tools": "tools",
     "is_universal_executor": "tools",
 }

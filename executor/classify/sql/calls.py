@@ -56,7 +56,7 @@ def find_calls(tokens: Tokens, found: Findings, declared: Collection[int] = ()) 
         key = keys[last]
         if key == PLACEHOLDER:
             found.unreadable("a placeholder stands where a function's name would")
-        if last in declared or not (key == NAME or key == STRING or key.isidentifier()):
+        if last in declared or not (key in (NAME, STRING) or key.isidentifier()):
             continue
         first = last
         while keys[first - 1] == "." and tokens.is_name(first - 2):

@@ -80,6 +80,8 @@ def _mysql(backslash: bool) -> tuple[str, dict[str, str]]:
     single, double = _quoted("'", backslash), _quoted('"', backslash)
     # These two hints change settings, and so the limits that a statement runs under.
     hint = r"/\*\+(?:(?!\*/).)*?(?i:set_var|max_(?:execution|statement)_time)"
+    # A name may start with digits: 1a is one, but 1e1a is a number and a name.
+    whole = rf"(?:0x[0-9a-fA-F]++|0b[01]++|[0-9]++(?!\.))(?!{_NAME_PART})"
     comment = rf"(?!{hint})/\*(?!M?!).*?\*/"
     return rf"[ \t\n\r\f\v]++|(?:#|--(?=[\x00-\x20\x7f]|\Z))[^\n]*+|{comment}", {
         "name": _quoted("`") + rf"|{double}(?=\s*+[(.])",
@@ -88,7 +90,7 @@ def _mysql(backslash: bool) -> tuple[str, dict[str, str]]:
         "hint": r"/\*\+.*?\*/",
         "unclosed": r"['\"`]|/\*",
         "word": _WORD,
-        "number": rf"(?:0x[0-9a-fA-F]++|0b[01]++|[0-9]++(?!\.))(?!{_NAME_PART})|(?=[0-9]*+(?:\.|[eE][-+]?[0-9])){_DECIMAL}",
+        "number": rf"{whole}|(?=[0-9]*+(?:\.|[eE][-+]?[0-9])){_DECIMAL}",
         "bare": f"{_NAME_PART}++",
         "variable": rf"@@?[{_LETTER}0-9$.]*+",
         "placeholder": r"\?|%\(\w++\)s",

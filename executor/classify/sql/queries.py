@@ -102,13 +102,33 @@ class _Query:
                 return
             self.declared.add(name)
             body = tokens.skip(tokens.skip(body + 1, "not"), "materialized")
-            name = tokens.after(body) + 1
-            if keys[body] != "(" or keys[name - 1] != ",":
+            if keys[body] != "(":
                 return
+            rest = self._drop_search_and_cycle(tokens.after(body))
+            if keys[rest] == "values":
+                self.rewrites[rest] = "select"
+            if keys[rest] != ",":
+                return
+            name = rest + 1
+
+    def _drop_search_and_cycle(self, start: int) -> int:
+        """SEARCH ... SET column, and CYCLE ... USING column. Neither can hold a parenthesis or a table."""
+        keys = self.keys
+        for opener, closer in (("search", "set"), ("cycle", "using")):
+            stop = start
+            while keys[start] == opener and keys[stop] not in (closer, "(", ")", ""):
+                stop += 1
+            if keys[stop] == closer:
+                self._drop(start, stop + 2)
+                start = stop + 2
+        return start
 
     def insert(self, index: int) -> None:
         tokens, keys = self.tokens, self.keys
-        if keys[index + 1] == "(" or keys[index - 1] in _BEFORE_COLUMN or keys[index - 1] == "then":
+        if keys[index - 1] == "then" and keys[index] == "insert" and tokens.dialect != MYSQL:
+            self.declared.add(index)
+            return
+        if keys[index + 1] == "(" or keys[index - 1] in _BEFORE_COLUMN:
             return
         name = self._after_modifiers(index)
         replaces = "replace" in keys[index:name] or keys[name] == "overwrite"
@@ -118,7 +138,11 @@ class _Query:
             return
         self.rewrites[index] = "insert"
         self.last_insert = len(self.targets)
-        self._target(index, name, StatementKind.UPSERT if replaces else StatementKind.INSERT)
+        columns = self._target(index, name, StatementKind.UPSERT if replaces else StatementKind.INSERT)
+        if keys[columns] == "(" and keys[columns + 1] not in QUERY_STARTS:
+            inside = keys[columns + 1 : tokens.after(columns)]
+            if "(" not in inside and ("[" in inside or "." in inside):  # sqlglot takes only plain columns
+                self._drop(columns, tokens.after(columns))
 
     def update(self, index: int) -> None:
         tokens, keys = self.tokens, self.keys

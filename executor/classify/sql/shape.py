@@ -95,6 +95,12 @@ def _simplify_postgres(tokens: Tokens, parts: list[str]) -> None:
             replace(index, index + 3, "true")
         elif key == "overriding" and keys[index + 2] == "value":
             replace(index, index + 3)
+        elif key == "using" and is_operator(keys[index + 1]):
+            replace(index, index + 2)
+        elif key == "using" and keys[index + 1] == "(" and keys[alias := tokens.after(index + 1)] == "as":
+            replace(alias, alias + 2)
+        elif key == "similar" and keys[index + 1] != "to":
+            replace(index, index + 1, "like")
         elif key == "variadic":
             replace(index, index + 1)
         elif key == STRING and _is_typed_literal(tokens, index):
