@@ -15,6 +15,8 @@ from executor.guest.state import SAVE_FUNCTION, State, quote
 
 CONTROL_FD, _TEXT_FD, _STDIN_FD = 60, 61, 62
 
+# So that bash loads its locale while it waits, and looks up no account.
+_ENVIRONMENT = {"LANG": "C.UTF-8", "SHELL": "/bin/bash"}
 _SAVE = r"[[ ${__executor_saved+set} ]] || __executor_save"
 _PROGRAM = "; ".join(
     [
@@ -96,7 +98,7 @@ class Shell:
             lockdown.adopt_orphans()
             for fd, target in wanted:
                 os.dup2(fd, target)
-            os.execve(bash, ["bash", "--norc", "--noprofile", "-c", _PROGRAM], {"LANG": "C.UTF-8"})
+            os.execve(bash, ["bash", "--norc", "--noprofile", "-c", _PROGRAM], _ENVIRONMENT)
         finally:
             os._exit(127)
 

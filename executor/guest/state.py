@@ -96,7 +96,9 @@ class State:
         lines = [b"OLDPWD=" + quote(self.previous_cwd) if self.previous_cwd else b"unset OLDPWD"]
         lines += [b"pushd -n -- " + quote(folder) for folder in reversed(self.folder_stack.splitlines())]
         lines.append(b"umask " + self.umask)
-        lines += [b"unset " + name for name in (b"LANG", b"PATH") if b" %s=" % name not in self.variables]
+        lines += [
+            b"unset " + name for name in (b"LANG", b"PATH", b"SHELL") if b" %s=" % name not in self.variables
+        ]
         lines += [self.variables, exports(lent)]
         if self.functions:
             lines += [b"shopt -s extglob", self.functions, b"\\builtin shopt -u extglob"]
