@@ -4,7 +4,7 @@ import re
 
 from sqlglot.dialects.dialect import Dialect
 from sqlglot.errors import TokenError
-from sqlglot.tokens import TokenType
+from sqlglot.tokenizer_core import TokenType
 
 from executor.classify.sql.tokens import NAME, NUMBER, STRING, Span
 

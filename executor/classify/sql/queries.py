@@ -133,7 +133,7 @@ class _Query:
         name = self._after_modifiers(index)
         replaces = "replace" in keys[index:name] or keys[name] == "overwrite"
         if keys[name] in ("into", "overwrite"):
-            name = tokens.skip(name + 1, "table")
+            name = tokens.skip(tokens.skip(name + 1, "into"), "table")
         elif tokens.dialect in (POSTGRES, SQLITE) or (keys[index] == "replace" and index > 0):
             return
         self.rewrites[index] = "insert"
@@ -225,6 +225,7 @@ class _Query:
         tokens, keys = self.tokens, self.keys
         if keys[index - 2 : index] == ["next", "value"]:
             self.found.add(EffectKind.CHANGE, "advance a sequence", span=tokens.span(index - 2, index + 2))
+            self._drop(index - 2, index + 1)
         elif tokens.at(index + 1, "read", "only"):
             self._drop(index, index + 3)
         elif strength := next((phrase for phrase in _LOCK_STRENGTHS if tokens.at(index + 1, *phrase)), None):

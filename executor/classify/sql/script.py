@@ -150,7 +150,7 @@ def _read_one(text: str, dialect: str, keys: list[str], spans: list[Span]) -> St
 
 
 def _operators(present: set[str]) -> tuple[str, ...]:
-    names = set()
+    names: set[str] = set()
     for key in filter(is_operator, present):
         signed = _SIGNS_AFTER_OPERATOR.fullmatch(key)  # a=-1 holds = and -
         names.update([signed[1], *key[signed.end(1) :]] if signed else ["<>" if key == "!=" else key])

@@ -7,7 +7,16 @@ import re
 
 from executor.classify.sql.dialects import MYSQL, POSTGRES
 from executor.classify.sql.keywords import words
-from executor.classify.sql.tokens import NAME, NUMBER, PLACEHOLDER, STRING, VARIABLE, Tokens, expects_operand
+from executor.classify.sql.tokens import (
+    NAME,
+    NUMBER,
+    PLACEHOLDER,
+    POSTGRES_NAME_BYTES,
+    STRING,
+    VARIABLE,
+    Tokens,
+    expects_operand,
+)
 
 # Their arguments have a grammar of their own.
 _SPECIAL_FUNCTIONS = words("""
@@ -39,8 +48,8 @@ def shape_of(tokens: Tokens, functions: list[tuple[int, int]], rewrites: dict[in
         if key in _PUNCTUATION or key == NUMBER:
             continue
         if key.isidentifier():
-            if dialect == MYSQL:
-                parts[index] = tokens.source(index)
+            if dialect == MYSQL or len(key) > POSTGRES_NAME_BYTES:
+                parts[index] = tokens.name(index)
         elif key == NAME:
             parts[index] = _quote(tokens.name(index), "`" if dialect == MYSQL else '"')
         elif key == STRING:
@@ -99,8 +108,8 @@ def _simplify_postgres(tokens: Tokens, parts: list[str]) -> None:
             replace(index, index + 2)
         elif key == "using" and keys[index + 1] == "(" and keys[alias := tokens.after(index + 1)] == "as":
             replace(alias, alias + 2)
-        elif key == "similar" and keys[index + 1] != "to":
-            replace(index, index + 1, "like")
+        elif key == "similar" and keys[index + 2] == "escape":  # substring(a SIMILAR b ESCAPE c)
+            parts[index] = parts[index + 2] = ","
         elif key == "variadic":
             replace(index, index + 1)
         elif key == STRING and _is_typed_literal(tokens, index):

@@ -19,12 +19,13 @@ VARIABLE = "@v"
 CODE_COMMENT = "/*!"  # an end of MySQL's executable comment
 CONDITIONAL_COMMENT = "/*!?"  # the start of one that only some servers run
 
+POSTGRES_NAME_BYTES = 63  # a longer name is cut
+
 Span = tuple[int, int]
 
 _ENDS_OPERAND = frozenset({NAME, STRING, NUMBER, PLACEHOLDER, VARIABLE, ")", "]", "."})
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _UNICODE_ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{4})|\+(0[0-9a-fA-F]{5})|\\)")
-_POSTGRES_NAME_BYTES = 63
 # Looking a little past either end finds "", so that rules need no bounds checks.
 _PADDING = [""] * 8
 
@@ -102,13 +103,13 @@ class Tokens:
         if key != NAME and key != STRING:
             if self.dialect == SQLITE:
                 return key
-            return key[:_POSTGRES_NAME_BYTES] if self.dialect == POSTGRES else self.source(index)
+            return key[:POSTGRES_NAME_BYTES] if self.dialect == POSTGRES else self.source(index)
         source = self.source(index)
         name = _unquote(source)
         if self.dialect == SQLITE or (self.dialect == POSTGRES and name == source):
             name = name.translate(_ASCII_LOWER)
         if self.dialect == POSTGRES:
-            return name.encode(errors="replace")[:_POSTGRES_NAME_BYTES].decode(errors="ignore")
+            return name.encode(errors="replace")[:POSTGRES_NAME_BYTES].decode(errors="ignore")
         return name
 
     def table(self, index: int) -> tuple[Table | None, int]:

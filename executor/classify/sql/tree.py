@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sqlglot import exp
 from sqlglot.dialects.dialect import Dialect
 from sqlglot.errors import ParseError
-from sqlglot.tokens import Token
+from sqlglot.tokenizer_core import Token
 
 from executor.model.sql import Table
 
@@ -47,7 +47,7 @@ class _Scope(NamedTuple):
 
 
 def read_tree(shape: str, dialect: str) -> Tree:
-    return _read_cached(shape, dialect) if len(shape) <= _LONGEST_CACHED else _read(shape, dialect)
+    return read_cached(shape, dialect) if len(shape) <= _LONGEST_CACHED else _read(shape, dialect)
 
 
 @cache
@@ -78,7 +78,7 @@ def _read(shape: str, dialect: str) -> Tree:
     return trees[0]
 
 
-_read_cached = lru_cache(maxsize=1024)(_read)
+read_cached = lru_cache(maxsize=1024)(_read)
 
 
 def _parse(tokens: list[Token], shape: str, dialect: str) -> Tree:
