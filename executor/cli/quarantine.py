@@ -103,8 +103,7 @@ def drop(names: tuple[str, ...], everything: bool) -> None:
         raise click.UsageError("Give either ids or --all.")
     review = _review()
     items = review.held() if everything else list(dict.fromkeys(map(review.find, names)))
-    for item in items:
-        review.drop(item)
+    review.drop(items)
     lines = [
         f"Dropped the change to {i.path}." + f" Delete {i.aside} yourself." * bool(i.aside) for i in items
     ]

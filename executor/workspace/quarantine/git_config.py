@@ -14,6 +14,7 @@ _ENTRY = re.compile(
 _VALUE_PIECE = re.compile(rb'\\.?|"|[ \t\r]|[^\\" \t\r]+', re.S)
 _ESCAPED = {b"\\t": b"\t", b"\\b": b"\b", b"\\n": b"\n", b"\\\n": b""}
 
+_LONGEST_KEY = 1024
 _ANY = rb".*"
 _WORD = rb"\w[\w-]*"
 # No `helper::address`, no unknown scheme (both run git-remote-NAME), and nothing that ssh takes for an option.
@@ -42,7 +43,7 @@ _HARMLESS = {
     rb"diff\.(algorithm|renames|renamelimit|colormoved|noprefix|mnemonicprefix|context)": _ANY,
     rb"gc\.(auto|autodetach|autopacklimit|\w*expire\w*)|maintenance\.(auto|autodetach)": _ANY,
     rb"receive\.deny(currentbranch|deletes|nonfastforwards)|lfs\.repositoryformatversion": _ANY,
-    rb"protocol\.file\.allow|http\.postbuffer|worktree\.(guessremote|userelativepaths)": _ANY,
+    rb"http\.postbuffer|worktree\.(guessremote|userelativepaths)": _ANY,
 }
 
 
@@ -112,7 +113,7 @@ def with_settings(content: bytes, settings: Iterable[Setting]) -> bytes:
 
 def is_harmless(setting: Setting) -> bool:
     value = b"true" if setting.value is None else setting.value
-    return any(
+    return len(setting.key) <= _LONGEST_KEY and any(
         re.fullmatch(key, setting.key, re.S) and re.fullmatch(values, value, re.S | re.I)
         for key, values in _HARMLESS.items()
     )

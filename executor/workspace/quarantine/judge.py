@@ -34,6 +34,7 @@ _IDE_BOOKKEEPING = frozenset(
     | {"Vcs.Log.Tabs.Properties", "ProjectColorInfo", "RecentsManager", "SharedIndexes"}
 )
 _KEYS_NAMED = 5
+_LONGEST_PATH = 4096
 
 
 class Objection(NamedTuple):
@@ -129,7 +130,7 @@ class Judge:
         return False
 
     def _leads_to(self, folder: bytes, way: bytes) -> bytes | None:
-        if b"\0" in way:
+        if b"\0" in way or len(way) > _LONGEST_PATH:
             return None
         return inside(self._tree, os.path.realpath(os.path.join(location_of(self._tree, folder), way)))
 
@@ -154,7 +155,9 @@ class Judge:
                 raise Unreadable("its settings cannot be taken apart")
         except Unreadable as problem:
             return Objection(f"it is {Kind.GIT_CONFIG}, and {problem}")
-        named = ", ".join(map(os.fsdecode, list(keys)[:_KEYS_NAMED])) + ", ..." * (len(keys) > _KEYS_NAMED)
+        named = ", ".join(os.fsdecode(key[:80]) for key in list(keys)[:_KEYS_NAMED]) + ", ..." * (
+            len(keys) > _KEYS_NAMED
+        )
         return Objection(
             f"git on the host might run a program because of {named}; its other settings stand",
             found_of(found.version.mode, mended),

@@ -16,7 +16,7 @@ from executor.workspace.quarantine.files import SET_ASIDE, Files, Found, Version
 from executor.workspace.quarantine.git_config import Config, with_settings
 from executor.workspace.quarantine.judge import Judge, Objection, same
 from executor.workspace.quarantine.rules import RESTRICTIONS, fold, is_anchor
-from executor.workspace.quarantine.store import Quarantined, Store, Trusted, Watch
+from executor.workspace.quarantine.store import ID_LENGTH, Quarantined, Store, Trusted, Watch
 from executor.workspace.quarantine.survey import Survey
 from executor.workspace.tree import ROOT, Tree, ancestors
 
@@ -74,7 +74,7 @@ class Quarantine:
         path = os.fsencode(item.path)
         with self._explained(), self._files.unlocked():
             self._store.load()
-            if item.id not in self._store.held:
+            if item.id not in {waiting.id for waiting in self._store.held()}:
                 raise InputError(f"{item.id} is no longer in quarantine")
             if obstacle := self._files.obstacle(path):
                 raise WorkspaceError(f"cannot release {item.path}: {os.fsdecode(obstacle)} is not a folder")
@@ -90,8 +90,8 @@ class Quarantine:
             self._take_in_changes()
             watch = self._surveyed().watched.get(path)
             self._trust(path, watch, self._files.read(path) if watch else None, by_person=True)
-            del self._store.held[item.id]
             self._store.save()
+            self._store.forget([item])
         return (*held, *self.sweep(reread=True))
 
     def _released(self, item: Quarantined, current: Found | None) -> Found | None:
@@ -103,14 +103,6 @@ class Quarantine:
                 raise WorkspaceError(f"cannot add settings to {item.path}: it is not a plain file")
             return found_of(current.version.mode, with_settings(current.content, Config(content).settings))
         return Found(item.version, content)
-
-    def drop(self, item: Quarantined) -> None:
-        """Forget a held change. One that was set aside in the workspace stays there."""
-        with self._explained():
-            self._store.load()
-            self._store.held.pop(item.id, None)
-            self._store.save()
-            self._store.delete_unused_copies()
 
     def _settle(self, suspect: bool) -> tuple[Quarantined, ...]:
         self._take_in_changes()
@@ -139,7 +131,6 @@ class Quarantine:
                     + ", ".join(sorted({item.path for item in held.values()}))
                 )
             self._store.save()
-            self._store.delete_unused_copies()
             self._activity.forget(dead)
             self._survey = survey
         return tuple(held.values())
@@ -206,8 +197,9 @@ class Quarantine:
                 self._trust(path, watch, found, by_person=judge is None)
         # Only now, as a file is out of the survey while the link or setting that leads to it is in doubt.
         lost = [] if differing else sorted(trusted.keys() - survey.watched.keys())
+        held_paths = {os.fsencode(item.path) for item in held.values()}
         for path in lost:
-            if judge and self._must_come_back(path, held.values()):
+            if judge and self._must_come_back(path, held_paths):
                 held.update((item.id, item) for item in self._bring_back(path))
             else:
                 self._trust(path, None, None, by_person=judge is None)
@@ -236,7 +228,7 @@ class Quarantine:
             self._trust(path, watch, objection.mended, by_person=False)
         return held
 
-    def _must_come_back(self, path: bytes, held: Iterable[Quarantined]) -> bool:
+    def _must_come_back(self, path: bytes, held_paths: set[bytes]) -> bool:
         """A deletion runs nothing. It counts if it lifts a restriction, or made room for something held."""
         version, watch = self._store.trusted[path]
         entry = self._tree.get(path)
@@ -244,8 +236,7 @@ class Quarantine:
             return False
         if watch.kind in RESTRICTIONS:
             return watch.project == ROOT or bool(self._tree.children(watch.project))
-        above = set(map(os.fsdecode, ancestors(path)))
-        return any(item.path in above for item in held)
+        return not held_paths.isdisjoint(ancestors(path))
 
     def _bring_back(self, path: bytes) -> list[Quarantined]:
         kind = self._store.trusted[path].watch.kind
@@ -276,13 +267,13 @@ class Quarantine:
     ) -> Quarantined:
         version = found and found.version
         # The same change gets the same id, so a job that repeats it cannot fill the list.
-        name = hashlib.sha256(repr((path, version)).encode()).hexdigest()[:8]
+        name = hashlib.sha256(repr((path, version)).encode()).hexdigest()[:ID_LENGTH]
         aside = None
         if version and not version.copied:
             aside = os.path.join(os.path.dirname(path), name.encode() + SET_ASIDE)
         for copy in filter(None, (found, put_back)):
             self._store.keep(copy)
-        item = self._store.held[name] = Quarantined(
+        item = Quarantined(
             id=name,
             path=os.fsdecode(path),
             reason=objection.reason,
@@ -292,7 +283,7 @@ class Quarantine:
             partial=objection.removed is not None,
             aside=os.fsdecode(aside) if aside else None,
         )
-        self._store.save()
+        self._store.hold(item)
         return item
 
     @contextmanager

@@ -29,7 +29,7 @@ class Review:
     def held(self) -> list[Quarantined]:
         """Oldest first."""
         self._store.load()
-        return sorted(self._store.held.values(), key=lambda item: item.time)
+        return self._store.held()
 
     def find(self, name: str) -> Quarantined:
         """By its id, the start of that, or its path."""
@@ -63,16 +63,20 @@ class Review:
         return ["(executable)"] * bool(version.mode & stat.S_IXUSR) + text.removesuffix("\n").split("\n")
 
     def release(self, item: Quarantined) -> tuple[Quarantined, ...]:
-        with self._locked() as quarantine:
-            return quarantine.release(item)
+        """Returns what the release displaced or brought into use, which is held in its turn."""
+        extra_roots = git_mounts(self.workspace).extra_roots
+        with self._locked(), Tree(self.workspace, extra_roots, watch=False) as tree:
+            return Quarantine(tree, self._state_folder).release(item)
 
-    def drop(self, item: Quarantined) -> None:
-        with self._locked() as quarantine:
-            quarantine.drop(item)
+    def drop(self, items: list[Quarantined]) -> None:
+        """One that was set aside in the workspace stays there."""
+        if items:
+            with self._locked():
+                self._store.load()
+                self._store.forget(items)
 
     @contextmanager
-    def _locked(self) -> Iterator[Quarantine]:
+    def _locked(self) -> Iterator[None]:
         with closing(WorkspaceLock(self._state_folder)) as lock:
             lock.acquire(_SECONDS_FOR_LOCK)
-            with Tree(self.workspace, git_mounts(self.workspace).extra_roots, watch=False) as tree:
-                yield Quarantine(tree, self._state_folder)
+            yield

@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from executor.model.errors import WorkspaceError
@@ -11,6 +13,7 @@ from executor.workspace.quarantine.files import Found, Version
 from executor.workspace.quarantine.rules import Kind
 
 FORMAT = 1
+ID_LENGTH = 8
 
 
 class Watch(NamedTuple):
@@ -53,11 +56,11 @@ class Store:
         self.folder = folder
         self._state_file = os.path.join(folder, "state.json")
         self._copies = os.path.join(folder, "copies")
+        self._held = os.path.join(folder, "held")
         self._saved = ""
         self.trusted: dict[bytes, Trusted] = {}
         # Trusted versions that the sandbox moved or replaced, as `git stash` does. It may bring them back.
         self.displaced: list[tuple[bytes, Trusted]] = []
-        self.held: dict[str, Quarantined] = {}
         # The tips of the repository's branches from before any sandbox could write to it.
         self.commits: list[str] = []
         self.policies: set[bytes] = set()
@@ -80,7 +83,6 @@ class Store:
                 )
             self.trusted = dict(map(_decoded, state["trusted"]))
             self.displaced = list(map(_decoded, state["displaced"]))
-            self.held = {fields["id"]: _quarantined(fields) for fields in state["held"]}
             self.commits = state["commits"]
             self.policies = set(map(os.fsencode, state["policies"]))
         except (ValueError, KeyError, TypeError) as error:
@@ -94,7 +96,6 @@ class Store:
             "format": FORMAT,
             "trusted": [_encoded(*item) for item in sorted(self.trusted.items())],
             "displaced": [_encoded(*item) for item in self.displaced],
-            "held": [asdict(item) for item in self.held.values()],
             "commits": self.commits,
             "policies": sorted(map(os.fsdecode, self.policies)),
         }
@@ -104,6 +105,29 @@ class Store:
         _write(self._state_file, text.encode())
         self._saved = text
         sync_folder(self.folder)
+        self._delete_unused_copies()
+
+    def hold(self, item: Quarantined) -> None:
+        os.makedirs(self._held, 0o700, exist_ok=True)
+        _write(os.path.join(self._held, item.id), json.dumps(asdict(item)).encode())
+        sync_folder(self._held)
+
+    def held(self) -> list[Quarantined]:
+        """Oldest first."""
+        items = []
+        for path in Path(self._held).glob("?" * ID_LENGTH):
+            try:
+                items.append(_quarantined(json.loads(path.read_bytes())))
+            except FileNotFoundError:
+                continue
+            except (ValueError, KeyError, TypeError) as error:
+                raise WorkspaceError(f"{path} is damaged ({error}). Delete it to go on.") from error
+        return sorted(items, key=lambda item: item.time)
+
+    def forget(self, items: Iterable[Quarantined]) -> None:
+        for item in items:
+            Path(self._held, item.id).unlink(missing_ok=True)
+        self._delete_unused_copies()
 
     def keep(self, found: Found) -> None:
         path = os.path.join(self._copies, found.version.digest)
@@ -117,10 +141,10 @@ class Store:
         with open(os.path.join(self._copies, version.digest), "rb") as file:
             return file.read()
 
-    def delete_unused_copies(self) -> None:
+    def _delete_unused_copies(self) -> None:
         versions = [
             *(trusted.version for _, trusted in (*self.trusted.items(), *self.displaced)),
-            *(version for item in self.held.values() for version in (item.version, item.put_back)),
+            *(version for item in self.held() for version in (item.version, item.put_back)),
         ]
         with suppress(FileNotFoundError):
             for name in set(os.listdir(self._copies)) - {version.digest for version in versions if version}:

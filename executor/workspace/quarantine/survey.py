@@ -168,10 +168,13 @@ class Survey:
 
     def _reach(self, start: bytes, way: bytes, watch: Watch) -> list[bytes]:
         """Where `way` may lead from the folder `start`. Watches each link that it meets."""
-        ends = []
+        ends, seen = [], set()
         pending = [(b"/" if way.startswith(b"/") else location_of(self._tree, start), way, 0)]
         while pending:
-            location, way, links = pending.pop()
+            location, way, links = step = pending.pop()
+            if step in seen:
+                continue
+            seen.add(step)
             name, _, rest = way.partition(b"/")
             folder = inside(self._tree, location)
             if not way or b"\0" in way:

@@ -291,3 +291,7 @@ def test_mounts_of_a_plain_repository_and_of_a_submodule(project):
     project.shell("git clone . lib; git submodule add ./lib sub; rm -r .git/hooks; ln -s /etc .git/hooks")
     assert git_mounts(str(root)).read_only == set()
     assert git_mounts(f"{root}/sub").extra_roots == (f"{root}/.git/modules/sub",)
+
+
+def test_a_winding_pointer_does_not_hang_the_sweep(project):
+    assert project.agent(f"mkdir a A; put sub/.git 'gitdir: ../{'a/../' * 200}.git'") == []
