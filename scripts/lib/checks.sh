@@ -33,7 +33,7 @@ pytest_as_ordinary_user() {
         fail "an ordinary user needs a Python 3.11 or newer outside root's home folder."
     umask 022
     mkdir "$copy" "$scratch/home" "$scratch/tmp"
-    quietly cp -R "$root"/{LICENSE,README.md,pyproject.toml,executor,images,policies,tests} "$copy"
+    quietly cp -R "$root"/* "$copy"
     quietly "$python" -I -m venv --without-pip "$copy/.venv"
     quietly pip --python "$copy/.venv/bin/python" install --no-compile --editable "${copy}[dev]"
     quietly chown -hR $ORDINARY_UID:$ORDINARY_UID "$scratch"
