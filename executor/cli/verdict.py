@@ -5,6 +5,8 @@ import sys
 from executor.model.effects import Classification
 from executor.model.text import printable, underline
 
+_MOST_SHOWN = 200
+
 
 def print_classification(result: Classification, as_json: bool) -> None:
     if as_json:
@@ -16,12 +18,14 @@ def print_classification(result: Classification, as_json: bool) -> None:
     if result.syntax_error:
         lines.append(f"syntax error: {printable(result.syntax_error)}")
     shown = None
-    for effect in result.effects:
+    for effect in result.effects[:_MOST_SHOWN]:
         line, carets = underline(result.text, effect.span)
         if line != shown:
             lines += ["", f"  {line}"]
             shown = line
         reason = printable(effect.reason).replace("\n", "\\n")
         lines.append(f"  {carets} {effect.reversibility}: would {reason}")
+    if len(result.effects) > _MOST_SHOWN:
+        lines += ["", f"{len(result.effects) - _MOST_SHOWN} more effects: see --json"]
     encoding = sys.stdout.encoding or "utf-8"
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))

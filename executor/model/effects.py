@@ -1,7 +1,10 @@
 """What an action may do. Rules state effects; every verdict is derived from them."""
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from executor.model.calls import Call
 
 
 class Reversibility(StrEnum):
@@ -82,6 +85,8 @@ class Classification(NamedTuple):
     text: str
     effects: tuple[Effect, ...]
     syntax_error: str | None = None
+    # The program calls behind the effects on the network, as far as they were recorded.
+    calls: tuple["Call", ...] = ()
 
     @property
     def reversibility(self) -> Reversibility:

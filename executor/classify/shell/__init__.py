@@ -43,7 +43,8 @@ def classify_with(rulebook: Rulebook, text: str, context: ShellContext | None = 
         report.place = 0
         shell.report_fault(limit if isinstance(limit, LimitReached) else too_deep(), (0, len(text)))
     effects = report.effects
-    return Classification(text, tuple(dict.fromkeys(effects) if len(effects) > 1 else effects), error)
+    distinct = tuple(dict.fromkeys(effects) if len(effects) > 1 else effects)
+    return Classification(text, distinct, error, tuple(report.calls))
 
 
 def _refuse_unreadable(text: str) -> None:

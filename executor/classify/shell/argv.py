@@ -33,9 +33,12 @@ class Argv:
         self.strangers: list[tuple[Span, str]] = []
         self.wildcard: Argument | None = None
         self.unmatched = self.only_help = False
+        self._by_name: dict[str, list[Given]] = {}
         self._words = words
         self._next = 1
         self._unlisted: Argument | None = None
+        # The index of the word that the latest unlisted flag may have taken as its value.
+        self._maybe_value = 0
         self._groups: list[Argument] = []
         self._roles = rule.operands
         if rule.flag_style == "none":
@@ -44,14 +47,13 @@ class Argv:
             self._parse()
 
     def has(self, *names: str) -> Given | None:
-        for given in self.flags:
-            for name in names:
-                if name in given.flag.names:
-                    return given
+        for name in names:
+            if name in self._by_name:
+                return self._by_name[name][0]
         return None
 
     def values(self, name: str) -> list[Argument]:
-        return [value for given in self.flags if name in given.flag.names for value in given.values]
+        return [value for given in self._by_name.get(name, ()) for value in given.values]
 
     def _parse(self) -> None:
         words = self._words
@@ -66,6 +68,7 @@ class Argv:
             if not flags_ended:
                 if text == "--" and self.separator is None:
                     flags_ended, self.separator = True, len(self.operands)
+                    self._doubt_after_unlisted(words[self._next :])
                     continue
                 if text.startswith("-") and len(text) > 1:
                     self._flag(word)
@@ -111,6 +114,13 @@ class Argv:
     def _unmatched(self, word: Argument) -> None:
         self.unmatched = True
         self.strangers.append((word.span, f"run {self.title} {shown(word.text)}, which no rule covers"))
+
+    def _doubt_after_unlisted(self, shielded: list[Argument]) -> None:
+        """If an unlisted flag took this `--` or option as its value, the words behind it are flags after all."""
+        if self._unlisted and self._maybe_value >= self._next - 1:
+            for word in shielded:
+                if word.may_be_flag or (word.text.startswith("-") and not word.text[1:].isdigit()):
+                    self.wildcard = self.wildcard or word
 
     def _refuse_unlisted(self) -> None:
         # It may have taken the next word as its value.
@@ -162,8 +172,7 @@ class Argv:
         elif len(matches) == 1 and self.rule.flag_style != "words":
             flag = matches.pop()
             # The program may have an unlisted flag of just this name, so a guess must not make it look safer.
-            outcome = flag.outcome
-            if not (outcome and (outcome.dry_run or outcome.instead is not None) and outcome.harmless):
+            if not flag.loosens:
                 return flag
             self._stranger(word, name)
         elif all(flag.harmless for flag in matches):
@@ -173,10 +182,11 @@ class Argv:
         return None
 
     def _unknown_flag(self, word: Argument, name: str, attached: bool = False) -> None:
-        if self.rule.other_flags != "harmless":
+        negated = self.rule.flags.get("--" + name[5:]) if name.startswith("--no-") else None
+        if self.rule.other_flags != "harmless" or (negated and negated.loosens):
             self._stranger(word, name)
         elif not attached:
-            self._unlisted = word
+            self._unlisted, self._maybe_value = word, self._next
 
     def _bundle(self, word: Argument) -> None:
         text, flags = word.text, self.rule.flags
@@ -211,13 +221,17 @@ class Argv:
             start = self._next
             wanted = len(self._words) if flag.roles[-1].name in REST_ROLES else len(flag.roles) - len(values)
             taken = self._words[start : start + wanted]
+            self._doubt_after_unlisted(taken)
             self._next += len(taken)
             values += taken
             for value in taken:
                 if (value.splits or value.pattern) and value.may_be_flag:
                     self.wildcard = self.wildcard or value
         end = max(word.span[1], values[-1].span[1]) if values else word.span[1]
-        self.flags.append(Given(flag, (word.span[0], end), values))
+        given = Given(flag, (word.span[0], end), values)
+        self.flags.append(given)
+        for name in flag.names:
+            self._by_name.setdefault(name, []).append(given)
         if flag.outcome and flag.outcome.operands is not None:
             self._roles = flag.outcome.operands
 

@@ -118,7 +118,7 @@ def run_command(shell: Shell, call: Call) -> None:
             mark = shell.state.mark()
             run_program(shell, call)
             shell.state.blur(mark)
-            call.is_standard = False
+            call.is_standard, shell.folders_on_success = False, None
 
 
 def run_program(shell: Shell, call: Call) -> None:

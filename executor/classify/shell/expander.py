@@ -28,6 +28,7 @@ from executor.classify.shell.values import (
     NUMBER,
     Argument,
     Glob,
+    as_text,
     escape_glob,
     is_exact,
     shown,
@@ -38,7 +39,7 @@ QUOTED, BARE, EXPANDED, BREAK = range(4)
 Piece = tuple[str, int]
 
 _IS_GLOB = re.compile(r"[*?]|[+@!]\(").search
-_INTEGER = rf"\s*[-+]?[0-9{NUMBER}]*\s*"
+_INTEGER = rf"\s*+[-+]?[0-9{NUMBER}]*+\s*+"
 _ARITHMETIC_NAME = r"(?<![\w#])([A-Za-z_]\w*+)(\s*+=(?!=))?"
 
 
@@ -47,7 +48,7 @@ class Expander:
 
     def __init__(self, state: State, budget: int) -> None:
         self.state = state
-        self.report = Report()
+        self.report = Report(2 * budget)
         self.depth = 0
         self.budget = budget
 
@@ -199,6 +200,7 @@ class Expander:
         positional, index = self.state.elements(POSITIONAL), int(name[:6]) - 1
         if positional is None or index < 0:
             return ANYTHING
+        self.spend(min(index, len(positional)))
         if any(one.splits or one.pattern for one in positional[:index]):
             return ANYTHING
         if index >= len(positional):
@@ -214,6 +216,7 @@ class Expander:
         is_safe = not isinstance(text, Glob) and not re.search(
             f"[$`{ANYTHING}{NAME}]|[A-Za-z_]{NUMBER}", text
         )
+        is_straight = "(" not in text and "?" not in text
         for clause in re.split("[,;]", text):
             names = list(re.finditer(_ARITHMETIC_NAME, clause, re.A))
             for match in names:
@@ -222,7 +225,7 @@ class Expander:
                 if not match[2] and (isinstance(value, Glob) or not re.fullmatch(_INTEGER, value)):
                     is_safe = False
             if "=" in clause or "++" in clause or "--" in clause:
-                is_first = "(" not in text and "?" not in text
+                is_first = is_straight
                 for match in names:
                     is_certain = not match[2] or (is_first and not clause[: match.start()].strip())
                     self.assign(match[1], NUMBER if is_certain else ANYTHING, span, evaluated=True)
@@ -237,6 +240,7 @@ class Expander:
     ) -> None:
         state = self.state
         text = value if isinstance(value, str) else ANYTHING
+        self.spend(len(text))
         if not evaluated and (name in state.integers or name in ("RANDOM", "SRANDOM", "OPTIND", "HISTCMD")):
             self.arithmetic(text, span)
             value = NUMBER
@@ -263,7 +267,7 @@ class Expander:
             value = self.scalar(node.value)
             if node.subscript is not None or self.state.elements(node.name) is not None:
                 return ANYTHING
-            return self.state.variable(node.name) + value if node.append else value
+            return as_text(self.state.variable(node.name)) + as_text(value) if node.append else value
         elements = self.arguments(node.value)
         is_keyed = False
         for word in node.value:
@@ -281,9 +285,7 @@ def as_value(argument: Argument) -> str:
 
 
 def _joined(pieces: list[Piece]) -> str:
-    return "".join(
-        Argument(text, (0, 0), True).code if isinstance(text, Glob) else text for text, _ in pieces
-    )
+    return "".join([as_text(text) for text, _ in pieces])
 
 
 def _with_home(pieces: list[Piece]) -> list[Piece]:

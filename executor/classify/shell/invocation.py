@@ -20,14 +20,23 @@ from executor.classify.shell.report import (
 from executor.classify.shell.rules import CODE_ROLES, LANGUAGES, REST_ROLES, Outcome, Role, Rule, Template
 from executor.classify.shell.state import EXPORTED, ON, State
 from executor.classify.shell.syntax import Span
-from executor.classify.shell.values import ANYTHING, HOME, Argument, host_of, is_remote, shown
-from executor.model.effects import EffectKind
+from executor.classify.shell.values import ANYTHING, HOME, START, Argument, host_of, is_remote, shown
+from executor.model.effects import EffectKind, Reversibility
 
 if TYPE_CHECKING:
     from executor.classify.shell.commands import Call
     from executor.classify.shell.walker import Shell
 
-_NOT_A_DRY_RUN = frozenset({"false", "none", "no", "off", "0", "f", "n", ""})
+_OFF = frozenset({"false", "none", "no", "off", "0", "f", "n", ""})
+_MOST_CALLS = 200
+
+
+def _told(words: list[Argument]) -> tuple[str | None, ...]:
+    return tuple(w.text if w.literal and HOME not in w.text and START not in w.text else None for w in words)
+
+
+def _is_on(switch: Given) -> bool:
+    return all(value.literal and value.text.lower() not in _OFF for value in switch.values)
 
 
 class Invocation(Argv):
@@ -68,7 +77,7 @@ class Invocation(Argv):
             self.play(role.name, values, role.reason)
         if self.unmatched:
             return
-        self.dry_run = bool(outcomes) and any(o.dry_run and self._is_meant(g) for o, g in outcomes)
+        self.dry_run = bool(outcomes) and self._is_dry_run(outcomes)
         if outcomes or rule.effects or rule.bare:
             self._state_own_effects(outcomes)
         for role, values in arguments[from_flags:]:
@@ -76,10 +85,20 @@ class Invocation(Argv):
         if rule.handler:
             handler_named(rule.handler)(self)
         # A flag that changes the operands, or what the command does, starts a mode that reads no code.
-        if rule.stdin and not self._ran_code and all(o.operands is o.instead is None for o, _ in outcomes):
+        if (
+            rule.stdin
+            and not self._ran_code
+            and all(o.operands is None and o.instead is None for o, _ in outcomes)
+        ):
             self.run_input(rule.stdin)
-        if self.wildcard and not rule.takes_any_word and not report.is_settled(first):
+        if self.wildcard and not self._covers_any_flag(first):
             report.unknown(self.wildcard.span, f"run {self.title} with a word that could be any flag")
+
+    def _covers_any_flag(self, first: int) -> bool:
+        worst = self.rule.worst_flag
+        if worst is Reversibility.READ_ONLY or self.report.is_settled(first):
+            return True
+        return worst is Reversibility.REVERSIBLE and self.report.has_changed(first)
 
     def _read_flag(
         self,
@@ -90,6 +109,8 @@ class Invocation(Argv):
         flag = given.flag
         if flag.outcome:
             outcomes.append((flag.outcome, given))
+            if not flag.roles and flag.outcome.instead is not None and not _is_on(given):
+                self.unknown(given.span, f"with {flag.names[-1]} switched off, which no rule covers")
         for index, role in enumerate(flag.roles):
             if role.name != "text":
                 arguments.append((role, given.values[index : None if role.name in REST_ROLES else index + 1]))
@@ -128,14 +149,14 @@ class Invocation(Argv):
                 if len(roles) > 1:
                     spilling = [operand for operand in share if operand.pattern or operand.splits] or spilling
 
-    def _is_meant(self, dry_run: Given) -> bool:
-        if self.wildcard or any(
-            word.text.startswith(("--no-dry", "--dry-run=f")) for word in self.call.words
-        ):
+    def _is_dry_run(self, outcomes: list[tuple[Outcome, Given]]) -> bool:
+        """Only if nothing can have switched it off again: the last of two settings usually wins."""
+        asking = {given for outcome, given in outcomes if outcome.dry_run}
+        flags = {given.flag for given in asking}
+        if not asking or self.wildcard or any(word.text.startswith("--no-dry") for word in self.call.words):
             return False
-        if dry_run.flag.values:
-            return True
-        return all(value.literal and value.text.lower() not in _NOT_A_DRY_RUN for value in dry_run.values)
+        repeats = [given for given in self.flags if given.flag in flags]
+        return all(given in asking and (given.flag.values or _is_on(given)) for given in repeats)
 
     def _set_scene(self, role: Role, values: list[Argument]) -> None:
         for value in values:
@@ -207,12 +228,26 @@ class Invocation(Argv):
         if self.dry_run and kind is SEND:
             kind, reason = FETCH, ""
         self.report.host(kind, host, span, reason)
+        if len(self.report.calls) < _MOST_CALLS and len(self.call.words) <= _MOST_CALLS:
+            self._record_call()
+
+    def _record_call(self) -> None:
+        """Keep the words behind the latest effect, from which the request that it makes can be predicted."""
+        from executor.model import calls
+
+        flags = tuple((tuple(given.flag.names), _told(given.values)) for given in self.flags)
+        words, operands = _told(self.call.words), _told(self.operands)
+        self.report.calls.append(
+            calls.Call(self.report.effects[-1], self.title, words, operands, flags, self.folders)
+        )
 
     def play(self, role: str, values: list[Argument], reason: str = "") -> None:
         """State the effects of arguments in this role."""
         if kind := PATH_KINDS.get(role):
             for value in values:
-                if value.text != "-" or kind not in (READ, OVERWRITE):
+                if value.text != "-" or not (
+                    kind is READ or (kind is OVERWRITE and not self.rule.dash_is_file)
+                ):
                     self.path(kind, value, reason)
         elif role in CODE_ROLES:
             if values:
@@ -270,7 +305,7 @@ class Invocation(Argv):
                 languages.run(shell, role, value_, positional)
         else:
             languages.run_words(shell, role, values, self.call)
-        shell.state, shell.context = outer, context
+        shell.state, shell.context, shell.folders_on_success = outer, context, None
         shell.depth -= 1
         if runs_on == "host":
             self.report.move_to_host(first, self.named_hosts()[0])

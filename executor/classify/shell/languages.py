@@ -88,7 +88,7 @@ def run_executable(shell: Shell, path: Argument, arguments: list[Argument]) -> N
         if interpreter and interpreter[1] and interpreter[1] != "bash":
             check_dialect(shell, interpreter[1], script)
         _run_script(shell, "python" if interpreter and not interpreter[1] else "shell", script, path)
-        shell.state = outer
+        shell.state, shell.folders_on_success = outer, None
 
 
 def check_dialect(shell: Shell, name: str, code: Argument) -> None:

@@ -228,7 +228,7 @@ class Parser(Scanner):
             self.pos += 1
             header = self.arithmetic(self.pos - 1)
             if header is None:
-                raise self._unexpected()
+                raise LimitReached("a for loop whose header could not be read")
             self._peek()
             self._take(";")
             # The header runs once for certain, and again on each turn.
@@ -253,7 +253,8 @@ class Parser(Scanner):
         return self._body("done")
 
     def _case(self) -> Node:
-        words, bodies = [self._required_word()], []
+        words = [self._required_word()]
+        bodies: list[list[Node]] = []
         self._peek_past_lines()
         self._expect("in")
         while True:
@@ -429,6 +430,9 @@ class Parser(Scanner):
                 self.pos = min(end + 1, len(text))
                 return start
             if self._in_substitution and line.startswith(delimiter) and ")" in line[len(delimiter) :]:
+                # Bash ends the document at `EOF)`. What it makes of other such lines depends on its version.
+                if len(self._documents) > 1 or line[len(delimiter)] != ")" or not text.endswith(line, 0, end):
+                    raise LimitReached("a here-document whose end is ambiguous")
                 self.pos = end - len(line) + len(delimiter)
                 return start
             start = end + 1

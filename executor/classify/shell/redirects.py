@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from executor.classify.shell.parser import Parser
 from executor.classify.shell.report import CHANGE, FETCH, OVERWRITE, READ, SEND
 from executor.classify.shell.syntax import LimitReached, Part, Redirect, ShellSyntaxError
-from executor.classify.shell.values import ANYTHING, NUMBER, Argument, host_of, join_path
+from executor.classify.shell.values import ANYTHING, NUMBER, Argument, as_text, host_of, join_path
 
 if TYPE_CHECKING:
     from executor.classify.shell.commands import Call
@@ -26,10 +26,14 @@ def apply_redirects(shell: Shell, redirects: list[Redirect], call: Call) -> bool
             call.input = call.input_file = call.source = None
         elif descriptor != "2" or operator == ">&":
             prints = False
+        if (operator in ("<", "<&") and not is_input) or (
+            operator == ">&" and word.text not in ("1", "2", "-")
+        ):
+            shell.report.outputs_may_be_files = True
         if descriptor.startswith("{"):
             shell.assign(descriptor[1:-1], NUMBER, redirect.span)
         if operator.startswith("<<"):
-            text = shell.scalar(word) if operator == "<<<" else _document(shell, redirect)
+            text = as_text(shell.scalar(word)) if operator == "<<<" else _document(shell, redirect)
             if is_input:
                 call.input = Argument(text, word.span)
             continue

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from executor.classify.shell.state import Folders, Place
-from executor.classify.shell.syntax import Span
+from executor.classify.shell.syntax import LimitReached, Span
 from executor.classify.shell.values import Argument, is_stream, join_path, shown
 from executor.model.effects import Effect, EffectKind
+
+if TYPE_CHECKING:
+    from executor.model.calls import Call
 
 READ, CREATE, CHANGE = EffectKind.READ, EffectKind.CREATE, EffectKind.CHANGE
 OVERWRITE, DELETE, CONTROL = EffectKind.OVERWRITE, EffectKind.DELETE, EffectKind.CONTROL
@@ -21,11 +26,15 @@ def _has_wildcard(target: str | None) -> bool:
 
 
 class Report:
-    def __init__(self) -> None:
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
         self.effects: list[Effect] = []
+        self.calls: list[Call] = []
         self.place: Place = 0
         # Whether anything so far may have written a file.
         self.has_written = False
+        # Whether a file that was opened for reading may stand behind an output's descriptor.
+        self.outputs_may_be_files = False
 
     def locate(self, span: Span) -> Span:
         place = self.place
@@ -36,12 +45,16 @@ class Report:
     def add(
         self, kind: EffectKind, target: str | None, span: Span, reason: str, pattern: bool = False
     ) -> None:
+        self._budget -= 20 + len(target or "")
+        if self._budget < 0:
+            raise LimitReached("code with more effects than the limit on analysis allows")
         if kind is not READ and kind is not FETCH:
             self.has_written = True
         self.effects.append(Effect(kind, target, self.locate(span) if self.place else span, reason, pattern))
 
     def unknown(self, span: Span, reason: str) -> None:
-        self.add(UNKNOWN, None, span, reason)
+        self.has_written = True
+        self.effects.append(Effect(UNKNOWN, None, self.locate(span), reason))
 
     def path(self, kind: EffectKind, argument: Argument, folders: Folders, reason: str = "") -> None:
         """One effect for each folder that the shell may be in. `{}` in the reason is the path."""
@@ -50,7 +63,8 @@ class Report:
             return
         for folder in folders:
             target = join_path(folder, text)
-            if target and target.startswith("/dev/") and kind is not DELETE and is_stream(target):
+            is_device = target and target.startswith("/dev/") and kind is not DELETE
+            if is_device and is_stream(target or "", kind is not READ, self.outputs_may_be_files):
                 return
             name = shown(target or text)
             if name == "...":
@@ -65,6 +79,9 @@ class Report:
     def is_settled(self, since: int) -> bool:
         """Whether the effects from this index on are already gated as strictly as `unknown` is."""
         return any(effect.kind in _SETTLED for effect in self.effects[since:])
+
+    def has_changed(self, since: int) -> bool:
+        return any(effect.kind in (CREATE, CHANGE) for effect in self.effects[since:])
 
     def move_to_host(self, since: int, host: str | None) -> None:
         for index in range(since, len(self.effects)):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 from executor.classify.shell.handlers import HANDLERS
-from executor.model.effects import EffectKind
+from executor.model.effects import EffectKind, Reversibility
 from executor.model.errors import PolicyError
 
 Table = dict[str, Any]
@@ -25,7 +26,7 @@ _FLAG_KEYS = {**_OUTCOME_KEYS, "value": _STRINGS, "attached": bool, "values": di
 _RULE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("switches", "options", "effects", "bare", "like"), _STRINGS),
     **dict.fromkeys(("default_operand", "default_host"), str),
-    **dict.fromkeys(("flags_first", "global_flags"), bool),
+    **dict.fromkeys(("flags_first", "global_flags", "dash_is_file"), bool),
     **dict.fromkeys(("flags", "commands"), dict),
     **dict.fromkeys(("operands", "examples"), list),
     "groups": int,
@@ -76,7 +77,7 @@ def check_keys(table: Table, allowed: dict[str, Any], where: Where) -> None:
 
 
 def strings(value: object, where: Where) -> list[str]:
-    items = value if isinstance(value, list) else [value]
+    items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise where.error(f"write a string or a list of strings, not {value!r}.")
     return items
@@ -145,9 +146,9 @@ class Outcome:
         self.dry_run: bool = table.get("dry_run", False)
 
     @property
-    def harmless(self) -> bool:
+    def deeds(self) -> list[str]:
         kinds = [template.kind.value for template in self.effects + (self.instead or [])]
-        return _HARMLESS.issuperset(kinds + [role.name for role in self.operands or ()])
+        return kinds + [role.name for role in self.operands or ()]
 
 
 class Flag:
@@ -161,12 +162,20 @@ class Flag:
         self.values: list[tuple[list[str], Outcome]] = []
 
     @property
+    def deeds(self) -> list[str]:
+        """The kinds of effect and the roles that this flag can bring in."""
+        own = ["unknown"] if self.values else [role.name for role in self.roles]
+        return own + (self.outcome.deeds if self.outcome else [])
+
+    @property
     def harmless(self) -> bool:
-        return (
-            not self.values
-            and all(role.name in _HARMLESS for role in self.roles)
-            and (self.outcome is None or self.outcome.harmless)
-        )
+        return _HARMLESS.issuperset(self.deeds)
+
+    @property
+    def loosens(self) -> bool:
+        """Whether it can make a command that writes one that only reads."""
+        outcome = self.outcome
+        return outcome is not None and (outcome.dry_run or outcome.instead is not None) and self.harmless
 
 
 _TEXT = [Role("text", Where(""))]
@@ -174,7 +183,7 @@ _ANY_TEXT = [Role("text*", Where(""))]
 
 
 def _flag(names: str, spec: object, where: Where) -> Flag:
-    table = spec if isinstance(spec, dict) else {"value": spec}
+    table: Table = spec if isinstance(spec, dict) else {"value": spec}
     check_keys(table, _FLAG_KEYS, where)
     roles = [Role(text, where) for text in strings(table.get("value", []), where)]
     flag = Flag(names.replace("|", " ").split(), roles or (_TEXT if "values" in table else []))
@@ -233,6 +242,7 @@ class Rule:
         self.other_flags: str = table.get("other_flags", parent.other_flags if parent else "unknown")
         self.flag_style: str = table.get("flag_style", parent.flag_style if parent else "gnu")
         self.default_host: str | None = table.get("default_host", parent.default_host if parent else None)
+        self.dash_is_file: bool = table.get("dash_is_file", parent.dash_is_file if parent else False)
         self.flags_first: bool = table.get("flags_first", False)
         self.default_operand: str | None = table.get("default_operand")
         self.runs_on: str = table.get("runs_on", "here")
@@ -245,16 +255,22 @@ class Rule:
         self.states_operands = roles is not None
         self.operands = _ANY_TEXT if roles is None else roles
         self.has_keyed_flags = any(not name.startswith("-") for name in self.flags)
-        self.takes_any_word = (
-            (self.other_flags == "harmless" or self.flag_style == "none")
-            and all(flag.harmless for flag in self.flags.values())
-            and not any(role.name in CODE_ROLES for role in self.operands)
-        )
         self.commands: Table = table.get("commands", {})
         self._resolve = resolve
         self._built: dict[str, Rule] = {}
         self._keys = {name: key for key in self.commands for name in key.split("|")}
         self._globs = [name for name in self._keys if "*" in name or "?" in name or "[" in name]
+
+    @cached_property
+    def worst_flag(self) -> Reversibility:
+        """The most that a word could do here, if it turned out to be a flag."""
+        is_open = self.other_flags != "harmless" and self.flag_style != "none"
+        if is_open or any(role.name in CODE_ROLES for role in self.operands):
+            return Reversibility.UNKNOWN
+        deeds = {deed for flag in self.flags.values() for deed in flag.deeds} - _HARMLESS
+        if not deeds:
+            return Reversibility.READ_ONLY
+        return Reversibility.REVERSIBLE if deeds <= {"create", "change"} else Reversibility.UNKNOWN
 
     def subcommand(self, word: str) -> Rule | None:
         key = self._keys.get(word)

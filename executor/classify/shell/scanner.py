@@ -21,7 +21,7 @@ from executor.classify.shell.syntax import (
 
 # Most words are bare, or one quoted string, with nothing to expand.
 _LITERAL_WORD = re.compile(
-    r"""(?:([^ \t\n|&;()<>'"\\$`*?\[{~]++)|'([^']*+)'|"([^"\\$`]*+)")(?![^ \t\n|&;)])"""
+    r"""(?:([^ \t\n|&;()<>'"\\$`*?\[{~]++|=~)|'([^']*+)'|"([^"\\$`]*+)")(?:(?![^ \t\n|&;)])|(?<![+@!])(?=\())"""
 ).match
 _BARE = re.compile(r"""[^ \t\n|&;()<>'"\\$`]+""").match
 _QUOTED = re.compile(r'(?:[^"\\$`]++|\\[^"\\$`\n])+').match
@@ -100,12 +100,18 @@ class Scanner:
                 parts.append(Substitution(self.substitution_body(), True, process=True))
             elif char == "(" and (regex or self._at_extended_glob(match)):
                 self.pos += 1
-                parts += [Text("(", False), *self.enclosed(")"), Text(")", False)]
+                parts += [Text("(", False), *self._pattern_group(), Text(")", False)]
             elif char == "|" and regex:
                 self.pos += 1
                 parts.append(Text(char, False))
             else:
                 return Word("", parts, (start, pos)) if parts else None
+
+    def _pattern_group(self) -> list[Part]:
+        try:
+            return self.enclosed(")")
+        except ShellSyntaxError:  # bash only counts the brackets here, so it may accept the text
+            raise LimitReached("a pattern that could not be read") from None
 
     def _at_extended_glob(self, before: re.Match[str] | None) -> bool:
         # An earlier command may have set extglob, so `@(a|b)` is never an error. `f+()` defines a function.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from executor.classify.shell.syntax import Node, Span
+from executor.classify.shell.syntax import LimitReached, Node, Span
 from executor.classify.shell.values import ANYTHING, HOME, NAME, NUMBER, START, Argument
 
 # Each is relative to the starting folder, absolute, or None where the text does not tell.
@@ -16,6 +16,7 @@ Folders = tuple[str | None, ...]
 Place = int | Span
 
 _MOST_FOLDERS = 4
+_MOST_DEFINITIONS = 32
 _LONGEST_VALUE = 64 * 1024
 _USUAL = {
     "HOME": HOME,
@@ -72,6 +73,8 @@ class State:
         self.folders: Folders = parent.folders if parent else (".",)
         self.inherited = inherited
         self.parent = parent
+        # How many conditions enclose this point. Inside one, `set -e` does not stop the shell.
+        self.tested = 0
         self.table: dict[str, Value] = {}
         # Variables whose attributes (readonly, -l, -u) may change what is assigned, and those with -i.
         self.altered: set[str] = set()
@@ -149,12 +152,17 @@ class State:
                     one for value in values for one in (value if isinstance(value, tuple) else (None,))
                 )
                 merged = tuple(dict.fromkeys(options))
+                if len(merged) > _MOST_DEFINITIONS:
+                    raise LimitReached(
+                        f"code that defines one name in more ways than the limit of {_MOST_DEFINITIONS}"
+                    )
                 lost |= merged != values[0]
                 self.table[name] = merged
                 continue
             if values[0] is _UNSET:
+                lost |= name == "IFS"
                 values[0] = self._initial(name)
             if any(value != values[0] or type(value) is not type(values[0]) for value in values):
                 self.table[name] = NUMBER if all(map(_is_number, values)) else ANYTHING
-                lost |= self.table[name] != values[0] or name == "IFS"
+                lost |= self.table[name] != values[0]
         return lost

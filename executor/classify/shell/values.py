@@ -18,7 +18,8 @@ HOME = "\ud803"  # exactly the home folder
 START = "\ud804"  # exactly the folder that the command starts in
 MARKS = "[\ud800-\ud804]"
 
-_DEVICES = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/stdin", "/dev/tty", "/dev/zero", "/dev/full")
+_SINKS = ("/dev/null", "/dev/tty", "/dev/zero", "/dev/full")
+_OUTPUTS = ("/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2", "/dev/fd/63")
 _SHOWN = {ord(ANYTHING): "...", ord(NUMBER): "...", ord(NAME): "...", ord(HOME): "~", ord(START): "."}
 _LONGEST_PATH = 4096
 
@@ -27,6 +28,15 @@ class Glob(str):
     """A variable's value that is one of the names that this pattern matches."""
 
     __slots__ = ()
+
+
+def _any_match(glob: str) -> str:
+    return re.split(r"[*?\[]", glob, maxsplit=1)[0] + ANYTHING
+
+
+def as_text(value: str) -> str:
+    """A value where it is not one whole path: of a glob's match, only the start is known."""
+    return _any_match(value) if isinstance(value, Glob) else value
 
 
 def is_exact(text: str) -> bool:
@@ -65,7 +75,7 @@ class Argument:
     @property
     def code(self) -> str:
         """The text for a program that evaluates it. Any file name may stand for a glob."""
-        return re.sub(r"[*?]+", ANYTHING, self.text) + ANYTHING if self.pattern else self.text
+        return _any_match(self.text) if self.pattern else self.text
 
     def with_text(self, text: str) -> Argument:
         return Argument(text, self.span, self.pattern, self.splits)
@@ -103,8 +113,11 @@ def _normalise(path: str) -> str | None:
     return path[1:] if path.startswith("//") else path
 
 
-def is_stream(path: str) -> bool:
-    return path in _DEVICES or (path.startswith("/dev/fd/") and path[8:].isdigit())
+def is_stream(path: str, writing: bool, outputs_may_be_files: bool) -> bool:
+    """Opening /dev/stdin to write reopens the file behind it: `cat <f >/dev/stdin` empties f."""
+    if not writing:
+        return path in _SINKS or path.startswith(("/dev/std", "/dev/fd/"))
+    return path in _SINKS or (path in _OUTPUTS and not outputs_may_be_files)
 
 
 def host_of(argument: Argument) -> str | None:

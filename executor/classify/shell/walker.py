@@ -39,27 +39,32 @@ from executor.classify.shell.syntax import (
     Span,
     Substitution,
 )
-from executor.classify.shell.values import ANYTHING, NUMBER, Argument, is_exact, join_path, shown
+from executor.classify.shell.values import ANYTHING, NUMBER, Argument, as_text, is_exact, join_path, shown
 from executor.model.shell import ShellContext
 
 _MOST_TURNS = 256
 _COMPARISONS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
 
 
+def _ends_in_exit(node: Node) -> bool:
+    while isinstance(node, Group) and node.body and not node.subshell:
+        node = node.body[-1]
+    return isinstance(node, Simple) and bool(node.words) and node.words[0].text == "exit"
+
+
 class Shell(Expander):
     def __init__(self, text: str, rulebook: Rulebook, context: ShellContext | None) -> None:
         super().__init__(State(context.variables if context else {}), budget=400_000 + 30 * len(text))
-        self.text = text
+        self.text = self._code = text
         self.rulebook = rulebook
         self.context = context
         self.may_have_definitions = bool(context and (context.functions or context.aliases))
-        self.defined: list[Definition] = []
+        self.defined: dict[tuple[str, Span, Place, str], Definition] = {}
         self.running: list[Definition] = []
         # What this command has written to a file, where the text shows all of it.
         self.written: dict[str | None, Argument] = {}
         # Set by a command whose success tells more than its having run: `cd`.
         self.folders_on_success: Folders | None = None
-        self._tested = 0
         self._turns = 1
 
     def run(self, nodes: list[Node]) -> Call | None:
@@ -68,13 +73,14 @@ class Shell(Expander):
         for node in nodes:
             self.folders_on_success = None
             call = self._simple(node) if isinstance(node, Simple) else self._compound(node)
-            if self.folders_on_success and not self._tested and self.state.table.get(ERREXIT) == ON:
+            if self.folders_on_success and not self.state.tested and self.state.table.get(ERREXIT) == ON:
                 self.state.folders = self.folders_on_success
         return call if len(nodes) == 1 else None
 
     def place_of(self, code: str, span: Span) -> Place:
         """Code that stands word for word in the command keeps its own spans."""
         start, end = outer = self.report.locate(span)
+        self.spend((end - start) // 64)
         offset = self.text.find(code, start, end) if isinstance(self.report.place, int) else -1
         return outer if offset < 0 else offset
 
@@ -86,8 +92,9 @@ class Shell(Expander):
         self.descend()
         nodes, fault = Parser(code, self.depth).program()
         outer, self.report.place = self.report.place, self.place_of(code, span)
+        outer_code, self._code = self._code, code
         call = self.run(nodes) if code != ANYTHING else None
-        self.report.place = outer
+        self.report.place, self._code = outer, outer_code
         self.depth -= 1
         if fault:
             self.report_fault(fault, span)
@@ -104,7 +111,7 @@ class Shell(Expander):
     def substitute(self, part: Substitution | Backticks) -> str:
         state = self.state
         mark, folders = state.mark(), state.folders
-        self._tested += 1
+        self.state.tested += 1
         if isinstance(part, Backticks):
             call = self.run_text(part.code, part.span)
         else:
@@ -114,7 +121,7 @@ class Shell(Expander):
         output = call.output().text.rstrip("\n") if call else ANYTHING
         if call and call.name == "pwd" and call.is_standard:
             output = state.working_folder()
-        self._tested -= 1
+        self.state.tested -= 1
         state.restore(mark)
         state.folders, self.folders_on_success = folders, None
         return "/dev/fd/63" if isinstance(part, Substitution) and part.process else output
@@ -173,10 +180,10 @@ class Shell(Expander):
         elif isinstance(node, Branches):
             for word in node.words:
                 self.scalar(word)
-            self._tested += 1
+            self.state.tested += 1
             for body in node.bodies:
                 self._maybe(body)
-            self._tested -= 1
+            self.state.tested -= 1
         elif isinstance(node, Loop):
             while self._maybe(node.body):
                 pass
@@ -197,10 +204,12 @@ class Shell(Expander):
         self.folders_on_success = None
         return None
 
-    def _maybe(self, body: list[Node]) -> bool:
+    def _maybe(self, body: list[Node], binding: tuple[str, str, Span] | None = None) -> bool:
         """Walk code that may not run, or not to its end. True if less is known afterwards."""
         state = self.state
         mark, folders = state.mark(), state.folders
+        if binding:
+            self.assign(*binding)
         self.run(body)
         state.folders = either(folders, state.folders)
         self.spend(state.mark() - mark)
@@ -223,7 +232,7 @@ class Shell(Expander):
 
     def _chain(self, node: Chain) -> None:
         state = self.state
-        self._tested += 1
+        self.state.tested += 1
         self.run([node.first])
         succeeded, failed = self.folders_on_success or state.folders, state.folders
         mark, was_on_success = state.mark(), True
@@ -233,13 +242,15 @@ class Shell(Expander):
                 mark = state.mark()
             was_on_success = on_success
             state.folders = (succeeded if on_success else failed) or state.folders
-            call = self.run([link])
-            after = () if call and call.name == "exit" and call.is_standard else state.folders
+            self.run([link])
+            after = (
+                () if _ends_in_exit(link) and not any(state.definitions(FUNCTION + "exit")) else state.folders
+            )
             if on_success:
                 succeeded, failed = self.folders_on_success or after, either(failed, after)
             else:
                 succeeded, failed = either(succeeded, self.folders_on_success or after), after
-        self._tested -= 1
+        self.state.tested -= 1
         state.blur(mark)
         state.folders = either(succeeded, failed) or state.folders
         self.folders_on_success = None
@@ -251,18 +262,17 @@ class Shell(Expander):
             are_numbers = items and all(item.text == NUMBER or item.text.isdigit() for item in items)
             items = [Argument(NUMBER if are_numbers else ANYTHING, span)]
         self._turns *= len(items)
-        mark = self.state.mark()
+        self.state.set(name, ANYTHING)
         for item in items:
-            value = ANYTHING if item.splits else as_value(item)
-            self.assign(name, value, span)
-            while self._maybe(node.body) and not item.literal:
-                self.assign(name, value, span)
-        self.state.blur(mark)
+            # A glob stands for any number of turns.
+            while self._maybe(node.body, (name, ANYTHING if item.splits else as_value(item), span)):
+                if item.literal:
+                    break
         self._turns = turns
 
     def _condition(self, node: Condition) -> None:
         mark = self.state.mark()
-        values = [self.scalar(word) for word in node.words]
+        values = [as_text(self.scalar(word)) for word in node.words]
         for index, word in enumerate(node.words):
             if word.text in _COMPARISONS:
                 for side in (index - 1, index + 1):
@@ -286,9 +296,10 @@ class Shell(Expander):
         return name
 
     def define(self, key: str, body: Node | str, span: Span) -> None:
-        definition = Definition(body, span, self.report.place)
-        self.state.set(key, (definition,))
-        self.defined.append(definition)
+        # A loop that meets the same definition again must see no change, or it would never settle.
+        place = self.report.place
+        identity = (key, span, place, body if isinstance(body, str) else self._code)
+        self.state.set(key, (self.defined.setdefault(identity, Definition(body, span, place)),))
         self.may_have_definitions = True
 
     def call_definition(self, definition: Definition, call: Call) -> None:
@@ -336,8 +347,8 @@ class Shell(Expander):
 
     def run_unused_definitions(self) -> None:
         """With no context, a later call would pass unseen, so what is defined counts as run."""
-        for definition in self.defined:
-            if not definition.used:
+        while unused := [definition for definition in self.defined.values() if not definition.used]:
+            for definition in unused:
                 self.report.place = definition.place or 0
                 name = Argument("a function", definition.span)
                 anything = (

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "awk": "awk",
-    "builtins": "alias cd command eval popd set shift shopt source test trap",
+    "builtins": "alias cd command eval kill popd set shift shopt source test trap",
     "databases": "psql",
     "files": "cp date ln mv",
     "find": "find xargs",

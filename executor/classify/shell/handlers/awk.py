@@ -17,6 +17,7 @@ _REGEX = re.compile(r"/(?:[^/\\\n]|\\.)*+/").match
 _BEFORE_VALUE = frozenset({"print", "printf", "return", "in", "do", "else", "case", "exit", "if)"})
 # After these, awks disagree on whether a slash divides.
 _AMBIGUOUS = frozenset({"++", "--", "length", "getline", "$"})
+_CONTINUES = frozenset({"&&", "||", *",?:+-*/%^=(<~!$"})
 _STATEMENT_ENDS = frozenset({";", "\n", "}", ""})
 
 
@@ -42,7 +43,7 @@ def _tokens(program: str) -> list[str] | None:
             before_parentheses.append(last)
         elif token == ")" and before_parentheses and before_parentheses.pop() in ("if", "while", "for"):
             token = "if)"
-        is_continued = token == "\n" and last in (",", "&&", "||", "?", ":")
+        is_continued = token == "\n" and last in _CONTINUES
         if not (is_continued or token in (" ", "\t", "\r", "\\\n") or token[0] == "#"):
             tokens.append(last := token)
     return tokens

@@ -7,8 +7,9 @@ from itertools import pairwise
 from executor.classify.shell import languages
 from executor.classify.shell.commands import run_program
 from executor.classify.shell.invocation import Invocation
+from executor.classify.shell.report import CONTROL
 from executor.classify.shell.state import ALIAS, ALLEXPORT, ERREXIT, LASTPIPE, ON, POSITIONAL, either
-from executor.classify.shell.values import ANYTHING, HOME, Argument
+from executor.classify.shell.values import ANYTHING, HOME, Argument, shown
 
 _PUSHED = "pushd from"
 _TRACKED_OPTIONS = {"e": ERREXIT, "errexit": ERREXIT, "a": ALLEXPORT, "allexport": ALLEXPORT}
@@ -121,8 +122,19 @@ def handle_shopt(run: Invocation) -> None:
 def handle_shift(run: Invocation) -> None:
     state = run.shell.state
     positional = state.elements(POSITIONAL)
+    run.shell.spend(len(positional or ()) // 16)
     is_one_word = positional and not (positional[0].splits or positional[0].pattern)
     state.set(POSITIONAL, positional[1:] if positional and is_one_word and not run.operands else None)
+
+
+def handle_kill(run: Invocation) -> None:
+    """Only the first signal counts, and signal 0 sends nothing."""
+    words = [word.text for word in run.operands]
+    if not words or words[0] in ("-l", "-L", "--list", "--table", "--help"):
+        return
+    is_probe = words[0] == "-0" and not any(word.startswith("-") for word in words[1:])
+    if not is_probe:
+        run.report.add(CONTROL, None, run.span, f"signal process {shown(words[-1])}")
 
 
 def handle_test(run: Invocation) -> None:

@@ -9,8 +9,8 @@ from executor.classify.shell.report import CHANGE, CREATE, DELETE, FETCH, OVERWR
 from executor.classify.shell.values import ANYTHING, HOME, START, Argument, host_of, is_remote, shown
 
 _REVISION = re.compile(
-    r"-|main|master|trunk|develop|HEAD|FETCH_HEAD|[0-9a-f]{7,40}|v?\d+(?:\.\d+)+(?:-\w+)?|[^:]*(?:[~^]\d*|@\{.*\})"
-    r"|(?:origin|upstream|refs|tags|feature|feat|fix|bugfix|hotfix|release|chore)/[\w/-]+(?:\.\d+)*"
+    r"(?=.{0,255}$)(?:-|main|master|trunk|develop|HEAD|FETCH_HEAD|[0-9a-f]{7,40}|v?\d+(?:\.\d+)+(?:-\w+)?|[^:]*(?:[~^]\d*|@\{.*\})"
+    r"|(?:origin|upstream|refs|tags|feature|feat|fix|bugfix|hotfix|release|chore)/[\w/-]+(?:\.\d+)*)"
 ).fullmatch
 _PATH = re.compile(r"^[./:]|/$|\.[A-Za-z]\w*$|[*?\[]").search
 # Settings that hold data. Any other may name a program that git will run later.

@@ -39,6 +39,7 @@ def handle_curl(run: Invocation) -> None:
         if "%output{" in value.text or value.text.startswith("@") or not value.literal:
             run.unknown(value.span, "with a format that can write files")
     urls = run.operands + run.values("--url")
+    run.shell.spend(len(urls) * len(run.values("--proxy")))
     for url in urls:
         _request(run, url, write)
     _save(run, urls)
@@ -78,9 +79,10 @@ def _save(run: Invocation, urls: list[Argument]) -> None:
                 else re.split("[?#]", url.text)[0].rpartition("/")[2]
             )
             files.append(Argument(name or ANYTHING, by_url.span))
+    folders = run.values("--output-dir")[-1:]
     for file in files:
         text = ANYTHING if re.search(r"#\d|[{\[]", file.text) else file.text
-        for folder in run.values("--output-dir")[-1:]:
+        for folder in folders:
             text = f"{folder.text}/{text}"
         run.path(CREATE if run.has("--no-clobber") else OVERWRITE, file.with_text(text))
 

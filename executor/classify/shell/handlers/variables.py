@@ -10,8 +10,8 @@ from executor.classify.shell.syntax import Span
 from executor.classify.shell.values import ANYTHING, Argument, is_exact
 
 
-def _fill(run: Invocation, target: Argument, value: str = ANYTHING) -> None:
-    run.shell.assign(run.shell.check_name(target), value, target.span)
+def _fill(run: Invocation, target: Argument) -> None:
+    run.shell.assign(run.shell.check_name(target), ANYTHING, target.span)
 
 
 def handle_declare(run: Invocation) -> None:
@@ -51,7 +51,8 @@ def handle_declare(run: Invocation) -> None:
         if exported:
             state.set(EXPORTED + name, ON)
         if value is not None:
-            shell.assign(name, value, span)
+            fails = run.call.name == "local" and not shell.running
+            shell.assign(name, ANYTHING if fails else value, span)
         elif exported:
             if name in state.table:
                 shell.check_variable(name, state.variable(name), span, exported=True)
@@ -63,10 +64,8 @@ def handle_declare(run: Invocation) -> None:
 
 def handle_read(run: Invocation) -> None:
     """`read` and `mapfile`."""
-    source = run.call.source
-    paths = source.found if source and source.is_standard else None
     for target in (*run.values("-a"), *run.operands):
-        _fill(run, target, paths[0].code if paths and len(paths) == len(run.operands) == 1 else ANYTHING)
+        _fill(run, target)
 
 
 def handle_getopts(run: Invocation) -> None:
