@@ -133,6 +133,14 @@ class Keeper:
         except SandboxLost:
             self.stop("it died")
 
+    def start_afresh(self) -> None:
+        """End every process and forget the shell. Whoever asks for that needs no notice of it."""
+        untold = list(self.notices)
+        self.stop("it was asked to")
+        self.notices = untold
+        self.state = State.initial(os.fsencode(self._layout.workspace), b"0022", {})
+        self._set_first_state()
+
     def stop(self, why: str) -> None:
         if self.enclosure is not None:
             jobs = self._running_jobs if self.busy else []
