@@ -74,7 +74,8 @@ def prune_command(
 ) -> None:
     """Make room in the journal. Dropped actions can no longer be undone.
 
-    Without options, drops what has expired, and then the oldest entries until half of the journal is free.
+    Without options, drops what has expired, and then the oldest entries until the history takes no more than
+    half of the room that the workspace's own copy leaves.
     """
     outer = context.parent.params if context.parent else {}
     pruned = _history(workspace or outer.get("workspace")).prune(0 if everything else older_than)

@@ -42,7 +42,7 @@ class Gap(StrEnum):
 
     TOO_LARGE = "is larger than limits.journal_file_bytes"
     UNREADABLE = "cannot be read"
-    NO_ROOM = "does not fit in the journal (limits.journal_bytes); `executor log prune` makes room"
+    NO_ROOM = "does not fit in limits.journal_bytes or on the journal's disk; `executor log prune` makes room"
     LINKED_OUTSIDE = "has a hard link outside the workspace, and could not be replaced by a copy"
 
 

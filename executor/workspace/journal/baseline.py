@@ -84,7 +84,8 @@ class Baseline:
         if not in_step:
             self._permissions.recover()
         self._tree.refresh(suspects)
-        if in_step and not (self._cursor.pending or self._stale or self._any_closed_folder_changed()):
+        changed = self._cursor.pending or self._stale or any(map(self._needs_opening, self._tree.unreadable))
+        if in_step and not changed:
             return
         try:
             self._stale |= self._cursor.take()
@@ -173,20 +174,20 @@ class Baseline:
         if coverage != self.coverage:
             self.coverage = coverage
 
-    # A command can change a folder's content and then make the folder unreadable. Whatever it does in
-    # there later starts with a chmod, which moves the folder's ctime.
+    # A command can change a folder's content and then make the folder unreadable, so our own are opened for
+    # a moment. Once one cannot even be entered, a change inside starts with a chmod, which moves its ctime.
 
     def _status(self, folder: bytes) -> os.stat_result | None:
         with suppress(OSError), self._tree.folders() as folders:
             return folders.lstat(folder)
         return None
 
-    def _has_changed(self, folder: bytes) -> bool:
+    def _needs_opening(self, folder: bytes) -> bool:
         status = self._status(folder)
-        return status is not None and status.st_ctime_ns != self._closed.get(folder, (0, False))[0]
-
-    def _any_closed_folder_changed(self) -> bool:
-        return any(map(self._has_changed, self._tree.unreadable))
+        if status is None or status.st_uid != os.geteuid():
+            return False
+        ctime, covered = self._closed.get(folder, (0, False))
+        return status.st_ctime_ns != ctime or (covered and bool(status.st_mode & stat.S_IXUSR))
 
     def _open_closed_folders(self, *, recording: bool) -> set[bytes]:
         """A folder that was unreadable before the journal ever saw inside it is opened only for an action."""
@@ -194,7 +195,7 @@ class Baseline:
         tried: set[bytes] = set()
         while folders := self._tree.unreadable - tried:
             tried |= folders
-            for folder in filter(self._has_changed, folders):
+            for folder in filter(self._needs_opening, folders):
                 known = self._store.version(folder) if self._store.exists else None
                 if recording or (known and is_folder(known) and not known.gap):
                     self._announce()
@@ -211,9 +212,6 @@ class Baseline:
             time.sleep(_TICK_SECONDS)
         noted, self._closed = self._closed, {}
         for folder in self._tree.unreadable:
-            if status := self._status(folder):
-                sealed = folder in opened and not status.st_mode & stat.S_IXUSR
-                self._closed[folder] = (
-                    status.st_ctime_ns,
-                    sealed or noted.get(folder) == (status.st_ctime_ns, True),
-                )
+            status = self._status(folder)
+            ctime = status.st_ctime_ns if status else 0
+            self._closed[folder] = ctime, folder in opened or noted.get(folder) == (ctime, True)

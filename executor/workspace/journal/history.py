@@ -8,6 +8,7 @@ from itertools import islice
 from executor.model.changes import JournalLimits, LogEntry, Pruned
 from executor.model.errors import InputError, JournalError, WorkspaceError
 from executor.workspace.journal.diff import unified_diff
+from executor.workspace.journal.disk import spend_reserve_if_full
 from executor.workspace.journal.failures import explained
 from executor.workspace.journal.journal import Journal
 from executor.workspace.journal.lock import Busy, WorkspaceLock
@@ -67,6 +68,7 @@ class History:
                 "--workspace names another."
             )
         with explained(self._folder), closing(Store(self._folder)) as store:
+            spend_reserve_if_full(self._folder)
             yield store
 
     @contextmanager

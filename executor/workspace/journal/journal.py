@@ -15,6 +15,7 @@ from typing import Self
 
 from executor.model.changes import Change, Coverage, EntryKind, JournalLimits, LogEntry, Pruned
 from executor.model.errors import ExecutorError, JournalError, UndoConflict
+from executor.workspace.journal import disk
 from executor.workspace.journal.baseline import Baseline, Recorder
 from executor.workspace.journal.capture import Progress
 from executor.workspace.journal.failures import explained
@@ -96,7 +97,7 @@ class Journal:
             self._catch_up(jobs, tolerate_full_disk=False)
             if time.time() >= self._upkeep_due or self._baseline.garbage:
                 self._keep_within_limits(jobs)
-            if self._lock.disk_is_full():
+            if disk.is_full(self.folder):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return self._baseline.coverage
 
@@ -151,6 +152,7 @@ class Journal:
         except (sqlite3.Error, OSError) as error:
             if not (tolerate_full_disk and _is_out_of_space(error)):
                 raise
+            disk.spend_reserve_if_full(self.folder)
             # What was destroyed is in the store already. Logging that much lets undo free the disk.
             self._baseline.update(recorder, suspects, store_content=False)
             self._baseline.retry_gaps()
@@ -248,7 +250,7 @@ class Journal:
                 lambda: self._log.paths_changed_in_background(after=first[0]),
             )
             if plan.conflicts and not skip_conflicts:
-                raise _conflict(named.id, plan.conflicts)
+                raise _conflict(named.id, plan.conflicts, self._log.later_changing(first[0], plan.conflicts))
             skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
             entry = replace(
                 entry,
@@ -298,17 +300,19 @@ class Journal:
     # Staying within the limits
 
     def prune(self, older_than_days: float | None = None) -> Pruned:
-        """Drop the entries past that age. With none given: the oldest, until half of the store is free."""
+        """Drop the entries past that age. With none given: the oldest, until there is ample room."""
         with self.lock(), explained(self.folder):
             used = self._store.used_bytes()
             days = self._limits.days if older_than_days is None else older_than_days
             count = self._let_go(until=time.time() - days * _DAY)
             times = self._store.unexpired_times() if older_than_days is None else []
             step = len(times) // 16 + 1
-            while times and self._store.used_bytes() > self._limits.total_bytes // 2:
+            # History gets half of the room that the workspace itself leaves.
+            waiting, held = self._store.workspace_bytes()
+            goal = held + (self._limits.total_bytes - held - waiting) // 2
+            while times and self._store.used_bytes() > goal:
                 count += self._let_go(until=times[:step][-1])
                 del times[:step]
-            self._store.shrink()
             left = self._store.used_bytes()
         return Pruned(count, max(0, used - left), left, self._limits.total_bytes)
 
@@ -319,24 +323,25 @@ class Journal:
         if time.time() >= self._upkeep_due:
             self._upkeep_due = time.time() + _UPKEEP_SECONDS
             self._lock.trim_quiet()
+            if not disk.is_full(self.folder):
+                disk.keep_reserve(self.folder, self._limits.total_bytes)
             has_expired = any(moment <= cutoff for moment in self._store.unexpired_times()[:1])
         garbage = self._baseline.garbage
         is_wasteful = garbage > _TOLERATED_GARBAGE and 4 * garbage > self._store.used_bytes()
         if has_expired or is_wasteful or (garbage and full):
             self._let_go(until=cutoff)
-            self._store.shrink()
             self._update(self._between_actions(), jobs, tolerate_full_disk=False)
 
     def _let_go(self, until: float) -> int:
         with self._baseline.writing():
             count = self._store.expire(until)
-            self._store.collect_garbage()
         self._baseline.forget_everything()
+        self._store.collect_garbage()
         return count
 
 
 def _new_id() -> str:
-    return os.urandom(4).hex()
+    return os.urandom(6).hex()
 
 
 def _is_out_of_space(error: Exception) -> bool:
@@ -357,9 +362,10 @@ def _listed(sentences: Iterable[str]) -> str:
     return "\n".join("  " + line for line in lines)
 
 
-def _conflict(action_id: str, conflicts: dict[bytes, str]) -> UndoConflict:
+def _conflict(action_id: str, conflicts: dict[bytes, str], later: list[str]) -> UndoConflict:
+    first = f"Undo {', '.join(later[:5])} first, or add" if later else "Add"
     return UndoConflict(
         f"cannot undo {action_id}, so nothing was changed:\n{_listed(_sentences(conflicts))}\n"
-        "Undo the later actions first, or add --skip-conflicts to take back the rest.",
+        f"{first} --skip-conflicts to take back the rest.",
         tuple(os.fsdecode(path) for path in sorted(conflicts)),
     )

@@ -21,8 +21,6 @@ _HEADER = struct.Struct("<Q?H")
 _PAGE = 4096
 _TEXT_BYTES = 2000
 _QUIET_BYTES = 4 * 1024 * 1024
-# Room to log an action in.
-_LEAST_FREE_BYTES = 1024 * 1024
 _RETRY_SECONDS = 0.002
 _HEARTBEAT_SECONDS = 0.5
 _SURELY_GONE_NS = 2 * 10**9
@@ -97,10 +95,6 @@ class WorkspaceLock:
         self._depth -= 1
         if not self._depth:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
-
-    def disk_is_full(self) -> bool:
-        disk = os.fstatvfs(self._lock)
-        return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES
 
     def _save(self) -> None:
         os.pwrite(self._lock, _HEADER.pack(self.generation, self.jobs_noted, len(self._note)) + self._note, 0)

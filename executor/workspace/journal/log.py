@@ -1,6 +1,7 @@
 """Finding entries in the log by what a person types."""
 
 import time
+from collections.abc import Container
 from dataclasses import replace
 
 from executor.model.changes import EntryKind, LogEntry
@@ -59,6 +60,15 @@ class Log:
             if position > first[0] and entry.kind != EntryKind.BACKGROUND
         ]
         return later if is_quiet(first[1]) else [*later, first]
+
+    def later_changing(self, after: int, paths: Container[bytes]) -> list[str]:
+        """The ids of the later actions in effect, and jobs' entries, that changed any of `paths`."""
+        return [
+            entry.id
+            for position, entry in self._store.entries()
+            if position > after and entry.kind != EntryKind.UNDO and not entry.undone
+            if any(delta.path in paths for delta in self._store.deltas(position))
+        ]
 
     def paths_changed_in_background(self, after: int) -> set[bytes]:
         return {

@@ -4,6 +4,7 @@ Every write is one transaction, so a kill leaves the state before it or after it
 disk: a thread flushes a moment later.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -14,8 +15,9 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from executor.model.changes import EntryKind, LogEntry
+from executor.model.changes import EntryKind, Gap, LogEntry
 from executor.model.errors import JournalError
+from executor.workspace.journal import disk
 from executor.workspace.journal.inserts import Inserts
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
 from executor.workspace.tree import ROOT
@@ -25,6 +27,10 @@ FORMAT = 1
 _PAGE_BYTES = 16 * 1024
 _FLUSH_DELAY = 0.25
 _BUSY_SECONDS = 30
+_FEW_PAGES = 8
+# SQLite's default: what a transaction may have yet to write to the log.
+_CACHE_BYTES = 2 * 1024 * 1024
+_MOST_CHUNKS_DROPPED = 4096
 
 _CONNECTION_SETTINGS = """
 PRAGMA synchronous = NORMAL;
@@ -114,13 +120,26 @@ class Store:
     def _transaction(self) -> Iterator[None]:
         try:
             self._db.execute("BEGIN IMMEDIATE")
+            pages = self._pages()
             yield
+            if self._pages() > pages + _FEW_PAGES:
+                self._require_room_to_grow()
             self._db.commit()
         except BaseException:
             self._disconnect()
             with suppress(sqlite3.Error):
                 self._give_back_log_space()
             raise
+
+    def _require_room_to_grow(self) -> None:
+        """New pages are on the disk twice for a while, and a log that is stuck would block pruning."""
+        growth = self._pages() * _PAGE_BYTES - os.path.getsize(self.path)
+        if disk.is_full(os.path.dirname(self.path), after_writing=growth + min(growth, _CACHE_BYTES)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def _pages(self) -> int:
+        pages: int = self._db.execute("PRAGMA page_count").fetchone()[0]
+        return pages
 
     @contextmanager
     def _first_transaction(self) -> Iterator[None]:
@@ -168,9 +187,20 @@ class Store:
             self._db.rollback()
 
     def used_bytes(self) -> int:
-        pages: int = self._db.execute("PRAGMA page_count").fetchone()[0]
         free: int = self._db.execute("PRAGMA freelist_count").fetchone()[0]
-        return (pages - free) * _PAGE_BYTES
+        return (self._pages() - free) * _PAGE_BYTES
+
+    def workspace_bytes(self) -> tuple[int, int]:
+        """The content of the workspace as it is now: what waits for room, and what is held."""
+        chunks: dict[bytes, int] = {}
+        waiting = 0
+        for _, row in self.rows():
+            version = decode(row)
+            size = version.entry.size
+            waiting += size if version.gap == Gap.NO_ROOM else 0
+            for index, digest in enumerate(version.digests()):
+                chunks[digest] = min(CHUNK_BYTES, size - index * CHUNK_BYTES)
+        return waiting, sum(chunks.values())
 
     def setting(self, name: str, default: Any) -> Any:
         row = self._db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
@@ -214,7 +244,7 @@ class Store:
         )
 
     def collect_garbage(self) -> None:
-        """Drop the content that nothing refers to. Call inside a transaction, and `shrink` after it."""
+        """Drop the content that nothing refers to. The caller holds the lock, and is in no transaction."""
         rows = self._db.execute(
             "SELECT version FROM baseline "
             "UNION ALL SELECT before FROM deltas UNION ALL SELECT after FROM deltas"
@@ -222,17 +252,18 @@ class Store:
         live = {digest for (row,) in rows if row for digest in decode(row).digests()}
         chunks = self._db.execute("SELECT rowid, digest FROM chunks")
         dead = [(rowid,) for rowid, digest in chunks if digest not in live]
-        self._db.executemany("DELETE FROM chunks WHERE rowid = ?", dead)
-        self.set_setting("garbage", 0)
-
-    def shrink(self) -> None:
-        """Give free pages back to the disk, a few at a time, since moving one takes room in the log."""
-        pages = 16
-        self._give_back_log_space()
-        while self._db.execute("PRAGMA freelist_count").fetchone()[0]:
-            self._db.executescript(f"PRAGMA incremental_vacuum({pages})")
+        # Each round needs room in the log, which on a full disk only the round before can have made.
+        count = 1
+        while True:
+            with self._transaction():
+                self._db.executemany("DELETE FROM chunks WHERE rowid = ?", dead[-count:])
+            del dead[-count:]
+            self._db.executescript("PRAGMA incremental_vacuum")
             self._give_back_log_space()
-            pages *= 2
+            if not dead:
+                break
+            count = min(2 * count, _MOST_CHUNKS_DROPPED)
+        self.set_setting("garbage", 0)
 
     # The baseline
 

@@ -172,7 +172,9 @@ class Tree:
             raise WorkspaceError(f"the workspace {self.root} is not a folder, or no longer exists")
         for path in sorted(hinted.difference(self.roots)):
             self._visit_hinted(folders, path)
-        self._unlisted.update(dict.fromkeys(reversed(self._listings) if everything else self._polled))
+        self._unlisted.update(
+            dict.fromkeys(sorted(self._listings if everything else self._polled, reverse=True))
+        )
         while self._unlisted:
             folder, _ = self._unlisted.popitem()
             if folder in self._listings:

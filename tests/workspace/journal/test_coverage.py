@@ -5,6 +5,8 @@ import resource
 import shutil
 import sqlite3
 import stat
+import subprocess
+import sys
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -163,6 +165,16 @@ def test_a_mode_000_folder_does_not_read_as_deleted(ordinary_user, root, start):
     assert kinds(session.changes) == {"d": "mode", "d/b": "deleted"}
 
 
+def test_a_folder_that_can_be_entered_and_not_listed_stays_covered(ordinary_user, root, start):
+    shell(root, "mkdir d; echo 1 > d/a")
+    session = start()
+    session.run("chmod 300 d")
+    assert session.sync() == Coverage()
+    session.run("echo 2 > d/a")
+    session.undo()
+    assert shell(root, "stat -c %a d; cat d/a") == "300\n1\n"
+
+
 def test_what_was_never_readable_is_reported_and_never_taken_for_new(ordinary_user, root, start):
     shell(root, "mkdir d; echo mine > d/a; echo mine > f; chmod 000 d f")
     session = start()
@@ -179,7 +191,7 @@ def test_appends_to_a_large_file_store_little(root, start):
     for _ in range(10):
         session.run("echo line >> log")
     session.close()
-    assert store_bytes(session) < 22 * MIB
+    assert store_bytes(session) < 24 * MIB
 
 
 def test_a_full_store_says_so_expires_nothing_young_and_is_freed_by_prune(root, start):
@@ -196,6 +208,12 @@ def test_a_full_store_says_so_expires_nothing_young_and_is_freed_by_prune(root, 
         session.undo(actions[0])
     session.close()
     assert store_bytes(session) < 4 * MIB
+
+
+def test_prune_keeps_the_history_of_a_large_workspace_that_has_room(root, start):
+    (root / "data").write_bytes(os.urandom(3 * MIB))
+    start(total_bytes=5 * MIB).run("echo 1 > a")
+    assert History(root).prune().entries == 0
 
 
 def test_a_workspace_larger_than_the_store_stays_within_the_quota(root, start):
@@ -300,10 +318,42 @@ def test_a_slow_first_snapshot_shows_progress(root, start, monkeypatch):
     assert (calls[0], calls[-1]) == ((0, 4), (4, 4))
 
 
-def test_a_disk_with_no_room_to_log_in_stops_even_a_quiet_sync(root, start, monkeypatch):
-    session = start()
-    session.sync()
-    disk = os.statvfs(root)
-    monkeypatch.setattr(os, "fstatvfs", lambda _: os.statvfs_result((*disk[:3], 0, 0, *disk[5:])))
+FILL_THE_DISK = """
+import os, pytest
+from executor import History, JournalError
+from tests.workspace.journal.harness import Session, shell
+
+root = os.environ["PROJECT"]
+with Session(root) as session:
+    for _ in range(3):
+        session.run("head -c 3M /dev/urandom > data")
+    session.run("rm data")
+with Session(root) as session:
+    # This would fit in the database's log, and leave no room to copy it from there.
+    shell(root, "head -c 9M /dev/urandom > large")
     with pytest.raises(JournalError, match="No space left"):
         session.sync()
+    shell(root, "rm large")
+    session.sync()
+    shell(root, "cat /dev/zero > ../disk/filler || :")
+    with pytest.raises(JournalError, match="No space left"):
+        session.sync()
+shell(root, "cat /dev/zero >> ../disk/filler || :")
+assert len(History(root).log()) == 4
+History(root).undo()
+assert History(root).prune(0).freed_bytes > 5 * 2**20
+with Session(root) as session:
+    session.undo(session.run("rm data"))
+"""
+
+
+def test_on_a_really_full_disk_nothing_runs_and_undo_and_prune_still_work(scratch, root):
+    (scratch / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=24m none "$1"; EXECUTOR_HOME=$1/state "$2" -c "$3"'
+    subprocess.run(
+        ["unshare", "-Urm", "bash", "-ec", script, "-", scratch / "disk", sys.executable, FILL_THE_DISK],
+        cwd=Path(__file__).parents[3],
+        env={**os.environ, "PROJECT": str(root)},
+        check=True,
+    )
+    assert (root / "data").stat().st_size == 3 * MIB

@@ -132,6 +132,13 @@ def test_a_conflict_names_the_files_and_changes_nothing(root, start, command, la
     assert snapshot(root) == state
 
 
+def test_a_conflict_names_the_later_action(root, start):
+    session = start()
+    first, second, _ = map(session.run, ("echo 1 > a", "echo 2 > a", "echo 3 > b"))
+    with pytest.raises(UndoConflict, match=f"Undo {second} first"):
+        session.undo(first)
+
+
 def test_two_sessions_share_one_history(root, start):
     one, two = start(), start()
     first = one.run("echo 1 > a")
@@ -203,6 +210,7 @@ def test_a_sparse_file_costs_little_and_stays_sparse(root, start):
     assert (root / "disk").stat().st_blocks * 512 < 2**20
 
 
+@pytest.mark.parametrize("watch", [True])
 def test_paths_deeper_than_the_stack_and_longer_than_path_max(root, start):
     def descend(make):
         folder = os.open(root, os.O_RDONLY)
