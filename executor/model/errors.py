@@ -33,9 +33,32 @@ class JournalError(ExecutorError):
     """The journal cannot record or restore."""
 
 
+class EvidenceError(ExecutorError):
+    """The evidence cannot be written or read. While it cannot be written, nothing runs."""
+
+
 class UndoConflict(JournalError):
     """Undoing would overwrite later work. Nothing was changed."""
 
     def __init__(self, message: str, paths: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.paths = paths
+
+
+class DatabaseUnavailable(ExecutorError):
+    """The database cannot be opened, or contact with it was lost."""
+
+
+class explained:
+    """Turns the system's error, such as a full disk, into one of ours that says what was being done."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A closed pipe is the caller's own, met while passing output on.
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            raise WorkspaceError(f"cannot {self._doing}: {error}") from error

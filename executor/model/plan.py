@@ -57,6 +57,10 @@ class Plan:
     profile: str
     undoable: bool
     reason: str
+    # The domains of impact, what the policy demands for them, and the settings that decided.
+    capabilities: tuple[str, ...] = ()
+    demands: frozenset[str] = frozenset()
+    rules: tuple[str, ...] = ()
 
     def facts_under(self, rule: Rule) -> list[Fact]:
         return [finding.fact for finding in self.findings if finding.fact.rule is rule]
@@ -72,6 +76,9 @@ class Plan:
             "profile": self.profile,
             "undoable": self.undoable,
             "reason": self.reason,
+            "capabilities": self.capabilities,
+            "demands": sorted(self.demands),
+            "rules": self.rules,
             **self.classification.to_dict(),
             "effects": [
                 {**finding.fact.effect._asdict(), "rule": finding.fact.rule, "decision": finding.decision}

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 from executor.model.changes import Change
+from executor.model.governance import Answer
 from executor.model.network import Request
 from executor.model.plan import Plan
 from executor.model.verification import Verification
@@ -35,6 +36,9 @@ class Action:
     on_output: OutputListener | None = None
     # What a statement binds.
     parameters: Sequence[object] | Mapping[str, object] = ()
+    # The caller's own names for this request, and for the task that it is part of.
+    request_id: str | None = None
+    task_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,8 @@ class Result:
     # Set by a dry run, whose changes were thrown away.
     diff: str | None = None
     seconds: float = 0.0
+    # What `executor approve` takes, for a held action or for the writes that the broker refused.
+    approval_id: str | None = None
 
     @property
     def verified(self) -> bool:
@@ -121,6 +127,10 @@ class Result:
     def truncated(self) -> bool:
         return bool(self.out.omitted or self.err.omitted)
 
+    def details(self) -> dict[str, object]:
+        """What a kind of result adds to its record: JSON values, and none of the user's data."""
+        return {}
+
     def _summary(self) -> dict[str, object]:
         names = (
             "id",
@@ -140,6 +150,7 @@ class Result:
         return {
             **self._summary(),
             **{name: getattr(self, name) for name in names},
+            "approval_id": self.approval_id,
             "runtime": self.verification and self.verification.runtime,
             "observer": self.verification and self.verification.observer,
             "changes": [asdict(change) for change in self.changes],
@@ -174,7 +185,7 @@ class ApprovalRequest:
         return self.plan.reason
 
 
-Approver = Callable[[ApprovalRequest], bool]
+Approver = Callable[[ApprovalRequest], bool | Answer]
 
 
 @dataclass(frozen=True, slots=True)

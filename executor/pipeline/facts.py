@@ -65,6 +65,20 @@ class Surveyor:
             return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         return os.path.realpath(path)
 
+    def changes_any(self, effect: Effect, paths: tuple[str, ...]) -> bool:
+        """Whether a write names one of these paths of the workspace, something in it, or a folder around it."""
+        if effect.kind not in PATH_WRITES or effect.target is None:
+            return False
+        named = self.resolve(effect, effect.target)
+        for path in paths:
+            given = os.path.normpath(os.path.join(self._layout.workspace, path))
+            for place in (given, os.path.realpath(given)):
+                same_depth = "/".join(named.split("/")[: place.count("/") + 1])
+                takes_in = _takes_in(effect, same_depth, place)
+                if is_within(named, place) or (takes_in and effect.kind is not EffectKind.CREATE):
+                    return True
+        return False
+
     def _place_write(self, effect: Effect) -> Iterator[Fact]:
         reversible = effect.reversibility is Reversibility.REVERSIBLE
         if effect.target is None:

@@ -10,7 +10,9 @@ from executor.model.plan import Plan, Rule
 from executor.model.result import Action
 from executor.model.spec import Progress, is_within
 from executor.pipeline import notices
+from executor.pipeline.host_mounts import HostMounts
 from executor.pipeline.keeper import Keeper
+from executor.policy.capabilities import guarded_tags
 from executor.policy.schema import Policy
 from executor.workspace.hiding import Hider
 from executor.workspace.journal import Jobs, Journal
@@ -33,11 +35,18 @@ class Guard:
         self._tree = tree
         self._hider = hider
         self._keeper = keeper
+        self._host_mounts = HostMounts((tree.root, *tree.extra_roots))
         self.coverage = Coverage()
         self.quarantined: list[Quarantined] = []
 
     def close(self) -> None:
+        self._host_mounts.close()
         self._keeper.stop("it was closed")
+
+    def _notice_new_mounts(self) -> None:
+        if self._host_mounts.changed():
+            self._keeper.stop("a file system was mounted or unmounted in the workspace")
+            self._tree.rescan()
 
     def get_ready(self) -> None:
         pass
@@ -56,6 +65,7 @@ class Guard:
         """Find new secrets and sockets, and end the jobs that could reach one."""
         keeper = self._keeper
         try:
+            self._notice_new_mounts()
             self._tree.refresh()
             self._hider.update(self._own_sockets, written)
         except BaseException:
@@ -101,6 +111,7 @@ class WriteGuard(Guard):
         # Whether sandboxed code may have run since the last sweep.
         self._armed = False
         self._planted: set[str] = set()
+        self._tags = guarded_tags(policy)
         with ExitStack() as stack:
             self._journal = Journal(
                 tree,
@@ -152,6 +163,7 @@ class WriteGuard(Guard):
             self._armed, self._planted = False, set()
 
     def _catch_up(self) -> None:
+        self._notice_new_mounts()
         if self._armed:
             self._sweep()
         else:
@@ -191,7 +203,19 @@ class WriteGuard(Guard):
         elif self._keeper.busy and self._keeper.shape:
             # The sweep covers a new repository. Its mounts can wait until they cost no job its life.
             guarded &= self._keeper.shape.pinned
-        return Shape(covers, frozenset(read_only | (guarded & git.read_only)), frozenset(guarded))
+        read_only |= guarded & git.read_only
+        for path in self._withheld(plan) if self._tags else ():
+            read_only.add(path)
+            # A mount point cannot be renamed, so the path cannot be moved away with its folder.
+            guarded |= {path[:at] for at in range(len(workspace) + 1, len(path)) if path[at] == "/"}
+        return Shape(covers, frozenset(read_only), frozenset(guarded))
+
+    def _withheld(self, plan: Plan | None) -> list[str]:
+        """The existing paths of the tags that this plan was not granted."""
+        workspace, granted = self._tree.root, plan.capabilities if plan else ()
+        paths = (path for name, tag in self._tags.items() if name not in granted for path in tag.paths)
+        places = (os.path.realpath(os.path.join(workspace, path)) for path in paths)
+        return [place for place in places if is_within(place, workspace) and os.path.exists(place)]
 
     def begin(self, action: Action) -> None:
         self._quarantine.arm()

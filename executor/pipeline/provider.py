@@ -3,33 +3,38 @@
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 
 from executor import classify
 from executor.model.changes import LogEntry
-from executor.model.effects import Classification
-from executor.model.errors import ExecutorError, InputError, SandboxLost
+from executor.model.effects import Classification, Effect
+from executor.model.errors import ExecutorError, InputError, SandboxLost, explained
+from executor.model.governance import Identity
 from executor.model.network import Request
 from executor.model.plan import Fact, Plan
 from executor.model.result import Action, Job, Result
 from executor.model.shell import ShellContext
 from executor.model.spec import Progress
-from executor.model.verification import Verification
-from executor.pipeline import notices
+from executor.model.verification import Verification, VerificationError
+from executor.pipeline import notices, transfer
 from executor.pipeline.cancellation import Cancellation
-from executor.pipeline.enclosure import Execution
+from executor.pipeline.circumstances import circumstances
+from executor.pipeline.contract import Consent
+from executor.pipeline.enclosure import Execution, system_path
 from executor.pipeline.facts import PATH_WRITES, Surveyor
 from executor.pipeline.grants import Grants
 from executor.pipeline.guard import Guard, WriteGuard
 from executor.pipeline.keeper import Keeper
-from executor.pipeline.lifecycle import Consent
 from executor.pipeline.network import Network
 from executor.pipeline.outcome import result_of
 from executor.pipeline.rehearsal import Rehearsal
 from executor.pipeline.sentry import Sentry
 from executor.pipeline.shell_context import shell_context
+from executor.pipeline.veto import Launch, Veto, refusal
+from executor.policy.domains import Tag
 from executor.policy.gate import ISOLATED
 from executor.policy.schema import Policy
 from executor.runtimes import open_runtime
@@ -48,11 +53,12 @@ class SandboxProvider:
         self, workspace: str, policy: Policy, runtime: str, image: str | None, progress: Progress
     ) -> None:
         self.lock = threading.RLock()
+        self.veto: Veto | None = None
         self._policy = policy
         self._told: set[str] = set()
         self._context: tuple[object, ShellContext] | None = None
         self._sentry = Sentry(self.lock, self._patrol)
-        with ExitStack() as stack:
+        with ExitStack() as stack, explained("open the sandbox"):
             self.cancellation = Cancellation()
             stack.callback(self.cancellation.close)
             settings = policy.sandbox
@@ -80,11 +86,21 @@ class SandboxProvider:
             stack.callback(self._guard.close)
             self._rehearsal = Rehearsal(self.runtime, layout, hider, policy)
             keeper.start(self._guard.shape(None), self._guard.get_ready)
+            self._identities = {
+                name: Identity(name, workspace, self.runtime.name, self.runtime.system_id)
+                for name in ("shell", "python")
+            }
             self._resources = stack.pop_all()
 
     def close(self) -> None:
         with self.lock:
             self._resources.close()
+
+    def identity(self, language: str) -> Identity:
+        return self._identities["shell" if language == transfer.LANGUAGE else language]
+
+    def secrets(self) -> Iterable[str]:
+        return self.network.secrets() if self.network.enabled else ()
 
     def exclusive(self) -> AbstractContextManager[None]:
         return self._guard.holding()
@@ -97,7 +113,17 @@ class SandboxProvider:
         return self._context[1]
 
     def classify(self, action: Action) -> Classification:
-        context = self._shell_context()
+        return self._classify(action, self._shell_context())
+
+    def circumstances(self, action: Action) -> Mapping[str, str]:
+        return circumstances(partial(self._classify, action), self._shell_context(), self._tree, self._hider)
+
+    def touches(self, effect: Effect, tag: Tag) -> bool:
+        return self._surveyor().changes_any(effect, tag.paths)
+
+    def _classify(self, action: Action, context: ShellContext) -> Classification:
+        if action.language == transfer.LANGUAGE:
+            return transfer.classify(action.text)
         if action.language == "shell":
             return classify.classify_shell(action.text, context)
         return classify.classify_python(
@@ -116,9 +142,21 @@ class SandboxProvider:
         return self.network.refine(facts, self._shell_context(), classification)
 
     def verify(self, plan: Plan) -> Verification:
+        verification = None
+        try:
+            return (verification := self._verify(plan))
+        except VerificationError as error:
+            verification = error.verification
+            raise
+        finally:
+            if self.veto and verification and not verification.passed:
+                self.veto(Launch(plan, verification, contained=False))
+
+    def _verify(self, plan: Plan) -> Verification:
         keeper = self._keeper
         self._grants.drop_unused()
-        verification = keeper.verify(self._guard.shape(plan))
+        with explained("restart the sandbox"):
+            verification = keeper.verify(self._guard.shape(plan))
         if keeper.enclosure and plan.profile != ISOLATED:
             return self._grants.prepare(plan, keeper.enclosure, dict(keeper.variables), verification)
         return verification
@@ -136,22 +174,30 @@ class SandboxProvider:
         return [os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in paths]
 
     def execute(self, action: Action, plan: Plan, verification: Verification, consent: Consent) -> Result:
+        if self.veto and (refused := refusal(self.veto, action, plan, verification, bool(self._grants))):
+            self._grants.drop_unused()
+            return refused
         # Ctrl-C waits until the command is stopped and its changes are recorded.
         with self.cancellation.catching_keyboard():
             return self._execute(action, plan, verification)
 
+    def _run(self, action: Action) -> Execution:
+        assert self._keeper.enclosure is not None
+        if action.language == transfer.LANGUAGE:
+            return transfer.perform(action, system_path(self.runtime, self._layout), self._run)
+        return self._keeper.enclosure.run(
+            action, self.cancellation, bool(self._hider.covers), *self._grants.next
+        )
+
     def _execute(self, action: Action, plan: Plan, verification: Verification) -> Result:
         keeper, guard = self._keeper, self._guard
-        assert keeper.enclosure is not None
         started = time.monotonic()
         written = self._named_writes(plan)
         egress_open = bool(self._grants)
         execution = Execution(trouble="the executor failed")
         guard.begin(action)
         try:
-            execution = keeper.enclosure.run(
-                action, self.cancellation, bool(self._hider.covers), *self._grants.next
-            )
+            execution = self._run(action)
         finally:
             keeper.absorb(action.language, execution)
             try:
@@ -197,11 +243,23 @@ class SandboxProvider:
         return told + self.network.notices(requests, plan, failed)
 
     def rehearse(self, action: Action, plan: Plan) -> Result:
-        with self.cancellation.catching_keyboard():
+        with self.cancellation.catching_keyboard(), explained("set up the dry run"):
             return self._rehearsal.run(action, plan, self._keeper.state, self.cancellation)
+
+    def rehearsing(self) -> AbstractContextManager[object]:
+        return self._rehearsal.series()
 
     def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
         return self._guard.undo(action_id, back_to, skip_conflicts)
+
+    def tell_later(self, untold: Iterable[str]) -> None:
+        self._keeper.notices[:0] = untold
+
+    def restart(self) -> None:
+        self._keeper.start_afresh()
+        # What the jobs wrote last is swept and recorded now, not with the next action.
+        with self.exclusive():
+            pass
 
     def jobs(self) -> list[Job]:
         return self._keeper.enclosure.jobs() if self._keeper.enclosure else []

@@ -3,7 +3,8 @@
 import os
 import stat
 import subprocess
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from executor.guest.state import State
@@ -31,6 +32,8 @@ def _layered(mount: Mount, scratch: Scratch, name: str) -> Mount:
 
 def _copied(mount: Mount, scratch: Scratch, name: str) -> Mount:
     copy = os.path.join(scratch.path, f"{name}-copy")
+    if os.path.lexists(copy):
+        return Mount(mount.target, copy, writable=True)
     environment = {"PATH": SYSTEM_PATH, "LC_ALL": "C"}
     done = subprocess.run(["cp", "-a", mount.source, copy], env=environment, capture_output=True, check=False)
     # What this user cannot read, the sandbox could not read either.
@@ -46,6 +49,20 @@ class Rehearsal:
         self._hider = hider
         self._policy = policy
         self._overlays_work = True
+        self._shared: Scratch | None = None
+
+    @contextmanager
+    def series(self) -> Iterator[Scratch]:
+        """Dry runs inside it share their layers, so each finds what those before it wrote."""
+        if self._shared:
+            yield self._shared
+            return
+        self._shared = scratch = Scratch(self._runtime.name, self._layout.uid, self._layout.gid)
+        try:
+            yield scratch
+        finally:
+            self._shared = None
+            scratch.remove()
 
     def _open(self, scratch: Scratch) -> Enclosure:
         layout = self._layout
@@ -75,8 +92,7 @@ class Rehearsal:
     def run(self, action: Action, plan: Plan, state: State, cancellation: Cancellation) -> Result:
         workspace = self._layout.workspace
         with ExitStack() as stack:
-            scratch = Scratch(self._runtime.name, self._layout.uid, self._layout.gid)
-            stack.callback(scratch.remove)
+            scratch = stack.enter_context(self.series())
             stack.callback(self._runtime.clean_up, scratch.name)
             enclosure = self._open(scratch)
             try:

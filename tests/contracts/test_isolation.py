@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import subprocess
 import sys
 import threading
 
@@ -275,3 +276,20 @@ def test_auto_takes_docker_when_an_engine_answers_and_else_bubblewrap(project, o
     opener.join()
     with opened[0] as box:
         assert (box.runtime, ok(box, "echo hi")) == ("bubblewrap", "hi\n")
+
+
+def test_a_file_system_mounted_later_is_hidden_and_journalled_too(project, outside):
+    write(outside, {"disk/.env": "s3cret", "disk/a": "precious"})
+    (project / "data").mkdir()
+    program = f"""
+import executor, subprocess
+with executor.Sandbox({str(project)!r}, runtime="bubblewrap") as box:
+    box.run("true")
+    subprocess.run(["mount", "--bind", "{outside}/disk", "{project}/data"], check=True)
+    result = box.run("cat data/.env; rm data/a")
+    assert "s3cret" not in result.stdout and [c.path for c in result.changes] == ["data/a"], result
+    box.undo(result.id)
+"""
+    own_mounts = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
+    subprocess.run([*own_mounts, sys.executable, "-c", program], check=True)
+    assert (outside / "disk/a").read_text() == "precious"
