@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _OFF = frozenset({"false", "none", "no", "off", "0", "f", "n", ""})
 _MOST_CALLS = 200
+_MOST_HOSTS = 8
 
 
 def _told(words: list[Argument]) -> tuple[str | None, ...]:
@@ -215,7 +216,13 @@ class Invocation(Argv):
             self.report.add(kind, None, target.span, reason or f"alter this machine with {self.title}")
 
     def named_hosts(self) -> list[str | None]:
-        return list(dict.fromkeys(self.hosts))[:8] or [self.rule.default_host]
+        hosts = list(dict.fromkeys(self.hosts))
+        if hosts:
+            return hosts if len(hosts) <= _MOST_HOSTS else [None]
+        state, variable = self.shell.state, self.rule.host_variable
+        if variable and state.is_set(variable):
+            return [host_of(Argument(state.variable(variable), self.span))]
+        return [self.rule.default_host]
 
     def unknown(self, span: Span, how: str) -> None:
         self.report.unknown(span, f"run {self.title} {how}")
@@ -287,6 +294,10 @@ class Invocation(Argv):
     def run_code(self, role: str, values: list[Argument], positional: list[Argument] | None = None) -> None:
         """Classify an inner command or program. It runs in a process of its own, so no state comes back."""
         self._ran_code = True
+        if role == "sql":
+            for statement in values:
+                languages.run_sql(self, statement)
+            return
         shell, runs_on = self.shell, self.rule.runs_on
         outer, context, first = shell.state, shell.context, len(self.report.effects)
         shell.descend()
@@ -308,6 +319,7 @@ class Invocation(Argv):
         shell.state, shell.context, shell.folders_on_success = outer, context, None
         shell.depth -= 1
         if runs_on == "host":
-            self.report.move_to_host(first, self.named_hosts()[0])
+            hosts = self.named_hosts()
+            self.report.move_to_host(first, hosts[0] if len(hosts) == 1 else None)
         elif runs_on == "container":
             self.report.move_to_container(first)

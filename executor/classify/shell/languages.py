@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from executor.classify.shell.report import PATH_KINDS, READ
+from executor.classify.shell.report import CHANGE, CREATE, FETCH, OVERWRITE, PATH_KINDS, READ, SEND, UNKNOWN
 from executor.classify.shell.state import POSITIONAL, State
 from executor.classify.shell.values import (
     ANYTHING,
@@ -19,6 +19,7 @@ from executor.classify.shell.values import (
 
 if TYPE_CHECKING:
     from executor.classify.shell.commands import Call
+    from executor.classify.shell.invocation import Invocation
     from executor.classify.shell.walker import Shell
 
 _INTERPRETER = (
@@ -41,10 +42,8 @@ def run(shell: Shell, role: str, value: Argument, positional: list[Argument] | N
 def _run_code(shell: Shell, language: str, code: Argument) -> None:
     if language == "shell":
         shell.run_text(code.code + (ANYTHING if code.splits else ""), code.span)
-    elif language == "python":
-        _run_python(shell, code)
     else:
-        shell.report.unknown(code.span, "run SQL, which is not analysed")
+        _run_python(shell, code)
 
 
 def _run_script(shell: Shell, language: str, script: Argument, path: Argument) -> None:
@@ -141,4 +140,38 @@ def _run_python(shell: Shell, code: Argument) -> None:
             base = escape_glob(folder) if folder and effect.pattern else folder
             path = join_path(base, target)
             report.add(effect.kind, path, effect.span, effect.reason, effect.pattern and path is not None)
+    report.place = outer
+
+
+def run_sql(client: Invocation, code: Argument) -> None:
+    """A statement's targets are tables. To the shell they are the database's file, or its server."""
+    shell, report, dialect = client.shell, client.report, client.rule.dialect
+    if dialect is None:
+        client.unknown(code.span, "with SQL in a dialect that is not analysed")
+        return
+    if not code.literal or re.search(MARKS, code.text):
+        client.unknown(code.span, "with SQL that the text does not wholly show")
+    from executor.classify.sql import classify_client_input
+
+    shell.spend(20 + len(code.text))
+    result = classify_client_input(re.sub(MARKS, "x", code.code), dialect)
+    outer, report.place = report.place, shell.place_of(code.text, code.span)
+    for kind, _, span, reason, _ in result.effects:
+        is_reversible = kind in (CREATE, CHANGE)
+        if kind is UNKNOWN:
+            report.unknown(span, reason)
+        elif dialect != "sqlite":
+            for host in client.named_hosts():
+                if is_reversible and host == "localhost":
+                    report.add(kind, None, span, reason)
+                else:
+                    report.add(
+                        FETCH if kind is READ else SEND, host, span, f"{reason}, on {host or 'a remote host'}"
+                    )
+        elif kind is not READ:
+            is_database = client.operands and kind not in (FETCH, SEND)
+            file = client.operands[0].text if is_database else ANYTHING
+            if file != ":memory:":
+                path = Argument(ANYTHING if file.startswith("file:") else file, span)
+                client.path(CHANGE if is_reversible else OVERWRITE, path, reason)
     report.place = outer

@@ -14,6 +14,11 @@ from executor.model.paths import shipped, state_home
 _VERSIONED = r"(python|pypy|pip|gcc|g\+\+|clang|clang\+\+|ruby|perl|php|lua)-?\d[\d.]*"
 
 
+def _is_hidden(name: str) -> bool:
+    """Editors leave such files behind. `..toml` is the rule of the `.` builtin."""
+    return name.startswith(".") and name != "..toml"
+
+
 def rule_files(folder: str) -> dict[str, str]:
     """Program name -> path."""
     try:
@@ -21,7 +26,9 @@ def rule_files(folder: str) -> dict[str, str]:
     except OSError as error:
         raise PolicyError(f"{folder}: cannot list the rules: {error.strerror}.") from None
     return {
-        name[:-5]: f"{folder}/{name}" for name in names if name[-5:].lower() == ".toml" and name[0] != "."
+        name[:-5]: f"{folder}/{name}"
+        for name in names
+        if name[-5:].lower() == ".toml" and not _is_hidden(name)
     }
 
 

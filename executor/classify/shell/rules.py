@@ -25,13 +25,14 @@ _OUTCOME_KEYS: dict[str, Any] = {"effects": _STRINGS, "instead": _STRINGS, "oper
 _FLAG_KEYS = {**_OUTCOME_KEYS, "value": _STRINGS, "attached": bool, "values": dict}
 _RULE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("switches", "options", "effects", "bare", "like"), _STRINGS),
-    **dict.fromkeys(("default_operand", "default_host"), str),
+    **dict.fromkeys(("default_operand", "default_host", "host_variable"), str),
     **dict.fromkeys(("flags_first", "global_flags", "dash_is_file"), bool),
     **dict.fromkeys(("flags", "commands"), dict),
     **dict.fromkeys(("operands", "examples"), list),
     "groups": int,
     "other_flags": {"harmless", "unknown"},
     "stdin": LANGUAGES,
+    "dialect": {"postgres", "mysql", "sqlite"},
     "runs_on": {"here", "host", "container"},
     "flag_style": {"gnu", "words", "tar", "none"},
     "handler": HANDLERS.keys(),
@@ -243,6 +244,8 @@ class Rule:
         self.flag_style: str = table.get("flag_style", parent.flag_style if parent else "gnu")
         self.default_host: str | None = table.get("default_host", parent.default_host if parent else None)
         self.dash_is_file: bool = table.get("dash_is_file", parent.dash_is_file if parent else False)
+        self.host_variable: str | None = table.get("host_variable", parent.host_variable if parent else None)
+        self.dialect: str | None = table.get("dialect")
         self.flags_first: bool = table.get("flags_first", False)
         self.default_operand: str | None = table.get("default_operand")
         self.runs_on: str = table.get("runs_on", "here")

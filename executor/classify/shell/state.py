@@ -89,6 +89,10 @@ class State:
         value = self.table[name]
         return value if isinstance(value, str) else ANYTHING
 
+    def is_set(self, name: str) -> bool:
+        """Whether this command, or an earlier one, is known to have set the variable."""
+        return name in self.table or name in self.inherited or bool(self.parent and self.parent.is_set(name))
+
     def _initial(self, name: str) -> str:
         if name == "PWD":
             return self.working_folder()

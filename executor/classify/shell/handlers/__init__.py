@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from executor.classify.shell.invocation import Invocation
 
 _MODULES = {
+    "archives": "compressor cpio tar",
     "awk": "awk",
     "builtins": "alias cd command eval kill popd set shift shopt source test trap",
     "databases": "psql",
@@ -18,6 +19,8 @@ _MODULES = {
     "git": "git_checkout git_clone git_config git_fetch git_push git_rm",
     "http": "curl gh_api",
     "interpreters": "python sh",
+    "operands": "finger pager response_files sysctl",
+    "perl": "perl rename",
     "sed": "sed",
     "variables": "declare getopts let printf read unset",
 }

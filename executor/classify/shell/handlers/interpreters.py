@@ -26,6 +26,8 @@ def handle_sh(run: Invocation) -> None:
     if run.has("-c"):
         code, positional = (operands[0], operands[2:]) if operands else (None, [])
     elif operands and not run.has("-s"):
+        for script in languages.read_scripts(run.shell, operands[0]) if run.call.name != "bash" else ():
+            languages.check_dialect(run.shell, run.call.name, script)
         run.run_code("shell_file", operands[:1], operands[1:])
         return
     else:
