@@ -1,17 +1,17 @@
 """The gate: each fact takes its row of the policy, and the strictest decision wins."""
 
 from collections.abc import Iterable
-from urllib.parse import urlsplit
 
 from executor.model.effects import Classification, EffectKind, Reversibility
 from executor.model.plan import Decision, Fact, Finding, Plan, Rule
 from executor.model.text import printable, underline
+from executor.policy.network import ISOLATED as ISOLATED
+from executor.policy.network import allow_line
 from executor.policy.schema import Policy
-
-ISOLATED, NETWORKED = "isolated", "networked"
 
 _STRICTNESS = {Decision.RUN: 0, Decision.ASK: 1, Decision.DENY: 2}
 _NOT_UNDOABLE = frozenset({Rule.UNCOVERED_CHANGE, Rule.EXTERNAL_WRITE, Rule.PRIVILEGE})
+_EXTERNAL = (Rule.EXTERNAL_READ, Rule.EXTERNAL_WRITE)
 _FINDINGS_SHOWN = 5
 
 _CONSEQUENCE = {
@@ -31,22 +31,34 @@ _WAY_FORWARD = {
 }
 
 
-def _is_listed(host: str | None, policy: Policy) -> bool:
-    listed = [urlsplit(entry.url).hostname for entry in policy.profiles.networked.hosts]
-    return bool(listed) if host is None else host.lower() in listed
+def setting_of(fact: Fact, policy: Policy) -> tuple[str, str]:
+    """The key of the policy that decides a fact, and its value."""
+    if fact.reach and fact.reach.profile and fact.rule in _EXTERNAL:
+        name = fact.reach.profile
+        if own := getattr(policy.profiles.by_name()[name], fact.rule):
+            return f"profiles.{name}.{fact.rule}", own
+    return f"gate.{fact.rule}", getattr(policy.gate, fact.rule)
 
 
-def _decide(fact: Fact, policy: Policy) -> tuple[Decision, bool]:
-    """The decision, and whether the fact is to be given the network."""
-    if fact.rule is Rule.EXTERNAL_READ:
-        setting = policy.gate.external_read
-        if setting == "deny":
-            return Decision.DENY, False
-        if setting == "isolated" or not _is_listed(fact.effect.target, policy):
-            return Decision.RUN, False
-        return Decision(setting), True
-    decision: Decision = getattr(policy.gate, fact.rule)
-    return decision, fact.rule is Rule.EXTERNAL_WRITE and _is_listed(fact.effect.target, policy)
+def _decide(fact: Fact, policy: Policy) -> tuple[Decision, str]:
+    """The decision, and the profile that the fact is to be given, if any."""
+    setting = setting_of(fact, policy)[1]
+    profile = fact.reach.profile if fact.reach else ""
+    if fact.rule is Rule.EXTERNAL_READ and setting != Decision.DENY and (setting == ISOLATED or not profile):
+        return Decision.RUN, ""
+    return Decision(setting), "" if setting == Decision.DENY else profile
+
+
+def _unlisted(deciding: list[Fact], policy: Policy) -> list[str]:
+    urls = {
+        fact.reach.url: None for fact in deciding if fact.reach and not fact.reach.profile and fact.reach.url
+    }
+    return [
+        printable(
+            f"{url} is not listed, so even an approved command cannot reach it. {allow_line(url, policy.name)}"
+        )
+        for url in list(urls)[:_FINDINGS_SHOWN]
+    ]
 
 
 def _is_undoable(fact: Fact) -> bool:
@@ -66,25 +78,29 @@ def _explain(text: str, deciding: list[Fact], decision: Decision, policy: Policy
         lines.append(f"... and {len(deciding) - _FINDINGS_SHOWN} more.")
     rules = list(dict.fromkeys(fact.rule for fact in deciding))
     verb = "denies" if decision is Decision.DENY else "asks before"
-    lines.append(f"Policy {policy.name} {verb} that ({', '.join(f'gate.{rule}' for rule in rules)}).")
+    keys = dict.fromkeys(setting_of(fact, policy)[0] for fact in deciding)
+    lines.append(f"Policy {policy.name} {verb} that ({', '.join(keys)}).")
     if decision is Decision.DENY:
         lines += [_WAY_FORWARD[rule] for rule in rules if rule in _WAY_FORWARD]
+    else:
+        lines += _unlisted(deciding, policy)
     return "\n".join(lines)
 
 
 def decide(classification: Classification, facts: Iterable[Fact], policy: Policy) -> Plan:
     findings = []
-    decision, profile, undoable = Decision.RUN, ISOLATED, True
+    decision, profiles, undoable = Decision.RUN, set(), True
     for fact in facts:
-        verdict, networked = _decide(fact, policy)
+        verdict, needed = _decide(fact, policy)
         findings.append(Finding(fact, verdict))
         if _STRICTNESS[verdict] > _STRICTNESS[decision]:
             decision = verdict
-        if networked:
-            profile = NETWORKED
+        if needed:
+            profiles.add(needed)
         undoable = undoable and _is_undoable(fact)
     reason = ""
     if decision is not Decision.RUN:
         deciding = [finding.fact for finding in findings if finding.decision is decision]
         reason = _explain(classification.text, deciding, decision, policy)
+    profile = "+".join(sorted(profiles)) or ISOLATED
     return Plan(classification, tuple(findings), decision, policy.name, profile, undoable, reason)

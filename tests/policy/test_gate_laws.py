@@ -5,7 +5,8 @@ from executor import Classification, Decision, Effect, EffectKind
 from executor.model.plan import Fact, Rule
 from executor.policy.gate import decide
 from executor.policy.load import SHIPPED, load_policy
-from executor.policy.schema import Gate, Host, Profile, Profiles
+from executor.policy.network import Host, NetworkedProfile, Profiles
+from executor.policy.schema import Gate
 
 ORDER = list(Decision)
 TEXT = "a \x1b[2J \u202e command\nof two lines"
@@ -16,7 +17,7 @@ facts = st.builds(
     Fact, st.builds(Effect, st.sampled_from(EffectKind), targets, spans, st.just(TEXT)), st.sampled_from(Rule)
 )
 gates = st.builds(Gate, **{rule.value: st.sampled_from(["run", "ask", "deny"]) for rule in Rule})
-LISTED = Profiles(networked=Profile(hosts=[Host(url="https://listed.example")]))
+LISTED = Profiles(networked=NetworkedProfile(hosts=[Host(url="https://listed.example")]))
 policies = st.one_of(
     st.sampled_from(SHIPPED).map(load_policy),
     gates.map(lambda gate: load_policy("default").model_copy(update={"gate": gate, "profiles": LISTED})),

@@ -1,0 +1,185 @@
+"""Matching a plan's effects with the policy's entries, before the gate; and the terms of a grant, after it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from executor.egress import addresses
+from executor.egress.indexes import Index
+from executor.egress.listing import Listing
+from executor.egress.predict import Aim, Predictor
+from executor.egress.routes import Route, Terms
+from executor.model.effects import EffectKind
+from executor.model.network import PUSH, TUNNEL, Permit, Reach, split_url
+from executor.model.plan import Decision, Fact, Plan, Rule
+from executor.policy.gate import setting_of
+from executor.policy.network import AWS, GIT_FORGE, INDEX_PRESETS, ISOLATED, NETWORKED
+from executor.policy.schema import Policy
+
+_PERMITS_SHOWN = 8
+_UNTOLD = "the text does not tell the request, so the broker will hold it for an approval of its own"
+
+
+def _covered(permits: tuple[Permit, ...]) -> str:
+    parts = [replace(permit, refs=(ref,)) for permit in permits for ref in permit.refs] or permits
+    more = f"; and {len(parts) - _PERMITS_SHOWN:,} more" * (len(parts) > _PERMITS_SHOWN)
+    return f"an approval covers only this, once: {'; '.join(map(str, parts[:_PERMITS_SHOWN]))}{more}"
+
+
+class Scout:
+    """`approved` are the permits that a person has given for requests that were refused."""
+
+    def __init__(
+        self, policy: Policy, listing: Listing, predictor: Predictor, approved: list[Permit]
+    ) -> None:
+        self._policy = policy
+        self._listing = listing
+        self._predictor = predictor
+        self._approved = approved
+        self._has_indexes = policy.profiles.networked.package_indexes
+
+    def place(self, fact: Fact) -> list[Fact]:
+        """One fact for each place that the effect aims at."""
+        effect = fact.effect
+        if not effect.external and not any(
+            route.names(effect.target or "") for route in self._listing.routes
+        ):
+            return [fact]
+        return list(
+            dict.fromkeys(self._aimed(fact, aim) for aim in self._merged(self._predictor.aims(effect)))
+        )
+
+    def _merged(self, aims: list[Aim]) -> Iterable[Aim]:
+        permits: dict[Aim, tuple[Permit, ...]] = {}
+        for aim in aims:
+            permits[aim._replace(permits=())] = permits.get(aim._replace(permits=()), ()) + aim.permits
+        return (aim._replace(permits=found) for aim, found in permits.items())
+
+    def _named(self, host: str, url: str) -> list[Route]:
+        """The entries for a host, in the first profile that lists the URL."""
+        for name, routes in self._listing.profiles.items():
+            if url and not self._listing.under(url, name):
+                continue
+            # A forge's API is on a host of its own.
+            found = [
+                r for r in routes if r.names(host) or (r.host.preset == GIT_FORGE and r.names(f"api.{host}"))
+            ]
+            if found:
+                return [route for route in found if not route.host.is_tunnel] or found
+        return []
+
+    def _of_preset(self, preset: str) -> list[Route]:
+        by_profile = (
+            [r for r in routes if r.host.preset == preset] for routes in self._listing.profiles.values()
+        )
+        return next(filter(None, by_profile), [])
+
+    def _reach(self, host: str | None, aim: Aim) -> tuple[list[Route], tuple[str, ...]]:
+        """The entries, and which kinds of the user's own indexes."""
+        own = INDEX_PRESETS if self._has_indexes else ()
+        if host is not None:
+            if routes := self._named(host, aim.url):
+                return routes, ()
+            tunnels = [route for route in self._listing.routes if route.host.is_tunnel and route.names(host)]
+            if tunnels:
+                return [route for route in tunnels if route.profile == tunnels[0].profile], ()
+            return [], tuple(
+                p for p in own if any(route.names(host) for _, route in self._listing.indexes(p))
+            )
+        if aim.preset == AWS:
+            return self._of_preset(AWS), ()
+        everyday = [route for route in self._listing.profiles[NETWORKED] if not route.host.is_tunnel]
+        if aim.preset == GIT_FORGE:
+            return [route for route in everyday if route.host.preset in (None, GIT_FORGE)], ()
+        if aim.preset:
+            indexes = tuple(preset for preset in own if preset == aim.preset)
+            routes = self._of_preset(aim.preset)
+            routes = [route for route in routes if route.profile == NETWORKED or not indexes]
+            # The project's own settings may name an entry that has no preset.
+            return (routes, indexes) if routes or indexes else (everyday, ())
+        return everyday, own
+
+    def _aimed(self, fact: Fact, aim: Aim) -> Fact:
+        effect, place = fact.effect, split_url(aim.url)
+        # The rule for `aws s3` gives a bucket where a host would be.
+        host = place[0].host if place else None if aim.preset == AWS else effect.target
+        routes, indexes = self._reach(host, aim)
+        if not effect.external and not (routes and place and any(route.serves(place[0]) for route in routes)):
+            return fact
+        rule = Rule.EXTERNAL_READ if effect.kind is EffectKind.FETCH else Rule.EXTERNAL_WRITE
+        fact = replace(fact, effect=effect._replace(target=effect.target or host), rule=rule)
+        url = str(place[0]) if place else f"https://{host}" if host and not addresses.literal(host) else ""
+        if not routes and not indexes:
+            return replace(fact, reach=Reach(url=url, preset=aim.preset))
+        reach = Reach(
+            routes[0].profile if routes else NETWORKED,
+            tuple(route.host.url for route in routes),
+            indexes,
+            url=url,
+            preset=aim.preset,
+            folders=tuple(self._predictor.folders(effect)) if aim.preset == GIT_FORGE else (),
+        )
+        if routes and routes[0].host.is_tunnel:
+            permits = tuple(Permit(TUNNEL, route.host.url) for route in routes)
+            fact = replace(fact, rule=Rule.EXTERNAL_WRITE)
+        else:
+            permits = tuple(self._absolute(aim.permits, routes))
+        fact = replace(fact, reach=reach._replace(permits=permits))
+        return self._worded(fact, routes) if fact.rule is Rule.EXTERNAL_WRITE else fact
+
+    def _absolute(self, permits: tuple[Permit, ...], routes: list[Route]) -> Iterable[Permit]:
+        for permit in permits:
+            if not permit.url.startswith("/"):
+                yield permit
+            elif len(routes) == 1:
+                yield replace(permit, url=routes[0].host.url + permit.url)
+
+    def _worded(self, fact: Fact, routes: list[Route]) -> Fact:
+        assert fact.reach is not None
+        if setting_of(fact, self._policy)[1] != Decision.ASK:
+            return fact
+        if fact.reach.permits:
+            return replace(fact, detail=_covered(fact.reach.permits))
+        places = (split_url(permit.url) for permit in self._approved)
+        as_read = replace(fact, rule=Rule.EXTERNAL_READ, detail="only the request that was approved can pass")
+        is_retry = any(place and route.serves(place[0]) for place in places for route in routes)
+        # A yes would add nothing to the approval that is already given.
+        if is_retry and setting_of(as_read, self._policy)[1] == Decision.RUN:
+            return as_read
+        return replace(fact, detail=_UNTOLD)
+
+
+def terms_of(plan: Plan, policy: Policy, listing: Listing) -> tuple[Terms, list[tuple[Index, Route]]]:
+    """The least that the plan needs, and those of the user's own indexes that are part of it."""
+    terms = Terms(listing.routes)
+    own: dict[Route, Index] = {}
+    runs_unknown_code = bool(plan.facts_under(Rule.UNKNOWN_CODE))
+    for finding in plan.findings:
+        fact, reach = finding.fact, finding.fact.reach
+        if reach is None or not reach.profile or setting_of(fact, policy)[1] in (ISOLATED, Decision.DENY):
+            continue
+        indexes = {route: index for preset in reach.indexes for index, route in listing.indexes(preset)}
+        named = [
+            *(route for route in listing.profiles[reach.profile] if route.host.url in reach.hosts),
+            *indexes,
+        ]
+        own |= indexes
+        # A path with an entry of its own must not fall to the entry above it.
+        origins = {route.origin for route in named}
+        terms.reachable += [
+            *named,
+            *(route for route in listing.profiles[reach.profile] if route.origin in origins),
+        ]
+        for route in named:
+            if credential := route.host.credential:
+                # Installing is both at once: it fetches from the index, and runs what it fetched.
+                is_install = reach.preset in INDEX_PRESETS and route.host.preset == reach.preset
+                if credential.unknown_code or is_install or not runs_unknown_code:
+                    terms.credentialed.add(route)
+        if fact.rule is Rule.EXTERNAL_WRITE and finding.decision is Decision.RUN:
+            terms.writable.update(named)
+        # Each refspec of one push is an effect of its own, and each of those carries the whole push.
+        terms.permits += [p for p in reach.permits if p.operation != PUSH or p not in terms.permits]
+        terms.folders += reach.folders
+    terms.reachable = list(dict.fromkeys(terms.reachable))
+    terms.listed += own
+    return terms, [(index, route) for route, index in own.items()]

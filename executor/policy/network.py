@@ -1,0 +1,167 @@
+"""The `[profiles]` table of a policy: which hosts a command may reach, and with which credentials."""
+
+import difflib
+import re
+import shlex
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from executor.model.network import Origin, split_url
+from executor.policy.table import Table, VariableName, Verdict, lower
+
+ISOLATED, NETWORKED = "isolated", "networked"
+PYTHON_INDEX, NPM_REGISTRY, GIT_FORGE, AWS = "python-index", "npm-registry", "git-forge", "aws"
+INDEX_PRESETS = (PYTHON_INDEX, NPM_REGISTRY)
+# Where `executor init` and `executor policy allow` write, unless told otherwise.
+POLICY_FILE = "executor.toml"
+
+
+def _url(url: str) -> str:
+    origin, path = split_url(url) or (None, "")
+    if origin is None or not re.fullmatch(r"[!->@-~]+", path):
+        raise ValueError(
+            'write a URL with no user, password or query, such as "https://api.example.com" '
+            'or "tcp://db.example.com:5432"'
+        )
+    if origin.scheme == "tcp" and (path != "/" or "*" in origin.host):
+        raise ValueError('a tcp:// URL is one host and a port, such as "tcp://db.example.com:5432"')
+    return f"{origin}{path.rstrip('/')}"
+
+
+def _address(address: str) -> str:
+    if "/" in address or "*" in address or split_url(f"tcp://{address}") is None:
+        raise ValueError('write a host and a port, such as "127.0.0.1:8443"')
+    return address
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith(("/", "~/")) or "\0" in path:
+        raise ValueError("write a path that starts with / or ~/")
+    return path
+
+
+def _proxy(url: str) -> str:
+    if url and not (url.startswith("http://") and split_url(url)):
+        raise ValueError(
+            'write "http://HOST:PORT", or "" for none. A proxy that needs a password goes in HTTPS_PROXY'
+        )
+    return url
+
+
+def _read_rule(rule: str) -> str:
+    if not re.fullmatch(r"[A-Z]+ /\S*", rule):
+        raise ValueError('write a method and a path, such as "POST /v1/search"')
+    return rule
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError('write a header\'s name, such as "X-Api-Key"')
+    return name
+
+
+Flag = Annotated[bool, Field(strict=True)]
+Path = Annotated[str, AfterValidator(_absolute)]
+Preset = Annotated[Literal["python-index", "npm-registry", "git-forge", "aws"], BeforeValidator(lower)]
+
+
+class Credential(Table):
+    env: VariableName | None = None
+    file: Path | None = None
+    command: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    # How it is sent: as basic authentication with `username`, as the value of `header`, or as a bearer token.
+    username: str | None = None
+    header: Annotated[str, AfterValidator(_header_name)] | None = None
+    prefix: Annotated[str, Field(pattern=r"^[ -~]*$")] = ""
+    # The sandbox's variable that holds a placeholder. The default is `env`.
+    placeholder: VariableName | None = None
+    # The section of an AWS credentials file.
+    section: str = "default"
+    unknown_code: Flag = False
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        if sum(source is not None for source in (self.env, self.file, self.command)) != 1:
+            raise ValueError("give exactly one of env, file and command")
+        if self.username is not None and (self.header or self.prefix):
+            raise ValueError("username is for basic authentication, which takes no header or prefix")
+        return self
+
+
+class Host(Table):
+    url: Annotated[str, AfterValidator(_url)]
+    preset: Preset | None = None
+    credential: Credential | None = None
+    address: Annotated[str, AfterValidator(_address)] | None = None
+    private: Flag = False
+    ca_file: Path | None = None
+    reads: tuple[Annotated[str, AfterValidator(_read_rule)], ...] = ()
+    graphql: Annotated[str, Field(pattern=r"^/")] | None = None
+    websocket: Flag = False
+    minting: tuple[str, ...] = ()
+    region: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")] | None = None
+
+    @model_validator(mode="after")
+    def _suits_its_scheme(self) -> Self:
+        if self.is_tunnel and (others := self.model_fields_set - {"url", "address", "private"}):
+            raise ValueError(
+                f"the broker cannot see into a tcp:// connection; remove {', '.join(sorted(others))}"
+            )
+        return self
+
+    @property
+    def is_tunnel(self) -> bool:
+        return self.url.startswith("tcp:")
+
+    @property
+    def place(self) -> tuple[Origin, str]:
+        """The origin and the path prefix."""
+        place = split_url(self.url)
+        assert place is not None
+        return place
+
+
+class Profile(Table):
+    """A key that is None falls back to the `networked` profile, or for the two rows to `[gate]`."""
+
+    hosts: tuple[Host, ...] = ()
+    external_read: Verdict | None = None
+    external_write: Verdict | None = None
+    proxy: Annotated[str, AfterValidator(_proxy)] | None = None
+    ca_file: Path | None = None
+
+
+class NetworkedProfile(Profile):
+    package_indexes: Flag = False
+
+
+class Profiles(Table):
+    model_config = ConfigDict(extra="allow", frozen=True)
+    __pydantic_extra__: dict[str, Profile]
+
+    networked: NetworkedProfile = NetworkedProfile()
+
+    @model_validator(mode="after")
+    def _are_well_named(self) -> Self:
+        for name in self.__pydantic_extra__:
+            if difflib.get_close_matches(name.lower(), [NETWORKED], cutoff=0.8):
+                raise ValueError(f"{name} is too like {NETWORKED}. Correct it, or choose another name")
+            if name == ISOLATED or not re.fullmatch(r"[\w-]+", name):
+                raise ValueError(
+                    f"{name!r} cannot name a profile; use letters, digits and dashes, and not {ISOLATED}"
+                )
+        return self
+
+    def by_name(self) -> dict[str, Profile]:
+        """In the order in which they are searched for a host."""
+        return {NETWORKED: self.networked, **self.__pydantic_extra__}
+
+
+def allow_line(url: str, policy: str) -> str:
+    """What to tell someone whose policy, named by `policy`, does not list `url`."""
+    line = f"executor policy allow {shlex.quote(url)}"
+    if "/" in policy:
+        return f"The user can list it with: {line} --policy {shlex.quote(policy)}"
+    extends = f" --extends {policy}" * (policy == "strict")
+    return f"The user can list it in {POLICY_FILE}, and use that with --policy: {line}{extends}"
