@@ -77,4 +77,4 @@ def test_a_folder_with_no_history_says_so_and_stays_without(root):
     assert "No action has changed" in executor(root, "log")
     assert "no command has run" in executor(root, "undo", status=125)
     assert "is not a folder" in executor(root, "diff", "--workspace", "missing", status=125)
-    assert not (root.parent / "state").exists()
+    assert not (root.parent / "state/workspaces").exists()

@@ -235,9 +235,8 @@ class Journal:
             named = first[1]
             text = f"undo {'back to ' * back_to}{named.id}" + f": {named.text}" * bool(named.text)
             entry = LogEntry(_new_id(), EntryKind.UNDO, time.time(), text)
-            targets = (
-                self._log.since(first) if back_to else [] if is_quiet(named) or named.undone else [first]
-            )
+            alone = [] if is_quiet(named) or named.undone else [first]
+            targets = self._log.since(first) if back_to else alone
             if not targets:
                 self._lock.note_quiet(entry.id, self._baseline.last_position)
                 reason = "is undone already" if named.undone else "changed nothing"

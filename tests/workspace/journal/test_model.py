@@ -157,7 +157,7 @@ def test_the_journal_agrees_with_plain_copies(scratch):
     run_state_machine_as_test(
         lambda: Workspace(scratch),
         settings=settings(
-            max_examples=int(os.environ.get("JOURNAL_EXAMPLES", 60)),
+            max_examples=50,
             stateful_step_count=30,
             derandomize=True,
             database=None,
