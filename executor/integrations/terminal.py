@@ -3,6 +3,7 @@
 from typing import ClassVar, TypedDict
 
 from executor import ExecutorError, InputError, Sandbox
+from executor.integrations.rendering import transcript
 
 
 class InvalidRequestException(ExecutorError):
@@ -55,7 +56,4 @@ class Terminal:
             result = self._box.run(command, self._timeout, merge_stderr=True)
         except InputError as error:
             raise InvalidRequestException(str(error)) from error
-        output = result.stdout + result.stderr
-        if remarks := [f"[executor] {text}\n" for text in (result.reason, *result.notices) if text]:
-            output += "\n" * (output[-1:] not in ("", "\n")) + "".join(remarks)
-        return {"output": output, "exit_code": result.status}
+        return {"output": transcript(result), "exit_code": result.status}
