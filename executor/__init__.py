@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from executor.classify import classify_sql as classify_sql
     from executor.classify import classify_tools as classify_tools
     from executor.classify import is_universal_executor as is_universal_executor
+    from executor.evidence.reader import Evidence as Evidence
     from executor.model.changes import Change as Change
     from executor.model.changes import ChangeKind as ChangeKind
     from executor.model.changes import LogEntry as LogEntry
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from executor.model.effects import EffectKind as EffectKind
     from executor.model.effects import Reversibility as Reversibility
     from executor.model.effects import Scope as Scope
+    from executor.model.errors import EvidenceError as EvidenceError
     from executor.model.errors import ExecutorError as ExecutorError
     from executor.model.errors import ImageError as ImageError
     from executor.model.errors import InputError as InputError
@@ -31,6 +33,9 @@ if TYPE_CHECKING:
     from executor.model.errors import SandboxLost as SandboxLost
     from executor.model.errors import UndoConflict as UndoConflict
     from executor.model.errors import WorkspaceError as WorkspaceError
+    from executor.model.governance import Answer as Answer
+    from executor.model.governance import Step as Step
+    from executor.model.governance import Workflow as Workflow
     from executor.model.plan import Decision as Decision
     from executor.model.plan import Plan as Plan
     from executor.model.result import ApprovalRequest as ApprovalRequest
@@ -40,8 +45,17 @@ if TYPE_CHECKING:
     from executor.model.result import Result as Result
     from executor.model.verification import Verification as Verification
     from executor.model.verification import VerificationError as VerificationError
+    from executor.pipeline.documents import Authorisation as Authorisation
+    from executor.pipeline.documents import DryRun as DryRun
+    from executor.pipeline.documents import StagedPlan as StagedPlan
+    from executor.pipeline.history import History as History
+    from executor.pipeline.queue import Approvals as Approvals
+    from executor.pipeline.stages import StagedRun as StagedRun
+    from executor.pipeline.stages import Stages as Stages
+    from executor.pipeline.transfer import FileError as FileError
+    from executor.pipeline.veto import Launch as Launch
+    from executor.policy.workflow import load_workflow as load_workflow
     from executor.sandbox import Sandbox as Sandbox
-    from executor.workspace.journal import History as History
 
 _HOMES = {
     "asynchronous": ("AsyncSandbox",),
@@ -52,9 +66,11 @@ _HOMES = {
         "classify_tools",
         "is_universal_executor",
     ),
+    "evidence.reader": ("Evidence",),
     "model.changes": ("Change", "ChangeKind", "LogEntry"),
     "model.effects": ("Classification", "Effect", "EffectKind", "Reversibility", "Scope"),
     "model.errors": (
+        "EvidenceError",
         "ExecutorError",
         "ImageError",
         "InputError",
@@ -65,11 +81,18 @@ _HOMES = {
         "UndoConflict",
         "WorkspaceError",
     ),
+    "model.governance": ("Answer", "Step", "Workflow"),
     "model.plan": ("Decision", "Plan"),
     "model.result": ("ApprovalRequest", "Interrupted", "Job", "Outcome", "Result"),
     "model.verification": ("Verification", "VerificationError"),
+    "pipeline.documents": ("Authorisation", "DryRun", "StagedPlan"),
+    "pipeline.history": ("History",),
+    "pipeline.queue": ("Approvals",),
+    "pipeline.stages": ("StagedRun", "Stages"),
+    "pipeline.transfer": ("FileError",),
+    "pipeline.veto": ("Launch",),
+    "policy.workflow": ("load_workflow",),
     "sandbox": ("Sandbox",),
-    "workspace.journal": ("History",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

@@ -6,20 +6,29 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Self, TypedDict, Unpack
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
 from executor.model.changes import LogEntry
 from executor.model.effects import Classification
 from executor.model.errors import ExecutorError, InputError
+from executor.model.governance import Step
+from executor.model.network import Permit, Request
 from executor.model.plan import Plan
 from executor.model.result import Action, Approver, Interrupted, Job, OutputListener, Result
 from executor.model.spec import Progress
 from executor.model.verification import Verification
+from executor.pipeline import transfer
 from executor.pipeline.lifecycle import Pipeline
 from executor.pipeline.provider import SandboxProvider
+from executor.pipeline.veto import Veto
 from executor.policy.load import load_policy
 from executor.workspace.root import resolve_workspace
+
+if TYPE_CHECKING:
+    from executor.pipeline.stages import Stages
 
 PathLike = str | os.PathLike[str]
 
@@ -30,6 +39,8 @@ class StreamOptions(TypedDict, total=False):
     stdin: str | bytes | None
     merge_stderr: bool
     on_output: OutputListener | None
+    request_id: str | None
+    task_id: str | None
 
 
 def _encode(text: str, what: str) -> bytes:
@@ -39,16 +50,19 @@ def _encode(text: str, what: str) -> bytes:
         raise InputError(f"{what} is not valid Unicode at character {error.start}.") from error
 
 
-def _close_in(owner: int, provider: SandboxProvider) -> None:
+def _close_in(owner: int, provider: SandboxProvider, pipeline: Pipeline) -> None:
     if os.getpid() == owner:
-        provider.close()
+        with provider.lock, closing(pipeline):
+            provider.close()
 
 
 class Sandbox:
     """A persistent shell on one workspace, verified before every action.
 
     `policy` is a shipped policy's name or a path. `approver` is asked whatever the gate would hold, and only
-    `True` lets it run. `progress` is told of slow first steps, such as building the image.
+    `True` or an approving `Answer` lets it run. With none, the action waits in the queue. `progress` is told of
+    slow first steps, such as building the image. `task_id` goes into the evidence of actions that name no other.
+    `veto` has the last word on each action, once it is verified: it gives None, or the reason to deny it.
     Threads may share a sandbox; its actions run one at a time.
     """
 
@@ -61,16 +75,25 @@ class Sandbox:
         image: str | None = None,
         approver: Approver | None = None,
         progress: Progress | None = None,
+        task_id: str | None = None,
+        veto: Veto | None = None,
     ) -> None:
+        self.task_id = task_id
         self.workspace = resolve_workspace(workspace)
         self._policy = load_policy(policy, self.workspace)
         if inspect.iscoroutinefunction(approver):
             raise InputError("an async approver needs AsyncSandbox.")
         self._provider = SandboxProvider(self.workspace, self._policy, runtime, image, progress or _log.info)
-        self._pipeline = Pipeline(self._provider, self._policy, approver)
+        self._provider.veto = veto
+        network = self._provider.network
+        try:
+            self._pipeline = Pipeline(self._provider, self._policy, approver, lambda p: network.approve(p))
+        except BaseException:
+            self._provider.close()
+            raise
         self.runtime = self._provider.runtime.name
         self._owner = os.getpid()
-        self._close = weakref.finalize(self, _close_in, self._owner, self._provider)
+        self._close = weakref.finalize(self, _close_in, self._owner, self._provider, self._pipeline)
 
     def __enter__(self) -> Self:
         return self
@@ -102,6 +125,8 @@ class Sandbox:
         stdin: str | bytes | None = None,
         merge_stderr: bool = False,
         on_output: OutputListener | None = None,
+        request_id: str | None = None,
+        task_id: str | None = None,
     ) -> Action:
         limits = self._policy.limits
         if not isinstance(text, str):
@@ -118,12 +143,42 @@ class Sandbox:
             raise InputError(
                 f"a timeout of {timeout:g} s is past the policy's {limits.seconds:g} s (limits.seconds)."
             )
-        if not isinstance(stdin, str | bytes | None) or (stdin and language != "shell"):
+        if not isinstance(stdin, str | bytes | None) or (stdin and language == "python"):
             raise InputError("stdin must be a str or bytes, and only a shell command takes it.")
         data = _encode(stdin, "stdin") if isinstance(stdin, str) else stdin or b""
         if len(data) > limits.stdin_bytes:
             raise InputError(f"stdin is longer than {limits.stdin_bytes:,} bytes (limits.stdin_bytes).")
-        return Action(os.urandom(6).hex(), language, text, timeout, data, bool(merge_stderr), on_output)
+        return Action(
+            os.urandom(6).hex(),
+            language,
+            text,
+            timeout,
+            data,
+            bool(merge_stderr),
+            on_output,
+            request_id=request_id,
+            task_id=task_id or self.task_id,
+        )
+
+    def _step(self, step: Step) -> Action:
+        if step.parameters:
+            raise InputError("only a SQL step takes parameters.")
+        return self._action(step.provider, step.text, step.timeout)
+
+    @contextmanager
+    def _stage_turn(self) -> Iterator[None]:
+        with self._turn() as provider:
+            provider.cancellation.reset()
+            yield
+            if provider.cancellation.by_keyboard:
+                raise KeyboardInterrupt
+
+    @property
+    def stages(self) -> "Stages":
+        """`run`, opened up: plan, dry run, gate, and run under that authorisation."""
+        from executor.pipeline.stages import Entrance, Stages
+
+        return Stages(Entrance(self._pipeline, self._step, self._stage_turn, ("shell", "python")))
 
     def _perform(self, stage: Callable[[Action], Result], action: Action) -> Result:
         with self._turn() as provider:
@@ -138,6 +193,7 @@ class Sandbox:
 
         `stdin` is at its end unless given. `merge_stderr` puts both streams, in order, into stdout.
         `on_output(stream, data)` gets output as it is written, with no limit.
+        `request_id` and `task_id` are the caller's own, and go into the evidence.
         """
         return self._perform(self._pipeline.run, self._action("shell", command, timeout, **options))
 
@@ -149,6 +205,34 @@ class Sandbox:
         """Really run a command, from the shell's present state, and throw away all that it does."""
         return self._perform(self._pipeline.dry_run, self._action("shell", command, timeout, **options))
 
+    def read_file(self, path: PathLike | bytes, *, max_bytes: int | None = None) -> bytes:
+        """A regular file's exact content, as the sandbox sees it. Raises FileError, also when held or denied."""
+        limit = self._policy.limits.stdin_bytes
+        if max_bytes is not None and (not isinstance(max_bytes, int) or max_bytes < 0):
+            raise InputError(f"max_bytes must be a whole number of bytes, not {max_bytes!r}.")
+        reader = transfer.Reader(limit if max_bytes is None else min(max_bytes, limit))
+        action = self._action(transfer.LANGUAGE, transfer.text_of(transfer.READ, path), on_output=reader)
+        with self._turn() as provider:
+            result = self._perform(self._pipeline.run, replace(action, parameters=(reader.limit,)))
+            provider.tell_later(result.notices)
+        return reader.content(result)
+
+    def write_file(self, path: PathLike | bytes, data: str | bytes) -> Result:
+        """Create or overwrite a file, and the folders above it. `FileError.of(result)` says what failed."""
+        limit = self._policy.limits.stdin_bytes
+        data = _encode(data, "the data") if isinstance(data, str) else data
+        if not isinstance(data, bytes):
+            raise InputError(f"the data must be a str or bytes, not {type(data).__name__}.")
+        if len(data) > limit:
+            raise InputError(f"the data is longer than {limit:,} bytes (limits.stdin_bytes).")
+        action = self._action(transfer.LANGUAGE, transfer.text_of(transfer.WRITE, path), stdin=data)
+        return self._perform(self._pipeline.run, replace(action, parameters=(limit,)))
+
+    def restart(self) -> None:
+        """A fresh shell in the workspace. Jobs and the Python session end; files stay, in /tmp and $HOME too."""
+        with self._turn() as provider:
+            provider.restart()
+
     def classify(self, command: str) -> Classification:
         """Like `classify_shell`, but knowing this shell's variables, functions and scripts."""
         with self._turn() as provider:
@@ -159,10 +243,24 @@ class Sandbox:
         with self._turn():
             return self._pipeline.plan(self._action("shell", command))
 
-    def undo(self, id: str | None = None, *, back_to: bool = False, skip_conflicts: bool = False) -> LogEntry:
+    def undo(
+        self,
+        id: str | None = None,
+        *,
+        back_to: bool = False,
+        skip_conflicts: bool = False,
+        request_id: str | None = None,
+        task_id: str | None = None,
+    ) -> LogEntry:
         """Take back one action: this one, or the last. With `back_to`, also all that came after it."""
         with self._turn() as provider:
-            return provider.undo(id, back_to, skip_conflicts)
+            perform = partial(provider.undo, id, back_to, skip_conflicts)
+            return self._pipeline.undo("shell", perform, id, request_id, task_id or self.task_id)
+
+    def approve(self, request: Request | Permit) -> Permit:
+        """Let a write that the broker refused pass once, when its command is run again."""
+        with self._turn() as provider:
+            return provider.network.approve(request)
 
     def verify(self) -> Verification:
         """Every check, with what it observed."""

@@ -1,45 +1,36 @@
-"""The life of an action: classify, plan, gate, verify, execute. Shell and Python both go through here.
+"""The life of an action: classify, plan, gate, verify, execute, record. Shell, Python and SQL all go through here.
 
 Invariant: `execute` is reached only with the gate's consent to the very plan in hand, made and verified
-without letting go of the workspace.
+without letting go of the workspace, and with the intent to run it on disk.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
-from executor.model.effects import Classification
+from executor.evidence.record import DRY_RUN, RUN
+from executor.evidence.undo import record_undo
+from executor.evidence.writer import new_id
+from executor.model.changes import LogEntry
 from executor.model.errors import SandboxLost
+from executor.model.governance import digest
+from executor.model.network import Permit
 from executor.model.plan import Decision, Fact, Plan, Rule
-from executor.model.result import Action, ApprovalRequest, Approver, Outcome, Result
-from executor.model.verification import Verification
-from executor.policy.gate import ISOLATED, decide
+from executor.model.result import Action, Approver, Outcome, Result
+from executor.pipeline.binding import Binding, bind, changed_parts, explain
+from executor.pipeline.clearance import Asker, Clearance, not_run
+from executor.pipeline.contract import Consent as Consent
+from executor.pipeline.contract import Provider as Provider
+from executor.pipeline.recording import Recorder, Recording
+from executor.policy.capabilities import Actor, Governor
+from executor.policy.gate import ISOLATED
+from executor.policy.registry import Registry
 from executor.policy.schema import Policy
 
 _HAPPEN_IN_REHEARSAL = (Rule.LOCAL_READ, Rule.UNKNOWN_CODE)
-
-
-# The gate again, for facts that show only once an action is under way. It gives the fuller plan, or raises:
-# the provider lets that pass, and takes back all that it began.
-Consent = Callable[[Iterable[Fact]], Plan]
-
-
-class Provider(Protocol):
-    """Something that actions run on."""
-
-    def exclusive(self) -> AbstractContextManager[object]:
-        """Hold the workspace, with all that is known about it brought up to date."""
-
-    def classify(self, action: Action) -> Classification: ...
-    def place(self, classification: Classification) -> Iterable[Fact]: ...
-    def verify(self, plan: Plan) -> Verification: ...
-
-    def execute(self, action: Action, plan: Plan, verification: Verification, consent: Consent) -> Result: ...
-
-    def rehearse(self, action: Action, plan: Plan) -> Result:
-        """Run the action, verified and isolated, where nothing that it does can last."""
+_MAX_ROUNDS = 8
+# bash's statuses for a program that is missing or cannot be started.
+_DID_NOT_START = (126, 127)
 
 
 class _Stopped(Exception):
@@ -47,75 +38,200 @@ class _Stopped(Exception):
         self.plan = plan
 
 
-def _gated(plan: Plan, approved: frozenset[Fact]) -> Plan:
-    if plan.decision is Decision.RUN or (plan.decision is Decision.ASK and plan.questions() <= approved):
-        return plan
-    raise _Stopped(plan)
+def rehearsal_passed(plan: Plan, result: Result) -> bool:
+    """A rehearsal has no network, so of an action that needs one it can show only that it starts and ends."""
+    if result.outcome is not Outcome.COMPLETED or result.interrupted or plan.classification.syntax_error:
+        return False
+    return result.status == 0 or (needs_network(plan) and result.status not in _DID_NOT_START)
 
 
-def _not_run(action: Action, plan: Plan, outcome: Outcome, reason: str, advice: str = "") -> Result:
-    return Result(
-        action.id, plan, outcome, reason=f"{outcome}: {reason}\nNothing ran.{advice and ' '}{advice}"
-    )
+def needs_network(plan: Plan) -> bool:
+    return plan.profile != ISOLATED and any(effect.external for effect in plan.classification.effects)
 
 
 class Pipeline:
-    def __init__(self, provider: Provider, policy: Policy, approver: Approver | None) -> None:
-        self._provider = provider
-        self._policy = policy
-        self._approver = approver
+    def __init__(
+        self,
+        provider: Provider,
+        policy: Policy,
+        approver: Approver | None,
+        admit: Callable[[Permit], object] = lambda permit: None,
+    ) -> None:
+        """`admit` tells the broker of a write that a person has approved."""
+        self._admit = admit
+        self.provider = provider
+        self.policy = policy
+        self._policy_digest = digest(policy.model_dump_json(exclude={"name"}))
+        self._registry = Registry()
+        self._governor = Governor(policy, provider.touches)
+        self.recorder = Recorder(policy, self._policy_digest, provider.secrets)
+        self.asker = Asker(approver, self.recorder, policy.limits.approval_seconds)
 
-    def _plan(self, action: Action) -> Plan:
-        classification = self._provider.classify(action)
-        return decide(classification, self._provider.place(classification), self._policy)
+    def close(self) -> None:
+        self.recorder.writer.close()
 
-    def plan(self, action: Action) -> Plan:
-        with self._provider.exclusive():
-            return self._plan(action)
+    def run(self, action: Action, clearance: Clearance | None = None) -> Result:
+        clearance = clearance or Clearance()
+        with self._recording(action, RUN, clearance) as recording:
+            for _ in range(_MAX_ROUNDS):
+                try:
+                    with self.provider.exclusive():
+                        return recording.end(self._attempt(action, clearance, recording))
+                except _Stopped as stop:
+                    plan = stop.plan
+                recording.take_back()
+                # Nothing is held while a person thinks, so the plan is made again afterwards.
+                if refusal := self.clear(action, plan, clearance):
+                    return recording.end(refusal)
+                recording.actor = self._actor(action, clearance.limit)
+            return recording.end(not_run(action, plan, Outcome.DENIED, "what this would do keeps changing."))
 
-    def dry_run(self, action: Action) -> Result:
-        with self._provider.exclusive():
-            plan = replace(self._plan(action), profile=ISOLATED)
-            # A rehearsal changes nothing and reaches nothing, but it does read, and it does run code.
-            if any(
-                f.decision is Decision.DENY and f.fact.rule in _HAPPEN_IN_REHEARSAL for f in plan.findings
-            ):
-                return _not_run(action, plan, Outcome.DENIED, plan.reason)
-            return self._provider.rehearse(action, plan)
-
-    def run(self, action: Action) -> Result:
-        approved: frozenset[Fact] = frozenset()
-        while True:
-            try:
-                with self._provider.exclusive():
-                    return self._verify_and_execute(action, self._plan(action), approved)
-            except _Stopped as stop:
-                plan = stop.plan
-            if plan.decision is Decision.DENY:
-                return _not_run(action, plan, Outcome.DENIED, plan.reason)
-            # Nothing is held while a person thinks, so the plan is made again afterwards.
-            if self._approver is None:
-                return _not_run(
-                    action, plan, Outcome.HELD, plan.reason, "Ask the user to approve it, or do less."
-                )
-            rehearse = partial(self.dry_run, replace(action, on_output=None))
-            if self._approver(ApprovalRequest(action.id, action.text, plan, rehearse)) is not True:
-                return _not_run(action, plan, Outcome.DENIED, plan.reason, "Approval was refused.")
-            approved |= plan.questions()
-
-    def _verify_and_execute(self, action: Action, plan: Plan, approved: frozenset[Fact]) -> Result:
-        def consent(found: Iterable[Fact]) -> Plan:
-            facts = [*(finding.fact for finding in plan.findings), *found]
-            return _gated(decide(plan.classification, facts, self._policy), approved)
-
-        _gated(plan, approved)
+    def _attempt(self, action: Action, clearance: Clearance, recording: Recording) -> Result:
+        actor = recording.actor
+        plan = recording.plan = self._plan(action, actor)
+        if changed := self._rebind(action, plan, actor, clearance):
+            return not_run(action, plan, Outcome.DENIED, explain(changed))
+        if not clearance.covers(plan):
+            raise _Stopped(plan)
+        admitted = self._spend_tickets(plan, clearance)
         try:
-            verification = self._provider.verify(plan)
+            verification = self.provider.verify(plan)
         except SandboxLost as error:
-            return _not_run(action, plan, Outcome.LOST, f"{error}.", "The next action starts a new sandbox.")
+            return not_run(action, plan, Outcome.LOST, f"{error}.", "The next action starts a new sandbox.")
         if not verification.passed:
-            refusal = _not_run(
+            refusal = not_run(
                 action, plan, Outcome.DENIED, verification.explain(), "That sandbox was stopped."
             )
             return replace(refusal, verification=verification)
-        return self._provider.execute(action, plan, verification, consent)
+        recording.begin(plan, verification, lasting=admitted)
+
+        def consent(found: Iterable[Fact]) -> Plan:
+            facts = [*(finding.fact for finding in plan.findings), *found]
+            fuller = self._governor.plan(plan.classification, facts, actor)
+            if not clearance.covers(fuller):
+                raise _Stopped(fuller)
+            recording.begin(fuller, verification)
+            return fuller
+
+        result = self.provider.execute(action, plan, verification, consent)
+        return self._offer_refused_writes(action, result, actor, clearance) if result.requests else result
+
+    def clear(self, action: Action, plan: Plan, clearance: Clearance) -> Result | None:
+        """Get what `clearance` lacks for this plan: a dry run, then an approval. Or give the action's refusal."""
+        if plan.decision is Decision.DENY:
+            return not_run(action, plan, Outcome.DENIED, plan.reason)
+        if clearance.gate:
+            reason = f"the authorisation does not cover all that this now does.\n{plan.reason}".strip()
+            return not_run(action, plan, Outcome.DENIED, reason, "Plan it again.")
+        if clearance.binding is None:
+            clearance.binding = self.inspect(action, clearance.limit, staged=False)[1]
+        rehearse = partial(self._rehearse_aside, action)
+        if clearance.lacks_rehearsal(plan):
+            rehearsal = rehearse()
+            if not rehearsal_passed(plan, rehearsal):
+                ending = rehearsal.reason or f"exit code {rehearsal.exit_code}"
+                reason = f"policy {plan.policy} demands a dry run of this, and that failed: {ending}"
+                return replace(not_run(action, plan, Outcome.DENIED, reason), err=rehearsal.err)
+            clearance.rehearsed = True
+        if clearance.lacks_approval(plan):
+            return self.asker.ask(action, self.provider.identity(action.language), plan, clearance, rehearse)
+        return None
+
+    def dry_run(self, action: Action, clearance: Clearance | None = None) -> Result:
+        with (
+            self._recording(action, DRY_RUN, clearance or Clearance()) as recording,
+            self.provider.exclusive(),
+        ):
+            plan = recording.plan = replace(self._plan(action, recording.actor), profile=ISOLATED)
+            # A rehearsal changes nothing and reaches nothing, but it does read, and it does run code.
+            if self._governor.provider_refusal(recording.actor) or any(
+                f.decision is Decision.DENY and f.fact.rule in _HAPPEN_IN_REHEARSAL for f in plan.findings
+            ):
+                return recording.end(not_run(action, plan, Outcome.DENIED, plan.reason))
+            recording.begin(plan, None)
+            return recording.end(self.provider.rehearse(action, plan))
+
+    def plan(self, action: Action) -> Plan:
+        with self.provider.exclusive():
+            return self._plan(action, self._actor(action, None))
+
+    def inspect(
+        self, action: Action, limit: frozenset[str] | None, staged: bool = True
+    ) -> tuple[Plan, Binding]:
+        actor = self._actor(action, limit)
+        with self.provider.exclusive():
+            plan = self._plan(action, actor)
+            return plan, self._bind(action, plan, actor, staged)
+
+    def refuse(self, action: Action, clearance: Clearance, reason: str) -> Result:
+        """Record an action that is stopped for a reason outside its own plan."""
+        with self._recording(action, RUN, clearance) as recording:
+            return recording.end(not_run(action, self.plan(action), Outcome.DENIED, reason))
+
+    def undo(
+        self,
+        language: str,
+        perform: Callable[[], LogEntry],
+        id: str | None,
+        request_id: str | None = None,
+        task_id: str | None = None,
+    ) -> LogEntry:
+        self.recorder.describer()
+        context = {**self.recorder.shared, "target": self.provider.identity(language).target}
+        return record_undo(self.recorder.writer, perform, id, request_id, task_id, context)
+
+    def _actor(self, action: Action, limit: frozenset[str] | None) -> Actor:
+        identity = self.provider.identity(action.language)
+        return Actor(identity, self._registry.look_up(identity, self._governor.requires_registration), limit)
+
+    def _plan(self, action: Action, actor: Actor) -> Plan:
+        classification = self.provider.classify(action)
+        return self._governor.plan(classification, self.provider.place(classification), actor)
+
+    def _recording(self, action: Action, stage: str, clearance: Clearance) -> Recording:
+        actor = self._actor(action, clearance.limit)
+        return Recording(self.recorder, action, stage, actor, clearance.answers, clearance.gate)
+
+    def _rehearse_aside(self, action: Action) -> Result:
+        return self.dry_run(replace(action, id=new_id(), on_output=None))
+
+    def _bind(self, action: Action, plan: Plan, actor: Actor, staged: bool) -> Binding:
+        return bind(action, plan, actor, self._policy_digest, self.provider.circumstances(action), staged)
+
+    def _rebind(self, action: Action, plan: Plan, actor: Actor, clearance: Clearance) -> list[str]:
+        """The parts that differ from what was authorised. A mere approval is dropped, to be asked for again."""
+        if clearance.gate:
+            assert clearance.binding is not None
+            return changed_parts(clearance.binding, self._bind(action, plan, actor, True), clearance.written)
+        may_have_permits = plan.profile != ISOLATED and self.asker.queue.any_with_permits()
+        if clearance.binding or may_have_permits:
+            binding = self._bind(action, plan, actor, False)
+            if binding != clearance.binding:
+                clearance.start_over(binding)
+            if may_have_permits:
+                self.asker.look_in_queue(plan, clearance)
+        return []
+
+    def _spend_tickets(self, plan: Plan, clearance: Clearance) -> bool:
+        """Says whether they let any write through the broker."""
+        tickets, clearance.tickets = clearance.tickets, []
+        if tickets and not self.asker.queue.spend([ticket.id for ticket in tickets]):
+            clearance.start_over(clearance.binding)
+            raise _Stopped(plan)
+        permits = [Permit.from_dict(saved) for ticket in tickets for saved in ticket.permits]
+        for permit in permits:
+            self._admit(permit)
+        return bool(permits)
+
+    def _offer_refused_writes(
+        self, action: Action, result: Result, actor: Actor, clearance: Clearance
+    ) -> Result:
+        refused = dict.fromkeys(request.permit for request in result.requests if request.permit)
+        permits = [permit for permit in refused if self._governor.may_ask_to_send(permit.url, actor)]
+        if not permits or clearance.gate:
+            return result
+        # The next try starts from what this one left.
+        plan = self._plan(action, actor)
+        id = self.asker.offer(action, actor.identity, plan, self._bind(action, plan, actor, False), permits)
+        notice = f"To allow the refused writes once, when this is run again: executor approve {id}"
+        return replace(result, approval_id=id, notices=(*result.notices, notice)) if id else result

@@ -5,19 +5,24 @@ import hashlib
 import os
 import tomllib
 from functools import cache
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from executor.model.errors import PolicyError
+from executor.model.errors import InputError, PolicyError
+from executor.model.files import parse_json
 from executor.model.paths import shipped, state_home
 from executor.model.spec import is_within
+from executor.policy.capabilities import policy_objection
+from executor.policy.domains import Narrowing
 from executor.policy.schema import FORMAT_VERSION, Policy
 
 SHIPPED = ("default", "networked", "strict", "read-only")
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 16
+
+_Shape = TypeVar("_Shape", bound=BaseModel)
 
 
 def _read(path: str) -> bytes:
@@ -80,22 +85,21 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
-    model: type[BaseModel] = Policy
+def _keys_beside(location: tuple[int | str, ...], model: type[BaseModel]) -> list[str]:
     for key in location[:-1]:
         if isinstance(key, str) and key in model.model_fields:
             annotation = model.model_fields[key].annotation
             choices = (annotation, *get_args(annotation))
             model = next((c for c in choices if isinstance(c, type) and issubclass(c, BaseModel)), model)
-    keys = [key for key in model.model_fields if key != "name"]
-    return [*keys, "extends", "version"] if model is Policy else keys
+    keys = list(model.model_fields)
+    return [*(key for key in keys if key != "name"), "extends", "version"] if model is Policy else keys
 
 
-def _explain(problem: ErrorDetails) -> str:
-    location = problem["loc"]
+def _explain(problem: ErrorDetails, shape: type[BaseModel]) -> str:
+    location = tuple(part for part in problem["loc"] if part != "[key]")
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
     if problem["type"] == "extra_forbidden":
-        known = _keys_beside(location)
+        known = _keys_beside(location, shape)
         close = difflib.get_close_matches(str(location[-1]).lower(), known, 1)
         return f"{key}: unknown key. " + (
             f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}."
@@ -103,9 +107,32 @@ def _explain(problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         return f"{key}: is missing. Add it."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+        sentence = problem["msg"].removeprefix("Value error, ")
+        return f"{key}: " * bool(key) + sentence + ("?" if "Did you mean" in sentence else ".")
     wanted = {"tuple_type": "Input should be a list", "model_type": "Input should be a table"}
     return f"{key}: {wanted.get(problem['type'], problem['msg']).removeprefix('Input ')}, not {problem['input']!r}."
+
+
+def validated(shape: type[_Shape], path: str, table: dict[str, Any]) -> _Shape:
+    """Raises a PolicyError that names the file, and each key that is wrong."""
+    try:
+        return shape.model_validate(table)
+    except ValidationError as error:
+        raise PolicyError("\n".join(f"{path}: {_explain(p, shape)}" for p in error.errors()[:20])) from None
+
+
+def _narrowing(path: str, content: bytes) -> Narrowing:
+    try:
+        return validated(Narrowing, path, parse_json(path, content))
+    except InputError as error:
+        raise PolicyError(str(error)) from None
+
+
+def _enforceable(policy: Policy) -> Policy:
+    """Where nothing may change local data, the mounts see to that, whatever the classifier says."""
+    if policy_objection(policy, "local_write"):
+        return policy.model_copy(update={"workspace": policy.workspace.model_copy(update={"read_only": True})})
+    return policy
 
 
 class _Loader:
@@ -122,23 +149,35 @@ class _Loader:
             name = path = os.path.join(folder, os.path.expanduser(name))
         if path in self.files or len(self.files) > _MAX_DEPTH:
             raise PolicyError(f"{path}: extends: the policies extend each other in a circle. Break it.")
-        content = self.files[path] = _read(path)
-        exposed = not is_shipped and self._workspace and _passes_through(path, self._workspace)
-        if exposed and not os.path.exists(_trust_marker(path, content)):
-            raise PolicyError(
-                f"{path}: lies in the workspace, where the sandbox can write, and its content is not trusted. "
-                f"Read it, then run: executor policy trust {path}"
-            )
-        table = _parse(path, content)
+        content = self.files[path] = _read(path) if is_shipped else self._read_trusted(path)
+        if path.lower().endswith(".json"):
+            table: dict[str, Any] = {"narrow": [_narrowing(path, content)]}
+        else:
+            table = _parse(path, content)
+            table["narrow"] = self._load_narrowings(table.get("narrow", []), path)
         parent = table.pop("extends", None if name == "default" else "default")
         if parent is not None:
             if not isinstance(parent, str):
                 raise PolicyError(f'{path}: extends: should be a name or a path, such as "default".')
             table = _merge(self._load_parent(parent, path), table)
-        try:
-            return Policy.model_validate({**table, "name": name}), table
-        except ValidationError as error:
-            raise PolicyError("\n".join(f"{path}: {_explain(p)}" for p in error.errors()[:20])) from None
+        return _enforceable(validated(Policy, path, {**table, "name": name})), table
+
+    def _read_trusted(self, path: str) -> bytes:
+        content = _read(path)
+        exposed = self._workspace and _passes_through(path, self._workspace)
+        if exposed and not os.path.exists(_trust_marker(path, content)):
+            raise PolicyError(
+                f"{path}: lies in the workspace, where the sandbox can write, and its content is not trusted. "
+                f"Read it, then run: executor policy trust {path}"
+            )
+        return content
+
+    def _load_narrowings(self, names: object, policy: str) -> list[Narrowing]:
+        names = [names] if isinstance(names, str) else names
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise PolicyError(f'{policy}: narrow: should list JSON files, such as ["team.json"].')
+        paths = [os.path.join(os.path.dirname(policy), os.path.expanduser(name)) for name in names]
+        return [_narrowing(path, self._read_trusted(path)) for path in paths]
 
     def _load_parent(self, parent: str, child: str) -> dict[str, Any]:
         folder = os.path.dirname(child)

@@ -2,12 +2,25 @@
 
 import re
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from executor.model.plan import Decision
+from executor.model.governance import Capability
 from executor.model.secrets import variable_holds_secret
+from executor.policy.domains import (
+    CapabilityName,
+    CapabilitySetting,
+    EvidenceSettings,
+    Flag,
+    Narrowing,
+    ProviderName,
+    ProviderSetting,
+    Tag,
+    TagName,
+    choose_from,
+)
+from executor.policy.network import Profiles
+from executor.policy.table import Positive, Table, VariableName, Verdict, lower
 
 FORMAT_VERSION = 1
 
@@ -24,31 +37,7 @@ def _byte_count(value: object) -> object:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def _lower(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _variable_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError(f"{name!r} is not a variable name; use letters, digits and underscores")
-    return name
-
-
-def _web_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
-        raise ValueError('write a URL with no user or password, such as "https://api.example.com"')
-    return url
-
-
 Bytes = Annotated[int, BeforeValidator(_byte_count), Field(gt=0, strict=True)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
-Verdict = Annotated[Decision, BeforeValidator(_lower)]
-VariableName = Annotated[str, AfterValidator(_variable_name)]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Gate(Table):
@@ -61,7 +50,7 @@ class Gate(Table):
     uncovered_change: Verdict
     outside_write: Verdict
     # "isolated" runs the action with no network. The others apply to listed hosts.
-    external_read: Annotated[Literal["isolated", "run", "ask", "deny"], BeforeValidator(_lower)]
+    external_read: Annotated[Literal["isolated", "run", "ask", "deny"], BeforeValidator(lower)]
     external_write: Verdict
     privilege: Verdict
     large_write: Verdict
@@ -76,7 +65,7 @@ class WorkspaceSettings(Table):
 class SandboxSettings(Table):
     image: str | None = None
     oci_runtime: str | None = None
-    observer: Annotated[Literal["auto", "guest"], BeforeValidator(_lower)] = "auto"
+    observer: Annotated[Literal["auto", "guest"], BeforeValidator(lower)] = "auto"
     variables: dict[VariableName, str] = {}
     pass_variables: tuple[VariableName, ...] = ()
 
@@ -101,29 +90,11 @@ class Limits(Table):
     journal_file_bytes: Bytes = 1 << 30
     journal_bytes: Bytes = 20 << 30
     journal_days: Positive = 7
+    approval_seconds: Annotated[Positive, Field(le=365 * 86400)] = 3600
     sql_rows: Annotated[int, Field(gt=0, strict=True)] = 10_000
     sql_write_rows: Annotated[int, Field(ge=0, strict=True)] = 1_000
     sql_write_share: Annotated[Positive, Field(le=1)] = 0.5
     sql_lock_seconds: Positive = 5
-
-
-class Credential(Table):
-    env: VariableName
-
-
-class Host(Table):
-    url: Annotated[str, AfterValidator(_web_url)]
-    credential: Credential | None = None
-    address: str | None = None
-    ca_file: str | None = None
-
-
-class Profile(Table):
-    hosts: tuple[Host, ...] = ()
-
-
-class Profiles(Table):
-    networked: Profile = Profile()
 
 
 class Policy(Table):
@@ -135,3 +106,15 @@ class Policy(Table):
     sandbox: SandboxSettings = SandboxSettings()
     limits: Limits = Limits()
     profiles: Profiles = Profiles()
+    providers: dict[ProviderName, ProviderSetting] = {}
+    capabilities: dict[CapabilityName, CapabilitySetting] = {}
+    tags: dict[TagName, Tag] = {}
+    require_registered_providers: Flag = False
+    narrow: tuple[Narrowing, ...] = ()
+    evidence: EvidenceSettings = EvidenceSettings()
+
+    @model_validator(mode="after")
+    def _names_known_capabilities(self) -> "Policy":
+        for name in (*self.capabilities, *(name for each in self.narrow for name in each.allowed_capabilities)):
+            choose_from(name, [*Capability, *self.tags], "capability, and no tag in [tags]")
+        return self

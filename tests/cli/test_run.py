@@ -40,7 +40,7 @@ def test_the_executors_own_statuses(cli, project):
         (["ls", "--policy", "nope"], 125, b"shipped policies"),
         (["ls", "--nope"], 125, b"No such option"),
         (["sudo ls", "--yes"], 126, b"denied: this would"),
-        (["rm a", "--policy", "strict"], 75, b"pass --yes"),
+        (["rm a", "--policy", "strict"], 75, b"executor approve"),
     ]:
         done = cli("run", *arguments)
         assert (done.returncode, words in done.stderr, done.stdout) == (status, True, b""), done.stderr

@@ -1,0 +1,60 @@
+"""Reading and writing the JSON files that people hand from one command to the next."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from executor.model.errors import InputError
+
+_MAX_BYTES = 64 << 20
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A reader sees the first of two equal keys, and a parser takes the last."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} appears twice")
+        table[key] = value
+    return table
+
+
+def parse_json(path: str, content: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: should hold one JSON object.")
+    return document
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(content) > _MAX_BYTES:
+        raise InputError(f"{path}: is larger than 64 MiB, the limit for such a file.")
+    return parse_json(os.fspath(path), content)
+
+
+def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None:
+    """All or nothing, and for the user's eyes only. A link that a sandbox left at `path` is not followed."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(f"{path}: is not a regular file, so it will not be replaced.")
+    draft = os.path.join(os.path.dirname(path), f".executor-{os.urandom(6).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.writelines(chunks)
+        os.replace(draft, path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)

@@ -1,0 +1,28 @@
+"""A workspace's history for a process that has no sandbox, with a record of each undo."""
+
+from contextlib import closing
+from functools import partial
+
+from executor.model.changes import LogEntry
+from executor.workspace import journal
+
+
+class History(journal.History):
+    __doc__ = journal.History.__doc__
+
+    def undo(
+        self,
+        action_id: str | None = None,
+        *,
+        back_to: bool = False,
+        skip_conflicts: bool = False,
+        request_id: str | None = None,
+        task_id: str | None = None,
+    ) -> LogEntry:
+        # Not at the top: `executor log` has no use for the signing key's library.
+        from executor.evidence.undo import record_undo
+        from executor.evidence.writer import Writer
+
+        perform = partial(super().undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+        with closing(Writer()) as writer:
+            return record_undo(writer, perform, action_id, request_id, task_id, {"target": self.workspace})
