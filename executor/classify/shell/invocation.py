@@ -218,7 +218,8 @@ class Invocation(Argv):
     def named_hosts(self) -> list[str | None]:
         hosts = list(dict.fromkeys(self.hosts))
         if hosts:
-            return hosts if len(hosts) <= _MOST_HOSTS else [None]
+            self.hosts = hosts if len(hosts) <= _MOST_HOSTS else [None]
+            return self.hosts
         state, variable = self.shell.state, self.rule.host_variable
         if variable and state.is_set(variable):
             return [host_of(Argument(state.variable(variable), self.span))]

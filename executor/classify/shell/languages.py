@@ -103,7 +103,7 @@ def run_words(shell: Shell, role: str, words: list[Argument], outer: Call) -> No
 
     if role == "shell_words":
         code = " ".join(word.code for word in words)
-        shell.run_text(code, (words[0].span[0], max(word.span[1] for word in words)))
+        shell.run_text(code, (words[0].span[0], max(word.span[1] for word in words)), outer)
         return
     if role == "package_command":
         name = re.sub(r"(?<=.)(?:@|==).*", "", words[0].text, flags=re.S)

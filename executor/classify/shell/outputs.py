@@ -28,6 +28,7 @@ _PRINTS_NAMES = {
     "mktemp": r"(-d)?",
     "which": r"\w[\w.+-]*",
     "tty": r"",
+    "git": r"(merge-base|rev-parse( --short)?)( \w[\w/~^.-]*)+",
 }
 
 

@@ -84,8 +84,11 @@ class Shell(Expander):
         offset = self.text.find(code, start, end) if isinstance(self.report.place, int) else -1
         return outer if offset < 0 else offset
 
-    def run_text(self, code: str, span: Span) -> Call | None:
-        """Classify shell code that was a value: the text of `eval`, of `sh -c`, or of a script."""
+    def run_text(self, code: str, span: Span, feeder: Call | None = None) -> Call | None:
+        """Classify shell code that was a value: the text of `eval`, of `sh -c`, or of a script.
+
+        If it is one simple command, it reads the input of `feeder`.
+        """
         self.spend(20 + 4 * len(code))
         if ANYTHING in code:
             self.report.unknown(span, "run shell code that the text does not wholly show")
@@ -93,7 +96,10 @@ class Shell(Expander):
         nodes, fault = Parser(code, self.depth).program()
         outer, self.report.place = self.report.place, self.place_of(code, span)
         outer_code, self._code = self._code, code
-        call = self.run(nodes) if code != ANYTHING else None
+        if feeder and len(nodes) == 1 and isinstance(nodes[0], Simple):
+            call = self._simple(nodes[0], feeder=feeder)
+        else:
+            call = self.run(nodes) if code != ANYTHING else None
         self.report.place, self._code = outer, outer_code
         self.depth -= 1
         if fault:
@@ -131,9 +137,10 @@ class Shell(Expander):
             return (None,)
         return tuple(dict.fromkeys(join_path(folder, target.text or ".") for folder in folders))
 
-    def _simple(self, node: Simple, source: Call | None = None) -> Call | None:
-        call = Call(self.arguments(node.words))
-        call.source = source
+    def _simple(self, node: Simple, source: Call | None = None, feeder: Call | None = None) -> Call | None:
+        words = self.arguments(node.words)
+        call = feeder.inner(words) if feeder else Call(words)
+        call.source = call.source or source
         prints = apply_redirects(self, node.redirects, call) if node.redirects else True
         if node.assignments or node.declared:
             self._run_with_assignments(node, call)

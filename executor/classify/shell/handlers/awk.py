@@ -64,7 +64,7 @@ def handle_awk(run: Invocation) -> None:
             run.unknown(program.span, "with a program that the text does not wholly show")
         elif _REACHES_OUT(text):
             tokens = _tokens(text)
-            if tokens is None or "@" in tokens or "/inet" in text:
+            if tokens is None or "@" in tokens or '"/inet' in "".join(tokens):
                 run.unknown(program.span, "with a program that could not be followed")
             _classify(run, ["", "", *(tokens or ()), "", "", ""], program)
 

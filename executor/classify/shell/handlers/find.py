@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from executor.classify.shell.invocation import Invocation
 from executor.classify.shell.report import DELETE, OVERWRITE, READ
-from executor.classify.shell.values import ANYTHING, HOME, START, Argument, shown
+from executor.classify.shell.values import ANYTHING, HOME, MARKS, START, Argument, shown
 
 _RUNS = ("-exec", "-execdir", "-ok", "-okdir")
 _WRITES = {"-fprint": 1, "-fprint0": 1, "-fls": 1, "-fprintf": 2}
@@ -33,9 +33,8 @@ Selection = list[str]
 def _could_be_action(word: Argument) -> bool:
     if not word.may_be_flag:
         return False
-    return (
-        word.splits or ANYTHING in word.text or any(fnmatchcase(name, word.text[:200]) for name in _ACTIONS)
-    )
+    glob = re.sub(MARKS, "*", word.text)
+    return word.splits or len(glob) > 200 or any(fnmatchcase(name, glob) for name in _ACTIONS)
 
 
 def _both(first: Selection, second: Selection) -> Selection:
@@ -159,7 +158,9 @@ class _Find:
                 break
             command.append(word)
         # A word that turns out to be `;` ends the command, and find reads on.
-        open_ends = [index for index, word in enumerate(command) if word.text == ANYTHING]
+        open_ends = [
+            index for index, word in enumerate(command) if word.text and not word.text.strip(ANYTHING)
+        ]
         if open_ends and any(w.text in _ACTIONS or _could_be_action(w) for w in command[open_ends[0] + 1 :]):
             run.unknown(command[open_ends[0]].span, "with a word that could end the command early")
         if not command:
@@ -168,7 +169,7 @@ class _Find:
         for path in self.paths(self.selection, command[0]):
             if in_each_folder:
                 run.folders = (None,)
-                if not path.text.startswith(("/", HOME, START)):
+                if not path.text.startswith(("/", HOME, MARKS, START)):
                     path = path.with_text(f"{run.shell.state.working_folder()}/{path.text}")
             run.run_code("command", [_filled(word, "{}", path) for word in command])
         run.folders = folders
