@@ -6,7 +6,7 @@ from executor.classify.shell.invocation import Invocation
 from executor.classify.shell.report import CHANGE, CREATE, DELETE, OVERWRITE, READ
 from executor.classify.shell.values import ANYTHING, Argument, is_remote
 
-_SUFFIXES = {"bz": ".bz2", "xz": ".xz", "lzma": ".lzma", "zstd": ".zst", "compress": ".Z", "lzip": ".lz"}
+_SUFFIXES = {"ip2": ".bz2", "xz": ".xz", "lzma": ".lzma", "zstd": ".zst", "compress": ".Z"}
 _TAR_SUFFIXES = (".tgz", ".taz", ".tbz", ".tbz2", ".txz", ".tlz", ".tzst")
 
 

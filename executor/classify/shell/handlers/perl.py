@@ -19,15 +19,15 @@ _WORDS = _BEFORE_PATTERN | {
     *("oct", "ord", "pop", "printf", "push", "quotemeta", "reverse", "scalar", "shift", "sprintf", "sqrt"),
     *("substr", "time", "uc", "ucfirst", "undef", "unshift", "values", "x"),
 }
-_PART = r"(?:\\.|(?!(?P=mark))[^\\])*+(?P=mark)"
-_BRACED = r"\{(?:\\.|[^\\{}])*+\}"
+_PART = r"(?:\\.|(?!(?P=mark))[^\\])*(?P=mark)"
+_BRACED = r"\{(?:\\.|[^\\{}])*\}"
 _TOKEN = re.compile(
     rf"""
       (?P<blank>\s+)
     | (?P<quoted>(?<!-)(?:(?P<two>s|y|tr)|m|qq)
         (?:(?P<mark>[/|!\#:%~?]){_PART}(?(two){_PART})|{_BRACED}(?(two){_BRACED}))[gimsxrdcn]*+(?!\w)
-        | "(?:\\.|[^\\"])*+")
-    | (?P<value>(?<!\w)'(?:\\.|[^\\'])*+' | [0-9]+(?:\.[0-9]+)? | [)\]] | \+\+ | --
+        | "(?:\\.|[^\\"])*")
+    | (?P<value>(?<!\w)'(?:\\.|[^\\'])*' | [0-9]+(?:\.[0-9]+)? | [)\]] | \+\+ | --
         | (?:\$\#?|@)(?!ARGV|SIG|INC)\w++(?![:']) | \$[.,/\\&])
     | (?P<word>[A-Za-z_]\w*+(?!:))
     | (?P<tricky><>|<STDIN>|[/<%*])
@@ -35,7 +35,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
-_MATCH = re.compile(r"/(?:\\.|[^\\/])*+/[gimsx]*+(?!\w)", re.DOTALL)
+_MATCH = re.compile(r"/(?:\\.|[^\\/])*/[gimsx]*+(?!\w)", re.DOTALL)
 # References, which may be symbolic and so reach @ARGV or any function; here-documents; POD.
 _INDIRECT = re.compile(r"[\]}]\s*[\[{(]|->|<<|(?:^|\n)=")
 _SIMPLE_INTERPOLATION = re.compile(r"\$\{\w+\}|\$\w+\[-?[0-9]+\]")
