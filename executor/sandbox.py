@@ -85,9 +85,8 @@ class Sandbox:
             raise InputError("an async approver needs AsyncSandbox.")
         self._provider = SandboxProvider(self.workspace, self._policy, runtime, image, progress or _log.info)
         self._provider.veto = veto
-        network = self._provider.network
         try:
-            self._pipeline = Pipeline(self._provider, self._policy, approver, lambda p: network.approve(p))
+            self._pipeline = Pipeline(self._provider, self._policy, approver, self._provider.network.approve)
         except BaseException:
             self._provider.close()
             raise
@@ -259,8 +258,12 @@ class Sandbox:
 
     def approve(self, request: Request | Permit) -> Permit:
         """Let a write that the broker refused pass once, when its command is run again."""
-        with self._turn() as provider:
-            return provider.network.approve(request)
+        permit = request.permit if isinstance(request, Request) else request
+        if not isinstance(permit, Permit):
+            raise InputError("only a refused write can be approved: a request that is `approvable`.")
+        with self._turn():
+            self._pipeline.approve_write(permit, "shell", self.task_id)
+        return permit
 
     def verify(self) -> Verification:
         """Every check, with what it observed."""

@@ -18,7 +18,7 @@ Fields = dict[str, Any]
 
 RUN, DRY_RUN = "run", "dry_run"
 _MAX_ID = 256
-ACTION_KINDS = ("shell", "python", "sql", "undo")
+ACTION_KINDS = ("shell", "python", "file", "sql", "undo")
 # Past this many effects, changes or requests, a record lists the weightiest and counts all.
 MAX_LISTED = 500
 # A quoted line may be cut in the middle of a secret, where no shape would match it.

@@ -5,15 +5,15 @@ without letting go of the workspace, and with the intent to run it on disk.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from executor.evidence.record import DRY_RUN, RUN
 from executor.evidence.undo import record_undo
 from executor.evidence.writer import new_id
 from executor.model.changes import LogEntry
-from executor.model.errors import SandboxLost
-from executor.model.governance import digest
+from executor.model.errors import PolicyError, SandboxLost
+from executor.model.governance import Answer, digest
 from executor.model.network import Permit
 from executor.model.plan import Decision, Fact, Plan, Rule
 from executor.model.result import Action, Approver, Outcome, Result
@@ -83,7 +83,7 @@ class Pipeline:
                 # Nothing is held while a person thinks, so the plan is made again afterwards.
                 if refusal := self.clear(action, plan, clearance):
                     return recording.end(refusal)
-                recording.actor = self._actor(action, clearance.limit)
+                recording.actor = self._actor(action.language, clearance.limit)
             return recording.end(not_run(action, plan, Outcome.DENIED, "what this would do keeps changing."))
 
     def _attempt(self, action: Action, clearance: Clearance, recording: Recording) -> Result:
@@ -153,12 +153,12 @@ class Pipeline:
 
     def plan(self, action: Action) -> Plan:
         with self.provider.exclusive():
-            return self._plan(action, self._actor(action, None))
+            return self._plan(action, self._actor(action.language, None))
 
     def inspect(
         self, action: Action, limit: frozenset[str] | None, staged: bool = True
     ) -> tuple[Plan, Binding]:
-        actor = self._actor(action, limit)
+        actor = self._actor(action.language, limit)
         with self.provider.exclusive():
             plan = self._plan(action, actor)
             return plan, self._bind(action, plan, actor, staged)
@@ -180,8 +180,24 @@ class Pipeline:
         context = {**self.recorder.shared, "target": self.provider.identity(language).target}
         return record_undo(self.recorder.writer, perform, id, request_id, task_id, context)
 
-    def _actor(self, action: Action, limit: frozenset[str] | None) -> Actor:
-        identity = self.provider.identity(action.language)
+    def approve_write(self, permit: Permit, language: str, task_id: str | None) -> None:
+        """The caller's own approval of a write that the broker refused."""
+        actor = self._actor(language, None)
+        if not self._governor.may_ask_to_send(permit.url, actor):
+            raise PolicyError(f"under policy {self.policy.name}, an approval is not enough for: {permit}")
+        about = {
+            "task_id": task_id,
+            "target": actor.identity.target,
+            "text": f"{permit.operation} {permit.url}",
+        }
+        self.recorder.describer()
+        self.recorder.writer.note(
+            "approval", {**about, "status": "APPROVED", "approvals": [asdict(Answer(True))]}
+        )
+        self._admit(permit)
+
+    def _actor(self, language: str, limit: frozenset[str] | None) -> Actor:
+        identity = self.provider.identity(language)
         return Actor(identity, self._registry.look_up(identity, self._governor.requires_registration), limit)
 
     def _plan(self, action: Action, actor: Actor) -> Plan:
@@ -189,7 +205,7 @@ class Pipeline:
         return self._governor.plan(classification, self.provider.place(classification), actor)
 
     def _recording(self, action: Action, stage: str, clearance: Clearance) -> Recording:
-        actor = self._actor(action, clearance.limit)
+        actor = self._actor(action.language, clearance.limit)
         return Recording(self.recorder, action, stage, actor, clearance.answers, clearance.gate)
 
     def _rehearse_aside(self, action: Action) -> Result:
