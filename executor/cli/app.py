@@ -15,6 +15,7 @@ INTERRUPTED = 130
 _COMMANDS = {
     "run": "run",
     "python": "run",
+    "sql": "sql",
     "classify": "classify",
     "log": "history",
     "diff": "history",
@@ -28,6 +29,7 @@ _COMMANDS = {
     "verify": "verify",
     "doctor": "doctor",
     "demo": "demo",
+    "init": "init",
     "image": "image",
     "policy": "policy",
     "rules": "rules",

@@ -1,14 +1,22 @@
-"""`executor policy`: look at a policy, and trust one that lies in a workspace."""
+"""`executor policy`: look at a policy, add a host to it, and trust one that lies in a workspace."""
+
+import os
+import shlex
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from executor.cli.options import json_option, print_json
+import executor
+from executor.cli.options import json_option, print_json, sandbox_options
 from executor.model.text import printable
+
+if TYPE_CHECKING:
+    from executor.model.plan import Fact
 
 
 @click.group("policy")
 def policy_command() -> None:
-    """Check, show and trust policies."""
+    """Show, explain, extend and trust policies."""
 
 
 @policy_command.command("show")
@@ -39,3 +47,89 @@ def trust(file: str, as_json: bool) -> None:
         print_json({"trusted": path})
     else:
         click.echo(f"Trusted {printable(path)}. Any edit needs trusting again.")
+
+
+@policy_command.command("allow")
+@click.argument("url")
+@click.option(
+    "--policy", "file", default="executor.toml", show_default=True, metavar="FILE", help="The file to add to."
+)
+@click.option(
+    "--extends", default="networked", show_default=True, metavar="P", help="What a new file extends."
+)
+@click.option("--profile", default="networked", show_default=True, metavar="NAME")
+@click.option("--preset", metavar="NAME", help="python-index, npm-registry, git-forge or aws.")
+@click.option("--credential-env", metavar="VARIABLE", help="The host's variable that holds a token.")
+@click.option("--address", metavar="HOST:PORT", help="Dial this instead of resolving the name.")
+@click.option("--private", is_flag=True, help="The name may resolve to a private address.")
+@click.option("--ca-file", metavar="FILE", help="A private certificate authority.")
+@json_option
+def allow(url: str, file: str, extends: str, profile: str, as_json: bool, **options: Any) -> None:
+    """List URL in a policy file, which is made if need be. It may end in a path prefix."""
+    from executor.policy.edit import allow_host
+
+    variable, ca_file = options.pop("credential_env"), options.pop("ca_file")
+    options |= {"credential": variable and {"env": variable}, "ca_file": ca_file and os.path.abspath(ca_file)}
+    url = url if "://" in url else f"https://{url}"
+    edit = allow_host(file, profile, {"url": url, **{k: v for k, v in options.items() if v}}, extends)
+    if as_json:
+        print_json(
+            {"policy": os.path.abspath(file), "url": url, "changed": edit.changed, "trusted": edit.trusted}
+        )
+        return
+    quoted = shlex.quote(file)
+    lines = [
+        f"{'Listed' if edit.changed else 'Already listed:'} {url} in {file}. Use it with: --policy {quoted}"
+    ]
+    if not edit.trusted and not os.path.relpath(file).startswith("../"):
+        lines.append(f"The file is not trusted yet. Read it, then run: executor policy trust {quoted}")
+    if (
+        edit.policy.profiles.by_name()[profile].external_read or edit.policy.gate.external_read
+    ) == "isolated":
+        lines.append('It still runs every read isolated. To change that, let it extend "networked".')
+    click.echo(printable("\n".join(lines)))
+
+
+@policy_command.command("explain")
+@click.argument("command")
+@sandbox_options
+def explain(command: str, as_json: bool, **options: Any) -> None:
+    """Say which rule decides each effect of COMMAND, and why. Runs nothing."""
+    from executor.cli.image import build_progress
+    from executor.policy.gate import setting_of
+    from executor.policy.load import load_policy
+
+    with build_progress() as progress, executor.Sandbox(**options, progress=progress) as box:
+        plan, policy = box.plan(command), load_policy(options["policy"], box.workspace)
+    rows = []
+    for finding in plan.findings:
+        fact, (key, value) = finding.fact, setting_of(finding.fact, policy)
+        decides = finding.decision is plan.decision
+        about = {"effect": fact.effect.reason, "detail": fact.detail, "network": _network_of(fact, value)}
+        rows.append(
+            {**about, "setting": key, "value": str(value), "decision": finding.decision, "decides": decides}
+        )
+    if as_json:
+        print_json(
+            {"decision": plan.decision, "policy": plan.policy, "profile": plan.profile, "effects": rows}
+        )
+        return
+    lines = [f"{plan.decision}, under policy {plan.policy}, with the {plan.profile} profile"]
+    for row in rows:
+        lines += [
+            f"{'*' if row['decides'] else ' '} {row['effect']}",
+            f'    {row["setting"]} = "{row["value"]}"',
+        ]
+        lines += [f"    {row[part]}" for part in ("network", "detail") if row[part]]
+    lines.append("The strictest effect (*) decides." if rows else "It has no effect that the gate rules on.")
+    click.echo("\n".join(printable(line).replace("\n", "\\n") for line in lines))
+
+
+def _network_of(fact: "Fact", setting: str) -> str:
+    reach = fact.reach
+    if reach is None or setting in ("isolated", "deny"):
+        return ""
+    if not reach.profile:
+        return f"no profile lists {reach.url or 'a host for it'}, so it gets no network"
+    places = [*reach.hosts, *(f"your own {preset}" for preset in reach.indexes)]
+    return f"profiles.{reach.profile} gives it {', '.join(places)}"

@@ -39,6 +39,7 @@ class Network:
         hosts = [host for profile in policy.profiles.by_name().values() for host in profile.hosts]
         # Whether the policy can grant anything at all.
         self.enabled = bool(hosts) or everyday.package_indexes
+        self._has_credentials = any(host.credential for host in hosts)
         tunnels = dict.fromkeys(host.place[0].host for host in hosts if host.is_tunnel)
         names = [
             name for name in tunnels if name != "localhost" and ":" not in name and not name[-1].isdigit()
@@ -142,7 +143,7 @@ class Network:
 
     def secrets(self) -> list[str]:
         """Runs no credential's command: what one has printed before is included."""
-        return self._vault.known(self._listing.routes) if self.enabled else []
+        return self._vault.known(self._listing.routes) if self._has_credentials else []
 
     def checks(self, variables: Mapping[str, str], files: Mapping[str, bytes] | None = None) -> list[Check]:
         """`variables` and `files` are all that the host gives the sandbox."""

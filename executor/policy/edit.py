@@ -1,0 +1,112 @@
+"""Writing a policy file, and adding a host to one, with its comments kept.
+
+Only content that was trusted before, or that was written here, is trusted afterwards.
+"""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from executor.model.errors import PolicyError
+from executor.model.paths import state_home
+from executor.policy.load import SHIPPED, _read, _trust_marker, load_policy, validated
+from executor.policy.network import Host
+from executor.policy.schema import FORMAT_VERSION, Policy
+
+
+class Edit(NamedTuple):
+    policy: Policy
+    changed: bool
+    trusted: bool
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{key} = {_toml(inner)}" for key, inner in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def host_table(profile: str, host: Host) -> str:
+    settings = host.model_dump(mode="json", exclude_defaults=True)
+    key = profile if profile.replace("-", "_").isidentifier() and profile.isascii() else _toml(profile)
+    return "".join([f"[[profiles.{key}.hosts]]\n", *(f"{k} = {_toml(v)}\n" for k, v in settings.items())])
+
+
+def heading(extends: str) -> str:
+    return f"version = {FORMAT_VERSION}\nextends = {_toml(extends)}\n"
+
+
+def _save(path: str, content: bytes, replacing: bool) -> Policy:
+    """All or nothing, and only if it loads."""
+    # Beside the real file, so that what it extends is found.
+    draft = f"{path}.{os.urandom(6).hex()}"
+    try:
+        with open(draft, "xb") as file:
+            file.write(content)
+            if replacing:
+                os.fchmod(file.fileno(), os.stat(path).st_mode)
+        policy = load_policy(draft)
+        os.replace(draft, path)
+    except PolicyError as error:
+        raise PolicyError(f"{str(error).replace(draft, path)}\nNothing was changed.") from None
+    except OSError as error:
+        raise PolicyError(f"{path}: cannot be written: {error.strerror}.") from error
+    finally:
+        if os.path.lexists(draft):
+            os.unlink(draft)
+    return policy
+
+
+def _trust(path: str, content: bytes) -> None:
+    marker = _trust_marker(path, content)
+    os.makedirs(state_home(), 0o700, exist_ok=True)
+    os.makedirs(os.path.dirname(marker), 0o700, exist_ok=True)
+    with open(marker, "wb") as file:
+        file.write(os.fsencode(path))
+
+
+def create_policy(path: str, text: str) -> Policy:
+    path = os.path.abspath(path)
+    if os.path.lexists(path):
+        raise PolicyError(f"{path} exists already. Add a host to it with: executor policy allow URL")
+    policy = _save(path, text.encode(), replacing=False)
+    _trust(path, text.encode())
+    return policy
+
+
+def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) -> Edit:
+    """A file that does not exist is made, and extends `extends`."""
+    if name in SHIPPED:
+        raise PolicyError(
+            f"{name} is a shipped policy. Name a file, which may extend it with --extends {name}."
+        )
+    path = os.path.abspath(os.path.expanduser(name))
+    host = validated(Host, "the new entry", settings)
+    table = host_table(profile, host)
+    if not os.path.lexists(path):
+        return Edit(create_policy(path, f"{heading(extends)}\n{table}"), True, True)
+    if os.path.islink(path):
+        raise PolicyError(
+            f"{path} is a link, which a sandbox could have left. Name the file that it leads to."
+        )
+    content, policy = _read(path), load_policy(path)
+    was_trusted = os.path.exists(_trust_marker(path, content))
+    known = policy.profiles.by_name().get(profile)
+    if same := [entry for entry in (known.hosts if known else ()) if entry.url == host.url]:
+        if all(getattr(same[0], key) == getattr(host, key) for key in host.model_fields_set):
+            return Edit(policy, False, was_trusted)
+        raise PolicyError(f"{host.url} is listed already, with other settings. Edit its entry in {path}.")
+    newline = "\r\n" if b"\r\n" in content else "\n"
+    content += ("\n" * (not content.endswith(b"\n")) + f"\n{table}").replace("\n", newline).encode()
+    try:
+        tomllib.loads(content.decode("utf-8-sig"))
+    except tomllib.TOMLDecodeError:
+        raise PolicyError(
+            f"{path} lists its hosts inline, so none can be appended. Add this to them:\n{table}"
+        ) from None
+    policy = _save(path, content, replacing=True)
+    if was_trusted:
+        _trust(path, content)
+    return Edit(policy, True, was_trusted)
