@@ -1,0 +1,1 @@
+"""MySQL and MariaDB: enforced reads and previews. No write is captured, so each one asks."""

@@ -1,0 +1,148 @@
+"""The rows that a transaction removed and added, read from PostgreSQL's own row versions.
+
+A cursor that was opened before the write still sees the table as it was, and a row's `xmax` and `xmin` say which
+transaction ended and began it. So capture installs nothing, takes no lock of its own, needs no ownership, and
+sees cascades and triggers like any other write. It needs REPEATABLE READ, where no other writer shows.
+"""
+
+from collections.abc import Iterator
+
+from psycopg.pq.abc import PGresult
+
+from executor.engines.base import COUNTS_DIFFER, NotCaptured
+from executor.engines.ledger import Recorder, Section
+from executor.engines.postgres.session import Command, Session, Streamed
+
+_FIRST_FETCH = 500
+_FETCH_BYTES = 4 << 20
+_LARGEST_FETCH = 20_000
+# Our own and our savepoints' transaction ids. No other that is this new is visible.
+_OURS = "age(t.xmin) BETWEEN -100000000 AND 0"
+
+
+def _column(result: PGresult, column: int) -> list[bytes]:
+    value = result.get_value
+    return [value(row, column) or b"" for row in range(result.ntuples)]
+
+
+def _places(places: list[bytes]) -> str:
+    return '{"' + b'","'.join(places).decode() + '"}' if places else "{}"
+
+
+class Versions:
+    """One table's row versions. `hint` lists where the rows to be changed probably are."""
+
+    def __init__(
+        self,
+        session: Session,
+        recorder: Recorder,
+        oid: int,
+        name: str,
+        xid: int,
+        hint: list[bytes] | None = None,
+    ) -> None:
+        self._session, self._recorder, self._name = session, recorder, name
+        self._xid = f"'{xid & 0xFFFFFFFF}'::xid"
+        # Once ids have wrapped around, an ancient row may carry ours. Only a count of the whole table shows that.
+        self._wrapped = xid > 0xFFFFFFFF
+        self._hint = hint
+        self._cursor = f"executor_{oid}_"
+        self._searches: list[str] = []
+
+    def watch(self) -> Iterator[Command]:
+        """Cursors from the narrowest to one that misses nothing. Each costs nothing until it is fetched from."""
+        self._searches = [f"t.xmax = {self._xid}", "NOT t.xmax = '0'::xid"]
+        if self._hint is not None:
+            self._searches.insert(0, f"t.ctid = ANY('{_places(self._hint)}'::tid[])")
+        for number, search in enumerate(self._searches):
+            yield (
+                f"DECLARE {self._cursor}{number} NO SCROLL CURSOR FOR "
+                f"SELECT ROW(t.*), t.ctid FROM ONLY {self._name} t WHERE {search}"
+            )
+
+    def copy(self, condition: str = "true") -> tuple[Section, int]:
+        """Record the rows that are visible now, and count them."""
+        start, count = self._recorder.size, 0
+        overflow: list[Exception] = []
+
+        def receive(result: PGresult) -> bool:
+            nonlocal count
+            if result.ntuples and not overflow:
+                count += result.ntuples
+                try:
+                    self._recorder.add(b"\0".join(_column(result, 0)))
+                except Exception as error:  # raised once the server has finished, so the transaction survives
+                    overflow.append(error)
+            return True
+
+        self._session.send(
+            Streamed(f"SELECT ROW(t.*) FROM ONLY {self._name} t WHERE {condition}", (), receive)
+        )
+        if overflow:
+            raise overflow[0]
+        return (start, self._recorder.size), count
+
+    def _still_there(self, places: list[bytes], search: str) -> set[bytes]:
+        """A row that was only locked bears our id too."""
+        select = f"SELECT ctid FROM ONLY {self._name} t WHERE"
+        first, last = (int(place[1:].partition(b",")[0]) for place in (places[0], places[-1]))
+        if search.startswith("t.xmax") and 0 <= last - first < len(places):
+            dense = f"{select} ctid >= $1::tid AND ctid <= $2::tid AND {search}"
+            return set(_column(self._session.send((dense, places[0].decode(), places[-1].decode()))[0], 0))
+        return set(_column(self._session.send((f"{select} ctid = ANY($1::tid[])", _places(places)))[0], 0))
+
+    def _fetch_gone(self, number: int, most: int) -> int:
+        count, size = 0, _FIRST_FETCH
+        while count < most:
+            size = min(size, most - count) if number < len(self._searches) - 1 else size
+            (result,) = self._session.send(f"FETCH {size} FROM {self._cursor}{number}")
+            if not result.ntuples:
+                break
+            images, places = _column(result, 0), _column(result, 1)
+            if there := self._still_there(places, self._searches[number]):
+                images = [image for image, place in zip(images, places, strict=True) if place not in there]
+            if images:
+                chunk = b"\0".join(images)
+                self._recorder.add(chunk)
+                count += len(images)
+                size = max(1, min(_LARGEST_FETCH, _FETCH_BYTES * len(images) // len(chunk)))
+        return count
+
+    def _gone(self, most: int) -> tuple[Section, int]:
+        """No more than `most` rows can be gone, so a narrow search that finds as many has found all."""
+        start, count = self._recorder.size, 0
+        for number in range(len(self._searches)):
+            self._recorder.rewind(start)
+            if (count := self._fetch_gone(number, most)) == most:
+                break
+        return (start, self._recorder.size), count
+
+    def _added(self, most: int, first_new_page: int | None) -> tuple[Section, int]:
+        searches = []
+        if not self._wrapped:
+            if self._hint:
+                table = "'" + self._name.replace("'", "''") + "'"
+                latest = f"SELECT currtid2({table}, place) FROM unnest('{_places(self._hint)}'::tid[]) place"
+                searches.append(f"t.ctid = ANY(ARRAY({latest})) AND {_OURS}")
+            if first_new_page:
+                searches.append(f"t.ctid >= '({first_new_page},0)' AND {_OURS}")
+        start = self._recorder.size
+        for search in searches:
+            section, count = self.copy(search)
+            if count == most:
+                return section, count
+            self._recorder.rewind(start)
+        return self.copy(_OURS if self._wrapped else f"{_OURS} LIMIT {most}")
+
+    def changes(
+        self, label: str, inserted: int, updated: int, deleted: int, first_new_page: int | None
+    ) -> tuple[Section, Section]:
+        """The old rows and the new. A row that was written twice counts twice for the server, and once here."""
+        nothing = ((0, 0), 0)
+        if (updated or deleted) and not self._searches:
+            raise NotCaptured(f"rows of {label} were changed in a way that was not foreseen")
+        old, gone = self._gone(updated + deleted) if updated or deleted else nothing
+        new, added = self._added(inserted + updated, first_new_page) if inserted or updated else nothing
+        if added - gone != inserted - deleted or added > inserted + updated or gone > updated + deleted:
+            raise NotCaptured(COUNTS_DIFFER.format(label))
+        return old, new

@@ -1,0 +1,1 @@
+"""SQLite, which runs in a worker of its own."""

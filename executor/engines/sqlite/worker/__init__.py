@@ -1,0 +1,1 @@
+"""What runs in the worker: the standard library alone, on Python 3.8 or newer."""

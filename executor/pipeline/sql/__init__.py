@@ -1,0 +1,1 @@
+"""SQL as a provider of the one lifecycle."""
