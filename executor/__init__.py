@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from executor.classify import classify_tools as classify_tools
     from executor.classify import is_universal_executor as is_universal_executor
     from executor.evidence.reader import Evidence as Evidence
+    from executor.database import AsyncDatabase as AsyncDatabase
+    from executor.database import Database as Database
     from executor.model.changes import Change as Change
     from executor.model.changes import ChangeKind as ChangeKind
     from executor.model.changes import LogEntry as LogEntry
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from executor.model.effects import EffectKind as EffectKind
     from executor.model.effects import Reversibility as Reversibility
     from executor.model.effects import Scope as Scope
+    from executor.model.errors import DatabaseUnavailable as DatabaseUnavailable
     from executor.model.errors import EvidenceError as EvidenceError
     from executor.model.errors import ExecutorError as ExecutorError
     from executor.model.errors import ImageError as ImageError
@@ -43,6 +46,8 @@ if TYPE_CHECKING:
     from executor.model.result import Job as Job
     from executor.model.result import Outcome as Outcome
     from executor.model.result import Result as Result
+    from executor.model.rows import SqlResult as SqlResult
+    from executor.model.rows import TransactionState as TransactionState
     from executor.model.verification import Verification as Verification
     from executor.model.verification import VerificationError as VerificationError
     from executor.pipeline.documents import Authorisation as Authorisation
@@ -67,9 +72,11 @@ _HOMES = {
         "is_universal_executor",
     ),
     "evidence.reader": ("Evidence",),
+    "database": ("AsyncDatabase", "Database"),
     "model.changes": ("Change", "ChangeKind", "LogEntry"),
     "model.effects": ("Classification", "Effect", "EffectKind", "Reversibility", "Scope"),
     "model.errors": (
+        "DatabaseUnavailable",
         "EvidenceError",
         "ExecutorError",
         "ImageError",
@@ -84,6 +91,7 @@ _HOMES = {
     "model.governance": ("Answer", "Step", "Workflow"),
     "model.plan": ("Decision", "Plan"),
     "model.result": ("ApprovalRequest", "Interrupted", "Job", "Outcome", "Result"),
+    "model.rows": ("SqlResult", "TransactionState"),
     "model.verification": ("Verification", "VerificationError"),
     "pipeline.documents": ("Authorisation", "DryRun", "StagedPlan"),
     "pipeline.history": ("History",),

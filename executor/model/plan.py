@@ -40,6 +40,8 @@ class Fact:
     paths: tuple[str, ...] = ()
     # The gate opens the network only for a fact whose reach names a profile.
     reach: Reach | None = None
+    # What to do instead. It replaces the gate's own wording, which is written for shells.
+    advice: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,14 +72,16 @@ def _explain(text: str, deciding: list[Fact], decision: Decision, policy: Policy
     for fact in deciding[:_FINDINGS_SHOWN]:
         line, carets = underline(text, fact.effect.span)
         detail = f" ({fact.detail})" if fact.detail else ""
-        sentence = f"this would {fact.effect.reason}{_CONSEQUENCE.get(fact.rule, '')}{detail}."
+        consequence = "" if fact.advice else _CONSEQUENCE.get(fact.rule, "")
+        sentence = f"this would {fact.effect.reason}{consequence}{detail}."
         lines += [printable(sentence).replace("\n", "\\n"), f"  {line}", f"  {carets}"]
     if len(deciding) > _FINDINGS_SHOWN:
         lines.append(f"... and {len(deciding) - _FINDINGS_SHOWN} more.")
-    rules = list(dict.fromkeys(fact.rule for fact in deciding))
+    rules = list(dict.fromkeys(fact.rule for fact in deciding if not fact.advice))
     verb = "denies" if decision is Decision.DENY else "asks before"
     keys = dict.fromkeys(setting_of(fact, policy)[0] for fact in deciding)
     lines.append(f"Policy {policy.name} {verb} that ({', '.join(keys)}).")
+    lines += dict.fromkeys(fact.advice for fact in deciding if fact.advice)
     if decision is Decision.DENY:
         lines += [_WAY_FORWARD[rule] for rule in rules if rule in _WAY_FORWARD]
     else:
