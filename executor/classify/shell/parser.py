@@ -358,6 +358,10 @@ class Parser(Scanner):
             subscript = self.enclosed("]", True)
             operator = self._match(r"(?:\+?=)?", self.pos)[0]
             if not operator:
+                if leading and re.search(
+                    r"[\s|&;()<>]", text[start : self.pos]
+                ):  # bash keeps it all as one word
+                    raise LimitReached("a command whose name holds a subscript")
                 self.rewind(start)
                 return None
             self.pos += len(operator)

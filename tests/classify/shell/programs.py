@@ -5,7 +5,9 @@ The programs use builtins only, and run with no PATH in a scratch folder.
 
 import os
 import shutil
+import signal
 import subprocess
+from contextlib import suppress
 
 from executor.classify.shell import classify_with
 from executor.classify.shell.rulebook import Rulebook
@@ -25,15 +27,22 @@ def marking_rulebook(folder):
 def marked_by_bash(program, folder):
     """The arguments that MARK really gets, as paths from `folder`."""
     folder = os.path.realpath(folder)
-    done = subprocess.run(
+    # A random program may call itself in a pipeline. FUNCNEST bounds that, and no child outlives the run.
+    with subprocess.Popen(
         [BASH, "-c", f"exec 9>&1 >/dev/null; {_PRELUDE}", "bash", program],
         cwd=folder,
-        env={"PATH": "/nonexistent"},
+        env={"PATH": "/nonexistent", "FUNCNEST": "5"},
         stdin=subprocess.DEVNULL,
-        capture_output=True,
-        timeout=10,
-    )
-    return {os.path.relpath(path, folder) for path in os.fsdecode(done.stdout).split("\0") if path}
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as bash:
+        try:
+            output = bash.communicate(timeout=10)[0]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(bash.pid, signal.SIGKILL)
+    return {os.path.relpath(path, folder) for path in os.fsdecode(output).split("\0") if path}
 
 
 def predicted(rulebook, program):

@@ -42,6 +42,13 @@ def test_matching_and_printing_is_read_only(code):
         'print %"; mkdir 1; #"',
         '1;\n=a "\n=cut\nmkdir 1; #"',
         "print <<x",
+        'qq|a|x/"/; mkdir 1; #"',
+        'tr|a|b|x/"/; mkdir 1; #"',
+        '$1x/"/; mkdir 1; #"',
+        "1./1; mkdir 1; 1/ 1",
+        "say /1; mkdir 1; 1/ 1",
+        'my $x : x("); BEGIN { mkdir 1 } #")',
+        r"qq{$x\{mkdir 1\}}",
     ],
 )
 def test_code_that_could_hide_a_call_is_unknown(code):
