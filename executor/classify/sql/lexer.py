@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from executor.classify.sql.dialects import MYSQL, NATIVE, POSTGRES, SQLITE
 from executor.classify.sql.tokens import (
+    BRACKETS,
     CODE_COMMENT,
     CONDITIONAL_COMMENT,
     NAME,
@@ -38,7 +39,7 @@ _FORMAT = r"%s\b|%\(\w++\)s"
 _COMPARISON = r"<=>|->>|->|<<|>>|<=|>=|<>|!=|==|\|\||&&|:="
 _CONTINUATION = r"'[ \t\f]*+(?:--[^\n\r]*+)?[\n\r](?>(?:[ \t\n\r\f\v]++|--[^\n\r]*+)*)'"
 _POSTGRES_OPERATOR = rf"(?>(?:(?!--|/\*|{_FORMAT})[-+*/<>=~!@#%^&|`])+)"
-_POSTGRES_INFIX = re.compile(r"\?(?:\|\||-\||[-|&#])?|.")
+_INFIX = re.compile(r"\?(?:\|\||-\||[-|&#])?|.")
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 # MariaDB skips the versions from 5.7 on, and MySQL skips MariaDB's `M!`.
 _ALWAYS_RUN = re.compile(r"/\*!(?:[0-4][0-9]{4}|50[0-6][0-9]{2})?")
@@ -49,6 +50,7 @@ _CONSTANTS = {
     "number": NUMBER,
     "placeholder": PLACEHOLDER,
     "variable": VARIABLE,
+    "hint": CONDITIONAL_COMMENT,
 }
 
 
@@ -121,73 +123,103 @@ def _pattern(dialect: str, backslash: bool) -> re.Pattern[str]:
     return re.compile(rf"(?>(?:{blank})*)(?:{token})", re.DOTALL)
 
 
-def lex(text: str, dialect: str, backslash: bool) -> Lexed:
-    if dialect not in NATIVE:
+def lex(text: str, dialect: str, backslash: bool, max_depth: int) -> Lexed:
+    lexer = _Lexer(text, max_depth)
+    try:
+        if dialect in NATIVE:
+            lexer.scan(_pattern(dialect, backslash), int(text[:1] == "\ufeff"), len(text))
+        else:
+            lexer.scan_foreign(dialect)
+    except _Unreadable as error:
+        return Lexed(lexer.keys, lexer.spans, str(error))
+    return Lexed(lexer.keys, lexer.spans)
+
+
+class _Unreadable(Exception):
+    pass
+
+
+class _Lexer:
+    def __init__(self, text: str, max_depth: int) -> None:
+        self.text = text
+        self.keys: list[str] = []
+        self.spans: list[Span] = []
+        self.depth = 0
+        self.max_depth = max_depth
+
+    def scan(self, pattern: re.Pattern[str], position: int, stop: int) -> None:
+        text, keys, spans, next_token = self.text, self.keys, self.spans, pattern.match
+        while match := next_token(text, position, stop):
+            group = match.lastgroup or ""
+            start, position = match.span(group)
+            if group == "word":
+                key = text[start:position].lower()
+            elif group == "operator":
+                key = text[start:position]
+                if key in BRACKETS:
+                    self._nest(key)
+            elif group in _CONSTANTS:
+                key = _CONSTANTS[group]
+            elif group == "ambiguous":
+                key = PLACEHOLDER
+                if not _placeholder_fits(keys):
+                    infix = _INFIX.match(text, start)
+                    assert infix
+                    key, position = infix[0], infix.end()
+            elif group == "nested":
+                position = self._nested_comment(start, position)
+                continue
+            elif group == "executable":
+                position = self._executable_comment(pattern, start, position)
+                continue
+            else:
+                raise self._problem(start, match[group][:40], "is never closed")
+            keys.append(key)
+            spans.append((start, position))
+
+    def scan_foreign(self, dialect: str) -> None:
         from executor.classify.sql.foreign import lex_foreign
 
-        return Lexed(*lex_foreign(text, dialect))
-    keys: list[str] = []
-    spans: list[Span] = []
-    error = _scan(
-        text, dialect, _pattern(dialect, backslash), int(text[:1] == "\ufeff"), len(text), keys, spans
-    )
-    return Lexed(keys, spans, error)
+        keys, spans, error = lex_foreign(self.text, dialect)
+        for key, span in zip(keys, spans, strict=True):
+            if key in BRACKETS:
+                self._nest(key)
+            self.keys.append(key)
+            self.spans.append(span)
+        if error:
+            raise _Unreadable(error)
 
+    def _nest(self, bracket: str) -> None:
+        self.depth = max(self.depth + BRACKETS[bracket], 0)
+        if self.depth > self.max_depth:
+            raise _Unreadable(f"the text is nested deeper than the limit of {self.max_depth}")
 
-def _scan(
-    text: str,
-    dialect: str,
-    pattern: re.Pattern[str],
-    position: int,
-    stop: int,
-    keys: list[str],
-    spans: list[Span],
-) -> str | None:
-    """Appends the tokens between two positions. Returns what is wrong with the text, if anything."""
-    next_token = pattern.match
-    while match := next_token(text, position, stop):
-        group = match.lastgroup or ""
-        start, position = match.span(group)
-        if group == "word":
-            key = text[start:position].lower()
-        elif group == "operator":
-            key = text[start:position]
-        elif group in _CONSTANTS:
-            key = _CONSTANTS[group]
-        elif group == "ambiguous":
-            key = PLACEHOLDER
-            if not _placeholder_fits(keys):
-                infix = _POSTGRES_INFIX.match(text, start)
-                assert infix
-                key, position = infix[0], infix.end()
-        elif group == "nested":
-            position = _end_of_nested_comment(text, position)
-            if position < 0:
-                return _unclosed(text, start, "/*")
-            continue
-        elif group == "hint":
-            key = CONDITIONAL_COMMENT
-        elif group == "executable":
-            end = text.find("*/", position, stop)
-            if end < 0:
-                return _unclosed(text, start, "/*")
-            first = len(keys)
-            keys.append(CODE_COMMENT if _ALWAYS_RUN.fullmatch(match[group]) else CONDITIONAL_COMMENT)
-            spans.append((start, position))
-            # It must end at the same place whether the server runs it or skips it.
-            body = text[position:end]
-            if "/*" in body or _scan(text, dialect, pattern, position, end + 1, keys, spans):
-                return f"the executable comment on line {_line(text, start)} has no clear end"
-            if spans[-1] != (end, end + 1) or ";" in keys[first:]:
-                return f"the executable comment on line {_line(text, start)} has no clear end"
-            keys[-1], spans[-1] = CODE_COMMENT, (end, end + 2)
-            position = end + 2
-            continue
-        else:
-            return _unclosed(text, start, match[group])
-        keys.append(key)
-        spans.append((start, position))
-    return None
+    def _nested_comment(self, start: int, body: int) -> int:
+        depth = 1
+        for mark in _COMMENT_MARK.finditer(self.text, body):
+            depth += 1 if mark[0] == "/*" else -1
+            if depth == 0:
+                return mark.end()
+        raise self._problem(start, "/*", "is never closed")
+
+    def _executable_comment(self, pattern: re.Pattern[str], start: int, body: int) -> int:
+        """It must end at the same place whether the server runs it or skips it."""
+        text, keys, spans = self.text, self.keys, self.spans
+        end = text.find("*/", body)
+        if end < 0 or "/*" in text[body : end + 1]:
+            raise self._problem(start, "executable comment", "has no clear end")
+        first = len(keys)
+        keys.append(CODE_COMMENT if _ALWAYS_RUN.fullmatch(text, start, body) else CONDITIONAL_COMMENT)
+        spans.append((start, body))
+        self.scan(pattern, body, end + 1)
+        if spans[-1] != (end, end + 1) or ";" in keys[first:]:
+            raise self._problem(start, "executable comment", "has no clear end")
+        keys[-1], spans[-1] = CODE_COMMENT, (end, end + 2)
+        return end + 2
+
+    def _problem(self, position: int, subject: str, fault: str) -> _Unreadable:
+        line = self.text.count("\n", 0, position) + 1
+        return _Unreadable(f"the {subject} on line {line} {fault}")
 
 
 def _placeholder_fits(keys: list[str]) -> bool:
@@ -196,20 +228,3 @@ def _placeholder_fits(keys: list[str]) -> bool:
     if keys[-1] == "[":  # a[:n] is a slice
         return keys[-2:-1] == ["array"]
     return expects_operand(keys[-1])
-
-
-def _end_of_nested_comment(text: str, position: int) -> int:
-    depth = 1
-    for mark in _COMMENT_MARK.finditer(text, position):
-        depth += 1 if mark[0] == "/*" else -1
-        if depth == 0:
-            return mark.end()
-    return -1
-
-
-def _line(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
-
-
-def _unclosed(text: str, position: int, opener: str) -> str:
-    return f"the {opener[:40]} on line {_line(text, position)} is never closed"

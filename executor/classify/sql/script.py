@@ -8,7 +8,7 @@ from executor.classify.sql.dialects import MYSQL, POSTGRES, resolve_dialect
 from executor.classify.sql.findings import Findings
 from executor.classify.sql.lexer import lex
 from executor.classify.sql.shape import is_operator
-from executor.classify.sql.splitter import nests_deeper, split
+from executor.classify.sql.splitter import split
 from executor.classify.sql.tokens import CODE_COMMENT, CONDITIONAL_COMMENT, PLACEHOLDER, Span, Tokens
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.errors import InputError
@@ -18,7 +18,6 @@ MAX_BYTES = 4 << 20
 MAX_DEPTH = 100
 
 _PLACEHOLDER_KEY = re.compile(r"[?$]([0-9]{1,9})|%\((\w+)\)s|[:@$#](.+)", re.DOTALL)
-_SIGNS_AFTER_OPERATOR = re.compile(r"([*/<>=+-]+?)[+-]+")
 _COMMENT_MARKS = (CODE_COMMENT, CONDITIONAL_COMMENT)
 
 
@@ -99,9 +98,7 @@ def _unpaired_transactions(statements: list[Statement]) -> list[Effect]:
 
 
 def _read_all(text: str, dialect: str, backslash: bool, max_depth: int) -> tuple[list[Statement], str | None]:
-    keys, spans, error = lex(text, dialect, backslash)
-    if nests_deeper(keys, max_depth):
-        return [], f"the text is nested deeper than the limit of {max_depth}"
+    keys, spans, error = lex(text, dialect, backslash, max_depth)
     ranges = list(split(keys, dialect))
     # A client runs the statements before a broken one, so their effects still count.
     if error and ranges and ranges[-1][1] == len(keys):
@@ -152,8 +149,9 @@ def _read_one(text: str, dialect: str, keys: list[str], spans: list[Span]) -> St
 def _operators(present: set[str]) -> tuple[str, ...]:
     names: set[str] = set()
     for key in filter(is_operator, present):
-        signed = _SIGNS_AFTER_OPERATOR.fullmatch(key)  # a=-1 holds = and -
-        names.update([signed[1], *key[signed.end(1) :]] if signed else ["<>" if key == "!=" else key])
+        # An operator made only of SQL's own characters cannot end in a sign: a=-1 holds = and -.
+        stem = key if key.strip("*/<>=+-") else key.rstrip("+-") or key[0]
+        names.update(["<>" if stem == "!=" else stem, *key[len(stem) :]])
     return tuple(sorted(names))
 
 

@@ -1,26 +1,16 @@
 """Where each statement ends. Inside the body of a trigger, routine or rule, a semicolon ends nothing."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 
 from executor.classify.sql.dialects import MYSQL, POSTGRES, SQLITE
 from executor.classify.sql.keywords import words
+from executor.classify.sql.tokens import BRACKETS
 
-_OPENS = {"(": 1, "[": 1, ")": -1, "]": -1}
 _HEAD = words("explain query plan create or replace temp temporary")
 _STORED_PROGRAMS = words("procedure function trigger event")
 _OTHER_BLOCKS = words("if loop while repeat for")
 # Enough for CREATE OR REPLACE DEFINER = 'user'@'host' AGGREGATE FUNCTION, in executable comments.
 _HEAD_LENGTH = 16
-
-
-def nests_deeper(keys: list[str], limit: int) -> bool:
-    if keys.count("(") + keys.count("[") <= limit:
-        return False
-    depths = accumulate(
-        (_OPENS[key] for key in keys if key in _OPENS), lambda depth, step: max(depth + step, 0)
-    )
-    return any(depth > limit for depth in depths)
 
 
 def split(keys: list[str], dialect: str) -> Iterator[tuple[int, int]]:
@@ -70,7 +60,7 @@ def _end_of_body(keys: list[str], start: int, first: int, dialect: str) -> int:
 def _outside_brackets(keys: list[str], start: int, stop: int | None = None) -> Iterator[int]:
     depth = 0
     for index in range(start, len(keys) if stop is None else stop):
-        depth += _OPENS.get(keys[index], 0)
+        depth += BRACKETS.get(keys[index], 0)
         if depth <= 0:
             yield index
 

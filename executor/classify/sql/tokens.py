@@ -19,6 +19,7 @@ VARIABLE = "@v"
 CODE_COMMENT = "/*!"  # an end of MySQL's executable comment
 CONDITIONAL_COMMENT = "/*!?"  # the start of one that only some servers run
 
+BRACKETS = {"(": 1, "[": 1, ")": -1, "]": -1}
 POSTGRES_NAME_BYTES = 63  # a longer name is cut
 
 Span = tuple[int, int]

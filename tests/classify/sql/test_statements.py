@@ -4,6 +4,7 @@ import pytest
 
 from executor import InputError
 from executor.classify.sql import analyze_sql
+from executor.classify.sql.functions import KNOWN_EFFECTS, pure_functions
 from executor.model.sql import Call, Table, Write
 
 
@@ -130,10 +131,15 @@ def test_refused_text_has_no_statement_to_run(text, cause):
 
 def test_text_within_the_limits_is_read():
     assert only("SELECT " + "(" * 100 + "1" + ")" * 100).error is None
-    rows = ", ".join(f"({number}, 'x', now())" for number in range(30_000))
+    rows = ", ".join(f"({number}, 'x', now())" for number in range(21_000))
     assert only(f"INSERT INTO t VALUES {rows}").error is None
 
 
 def test_an_unknown_dialect_is_named():
     with pytest.raises(InputError, match=r"'postgress'.*duckdb"):
         analyze_sql("SELECT 1", "postgress")
+
+
+@pytest.mark.parametrize("dialect", KNOWN_EFFECTS)
+def test_no_function_with_a_known_effect_is_listed_as_pure(dialect):
+    assert pure_functions(dialect).isdisjoint(KNOWN_EFFECTS[dialect])

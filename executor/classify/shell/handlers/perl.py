@@ -11,12 +11,25 @@ from executor.classify.shell.invocation import Invocation
 from executor.classify.shell.report import CHANGE, CREATE, OVERWRITE
 from executor.classify.shell.values import ANYTHING, Argument
 
-_BEFORE_PATTERN = {"if", "unless", "and", "or", "not", "print", "say", "split", "while", "until", "grep"}
+_BEFORE_PATTERN = {"if", "unless", "and", "or", "not", "print", "split", "while", "until", "grep"}
 _WORDS = _BEFORE_PATTERN | {
     *("BEGIN", "END", "STDERR", "STDOUT", "abs", "chomp", "chop", "chr", "cmp", "defined", "die", "else"),
     *("elsif", "eof", "eq", "exists", "exit", "for", "foreach", "ge", "gmtime", "gt", "hex", "index", "int"),
     *("join", "keys", "last", "lc", "lcfirst", "le", "length", "localtime", "lt", "map", "my", "ne", "next"),
-    *("oct", "ord", "pop", "printf", "push", "quotemeta", "reverse", "scalar", "shift", "sprintf", "sqrt"),
+    *(
+        "oct",
+        "ord",
+        "pop",
+        "printf",
+        "push",
+        "quotemeta",
+        "reverse",
+        "say",
+        "scalar",
+        "shift",
+        "sprintf",
+        "sqrt",
+    ),
     *("substr", "time", "uc", "ucfirst", "undef", "unshift", "values", "x"),
 }
 _PART = r"(?:\\.|(?!(?P=mark))[^\\])*(?P=mark)"
@@ -24,11 +37,12 @@ _BRACED = r"\{(?:\\.|[^\\{}])*\}"
 _TOKEN = re.compile(
     rf"""
       (?P<blank>\s+)
-    | (?P<quoted>(?<!-)(?:(?P<two>s|y|tr)|m|qq)
-        (?:(?P<mark>[/|!\#:%~?]){_PART}(?(two){_PART})|{_BRACED}(?(two){_BRACED}))[gimsxrdcn]*+(?!\w)
+    | (?P<quoted>(?<!-)(?:(?P<two>s|(?P<tr>y|tr))|m|(?P<qq>qq))
+        (?:(?P<mark>[/|!\#:%~]){_PART}(?(two){_PART})|{_BRACED}(?(two){_BRACED}))
+        (?(qq)|(?(tr)[cdsr]*+|[gimsxrn]*+))(?!\w)
         | "(?:\\.|[^\\"])*")
-    | (?P<value>(?<!\w)'(?:\\.|[^\\'])*' | [0-9]+(?:\.[0-9]+)? | [)\]] | \+\+ | --
-        | (?:\$\#?|@)(?!ARGV|SIG|INC)\w++(?![:']) | \$[.,/\\&])
+    | (?P<value>(?<!\w)'(?:\\.|[^\\'])*' | [0-9]+(?:\.(?!\.)[0-9]*)? | [)\]] | \+\+ | --
+        | (?:\$\#?|@)(?!ARGV|SIG|INC)(?:[0-9]++|[A-Za-z_]\w*+)(?![:']) | \$[.,/\\&])
     | (?P<word>[A-Za-z_]\w*+(?!:))
     | (?P<tricky><>|<STDIN>|[/<%*])
     | (?P<operator>&&|\|\||[-+=!~>.,;?:(\[{{}}])
@@ -36,8 +50,8 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _MATCH = re.compile(r"/(?:\\.|[^\\/])*/[gimsx]*+(?!\w)", re.DOTALL)
-# References, which may be symbolic and so reach @ARGV or any function; here-documents; POD.
-_INDIRECT = re.compile(r"[\]}]\s*[\[{(]|->|<<|(?:^|\n)=")
+# References, which may be symbolic and so reach @ARGV or any function; here-documents; POD; attributes.
+_INDIRECT = re.compile(r"[\]}]\s*[\[{(]|->|<<|(?:^|\n)=|\bmy\b[^;=]*:")
 _SIMPLE_INTERPOLATION = re.compile(r"\$\{\w+\}|\$\w+\[-?[0-9]+\]")
 _CODE_IN_QUOTES = re.compile(r"[$@]\s*+\S?[\w:']*+\s*+(?:->)?[$@]?[\[{]|\([?*]+\{|\\[pPN]")
 _LONGEST = 4000
@@ -70,13 +84,19 @@ def is_harmless(code: Argument) -> bool:
             kind, source = "quoted", token[0]
         if kind == "word" and source not in _WORDS:
             return False
-        if kind == "quoted" and _CODE_IN_QUOTES.search(_SIMPLE_INTERPOLATION.sub("$v", source)):
+        if kind == "quoted" and _may_hold_code(source):
             return False
         position = token.end()
         skeleton += "''" if kind == "quoted" or source[0] == "'" else source
         if kind != "blank":
             previous, after_value = source, kind in ("value", "quoted")
     return not _INDIRECT.search(skeleton)
+
+
+def _may_hold_code(quoted: str) -> bool:
+    # perl takes the backslash off an escaped delimiter before it looks for code.
+    unescaped = re.sub(r"\\(?=\W)", "", quoted)
+    return _CODE_IN_QUOTES.search(_SIMPLE_INTERPOLATION.sub("$v", unescaped)) is not None
 
 
 def handle_perl(run: Invocation) -> None:
