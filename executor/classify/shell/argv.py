@@ -32,10 +32,10 @@ class Argv:
         # Words that the rule does not cover, and the first that is not literal and could be any flag.
         self.strangers: list[tuple[Span, str]] = []
         self.wildcard: Argument | None = None
-        self.unmatched = self.only_help = False
+        self.unmatched = self.only_help = self.may_hide_subcommand = False
         self._by_name: dict[str, list[Given]] = {}
         self._words = words
-        self._next = 1
+        self._next = self._counted = 1
         self._unlisted: Argument | None = None
         # The index of the word that the latest unlisted flag may have taken as its value.
         self._maybe_value = 0
@@ -80,7 +80,7 @@ class Argv:
             if self.rule.commands and not self.operands and self._subcommand(word):
                 continue
             if self._roles and self._roles[-1].name in REST_ROLES and self._starts_inner_command(word):
-                self._refuse_unlisted()
+                self._doubt_earlier_words()
                 self.operands += words[self._next - 1 :]
                 return
             self.operands.append(word)
@@ -96,16 +96,20 @@ class Argv:
 
     def _subcommand(self, word: Argument) -> bool:
         rule = self.rule
+        if rule.states_operands and self.separator is not None:
+            return False
         found = rule.subcommand(word.text) if word.literal else None
         if found:
-            self._refuse_unlisted()
+            self._doubt_earlier_words()
             self.rule, self._roles = found, found.operands
             self.title = " ".join([self.title, *(shown(part.text) for part in (*self._groups, word))])
             self.span = (self.span[0], max(self.span[1], word.span[1]))
             self._groups = []
         elif word.literal and len(self._groups) < rule.groups:
             self._groups.append(word)
-        elif rule.states_operands and (word.literal or not word.may_be_flag):
+        elif rule.states_operands and not word.may_be_flag:
+            if not word.literal and rule.may_be_subcommand(word.text):
+                self.wildcard, self.may_hide_subcommand = word, True
             return False
         else:
             self._unmatched(word)
@@ -122,11 +126,19 @@ class Argv:
                 if word.may_be_flag or (word.text.startswith("-") and not word.text[1:].isdigit()):
                     self.wildcard = self.wildcard or word
 
-    def _refuse_unlisted(self) -> None:
-        # It may have taken the next word as its value.
+    def _doubt_earlier_words(self) -> None:
+        """Before a subcommand or an inner command, every word must be accounted for."""
+        # An unlisted flag may have taken the next word as its value.
         if self._unlisted:
             self._stranger(self._unlisted, self._unlisted.text)
             self._unlisted = None
+        # A word that gives several may hold the real command itself.
+        for word in self._words[self._counted : self._next - 1]:
+            if word.splits or word.pattern or word is self.wildcard:
+                self.strangers.append(
+                    (word.span, f"run {self.title} with a word that could change the command")
+                )
+        self._counted = self._next
 
     def _stranger(self, word: Argument, name: str) -> None:
         self.strangers.append((word.span, f"run {self.title} with {shown(name)}, a flag that no rule covers"))

@@ -96,7 +96,7 @@ class Invocation(Argv):
             report.unknown(self.wildcard.span, f"run {self.title} with a word that could be any flag")
 
     def _covers_any_flag(self, first: int) -> bool:
-        worst = self.rule.worst_flag
+        worst = Reversibility.UNKNOWN if self.may_hide_subcommand else self.rule.worst_flag
         if worst is Reversibility.READ_ONLY or self.report.is_settled(first):
             return True
         return worst is Reversibility.REVERSIBLE and self.report.has_changed(first)

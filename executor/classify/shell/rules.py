@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from executor.classify.shell.handlers import HANDLERS
+from executor.classify.shell.values import certain_start
 from executor.model.effects import EffectKind, Reversibility
 from executor.model.errors import PolicyError
 
@@ -282,6 +283,11 @@ class Rule:
 
             key = next((self._keys[glob] for glob in self._globs if fnmatchcase(word, glob)), None)
         return None if key is None else self._build(key)
+
+    def may_be_subcommand(self, text: str) -> bool:
+        """For a word of which only the start is certain."""
+        start = certain_start(text)
+        return any(name.startswith(start) or start.startswith(certain_start(name)) for name in self._keys)
 
     def _build(self, key: str) -> Rule:
         if key not in self._built:

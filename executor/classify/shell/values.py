@@ -30,8 +30,13 @@ class Glob(str):
     __slots__ = ()
 
 
+def certain_start(text: str) -> str:
+    """What precedes the first wildcard or untold part."""
+    return re.split(rf"[*?\[{ANYTHING}{NUMBER}{NAME}]", text, maxsplit=1)[0]
+
+
 def _any_match(glob: str) -> str:
-    return re.split(r"[*?\[]", glob, maxsplit=1)[0] + ANYTHING
+    return certain_start(glob) + ANYTHING
 
 
 def as_text(value: str) -> str:

@@ -320,7 +320,8 @@ class Shell(Expander):
         # Spans of the arguments and of the body are comparable only if both are in the same text.
         if definition.place != outer_place:
             report.place = report.locate(span)
-        definition.used = True
+        # One that takes a program's name will be called again, with other arguments, by what looks harmless.
+        definition.used = definition.used or self.rulebook.rule(call.name) is None
         self.running.append(definition)
         self.spend(20)
         self.descend()

@@ -29,7 +29,7 @@ def test_case_from_a_bug_report(case):
         # A name that is not the program it looks like
         "./ls", "bin/test x", "/tmp/cat a", "$cmd", "l? -l", "ls() { rm x; }; ls", "alias ls=rm\nls x",
         "false && rm() { :; }; rm x", "rm() { :; }; bash -c 'rm x'", "rm() { :; }; command rm x", "f() { f; }; f",
-        "rm() { :; }; unset -f rm; rm x", "(rm() { :; }); rm x", "hash -p ./x ls",
+        "rm() { :; }; unset -f rm; rm x", "(rm() { :; }); rm x", "hash -p ./x ls", 'ls() { "$@"; }; ls echo',
         # Variables that load code
         "LD_PRELOAD=./x.so ls", "PATH=. ls", "PATH=.; ls", "GIT_EXTERNAL_DIFF=./x git diff", "PAGER=./x git log",
         "export BASH_ENV=./x", "env GIT_SSH_COMMAND=./x git ls-remote", "read PATH", "for PATH in .; do ls; done",
@@ -49,6 +49,7 @@ def test_case_from_a_bug_report(case):
         # Flags that hide or undo other flags
         "git log --decorate-refs -- --output=f", "git log --decorate-refs -n --output=f", "git clean -n --no-dry-run",
         "git apply --check --no-check p", "git commit --dry-run --no-dry-run", "git clean -n $x", "kill -9 -0 1",
+        "git -C $d status", "git -C p* status", 'git reflog "e$x"', "git stash -- list", "nice -n 1* ls", "kill -0 $p",
         # Streams that are files after all
         "cat <f >/dev/stdin", "echo 3<f >/dev/fd/3", "echo 1<f >/dev/stdout", "tee -", "sort -o - a", "ls >&out",
         "echo >/dev/null/../../tmp/x", ">&-rm x", "echo x >/dev/tcp/example.com/80", ": <>f",

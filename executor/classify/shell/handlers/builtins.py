@@ -135,6 +135,8 @@ def handle_kill(run: Invocation) -> None:
     is_probe = words[0] == "-0" and not any(word.startswith("-") for word in words[1:])
     if not is_probe:
         run.report.add(CONTROL, None, run.span, f"signal process {shown(words[-1])}")
+    elif any(word.may_be_flag for word in run.operands):
+        run.unknown(run.span, "with a word that could name another signal")
 
 
 def handle_test(run: Invocation) -> None:
