@@ -243,6 +243,9 @@ class SandboxProvider:
         return told + self.network.notices(requests, plan, failed)
 
     def rehearse(self, action: Action, plan: Plan) -> Result:
+        if action.language == transfer.LANGUAGE:
+            path = system_path(self.runtime, self._layout)
+            return transfer.rehearse(action, path, partial(self.rehearse, plan=plan))
         with self.cancellation.catching_keyboard(), explained("set up the dry run"):
             return self._rehearsal.run(action, plan, self._keeper.state, self.cancellation)
 
@@ -260,6 +263,10 @@ class SandboxProvider:
         # What the jobs wrote last is swept and recorded now, not with the next action.
         with self.exclusive():
             pass
+
+    def last_requests(self) -> tuple[Request, ...]:
+        """Those that jobs made after the last action. Call it once the sandbox is closed."""
+        return self._grants.take_requests()
 
     def jobs(self) -> list[Job]:
         return self._keeper.enclosure.jobs() if self._keeper.enclosure else []

@@ -158,35 +158,48 @@ def classify(text: str) -> Classification:
     return Classification(text, (Effect(kind, target, (len(verb) + 1, len(text)), f"{kind} {path}"),))
 
 
-def _describe(number: int, limit: int) -> str:
-    if number == errno.EFBIG:
-        return f"it is larger than {limit:,} bytes (max_bytes, or the policy's limits.stdin_bytes)"
-    return "it is not a regular file" if number == errno.ENXIO else os.strerror(number)
+def _as_command(action: Action, system_path: str) -> Action:
+    verb, _, path = action.text.partition(" ")
+    (limit,) = action.parameters
+    python = shlex.join([system_path, "python3", "-I", "-S", "-c", _PROGRAM])
+    # The first word is quoted, so that `set -k` does not take it for an assignment.
+    text = (
+        rf"""( \builtin exec -c /usr/bin/env 'PATH='{python} "$?" {shlex.join([verb, path, str(limit)])} )"""
+    )
+    return replace(action, language="shell", text=text)
+
+
+def _ending(action: Action, status: int, err: Output) -> tuple[int, Output]:
+    """0 or an errno, and the message for it."""
+    verb, _, path = action.text.partition(" ")
+    (limit,) = action.parameters
+    report = re.search(r"\0(\w+)\0", err.text())
+    if report and report[1] == _DONE:
+        return 0, NO_OUTPUT
+    number = getattr(errno, report[1], errno.EIO) if report else errno.EIO
+    if not report:
+        cause = f"the transfer ended with status {status}. {err.text()}".strip(" .\n")
+    elif number == errno.EFBIG:
+        cause = f"it is larger than {limit:,} bytes (max_bytes, or the policy's limits.stdin_bytes)"
+    else:
+        cause = "it is not a regular file" if number == errno.ENXIO else os.strerror(number)
+    message = f"cannot {verb.removesuffix('_file')} {path}: {cause}.\n".encode(errors="surrogateescape")
+    return number, Output(message, size=len(message))
 
 
 def perform(action: Action, system_path: str, run: Callable[[Action], Execution]) -> Execution:
-    """The status is 0 or an errno. What was read goes to the action's listener alone."""
-    verb, _, path = action.text.partition(" ")
-    (limit,) = action.parameters
-    assert isinstance(limit, int)
-    python = shlex.join(["/usr/bin/env", f"PATH={system_path}", "python3", "-I", "-S", "-c", _PROGRAM])
-    # Quoted, so that `set -k` does not take it for an assignment.
-    python = python.replace(" PATH=", " 'PATH='", 1)
-    command = rf'( \builtin exec -c {python} "$?" {shlex.join([verb, path, str(limit)])} )'
-    execution = run(replace(action, language="shell", text=command))
+    """What was read goes to the action's listener alone."""
+    execution = run(_as_command(action, system_path))
     execution.out = NO_OUTPUT
-    if execution.ending != "exited":
-        return execution
-    report = re.search(r"\0(\w+)\0", execution.err.text())
-    if report and report[1] == _DONE:
-        execution.status, execution.err = 0, NO_OUTPUT
-        return execution
-    if report:
-        execution.status = getattr(errno, report[1], errno.EIO)
-        cause = _describe(execution.status, limit)
-    else:
-        cause = f"the transfer ended with status {execution.status}. {execution.err.text()}".strip(" .\n")
-        execution.status = errno.EIO
-    message = f"cannot {verb.removesuffix('_file')} {path}: {cause}.\n".encode(errors="surrogateescape")
-    execution.err = Output(message, size=len(message))
+    if execution.ending == "exited":
+        execution.status, execution.err = _ending(action, execution.status, execution.err)
     return execution
+
+
+def rehearse(action: Action, system_path: str, run: Callable[[Action], Result]) -> Result:
+    """For a policy that demands a dry run."""
+    result = replace(run(_as_command(action, system_path)), out=NO_OUTPUT)
+    if result.reason:
+        return result
+    status, err = _ending(action, result.status, result.err)
+    return replace(result, exit_code=status, err=err)

@@ -44,6 +44,14 @@ pytest_as_ordinary_user() {
         pytest -q -n 2 "${ORDINARY_USER_SUITES[@]}"
 }
 
+# The frameworks have a venv of their own, and one process, since importing them is much of the cost.
+pytest_with_frameworks() {
+    local venv=$root/.venv-frameworks
+    unset PYTHONDONTWRITEBYTECODE
+    PIP_COMPILE=false need_venv frameworks
+    "$venv/bin/pytest" -q -p no:asyncio tests/integrations/frameworks
+}
+
 in_root() (cd "$root" && "$@")
 
 EXECUTOR_HOME=$scratch/state executor image build
@@ -56,6 +64,7 @@ if (($#)); then
     check pytest pytest -q -n 2 -c "$root/pyproject.toml" "$@"
 else
     check pytest in_root pytest -q -n 2
+    check "pytest with the frameworks" in_root pytest_with_frameworks
     ((EUID)) || check "pytest as an ordinary user" in_root pytest_as_ordinary_user
 fi
 
