@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from executor import History
+from executor.engines.ledger import find_record
 from executor.model.changes import Change, EntryKind, LogEntry, summarize
 from executor.model.text import printable
 
@@ -133,6 +134,11 @@ def undo_command(
     if action_id is not None and first_id is not None:
         raise click.UsageError("give ID or --back-to ID, not both")
     back_to = first_id is not None
+    if action_id is not None and find_record(action_id):
+        from executor.cli.sql import undo_sql
+
+        undo_sql(action_id, None, as_json)
+        return
     history = _history(workspace)
     entry = history.undo(first_id if back_to else action_id, back_to=back_to, skip_conflicts=skip_conflicts)
     if as_json:

@@ -7,6 +7,8 @@ import time
 import pytest
 
 import executor
+from executor.model.plan import Rule
+from executor.pipeline.sql import facts, provider
 from tests.engines.checks import counts, done, yes
 
 FOREVER = {
@@ -18,7 +20,7 @@ FOREVER = {
 
 def unless_large(request):
     """Lets MySQL's writes, which all ask, get as far as the others'."""
-    return not request.plan.facts_under("large_write")
+    return not request.plan.facts_under(Rule.LARGE_WRITE)
 
 
 def test_a_read_returns_rows_and_is_verified_and_contained(shop, connect):
@@ -70,12 +72,10 @@ def test_the_read_only_policy_denies_every_write(shop, connect):
 
 
 def test_the_engine_stops_a_write_that_was_taken_for_a_read(shop, connect, monkeypatch):
-    from executor.pipeline.sql import facts, provider
-
     monkeypatch.setattr(provider, "place", lambda work, survey: facts.Placement())
     db, before = connect(shop.url), shop.dump()
     for sql in ["DELETE FROM notes", "DROP TABLE notes", "CREATE TABLE more (a integer)"]:
-        assert db.run(sql).exit_code == 1 or shop.dialect == "mysql"
+        assert db.run(sql).exit_code == 1
         assert shop.dump() == before
 
 
@@ -126,7 +126,7 @@ def test_deleting_nearly_every_row_is_held_with_its_true_count(shop, connect):
 
     def leave_large_ones(request):
         questions.append(request.reason)
-        return unless_large(request) or executor.Answer(False)
+        return unless_large(request)
 
     result = connect(shop.url, approver=leave_large_ones).run("DELETE FROM jobs WHERE n <> 7")
     assert (result.outcome, result.state, counts(result)) == ("denied", "rolled_back", {"jobs": (0, 0, 199)})
@@ -191,7 +191,7 @@ def test_waiting_for_a_lock_is_limited(shop, connect):
     db = connect(shop.url, settings="limits.sql_lock_seconds = 0.2", approver=yes)
     shop.script("BEGIN; UPDATE orders SET total = 1")
     result = db.run("UPDATE orders SET total = 2", timeout=30)
-    shop.script("ROLLBACK")
+    shop.own.rollback()
     assert result.exit_code == 1 and "lock" in result.stderr.lower()
 
 

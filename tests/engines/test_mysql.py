@@ -41,7 +41,9 @@ def test_a_preview_counts_what_triggers_write(mysql, connect):
 
 
 def test_what_only_the_catalogue_shows_is_stopped(mysql, connect):
-    mysql.script(f"{SHOP}{WIPE}; CREATE FUNCTION twice(a int) RETURNS int RETURN a * 2")
+    mysql.script(
+        f"{SHOP}{WIPE}; CREATE DEFINER = {mysql.name} FUNCTION twice(a int) RETURNS int RETURN a * 2"
+    )
     db = connect(mysql.url, "read-only")
     for sql in ["SELECT WIPE()", "SELECT * FROM v", "SHOW TABLES WHERE wipe()", "SELECT 1 /*!, wipe() */"]:
         assert db.run(sql).outcome == "denied", sql

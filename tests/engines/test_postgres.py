@@ -1,10 +1,13 @@
 import datetime
 import os
+from subprocess import check_output
 
 import pytest
 
 import executor
+from executor.engines.postgres.capture import Versions
 from tests.engines.checks import counts, done, held, round_trip, yes
+from tests.engines.servers import program
 from tests.engines.stores import SHOP
 
 WIPE = """
@@ -244,10 +247,6 @@ def test_a_dropped_table_comes_back_with_its_whole_definition(postgres, connect)
         INSERT INTO rich (total) VALUES (1), (2)""")
 
     def pg_dump():
-        from subprocess import check_output
-
-        from tests.engines.servers import program
-
         lines = check_output([program("pg_dump"), postgres.admin_url], text=True).splitlines()
         return [line for line in lines if not line.startswith(("\\restrict", "\\unrestrict"))]
 
@@ -264,8 +263,6 @@ def test_undoable_is_not_claimed_where_capture_cannot_be_complete(postgres, conn
     postgres.script(f"{SHOP}; GRANT SELECT, DELETE ON ALL TABLES IN SCHEMA public TO clerk")
     held(connect(postgres.server.url("clerk", postgres.name)), "DELETE FROM notes", "undo needs")
     held(connect(postgres.admin_url + "&options=-ctrack_counts%3Doff"), "DELETE FROM notes", "track_counts")
-    from executor.engines.postgres.capture import Versions
-
     monkeypatch.setattr(Versions, "_still_there", lambda self, places, search: set(places[:1]))
     held(connect(postgres.url), "DELETE FROM notes", "the engine's own count")
 

@@ -66,6 +66,7 @@ def test_seeded_random_writes_are_undone_to_identical_tables(shop, connect):
     for _ in range(70):
         before = shop.dump()
         result = db.run("; ".join(random_statement(rng) for _ in range(rng.randint(1, 4))))
+        assert result.outcome == "completed", result
         if result.exit_code == 0:
             assert result.undoable
             history.append((result.id, before))

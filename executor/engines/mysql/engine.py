@@ -144,6 +144,10 @@ class MysqlEngine:
             reach, mentions = self._reach(statement), scan(statement.text, "mysql")
             risks = dict(reach.risks)
             survey.advances_sequences |= reach.advances_sequences
+            if "show" in mentions.commands and (
+                "grants" in mentions.words or {"create", "user"} <= mentions.words
+            ):
+                risks["show an account, with the hash of its password"] = Risk.OPAQUE
             if statement.kind is StatementKind.READ:
                 if reach.advances_sequences:
                     risks["advance a sequence"] = Risk.WRITES

@@ -44,7 +44,7 @@ class _Restore:
     def _temporary(self, query: str) -> str:
         self._staged += 1
         name = f"pg_temp.executor_undo_{self._staged}"
-        self._session.send(f"CREATE TABLE {name} ON COMMIT DROP AS {query}")
+        self._session.send(f"CREATE TEMPORARY TABLE {name} ON COMMIT DROP AS {query}")
         return name
 
     def _stage(self, section: Section) -> str:

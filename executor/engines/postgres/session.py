@@ -121,9 +121,10 @@ class Session:
 
     def roll_back(self) -> None:
         if self.open and self._wire.transaction_status != _IDLE:
-            self.watch = Watch(_CONNECT_SECONDS)
+            actions, self.watch = self.watch, Watch(_CONNECT_SECONDS)
             with suppress(DatabaseUnavailable, TimedOut):
                 self.send("ROLLBACK")
+            self.watch = actions
 
     def commit(self) -> None:
         """Nothing interrupts a COMMIT, since its outcome would be unknown."""

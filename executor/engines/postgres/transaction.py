@@ -42,13 +42,13 @@ class Scope:
     hints: dict[int, list[bytes]] = field(default_factory=dict)
 
 
-def _is_delicate(shape: Shape, updated: int, deleted: int) -> bool:
+def _is_delicate(shape: Shape, inserted: int, updated: int, deleted: int) -> bool:
     """Whether something besides later changes could stop the undo."""
     if shape.irregular or (shape.triggers and not shape.owned):
         return True
     fixed = any(identity == "a" and name not in shape.key for name, _, _, identity in shape.columns)
     tangled = shape.referenced and (shape.other_unique or not updates_in_place(shape))
-    return bool(updated or deleted) and (fixed or tangled)
+    return bool(updated or (inserted and deleted)) and (fixed or tangled)
 
 
 class PostgresTransaction:
@@ -183,7 +183,7 @@ class PostgresTransaction:
             self._recorder.manifest = self._manifest()
             changed = [shape for oid, shape in self._shapes.items() if oid not in self._created]
             if self._scope.defines or any(
-                _is_delicate(shape, *self._written[shape.oid][1:]) for shape in changed
+                _is_delicate(shape, *self._written[shape.oid]) for shape in changed
             ):
                 self._session.send("CLOSE ALL")
                 restore(self._session, self._recorder.manifest, self._recorder.chunks)

@@ -63,6 +63,7 @@ class Placement:
 
 def place(work: Work, survey: Survey) -> Placement:
     placement = Placement(advances_sequences=survey.advances_sequences)
+    gap = survey.gap or ("it commits by itself" if work.alone else "")
     for statement in work.statements:
         effects = statement.effects
         if statement.kind is not StatementKind.READ:
@@ -70,7 +71,7 @@ def place(work: Work, survey: Survey) -> Placement:
             if all(effect.kind in (EffectKind.READ, EffectKind.UNKNOWN) for effect in effects):
                 effects += (Effect(EffectKind.OVERWRITE, None, statement.span, f"run {statement.command}"),)
         for effect in effects:
-            placement.add_effect(statement, effect, survey.gap)
+            placement.add_effect(statement, effect, gap)
     for risk, reason, span in survey.hazards:
         effect = Effect(EffectKind.UNKNOWN, None, span, reason)
         if risk is Risk.STALLS:

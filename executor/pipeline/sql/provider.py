@@ -185,35 +185,31 @@ class SqlProvider:
                 recorder.seal(self._address.url, action.text, (), _why_not_undoable(plan))
                 recorder.settle(committed=True)
             return plan
-        capturing = plan.undoable and consent is not None
         with (
             self.ledger.recording(action.id) as recorder,
-            self.engine.write(attempt.queries, recorder if capturing else None) as transaction,
+            self.engine.write(attempt.queries, recorder if plan.undoable else None) as transaction,
         ):
             for query in attempt.queries:
                 transaction.run(query, rows)
-            attempt.counts = transaction.count()
-            if consent is None:
-                # The gate stage asks in advance about what the counts show.
-                found = found_in_transaction(
-                    attempt.work, plan, attempt.counts, transaction.size, "", self._policy.limits
-                )
-                return (
-                    decide(plan.classification, [*placement.facts, *found], self._policy) if found else plan
-                )
-            gap = ""
+            attempt.counts, gap = transaction.count(), ""
             try:
-                if capturing:
+                if plan.undoable:
                     transaction.capture()
             except (NotCaptured, OverQuota) as reason:
                 gap = str(reason)
+            found = []
             if not placement.lasting:
                 limits = self._policy.limits
-                facts = found_in_transaction(
+                found = found_in_transaction(
                     attempt.work, plan, attempt.counts, transaction.size, gap, limits
                 )
-                self._rolled_back = attempt
-                plan = consent(facts) if facts else plan
+            if consent is None:
+                # The gate stage asks in advance about what the counts show.
+                return (
+                    decide(plan.classification, [*placement.facts, *found], self._policy) if found else plan
+                )
+            self._rolled_back = attempt
+            plan = consent(found) if found else plan
             recorder.token = transaction.token
             recorder.seal(self._address.url, action.text, attempt.counts, _why_not_undoable(plan))
             attempt.state = TransactionState.UNKNOWN

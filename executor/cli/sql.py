@@ -1,0 +1,238 @@
+"""`executor sql`: one action on a database, and the commands that go with that."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import executor
+from executor.cli.image import build_progress
+from executor.cli.options import F, json_option, print_json, runtime_option, tell
+from executor.cli.staging import choose_approver, id_options, yes_option
+from executor.engines.address import parse_address
+from executor.model.errors import InputError
+from executor.model.rows import Row, describe_counts
+from executor.model.tabular import as_csv
+from executor.model.text import printable
+
+_VARIABLE = "EXECUTOR_DATABASE"
+_LONGEST_INPUT = 4 << 20
+
+
+class _RunByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *ctx.help_option_names):
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group("sql", cls=_RunByDefault)
+def sql_command() -> None:
+    """Run SQL, with enforced reads, previewed writes and undo.
+
+    \b
+      executor sql sqlite:///shop.db 'SELECT * FROM orders'
+      executor sql 'DELETE FROM orders WHERE id = ?' --param 7
+
+    The database is a URL or a SQLite file. Where it is left out, $EXECUTOR_DATABASE names it.
+    """
+
+
+_database_argument = click.argument("database", envvar=_VARIABLE)
+
+
+def _connection_options(command: F) -> F:
+    policy = click.option(
+        "--policy", default="default", metavar="P", help="default, strict, read-only, or a file."
+    )
+    return policy(runtime_option(json_option(command)))
+
+
+@contextmanager
+def _opened(url: str, options: dict[str, Any], **more: Any) -> Iterator["executor.Database"]:
+    settings = {name: options[name] for name in ("policy", "runtime") if name in options}
+    with build_progress() as progress, executor.Database(url, **settings, progress=progress, **more) as db:
+        yield db
+
+
+def _script(text: str) -> str:
+    if text != "-":
+        return text
+    try:
+        # Enough to be over the limit, which is then reported as for any other text.
+        return sys.stdin.buffer.read(_LONGEST_INPUT + 8).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not UTF-8 at byte {error.start:,}, or is too long.") from None
+
+
+def _parameter(text: str) -> object:
+    """Only a number's own spelling makes a number, so that 007 and 1e3 stay text."""
+    try:
+        return int(text) if str(int(text)) == text else text
+    except ValueError:
+        return text
+
+
+class _CsvPrinter:
+    def __init__(self) -> None:
+        self._columns: tuple[str, ...] | None = None
+
+    def __call__(self, columns: tuple[str, ...], rows: Sequence[Row]) -> None:
+        text = as_csv([columns] * (columns != self._columns) + list(rows))
+        self._columns = columns
+        if sys.stdout.isatty():
+            text = printable(text.replace("\r\n", "\n"))
+        sys.stdout.buffer.write(text.encode(errors="replace"))
+        sys.stdout.buffer.flush()
+
+
+def _report(result: "executor.SqlResult") -> None:
+    for message in filter(None, (result.stderr.rstrip(), result.reason, *result.notices)):
+        tell(message)
+    counts = describe_counts(result.counts)
+    if result.diff is not None and result.status == 0:
+        tell(f"dry run: {counts}. Nothing was kept.")
+    elif result.undoable:
+        tell(f"committed: {counts}." + f" To take it back: executor undo {result.id}" * bool(result.counts))
+    elif result.state == "committed":
+        tell(f"committed{f': {counts}' * bool(result.counts)}. It cannot be undone.")
+
+
+@sql_command.command("run")
+@click.argument("words", metavar="[DATABASE] SQL", nargs=-1, required=True)
+@click.option("--database", envvar=_VARIABLE, show_envvar=True, metavar="URL", help="In place of DATABASE.")
+@click.option("-p", "--param", "values", multiple=True, metavar="VALUE", help="The next placeholder's value.")
+@click.option("--dry-run", is_flag=True, help="Run it, count what it writes, and roll it back.")
+@click.option("--timeout", type=float, metavar="S", help="Seconds. Default: the policy's limit.")
+@click.option("--csv", "as_csv", is_flag=True, help="Stream every row as CSV.")
+@_connection_options
+@id_options
+@yes_option
+def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...], **options: Any) -> int:
+    """Run SQL as one transaction. This is the default command; `-` reads the SQL from standard input.
+
+    The status is 1 if the SQL failed, 124 timed out, 125 the executor failed, 126 denied and 75 held.
+    """
+    url = words[0] if len(words) == 2 else database
+    if len(words) > 2 or not url:
+        raise click.UsageError(f"give the database and one quoted SQL argument, or set ${_VARIABLE}.")
+    if options["as_csv"] and options["as_json"]:
+        raise click.UsageError("give --csv or --json, not both.")
+    sql = _script(words[-1])
+    with _opened(url, options, approver=choose_approver(options["yes"]), task_id=options["task_id"]) as db:
+        try:
+            result = (db.dry_run if options["dry_run"] else db.run)(
+                sql,
+                [_parameter(value) for value in values],
+                timeout=options["timeout"],
+                on_rows=_CsvPrinter() if options["as_csv"] else None,
+                request_id=options["request_id"],
+            )
+        except executor.Interrupted as interruption:
+            assert isinstance(interruption.result, executor.SqlResult)
+            result = interruption.result
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            return 128 + signal.SIGPIPE
+    if options["as_json"]:
+        print_json(result.to_dict())
+    else:
+        click.echo("" if options["as_csv"] else result.stdout, nl=False)
+        _report(result)
+    return result.status
+
+
+@sql_command.command("schema")
+@_database_argument
+@_connection_options
+def show_schema(database: str, **options: Any) -> None:
+    """Describe the tables and views."""
+    with _opened(database, options) as db:
+        schema = db.schema()
+    if options["as_json"]:
+        print_json([asdict(table) for table in schema])
+    else:
+        click.echo(printable(str(schema)))
+
+
+@sql_command.command("verify")
+@_database_argument
+@_connection_options
+def show_verification(database: str, **options: Any) -> None:
+    """Show what the login can do beyond its database, or the checks of SQLite's sandbox."""
+    with _opened(database, options) as db:
+        verification = db.verify()
+    if options["as_json"]:
+        print_json(verification.to_dict())
+        return
+    for check in verification.checks:
+        click.echo(printable(f"{check.status:<12}  {check.name}: {check.observed}"))
+
+
+@sql_command.command("log")
+@_database_argument
+@click.option("-n", "--limit", type=click.IntRange(min=0), default=20, help="Entries to list; 0 lists all.")
+@_connection_options
+def show_log(database: str, limit: int, **options: Any) -> None:
+    """List the writes that were committed, newest first."""
+    with _opened(database, options) as db:
+        entries = db.log(limit or None)
+    if options["as_json"]:
+        print_json([asdict(entry) for entry in entries])
+        return
+    for entry in entries:
+        marks = [*entry.notes, *["undone"] * entry.undone, *["in doubt"] * entry.interrupted]
+        click.echo(printable(f"{entry.id}  {' '.join(entry.text.split())[:60]}  ({'; '.join(marks)})"))
+
+
+def undo_sql(id: str | None, url: str | None, as_json: bool, **options: Any) -> None:
+    """No record holds a password. $EXECUTOR_DATABASE supplies it, if it names the same database and role."""
+    from_variable = os.environ.get(_VARIABLE)
+    if url is None and id is not None:
+        url = executor.Database.url_of(id)
+        if url and from_variable and parse_address(from_variable).url == url:
+            url = from_variable
+    if not (url := url or from_variable):
+        raise InputError(
+            f"no SQL action has the id {id}." if id else f"give an ID or --database, or set ${_VARIABLE}."
+        )
+    try:
+        with _opened(url, options) as db:
+            entry = db.undo(id)
+    except executor.DatabaseUnavailable as error:
+        advice = "\nTo give the whole URL: executor sql undo ID --database URL"
+        raise executor.DatabaseUnavailable(f"{error}{advice}") from None
+    if as_json:
+        print_json(asdict(entry))
+    else:
+        click.echo(printable(f"{entry.text}  ({'; '.join(entry.notes) or 'no rows changed'})"))
+
+
+@sql_command.command("undo")
+@click.argument("id", required=False)
+@click.option("--database", "url", metavar="URL", help=f"Default: the one that ID ran on, else ${_VARIABLE}.")
+@_connection_options
+def undo_write(id: str | None, url: str | None, **options: Any) -> None:
+    """Take back one committed write. Without ID: the last one, so repeating it walks back."""
+    undo_sql(id, url, **options)
+
+
+@sql_command.command("setup")
+@_database_argument
+@click.option("--schema", default="public", show_default=True, help="The PostgreSQL schema to open to them.")
+@click.option(
+    "--prefix", default="agent", show_default=True, help="The roles are PREFIX_reader and PREFIX_writer."
+)
+@json_option
+def print_setup(database: str, schema: str, prefix: str, as_json: bool) -> None:
+    """Print the SQL for a least-privileged reader and writer, with new passwords. Connects to nothing."""
+    script = executor.Database.setup_sql(database, schema, prefix)
+    if as_json:
+        print_json({"sql": script})
+    else:
+        click.echo(script, nl=False)
