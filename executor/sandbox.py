@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import math
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from executor.model.result import Action, Approver, Interrupted, Job, OutputList
 from executor.model.spec import Progress
 from executor.model.verification import Verification
 from executor.pipeline import transfer
+from executor.pipeline.inputs import check_text, checked_timeout, encoded
 from executor.pipeline.lifecycle import Pipeline
 from executor.pipeline.provider import SandboxProvider
 from executor.pipeline.veto import Veto
@@ -43,17 +43,11 @@ class StreamOptions(TypedDict, total=False):
     task_id: str | None
 
 
-def _encode(text: str, what: str) -> bytes:
-    try:
-        return text.encode(errors="surrogateescape")
-    except UnicodeEncodeError as error:
-        raise InputError(f"{what} is not valid Unicode at character {error.start}.") from error
-
-
 def _close_in(owner: int, provider: SandboxProvider, pipeline: Pipeline) -> None:
     if os.getpid() == owner:
         with provider.lock, closing(pipeline):
             provider.close()
+            pipeline.recorder.note_background(provider.identity("shell").target, provider.last_requests())
 
 
 class Sandbox:
@@ -128,30 +122,17 @@ class Sandbox:
         task_id: str | None = None,
     ) -> Action:
         limits = self._policy.limits
-        if not isinstance(text, str):
-            raise InputError(f"the text to run must be a str, not {type(text).__name__}.")
-        if len(text) > limits.text_bytes or len(_encode(text, "the text")) > limits.text_bytes:
-            raise InputError(f"the text is longer than {limits.text_bytes:,} bytes (limits.text_bytes).")
-        if "\0" in text:
-            raise InputError(f"the text has a NUL at character {text.index(chr(0))}, which cannot be run.")
-        if timeout is None:
-            timeout = limits.seconds
-        if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout <= 0:
-            raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}.")
-        if timeout > limits.seconds:
-            raise InputError(
-                f"a timeout of {timeout:g} s is past the policy's {limits.seconds:g} s (limits.seconds)."
-            )
+        check_text(text, limits)
         if not isinstance(stdin, str | bytes | None) or (stdin and language == "python"):
             raise InputError("stdin must be a str or bytes, and only a shell command takes it.")
-        data = _encode(stdin, "stdin") if isinstance(stdin, str) else stdin or b""
+        data = encoded(stdin, "stdin") if isinstance(stdin, str) else stdin or b""
         if len(data) > limits.stdin_bytes:
             raise InputError(f"stdin is longer than {limits.stdin_bytes:,} bytes (limits.stdin_bytes).")
         return Action(
             os.urandom(6).hex(),
             language,
             text,
-            timeout,
+            checked_timeout(timeout, limits),
             data,
             bool(merge_stderr),
             on_output,
@@ -219,7 +200,7 @@ class Sandbox:
     def write_file(self, path: PathLike | bytes, data: str | bytes) -> Result:
         """Create or overwrite a file, and the folders above it. `FileError.of(result)` says what failed."""
         limit = self._policy.limits.stdin_bytes
-        data = _encode(data, "the data") if isinstance(data, str) else data
+        data = encoded(data, "the data") if isinstance(data, str) else data
         if not isinstance(data, bytes):
             raise InputError(f"the data must be a str or bytes, not {type(data).__name__}.")
         if len(data) > limit:
