@@ -1,5 +1,6 @@
 """Prints a classification. It imports no more than that needs."""
 
+import os
 import sys
 
 from executor.model.effects import Classification
@@ -12,8 +13,18 @@ def print_classification(result: Classification, as_json: bool) -> None:
     if as_json:
         import json
 
-        print(json.dumps(result.to_dict()))
-        return
+        text = json.dumps(result.to_dict())
+    else:
+        text = _rendered(result)
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # The reader has all it wants. Python flushes again at exit, which must not fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _rendered(result: Classification) -> str:
     lines = [f"{result.reversibility}, {result.scope}"]
     if result.syntax_error:
         lines.append(f"syntax error: {printable(result.syntax_error)}")
@@ -24,8 +35,7 @@ def print_classification(result: Classification, as_json: bool) -> None:
             lines += ["", f"  {line}"]
             shown = line
         reason = printable(effect.reason).replace("\n", "\\n")
-        lines.append(f"  {carets} {effect.reversibility}: would {reason}")
+        lines.append(f"  {carets} {effect.kind if effect.wraps else effect.reversibility}: would {reason}")
     if len(result.effects) > _MOST_SHOWN:
         lines += ["", f"{len(result.effects) - _MOST_SHOWN} more effects: see --json"]
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    return "\n".join(lines)

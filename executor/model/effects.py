@@ -62,6 +62,7 @@ class Effect(NamedTuple):
     or relative to the folder that the action starts in. None means that the text does not tell.
     `span` is the half-open range of characters that causes it; `reason` completes "this would ...".
     `pattern` says that the target is a glob, not a literal name.
+    `wraps` marks the privilege of a wrapper such as sudo, whose inner command has effects of its own.
     """
 
     kind: EffectKind
@@ -69,10 +70,11 @@ class Effect(NamedTuple):
     span: tuple[int, int]
     reason: str
     pattern: bool = False
+    wraps: bool = False
 
     @property
     def reversibility(self) -> Reversibility:
-        return _REVERSIBILITY[self.kind]
+        return Reversibility.READ_ONLY if self.wraps else _REVERSIBILITY[self.kind]
 
     @property
     def external(self) -> bool:

@@ -14,7 +14,7 @@ from executor.model.errors import InputError
 from executor.model.shell import ShellContext
 
 # A line continuation inside an operator or keyword is valid bash, which the parser does not follow.
-_SPLIT_TOKEN = r"[<>&|;()\[\]=\w](?:\\\n)++[<>&|;()\[\]=\w-]"
+_SPLIT_TOKEN = r"[<>&|;()\[\]=\w](?>(?:\\\n)+)[<>&|;()\[\]=\w-]"
 
 
 def classify_shell(text: str, context: ShellContext | None = None) -> Classification:

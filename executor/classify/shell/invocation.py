@@ -78,6 +78,10 @@ class Invocation(Argv):
             self.play(role.name, values, role.reason)
         if self.unmatched:
             return
+        if rule.elevates:
+            report.elevation(
+                self.span, wraps=any(role.name in CODE_ROLES and values for role, values in arguments)
+            )
         self.dry_run = bool(outcomes) and self._is_dry_run(outcomes)
         if outcomes or rule.effects or rule.bare:
             self._state_own_effects(outcomes)

@@ -133,7 +133,8 @@ def _run_python(shell: Shell, code: Argument) -> None:
     outer, report.place = report.place, shell.place_of(code.text, code.span)
     for effect in result.effects:
         if effect.kind not in PATH_KINDS or effect.target is None:
-            report.add(*effect)
+            report.effects.append(effect._replace(span=report.locate(effect.span)))
+            report.has_written |= effect.kind not in (READ, FETCH)
             continue
         target = HOME + effect.target[1:] if effect.target.startswith("~") else effect.target
         for folder in folders:
@@ -156,7 +157,7 @@ def run_sql(client: Invocation, code: Argument) -> None:
     shell.spend(20 + len(code.text))
     result = classify_client_input(re.sub(MARKS, "x", code.code), dialect)
     outer, report.place = report.place, shell.place_of(code.text, code.span)
-    for kind, _, span, reason, _ in result.effects:
+    for kind, _, span, reason, *_ in result.effects:
         is_reversible = kind in (CREATE, CHANGE)
         if kind is UNKNOWN:
             report.unknown(span, reason)

@@ -25,10 +25,10 @@ from executor.classify.shell.syntax import (
     Word,
 )
 
-_BLANKS = re.compile(r"(?:[ \t]++|\\\n)*+(?:#[^\n]*+)?").match
+_BLANKS = re.compile(r"(?>(?:[ \t]++|\\\n)*)(?:#[^\n]*+)?").match
 _KEYWORD = re.compile(
     r"(?:if|then|elif|else|fi|for|select|while|until|do|done|case|esac|in|function|time|coproc|\[\[|\]\]|[{}!])"
-    r"(?=(?:\\\n)*+(?:[ \t\n|&;()]|[<>](?!\()|\Z))"
+    r"(?=(?>(?:\\\n)*)(?:[ \t\n|&;()]|[<>](?!\()|\Z))"
 ).match
 _REDIRECT = re.compile(r"([0-9]++|\{\w++\})?(<<<|<<-?|<[&>]|>[>&|]|[<>](?!\())|&>>?").match
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)(\[|\+?=)", re.A).match
@@ -428,7 +428,7 @@ class Parser(Scanner):
             end = len(text) if end < 0 else end
             line = text[start:end]
             if redirect.expands and line.endswith("\\"):
-                joined = self._match(r"(?s)(?:[^\\\n]++|\\.?)*+", start)
+                joined = self._match(r"(?s)(?>(?:[^\\\n]++|\\.?)*)", start)
                 line, end = joined[0].replace("\\\n", ""), joined.end()
             if line == delimiter or (line := line.lstrip(strip)) == delimiter:
                 self.pos = min(end + 1, len(text))

@@ -56,6 +56,11 @@ class Report:
         self.has_written = True
         self.effects.append(Effect(UNKNOWN, None, self.locate(span), reason))
 
+    def elevation(self, span: Span, wraps: bool) -> None:
+        self.effects.append(
+            Effect(PRIVILEGE, None, self.locate(span), "run a command as another user", wraps=wraps)
+        )
+
     def path(self, kind: EffectKind, argument: Argument, folders: Folders, reason: str = "") -> None:
         """One effect for each folder that the shell may be in. `{}` in the reason is the path."""
         text = argument.text
@@ -78,7 +83,7 @@ class Report:
 
     def is_settled(self, since: int) -> bool:
         """Whether the effects from this index on are already gated as strictly as `unknown` is."""
-        return any(effect.kind in _SETTLED for effect in self.effects[since:])
+        return any(effect.kind in _SETTLED and not effect.wraps for effect in self.effects[since:])
 
     def has_changed(self, since: int) -> bool:
         return any(effect.kind in (CREATE, CHANGE) for effect in self.effects[since:])

@@ -27,7 +27,7 @@ _FLAG_KEYS = {**_OUTCOME_KEYS, "value": _STRINGS, "attached": bool, "values": di
 _RULE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("switches", "options", "effects", "bare", "like"), _STRINGS),
     **dict.fromkeys(("default_operand", "default_host", "host_variable"), str),
-    **dict.fromkeys(("flags_first", "global_flags", "dash_is_file"), bool),
+    **dict.fromkeys(("flags_first", "global_flags", "dash_is_file", "elevates"), bool),
     **dict.fromkeys(("flags", "commands"), dict),
     **dict.fromkeys(("operands", "examples"), list),
     "groups": int,
@@ -247,6 +247,7 @@ class Rule:
         self.dash_is_file: bool = table.get("dash_is_file", parent.dash_is_file if parent else False)
         self.host_variable: str | None = table.get("host_variable", parent.host_variable if parent else None)
         self.dialect: str | None = table.get("dialect")
+        self.elevates: bool = table.get("elevates", False)
         self.flags_first: bool = table.get("flags_first", False)
         self.default_operand: str | None = table.get("default_operand")
         self.runs_on: str = table.get("runs_on", "here")

@@ -27,7 +27,7 @@ _BARE = re.compile(r"""[^ \t\n|&;()<>'"\\$`]+""").match
 _QUOTED = re.compile(r'(?:[^"\\$`]++|\\[^"\\$`\n])+').match
 _ENCLOSED = re.compile(r"""[^(){}\[\]'"\\$`<>]+""").match
 _NAME = re.compile(r"[A-Za-z_](?:\w|\\\n)*|[0-9@*#?$!-]", re.A).match
-_UNTIL_QUOTE = r"(?s)(?:[^\\%s]++|\\.)*+"
+_UNTIL_QUOTE = r"(?s)(?>(?:[^\\%s]++|\\.)*)"
 _PARAMETER = r"(?a)([#!](?=[\w@*]))?([A-Za-z_]\w*|\d+|[@*#?$!-])?"
 _PARAMETER_OPERATOR = r":?[-=?+]|##?|%%?|/[/#%]?|\^\^?|,,?|[:@*]|"
 _ANSI_ESCAPE = r"(?s)\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4})|U([0-9a-fA-F]{1,8})|c(.)|(.))"

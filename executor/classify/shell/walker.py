@@ -94,7 +94,10 @@ class Shell(Expander):
             self.report.unknown(span, "run shell code that the text does not wholly show")
         self.descend()
         nodes, fault = Parser(code, self.depth).program()
+        whole = self.report.locate(span)
         outer, self.report.place = self.report.place, self.place_of(code, span)
+        if feeder and (feeder.input or feeder.input_file or feeder.source):
+            self.report.place = whole  # the input's spans are not in this code
         outer_code, self._code = self._code, code
         if feeder and len(nodes) == 1 and isinstance(nodes[0], Simple):
             call = self._simple(nodes[0], feeder=feeder)

@@ -110,6 +110,23 @@ def test_effects(command, expected):
     assert changes(command) == expected
 
 
+@pytest.mark.parametrize(
+    ("command", "verdict"),
+    [
+        ("sudo ls", "read_only"),
+        ("su - www -c 'mkdir a'", "reversible"),
+        ("sudo rm x", "irreversible"),
+        *[
+            (command, "unknown")
+            for command in ("sudo -i", "sudo su", "sudo -u $u ls", "su -s ./x -c ls", "su $x -c ls")
+        ],
+    ],
+)
+def test_sudo_leaves_the_verdict_to_its_command_and_keeps_the_privilege(command, verdict):
+    assert classify_shell(command).reversibility == verdict
+    assert "privilege" in changes(command)
+
+
 def test_only_a_glob_is_a_pattern():
     effects = classify_shell("rm *.o '*.c' '[x]'*").effects
     assert [(e.target, e.pattern) for e in effects] == [("*.o", True), ("*.c", False), ("[[]x]*", True)]
@@ -121,6 +138,7 @@ def test_only_a_glob_is_a_pattern():
         ("git push --force origin main", "--force", "overwrite branch main on origin"),
         ("git push git@example.com:r :old", ":old", "delete branch old on example.com"),
         ("ls; git checkout -- a.py", "a.py", "discard uncommitted changes to a.py"),
+        ("echo 'rm x' | ssh h bash -s", "bash -s", "delete x, on h"),
         ("echo é > out", "> out", "overwrite out"),
         ("bash -c 'ls; rm -r build'", "build", "delete build"),
         ("cat <<EOF\n`rm a`\nEOF", "a", "delete a"),

@@ -11,9 +11,9 @@ from executor.classify.shell.values import ANYTHING, MARKS, NUMBER, Argument
 
 _REACHES_OUT = re.compile(r"system|[|>@]|/inet").search
 _TOKEN = re.compile(
-    r'(?s)"(?:[^"\\\n]|\\.)*+"|#[^\n]*|\\\n|[A-Za-z_]\w*|[\d.]+|\|\||&&|>>|>=|\+\+|--|.'
+    r'(?s)"(?>(?:[^"\\\n]|\\.)*)"|#[^\n]*|\\\n|[A-Za-z_]\w*|[\d.]+|\|\||&&|>>|>=|\+\+|--|.'
 ).match
-_REGEX = re.compile(r"/(?:[^/\\\n]|\\.)*+/").match
+_REGEX = re.compile(r"/(?>(?:[^/\\\n]|\\.)*)/").match
 _BEFORE_VALUE = frozenset({"print", "printf", "return", "in", "do", "else", "case", "exit", "if)"})
 # After these, awks disagree on whether a slash divides.
 _AMBIGUOUS = frozenset({"++", "--", "length", "getline", "$"})
@@ -35,7 +35,7 @@ def _tokens(program: str) -> list[str] | None:
             return None
         if token == "/" and not is_after_value:
             regex = _REGEX(program, position)
-            if not regex or "[" in re.sub(r"\\.|\[\^?+\]?+(?:\[:\w+:\]|[^\]\[])*+\]", "", regex[0]):
+            if not regex or "[" in re.sub(r"\\.|\[\^?+\]?+(?>(?:\[:\w+:\]|[^\]\[])*)\]", "", regex[0]):
                 return None
             token = regex[0]
         position += len(token)

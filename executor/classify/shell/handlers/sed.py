@@ -10,8 +10,11 @@ from executor.classify.shell.report import OVERWRITE, READ
 from executor.classify.shell.values import HOME, NUMBER, START, Argument, is_exact
 
 _PRINTS_LINES = re.compile(r"[0-9]+(?:,(?:\+?[0-9]+|\$))?[pdq]").fullmatch
-_TEXT = r"(?s)(?:[^\\\n]++|\\.?)*+"
-_CLASS = r"\[\^?+\]?+(?:\[:[^\]\n]*+(?<=:)\]|\[\.[^\]\n]*+(?<=\.)\]|\[=[^\]\n]*+(?<==)\]|[^\]\n\[]|\[(?![:.=]))*+\]"
+_TEXT = r"(?s)(?>(?:[^\\\n]++|\\.?)*)"
+_CLASS = (
+    r"\[\^?+\]?+(?>(?:\[:[^\]\n]*+(?<=:)\]|\[\.[^\]\n]*+(?<=\.)\]|\[=[^\]\n]*+(?<==)\]"
+    r"|[^\]\n\[]|\[(?![:.=]))*)\]"
+)
 
 
 class _Invalid(Exception):
@@ -55,7 +58,7 @@ class _Script:
             raise _Invalid
         end = re.escape(delimiter)
         body = rf"[^\\\n\[{end}]++|{_CLASS}" if is_regex else rf"[^\\\n{end}]++"
-        self._take(rf"(?:{body}|\\[\s\S])*+{end}")
+        self._take(rf"(?>(?:{body}|\\[\s\S])*){end}")
 
     def _command(self, letter: str) -> None:
         if letter in "aic":
