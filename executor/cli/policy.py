@@ -130,6 +130,6 @@ def _network_of(fact: "Fact", setting: str) -> str:
     if reach is None or setting in ("isolated", "deny"):
         return ""
     if not reach.profile:
-        return f"no profile lists {reach.url or 'a host for it'}, so it gets no network"
+        return f"no profile lists {reach.origin or 'a host for it'}, so it gets no network"
     places = [*reach.hosts, *(f"your own {preset}" for preset in reach.indexes)]
     return f"profiles.{reach.profile} gives it {', '.join(places)}"

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from typing import NamedTuple
-from urllib.parse import urljoin
 
 from executor.egress.credentials import Secret, Vault, header_for
 from executor.egress.git_repository import Repository
 from executor.egress.intent import Inspection, Intent
-from executor.egress.links import Links
+from executor.egress.links import Links, resolved
 from executor.egress.messages import Body, ClientRequest, Headers
 from executor.egress.permits import Held, Permits
 from executor.egress.refusal import Refusal
 from executor.egress.routes import Route, Terms, choose
 from executor.model.errors import PolicyError
-from executor.model.network import TUNNEL, Origin, Permit, split_url
+from executor.model.network import TUNNEL, Origin, Permit
 from executor.model.plan import Decision
 from executor.policy.network import INDEX_PRESETS
 
@@ -67,10 +66,12 @@ class Access:
         if at_port:
             return at_port[0]
         listed = [route for route in self._terms.listed if route.origin.port == port and route.names(host)]
-        # An index may link to any host, and only the request tells whether this is such a link.
-        if self._indexes and not any(route.host.is_tunnel for route in listed):
+        if self._links.may_lead_to(host, port, self._indexes) and not any(r.host.is_tunnel for r in listed):
             return None
         raise self._absent(bool(listed))
+
+    def reaches(self, origin: Origin) -> bool:
+        return any(route.serves(origin) for route in self._reachable)
 
     def route(self, origin: Origin, request: ClientRequest) -> Route:
         if route := choose(self._reachable, origin, request.target):
@@ -108,10 +109,12 @@ class Access:
             return taken
         raise Refusal("this write is not approved", permit=write)
 
-    def clear(self, route: Route, intent: Intent) -> Clearance:
+    def clear(self, route: Route, url: str, intent: Intent) -> Clearance:
         taken = self._approval(route, intent.write) if intent.write else []
         # A write that has got this far is approved, so it gets the credential whoever sends it.
         is_trusted = bool(intent.write) or route in self._terms.credentialed
+        if not is_trusted and not intent.aws:
+            is_trusted = (intent.repository or url.partition("?")[0]) in self._terms.named_reads
         if intent.before_push and not is_trusted:
             is_trusted = route in self._terms.writable or self._permits.awaits_push(intent.repository, self)
         if intent.is_step:
@@ -144,6 +147,6 @@ class Access:
             return
         if route.host.preset in INDEX_PRESETS:
             self._links.remember(route, url, location)
-        if place := split_url(urljoin(url, location).partition("#")[0]):
+        if place := resolved(url, location):
             beside = [r for r in self._terms.listed if r.profile == route.profile and r.serves(place[0])]
             self._reachable = list(dict.fromkeys([*self._reachable, *beside]))

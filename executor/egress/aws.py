@@ -4,6 +4,7 @@ A request can name its operation in several places at once, so it is a read only
 """
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 
@@ -18,6 +19,8 @@ from executor.egress.messages import Body, ClientRequest, Headers
 from executor.egress.refusal import Refusal
 from executor.egress.values import MAX_PARSED_BYTES, leaves, parse_json
 from executor.model.network import Origin
+
+Arguments = Sequence[tuple[str, object]]
 
 _SCOPE = re.compile(r"[^/\s]+/\d{8}/([\w-]+)/([\w-]+)/aws4_request", re.A)
 _BUCKET_HOST = re.compile(r"(.+)\.s3(?:[.-]|express-)")
@@ -68,18 +71,17 @@ def _scope(request: ClientRequest, origin: Origin, query: dict[str, str]) -> tup
     return None
 
 
-def _arguments(request: ClientRequest, body: Body) -> list[tuple[str, object]] | None:
-    """The body's. None if it cannot be read."""
+def _arguments(request: ClientRequest, body: Body) -> tuple[Arguments, Arguments] | None:
+    """The body's, and what a server that took it for a form would see. None if it cannot be read."""
     if len(body.data) > MAX_PARSED_BYTES or "content-encoding" in request.fields:
         return None
     message = parse_json(body.data[:])
-    if isinstance(message, dict) and "json" in request.media_type:
-        return list(message.items())
-    return list(parse_qsl(body.data[:].decode("latin-1").replace(";", "&"), keep_blank_values=True))
+    form = parse_qsl(body.data[:].decode(errors="replace").replace(";", "&"), keep_blank_values=True)
+    return list(message.items()) if isinstance(message, dict) else form, form
 
 
 def _named_operations(
-    request: ClientRequest, arguments: list[tuple[str, object]], services: list[str]
+    request: ClientRequest, arguments: Arguments, services: list[str]
 ) -> list[Operation] | None:
     """Those named in a header, a parameter or the path. None if one of them is unknown."""
     names = [str(value) for name, value in arguments if name.strip().lower() in ("action", "operation")]
@@ -103,7 +105,8 @@ def read_call(request: ClientRequest, origin: Origin, body: Body) -> AwsCall | N
     if is_s3 and "s3-control" not in origin.host:
         services = ["s3"]
         path = f"/{bucket[1]}{path}" if (bucket := _BUCKET_HOST.match(origin.host)) else path
-    in_body = [] if is_s3 else _arguments(request, body)
+    content = None if is_s3 else _arguments(request, body)
+    in_body, form = content or ((), ())
     rest = [service for service in services if aws_models.is_rest(service)]
     operations = [
         operation
@@ -111,12 +114,10 @@ def read_call(request: ClientRequest, origin: Origin, body: Body) -> AwsCall | N
         for operation in aws_models.by_path(service, request.method, path, dict(query), request.fields)
     ]
     if len(rest) < len(services):
-        # In JSON, a member called Action is only an argument.
-        form = [] if request.media_type.startswith("application/x-amz-json") else in_body or []
         named = _named_operations(request, [*query, *form], services)
-        is_told = named is not None and in_body is not None
+        is_told = named is not None and content is not None
         operations = [*(named or ()), *operations] if is_told else []
-    arguments = [pair for pair in (*query, *(in_body or ())) if not _NOT_ARGUMENTS.fullmatch(pair[0])]
+    arguments = [pair for pair in (*query, *in_body) if not _NOT_ARGUMENTS.fullmatch(pair[0])]
     in_path = [unquote(value) for value in operations[0].arguments.values()] if operations else []
     if is_s3:
         headers = [value for name, value in request.fields.items() if name.startswith(_S3_ARGUMENT_HEADERS)]

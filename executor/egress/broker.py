@@ -64,7 +64,9 @@ class BrokerGrant:
         self._broker = broker
         self._peers = peers = Peers()
         self._records = Records(broker.vault)
-        self._access = Access(terms, broker.permits, broker.vault, Links(broker.dialer, peers), broker.roots)
+        self._access = Access(
+            terms, broker.permits, broker.vault, Links(broker.dialer, peers, self._records), broker.roots
+        )
         self._facilities = Facilities(
             self._access, self._records, peers, broker.authority, broker.dialer, broker.spool
         )

@@ -8,14 +8,14 @@ import select
 import socket
 import ssl
 import zlib
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from http import HTTPStatus
 from typing import NamedTuple
 
 import h11
 
 from executor.egress import git_wire
-from executor.egress.access import NO_CREDENTIAL, Access, Clearance
+from executor.egress.access import NO_CREDENTIAL, NOT_LISTED, Access, Clearance
 from executor.egress.authority import Authority
 from executor.egress.dialing import Dialer, Upstream
 from executor.egress.forwarding import outgoing, return_response, send_request
@@ -74,6 +74,14 @@ class Conversation:
                 pass
         except _BROKEN:
             pass
+        except Exception as error:
+            self._note(
+                "?",
+                str(self._origin or ""),
+                READ,
+                Refusal(f"the broker failed ({type(error).__name__})", 500),
+            )
+            raise
         finally:
             self._drop_upstream()
             self._client.close()
@@ -131,7 +139,12 @@ class Conversation:
                 self._explain("CONNECT", refusal)
             return False
         client.socket.sendall(opened)
-        is_tls = not client.unread and client.socket.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE
+        first = client.unread[:1] or client.socket.recv(1, socket.MSG_PEEK)
+        if not first:
+            if not any(self._access.reaches(place._replace(scheme=scheme)) for scheme in ("http", "https")):
+                self._note("CONNECT", str(place), TUNNEL, Refusal(NOT_LISTED, unlisted=True))
+            return False
+        is_tls = first == _TLS_HANDSHAKE and not client.unread
         self._origin = place._replace(scheme="https" if is_tls else "http")
         if is_tls:
             try:
@@ -187,12 +200,18 @@ class Conversation:
             return self._inspect(route, origin, request, _NO_BODY)
         if is_waiting:
             self._client.socket.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
-        try:
-            with self._spool.holding(request) as body:
-                return self._inspect(route, origin, request, body)
-        except Refusal as refusal:
-            self._refuse(request.method, url, operation, refusal)
-            return False
+        with ExitStack() as stack:
+            try:
+                body = stack.enter_context(self._spool.holding(request))
+            except Refusal as refusal:
+                self._refuse(request.method, url, operation, refusal)
+                return False
+            except _BROKEN as error:
+                self._refuse(
+                    request.method, url, operation, Refusal(f"its body could not be held: {error}", 400)
+                )
+                return False
+            return self._inspect(route, origin, request, body)
 
     def _inspect(self, route: Route, origin: Origin, request: ClientRequest, body: Body) -> bool:
         url, intent = f"{origin}{request.target}", None
@@ -230,8 +249,9 @@ class Conversation:
         self, route: Route, origin: Origin, request: ClientRequest, body: Body, intent: Intent
     ) -> bool:
         """Raises Refusal only while nothing has been sent or recorded."""
-        clearance = self._access.clear(route, intent)
-        secret, url = clearance.secret, f"{origin}{request.target}"
+        url = f"{origin}{request.target}"
+        clearance = self._access.clear(route, url, intent)
+        secret = clearance.secret
         headers = outgoing(route, origin, request, body, intent, secret)
         target = intent.aws.target if intent.aws and secret else request.target
 

@@ -16,11 +16,12 @@ import h11
 from executor.egress.dialing import Dialer
 from executor.egress.messages import Headers, head_bytes, read_response
 from executor.egress.peers import Peers
+from executor.egress.records import Records
 from executor.egress.redaction import inflated
 from executor.egress.refusal import Refusal
 from executor.egress.routes import Route
 from executor.egress.values import parse_json
-from executor.model.network import Origin, split_url
+from executor.model.network import READ, Origin, Request, split_url
 from executor.policy.network import PYTHON_INDEX, Host
 
 _MAX_PAGE_BYTES = 64 << 20
@@ -39,7 +40,7 @@ def _key(origin: Origin, target: str) -> str:
     return f"{origin}{unquote(path).removesuffix('.metadata')}{mark}{unquote(query)}"
 
 
-def _resolved(base: str, link: str) -> tuple[Origin, str] | None:
+def resolved(base: str, link: str) -> tuple[Origin, str] | None:
     try:
         place = split_url(urljoin(base, link).partition("#")[0])
     except ValueError:
@@ -79,18 +80,26 @@ def linked_route(index: Route, origin: Origin) -> Route:
 class Links:
     """Those that one grant has followed or been sent to."""
 
-    def __init__(self, dialer: Dialer, peers: Peers) -> None:
+    def __init__(self, dialer: Dialer, peers: Peers, records: Records) -> None:
+        self._records = records
         self._dialer = dialer
         self._peers = peers
         self._lock = threading.Lock()
         self._known: dict[str, Route] = {}
 
     def remember(self, index: Route, base: str, link: str) -> None:
-        if place := _resolved(base, link):
+        if place := resolved(base, link):
             with self._lock:
                 self._known[_key(*place)] = linked_route(index, place[0])
                 if len(self._known) > _MAX_REMEMBERED:
                     del self._known[next(iter(self._known))]
+
+    def may_lead_to(self, host: str, port: int, indexes: list[Route]) -> bool:
+        """An index may link to any host, and only the request itself tells whether it is for such a link."""
+        with self._lock:
+            if any(route.origin[1:] == (host, port) for route in self._known.values()):
+                return True
+        return bool(indexes) and port in (80, 443, *(index.origin.port for index in indexes))
 
     def route(self, origin: Origin, target: str, indexes: Iterable[tuple[Route, Headers]]) -> Route | None:
         """`indexes` come with the headers, such as a credential, that this grant would send them."""
@@ -117,7 +126,7 @@ class Links:
                 location, text = self._get(route, *place, headers)
                 if not location:
                     return url, text
-                if place := _resolved(url, location):
+                if place := resolved(url, location):
                     route, headers = linked_route(index, place[0]), []
         except (Refusal, OSError, h11.ProtocolError, zlib.error):
             pass
@@ -136,7 +145,11 @@ class Links:
                 *(proxy.headers if proxy else ()),
             ]
             peer.socket.sendall(head_bytes(f"GET {origin if proxy else ''}{target} HTTP/1.1".encode(), asked))
+            number = self._records.add(
+                Request("GET", f"{origin}{target}", READ, True, credential=bool(headers))
+            )
             response = read_response(peer)
+            self._records.amend(number, response.status)
             if response.status != 200:
                 location = response.fields.get("location", "")
                 return location if response.status // 100 == 3 and re.fullmatch(

@@ -44,14 +44,14 @@ def about_failure(plan: Plan, policy: Policy) -> list[str]:
         reach, is_shut = fact.reach, setting_of(fact, policy)[1] == ISOLATED
         if reach is None or (reach.profile and not is_shut):
             continue
-        if reach.preset in INDEX_PRESETS and not reach.url:
+        if reach.preset in INDEX_PRESETS and not reach.origin:
             advice = (
                 "With `--policy networked` it can read the user's package indexes: ask the user for that."
             )
-        elif reach.url and not is_shut:
-            advice = f"Policy {policy.name} does not list it. {allow_line(reach.url, policy.name)}"
-        elif reach.url and "/" not in policy.name:
-            advice = allow_line(reach.url, policy.name)
+        elif reach.origin and not is_shut:
+            advice = f"Policy {policy.name} does not list it. {allow_line(reach.origin, policy.name)}"
+        elif reach.origin and "/" not in policy.name:
+            advice = allow_line(reach.origin, policy.name)
         else:
             advice = 'Ask the user to do that part, or to list the host in a policy that extends "networked".'
         start = "The sandbox has no network, so this" if plan.profile == ISOLATED else "This"

@@ -108,6 +108,9 @@ class Predictor:
     def folders(self, effect: Effect) -> list[str]:
         return [folder for call in self._calls.get(effect, ()) if (folder := self._folder(call))]
 
+    def words(self, effect: Effect) -> tuple[Word, ...]:
+        return next((call.words for call in self._calls.get(effect, ())), ())
+
     def aims(self, effect: Effect) -> list[Aim]:
         calls = self._calls.get(effect)
         if calls:

@@ -77,9 +77,12 @@ class Scout:
         """The entries, and which kinds of the user's own indexes."""
         own = INDEX_PRESETS if self._has_indexes else ()
         if host is not None:
-            if routes := self._named(host, aim.url):
+            url = f"{aim.url}/info" if aim.url and aim.preset == GIT_FORGE else aim.url
+            if routes := self._named(host, url):
                 return routes, ()
             tunnels = [route for route in self._listing.routes if route.host.is_tunnel and route.names(host)]
+            if aim.preset != GIT_FORGE and (place := split_url(aim.url)):
+                tunnels = [route for route in tunnels if route.origin.port == place[0].port]
             if tunnels:
                 return [route for route in tunnels if route.profile == tunnels[0].profile], ()
             return [], tuple(
@@ -107,7 +110,7 @@ class Scout:
             return fact
         rule = Rule.EXTERNAL_READ if effect.kind is EffectKind.FETCH else Rule.EXTERNAL_WRITE
         fact = replace(fact, effect=effect._replace(target=effect.target or host), rule=rule)
-        url = str(place[0]) if place else f"https://{host}" if host and not addresses.literal(host) else ""
+        url = aim.url or (f"https://{host}" if host and not addresses.literal(host) else "")
         if not routes and not indexes:
             return replace(fact, reach=Reach(url=url, preset=aim.preset))
         reach = Reach(
@@ -116,6 +119,7 @@ class Scout:
             indexes,
             url=url,
             preset=aim.preset,
+            words=self._predictor.words(effect),
             folders=tuple(self._predictor.folders(effect)) if aim.preset == GIT_FORGE else (),
         )
         if routes and routes[0].host.is_tunnel:
@@ -148,38 +152,54 @@ class Scout:
         return replace(fact, detail=_UNTOLD)
 
 
+def _permits_of(reaches: list[Reach]) -> list[Permit]:
+    """A call makes one push or one connection, however many effects it has."""
+    permits: list[Permit] = []
+    callers: dict[Permit, set[tuple[str | None, ...]]] = {}
+    for reach in reaches:
+        for permit in reach.permits:
+            if permit.operation in (PUSH, TUNNEL):
+                callers.setdefault(permit, set()).add(reach.words)
+            else:
+                permits.append(permit)
+    return permits + [permit for permit, calls in callers.items() for _ in calls - {()} or calls]
+
+
+def _gets_credential(route: Route, reach: Reach, unknown_code: set[str]) -> bool:
+    """Whether all reads of the route do. `unknown_code` is the text of each part that cannot be judged."""
+    if route.host.credential is None:
+        return False
+    # Installing is both at once: it fetches from the index, and runs what it fetched.
+    is_install = reach.preset in INDEX_PRESETS and route.host.preset == reach.preset
+    # A program in a venv is unknown code too, but it is the very one that the read is made with.
+    return route.host.credential.unknown_code or is_install or unknown_code <= set(reach.words[:1])
+
+
 def terms_of(plan: Plan, policy: Policy, listing: Listing) -> tuple[Terms, list[tuple[Index, Route]]]:
     """The least that the plan needs, and those of the user's own indexes that are part of it."""
     terms = Terms(listing.routes)
     own: dict[Route, Index] = {}
-    runs_unknown_code = bool(plan.facts_under(Rule.UNKNOWN_CODE))
+    text, reaches = plan.classification.text, []
+    unknown_code = {text[slice(*fact.effect.span)] for fact in plan.facts_under(Rule.UNKNOWN_CODE)}
     for finding in plan.findings:
         fact, reach = finding.fact, finding.fact.reach
         if reach is None or not reach.profile or setting_of(fact, policy)[1] in (ISOLATED, Decision.DENY):
             continue
+        routes = listing.profiles[reach.profile]
         indexes = {route: index for preset in reach.indexes for index, route in listing.indexes(preset)}
-        named = [
-            *(route for route in listing.profiles[reach.profile] if route.host.url in reach.hosts),
-            *indexes,
-        ]
-        own |= indexes
+        named = [*(route for route in routes if route.host.url in reach.hosts), *indexes]
         # A path with an entry of its own must not fall to the entry above it.
         origins = {route.origin for route in named}
-        terms.reachable += [
-            *named,
-            *(route for route in listing.profiles[reach.profile] if route.origin in origins),
-        ]
-        for route in named:
-            if credential := route.host.credential:
-                # Installing is both at once: it fetches from the index, and runs what it fetched.
-                is_install = reach.preset in INDEX_PRESETS and route.host.preset == reach.preset
-                if credential.unknown_code or is_install or not runs_unknown_code:
-                    terms.credentialed.add(route)
-        if fact.rule is Rule.EXTERNAL_WRITE and finding.decision is Decision.RUN:
+        terms.reachable += [*named, *(route for route in routes if route.origin in origins)]
+        terms.credentialed.update(route for route in named if _gets_credential(route, reach, unknown_code))
+        if fact.rule is Rule.EXTERNAL_READ:
+            terms.named_reads.add(reach.url.partition("?")[0])
+        elif fact.rule is Rule.EXTERNAL_WRITE and finding.decision is Decision.RUN:
             terms.writable.update(named)
-        # Each refspec of one push is an effect of its own, and each of those carries the whole push.
-        terms.permits += [p for p in reach.permits if p.operation != PUSH or p not in terms.permits]
         terms.folders += reach.folders
+        own |= indexes
+        reaches.append(reach)
     terms.reachable = list(dict.fromkeys(terms.reachable))
+    terms.permits = _permits_of(reaches)
     terms.listed += own
     return terms, [(index, route) for route, index in own.items()]

@@ -17,6 +17,7 @@ Segments = tuple[str, ...]
 
 _NEEDS_READING = re.compile(r"[%\\;]|/\.")
 _DECODINGS = 3
+_GIT_ENDPOINTS = frozenset({"info", "git-upload-pack", "git-receive-pack"})
 
 
 def _resolved(segments: Iterable[str]) -> Segments:
@@ -81,7 +82,7 @@ class Route:
             return True
         # A forge serves a repository with and without the suffix.
         return (
-            self.host.preset == GIT_FORGE
+            (self.host.preset == GIT_FORGE or not _GIT_ENDPOINTS.isdisjoint(segments[len(prefix) :][:1]))
             and len(start) == len(prefix)
             and start[:-1] == prefix[:-1]
             and start[-1].removesuffix(".git") == prefix[-1].removesuffix(".git")
@@ -114,6 +115,8 @@ class Terms:
     listed: list[Route] = field(default_factory=list)
     reachable: list[Route] = field(default_factory=list)
     credentialed: set[Route] = field(default_factory=set)
+    # URLs and repositories that the text itself reads. They get their credential beside unknown code too.
+    named_reads: set[str] = field(default_factory=set)
     # Where the gate lets this command write without asking.
     writable: set[Route] = field(default_factory=set)
     permits: list[Permit] = field(default_factory=list)

@@ -124,6 +124,13 @@ class Reach(NamedTuple):
     # The kind of host that the program talks to, and for git the folders that it runs in.
     preset: str = ""
     folders: tuple[str, ...] = ()
+    # The words of the call. One call may have several effects, and makes one push or connection for all of them.
+    words: tuple[str | None, ...] = ()
+
+    @property
+    def origin(self) -> str:
+        place = split_url(self.url)
+        return str(place[0]) if place else ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,10 @@ class Network:
         # Whether the policy can grant anything at all.
         self.enabled = bool(hosts) or everyday.package_indexes
         self._has_credentials = any(host.credential for host in hosts)
+        for name in {host.credential.env for host in hosts if host.credential} & {
+            *policy.sandbox.pass_variables
+        }:
+            raise PolicyError(f"{policy.name}: sandbox.pass_variables: {name} holds a credential. Remove it.")
         tunnels = dict.fromkeys(host.place[0].host for host in hosts if host.is_tunnel)
         names = [
             name for name in tunnels if name != "localhost" and ":" not in name and not name[-1].isdigit()

@@ -51,7 +51,9 @@ def _decide(fact: Fact, policy: Policy) -> tuple[Decision, str]:
 
 def _unlisted(deciding: list[Fact], policy: Policy) -> list[str]:
     urls = {
-        fact.reach.url: None for fact in deciding if fact.reach and not fact.reach.profile and fact.reach.url
+        fact.reach.origin: None
+        for fact in deciding
+        if fact.reach and not fact.reach.profile and fact.reach.origin
     }
     return [
         printable(

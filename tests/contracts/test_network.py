@@ -95,10 +95,11 @@ def test_python_requests(api_box, api, project, person):
     for name in ("requests", "urllib3", "idna", "certifi"):
         shutil.copytree(Path(__import__(name).__file__).parent, project / "lib" / name)
     ok(api_box, "export PYTHONPATH=$PWD/lib PYTHONWARNINGS=ignore")
-    code = "import requests; print(requests.post('https://api.test/p', json={'a': 1}).status_code)"
+    code = "import requests; requests.get('https://api.test/me'); "
+    code += "print(requests.post('https://api.test/p', json={'a': 1}).status_code)"
     assert ok(api_box, f'python3 -c "{code}"') == "200\n"
-    assert (api.seen, len(person.questions)) == (["POST /p"], 1)
-    assert api.log[0].headers["authorization"] == f"Bearer {TOKEN}"
+    assert (api.seen, len(person.questions)) == (["GET /me", "POST /p"], 1)
+    assert {arrival.headers["authorization"] for arrival in api.log} == {f"Bearer {TOKEN}"}
 
 
 @on_the_host
