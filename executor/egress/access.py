@@ -112,7 +112,7 @@ class Access:
     def clear(self, route: Route, url: str, intent: Intent) -> Clearance:
         taken = self._approval(route, intent.write) if intent.write else []
         # A write that has got this far is approved, so it gets the credential whoever sends it.
-        is_trusted = bool(intent.write) or route in self._terms.credentialed
+        is_trusted = bool(intent.write) or (route.index or route) in self._terms.credentialed
         if not is_trusted and not intent.aws:
             is_trusted = (intent.repository or url.partition("?")[0]) in self._terms.named_reads
         if intent.before_push and not is_trusted:
@@ -146,7 +146,7 @@ class Access:
         if not location:
             return
         if route.host.preset in INDEX_PRESETS:
-            self._links.remember(route, url, location)
+            self._links.remember(route, url, location, is_on_page=False)
         if place := resolved(url, location):
             beside = [r for r in self._terms.listed if r.profile == route.profile and r.serves(place[0])]
             self._reachable = list(dict.fromkeys([*self._reachable, *beside]))

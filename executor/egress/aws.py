@@ -17,7 +17,7 @@ from executor.egress.aws_models import Operation
 from executor.egress.credentials import Secret
 from executor.egress.messages import Body, ClientRequest, Headers
 from executor.egress.refusal import Refusal
-from executor.egress.values import MAX_PARSED_BYTES, leaves, parse_json
+from executor.egress.values import MAX_PARSED_BYTES, leaves, parse_json, switch
 from executor.model.network import Origin
 
 Arguments = Sequence[tuple[str, object]]
@@ -123,6 +123,12 @@ def read_call(request: ClientRequest, origin: Origin, body: Body) -> AwsCall | N
         headers = [value for name, value in request.fields.items() if name.startswith(_S3_ARGUMENT_HEADERS)]
         in_path = ["/".join(in_path), *map(unquote, headers)]
     values = {*leaves([*in_path, *(value for _, value in arguments)])} - {""}
+    for name, value in arguments:
+        if str(value).lower() in ("true", "false"):
+            values.add(switch("no" * (str(value).lower() == "false") + name))
+    # A command line tells nothing of a body that is neither a form nor JSON.
+    if not is_s3 and body.data and (not in_body or (in_body is form and len(rest) == len(services))):
+        values |= {f"body {body.sha256[:16]}"} if body.data[:3] != b"{}" else set()
     decrypts = any(
         name.lower() == "withdecryption" and value not in (False, "false") for name, value in arguments
     )

@@ -126,8 +126,9 @@ class Conversation:
         try:
             self._records.check_room()
             if route := self._access.tunnel(place.host, place.port):
-                upstream = self._dial(route, place, self._access.clear_tunnel(route))
-                self._records.add(Request("CONNECT", str(place), TUNNEL, True))
+                clearance = self._access.clear_tunnel(route)
+                number = self._records.add(Request("CONNECT", str(place), TUNNEL, True))
+                upstream = self._dial(route, place, clearance, number)
                 with closing(upstream.peer):
                     client.socket.sendall(opened)
                     join(client, upstream.peer)
@@ -226,11 +227,13 @@ class Conversation:
                 self._explain(request.method, refusal)
             return False
 
-    def _dial(self, route: Route, origin: Origin, clearance: Clearance) -> Upstream:
+    def _dial(self, route: Route, origin: Origin, clearance: Clearance, record: int) -> Upstream:
+        """On failure nothing was sent, so the approval stands, and the record gives way to the refusal's."""
         try:
             return self._dialer.dial(route, origin, self._peers)
         except Refusal:
             self._access.give_back(clearance)
+            self._records.withdraw(record)
             raise
 
     def _drop_upstream(self) -> None:
@@ -263,10 +266,10 @@ class Conversation:
         kept = None if intent.write else self._reusable(route, origin)
         if kept is None:
             self._drop_upstream()
-        upstream = kept or self._dial(route, origin, clearance)
         number = self._records.add(
             Request(request.method, url, intent.operation, True, credential=bool(secret))
         )
+        upstream = kept or self._dial(route, origin, clearance, number)
         response = None
         try:
             if kept:
@@ -275,7 +278,7 @@ class Conversation:
                     response = ask(upstream)
                 if response is None:
                     self._drop_upstream()
-                    upstream = self._dial(route, origin, clearance)
+                    upstream = self._dialer.dial(route, origin, self._peers)
             response = response or ask(upstream)
             was_withheld = route.host.credential and not secret and response.status in (401, 403, 404)
             self._records.amend(number, response.status, NO_CREDENTIAL if was_withheld else "")

@@ -2,21 +2,29 @@
 
 import hashlib
 import os
+import re
+import ssl
 from collections.abc import Iterable
 
 from executor.egress.credentials import PLACEHOLDER
 from executor.egress.indexes import Index
 from executor.egress.routes import Route
+from executor.guest.files import read_or_empty
 from executor.model.spec import SETTINGS
 from executor.policy.network import GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
 
-_CA_FILE = "broker-ca.pem"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _TRUST_VARIABLES = (
     "SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "AWS_CA_BUNDLE",
     "NODE_EXTRA_CA_CERTS", "npm_config_cafile", "CARGO_HTTP_CAINFO", "DENO_CERT",
 )  # fmt: skip
 _LOOPBACK = "localhost,127.0.0.1,::1"
+
+
+def _certificates_in(path: str) -> bytes:
+    """Nothing else, as such a file may hold a key too."""
+    pattern = rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----\s*"
+    return b"".join(re.findall(pattern, read_or_empty(path)))
 
 
 def _placeholders(routes: Iterable[Route]) -> dict[str, str]:
@@ -57,9 +65,14 @@ def _indexes_of(preset: str, routes: Iterable[Route], own: Iterable[tuple[Index,
 
 class Environment:
     def __init__(self, certificate: bytes, routes: list[Route], own: list[tuple[Index, Route]]) -> None:
-        self.files = {_CA_FILE: certificate}
+        ca_file = "broker-ca.pem"
+        if any(route.host.is_tunnel for route in routes):
+            # In a tunnel, a program meets the server's own certificate.
+            public = ssl.get_default_verify_paths().cafile or os.devnull
+            ca_file, certificate = "broker-and-public-ca.pem", certificate + _certificates_in(public)
+        self.files = {ca_file: certificate}
         self._variables = {
-            **dict.fromkeys(_TRUST_VARIABLES, f"{SETTINGS}/{_CA_FILE}"),
+            **dict.fromkeys(_TRUST_VARIABLES, f"{SETTINGS}/{ca_file}"),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), _LOOPBACK),
             "NODE_USE_ENV_PROXY": "1",
             "AWS_EC2_METADATA_DISABLED": "true",

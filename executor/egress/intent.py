@@ -41,7 +41,7 @@ _INCIDENTAL_HEADER = re.compile(
 _FRESH_TOKEN = re.compile(rb'(?i)((?:client(?:request)?|idempotency)token(?:=|": ?"))[0-9a-f-]{36}')
 _GRAPHQL_PARAMETERS = frozenset({"query", "extensions", "documentid", "doc_id", "id"})
 _UPLOAD_STEPS = ("s3:CreateMultipartUpload", "s3:UploadPart", "s3:AbortMultipartUpload")
-_PREVIEW_BYTES = 200
+_PREVIEW_BYTES = 500
 
 
 @dataclass(frozen=True, slots=True)

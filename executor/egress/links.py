@@ -69,11 +69,12 @@ def _links_on(page: str, index: Route) -> Iterator[str]:
     return (str(parse_json(quoted)) for quoted in _TARBALL.findall(page))
 
 
-def linked_route(index: Route, origin: Origin) -> Route:
-    """With no credential. Only on the index's own origin may a link lead to a private address."""
+def linked_route(index: Route, origin: Origin, is_on_page: bool = False) -> Route:
+    """Only on the index's own origin may a link lead to a private address, or a listed file get the credential."""
     if index.serves(origin):
-        host = index.host.model_copy(update={"url": str(origin), "credential": None})
-        return Route(host, index.profile, proxy=index.proxy, ca_files=index.ca_files)
+        credential = index.host.credential if is_on_page else None
+        host = index.host.model_copy(update={"url": str(origin), "credential": credential})
+        return Route(host, index.profile, proxy=index.proxy, ca_files=index.ca_files, index=index)
     return Route(Host(url=str(origin), preset=index.host.preset), proxy=index.proxy, ca_files=index.ca_files)
 
 
@@ -87,10 +88,10 @@ class Links:
         self._lock = threading.Lock()
         self._known: dict[str, Route] = {}
 
-    def remember(self, index: Route, base: str, link: str) -> None:
+    def remember(self, index: Route, base: str, link: str, is_on_page: bool) -> None:
         if place := resolved(base, link):
             with self._lock:
-                self._known[_key(*place)] = linked_route(index, place[0])
+                self._known[_key(*place)] = linked_route(index, place[0], is_on_page)
                 if len(self._known) > _MAX_REMEMBERED:
                     del self._known[next(iter(self._known))]
 
@@ -110,7 +111,7 @@ class Links:
                 name = unquote(key.partition("?")[0].rpartition("/")[2])
                 for link in _links_on(text, index):
                     if name in unquote(link):
-                        self.remember(index, base, link)
+                        self.remember(index, base, link, is_on_page=base == page)
                 if key in self._known:
                     return self._known.get(key)
         return self._known.get(key)

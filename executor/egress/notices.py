@@ -37,12 +37,13 @@ def about_requests(requests: Iterable[Request], policy: Policy) -> list[str]:
     return [printable(sentence) for sentence in told]
 
 
-def about_failure(plan: Plan, policy: Policy) -> list[str]:
+def about_failure(plan: Plan, requests: Iterable[Request], policy: Policy) -> list[str]:
     """For the hosts that a failed command was not given."""
     told: dict[str, None] = {}
+    refused = {str(place[0]) for request in requests if (place := split_url(request.url))}
     for fact in (*plan.facts_under(Rule.EXTERNAL_READ), *plan.facts_under(Rule.EXTERNAL_WRITE)):
         reach, is_shut = fact.reach, setting_of(fact, policy)[1] == ISOLATED
-        if reach is None or (reach.profile and not is_shut):
+        if reach is None or reach.origin in refused or (reach.profile and not is_shut):
             continue
         if reach.preset in INDEX_PRESETS and not reach.origin:
             advice = (
@@ -50,7 +51,7 @@ def about_failure(plan: Plan, policy: Policy) -> list[str]:
             )
         elif reach.origin and not is_shut:
             advice = f"Policy {policy.name} does not list it. {allow_line(reach.origin, policy.name)}"
-        elif reach.origin and "/" not in policy.name:
+        elif reach.origin and policy.name == "default":
             advice = allow_line(reach.origin, policy.name)
         else:
             advice = 'Ask the user to do that part, or to list the host in a policy that extends "networked".'

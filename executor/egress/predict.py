@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from executor.egress.git_repository import Repository
-from executor.egress.values import leaves, parse_json
+from executor.egress.values import leaves, parse_json, switch
 from executor.model.calls import Call, Word
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.network import PUSH, Permit, RefAction, RefChange, split_url
@@ -29,7 +29,8 @@ _QUOTED_URL = re.compile(r"""["'](https?://[^\s"'{}\\]+)["']""")
 _SWITCHES_BRANCH = re.compile(r"\b(?:checkout|switch)\b")
 _AWS_SERVICES = {"s3api": "s3", "configservice": "config", "deploy": "codedeploy"}
 _AWS_OWN_OPTIONS = re.compile(
-    r"--(?:region|profile|output|query|color|endpoint-url|ca-bundle|body|cli-[\w-]+)"
+    r"--(?:region|profile|output|query|color|endpoint-url|ca-bundle|body|debug"
+    r"|(?:no-)?cli-[\w-]+|no-paginate|no-verify-ssl)"
 )
 _MAX_TEXT = 4096
 
@@ -84,7 +85,8 @@ def _aws_permits(call: Call) -> Iterator[Permit]:
     elif (options := _aws_values(call.words, operation)) is not None:
         if service == "s3api":
             options["object"] = ["/".join(options.pop("--bucket", []) + options.pop("--key", []))]
-        values = tuple(sorted({*leaves(list(options.values()))} - {""}))
+        switches = [switch(name) for name, given in options.items() if not given]
+        values = tuple(sorted({*leaves(list(options.values())), *switches} - {""}))
         name = operation.title().replace("-", "")
         yield Permit(f"{_AWS_SERVICES.get(service, service)}:{name}", "", values=values)
 

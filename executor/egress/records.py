@@ -40,6 +40,10 @@ class Records:
             if request := self._requests.get(number):
                 self._requests[number] = replace(request, status=status, reason=reason)
 
+    def withdraw(self, number: int) -> None:
+        with self._lock:
+            self._requests.pop(number, None)
+
     def take(self) -> tuple[Request, ...]:
         with self._lock:
             requests, self._requests = self._requests, {}
@@ -58,5 +62,5 @@ class Records:
         if permit and permit.request:
             # Only its digest is matched. The rest is for a person to read.
             values = tuple(masked(value[:200]) for value in permit.values[:20])
-            permit = replace(permit, url=masked(permit.url), preview=masked(permit.preview), values=values)
+            permit = replace(permit, url=url, preview=masked(permit.preview), values=values)
         return replace(request, url=url, reason=masked(request.reason), permit=permit)

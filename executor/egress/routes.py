@@ -53,6 +53,8 @@ class Route:
     # None leaves it to the host's variables.
     proxy: str | None = None
     ca_files: tuple[str, ...] = ()
+    # The index whose page links here, and whose credential applies.
+    index: "Route | None" = None
     origin: Origin = field(init=False)
     prefixes: tuple[Segments, Segments, Segments] = field(init=False)
 

@@ -20,6 +20,11 @@ def parse_json(text: bytes | str) -> object:
         return None
 
 
+def switch(name: str) -> str:
+    """One spelling for the option `--no-dry-run` and the argument `no` + `DryRun`."""
+    return "--" + name.replace("-", "").lower()
+
+
 def leaves(value: object) -> Iterator[str]:
     """The strings and numbers in a value, looking into JSON, so that a command line and its request agree."""
     pending = [value]

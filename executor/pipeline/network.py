@@ -143,7 +143,7 @@ class Network:
         from executor.egress import notices
 
         told = notices.about_requests(troubled, self._policy)
-        return told + (notices.about_failure(plan, self._policy) if plan and failed else [])
+        return told + (notices.about_failure(plan, troubled, self._policy) if plan and failed else [])
 
     def secrets(self) -> list[str]:
         """Runs no credential's command: what one has printed before is included."""

@@ -138,7 +138,7 @@ class NetworkedProfile(Profile):
 
 class Profiles(Table):
     model_config = ConfigDict(extra="allow", frozen=True)
-    __pydantic_extra__: dict[str, Profile]
+    __pydantic_extra__: dict[str, Profile] = Field(init=False)
 
     networked: NetworkedProfile = NetworkedProfile()
 

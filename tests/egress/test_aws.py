@@ -198,6 +198,14 @@ def test_the_aws_programs_words_bind_its_approval(rig, entry, serve):
         for name, text in tries
     ]
     assert sent == [403, 403, 200, 403]
+    client = made.grant("aws rds delete-db-instance --db-instance-identifier x --no-delete-automated-backups")
+    form = "Action=DeleteDBInstance&Version=2014-10-31&DBInstanceIdentifier=x&DeleteAutomatedBackups="
+    tries = ["true", "false&SkipFinalSnapshot=true", "false"]
+    assert [client.status("POST", f"{SQS}/", form + end, signing_as("rds")) for end in tries] == [
+        403,
+        403,
+        200,
+    ]
     client = made.grant("aws s3 cp notes.txt s3://b/dir/")
     tries = [f"{S3}/b/dir/other", f"{S3}/b/dir/notes.txt?acl", "https://b.s3.amazonaws.com/dir/notes.txt"]
     assert [client.status("PUT", url, b"x", signing_as("s3")) for url in tries] == [403, 403, 200]

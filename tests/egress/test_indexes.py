@@ -95,3 +95,17 @@ def test_an_install_gets_its_indexs_credential_and_a_linked_host_does_not(rig, e
     assert made.grant("pip install alpha").status("GET", f"https://files.test{WHEEL}") == 200
     made.grant("make").ask("GET", "https://index.test/simple/alpha/")
     assert ["authorization" in a.headers for server in linked for a in server.log] == [True, False, False]
+
+
+def test_a_private_indexs_own_files_get_its_credential_and_its_other_paths_nothing(rig, entry, serve):
+    index = serve(packages())
+    made = rig(entry("http://index.test/simple", index, 'preset = "python-index"', BEARER))
+    client = made.grant("pip install alpha")
+    assert [client.status("GET", f"http://index.test{path}") for path in (WHEEL, "/admin")] == [200, 403]
+    assert [request.url.rpartition("test")[2] for request in client.grant.take_requests()] == [
+        "/simple/alpha/",
+        WHEEL,
+        "/admin",
+    ]
+    made.grant("make").ask("GET", f"http://index.test{WHEEL}")
+    assert ["authorization" in arrival.headers for arrival in index.log] == [True, True, False, False]

@@ -70,7 +70,9 @@ class Client:
             return session
         connection, status = self.tunnel(f"{parts.hostname}:{parts.port or 443}")
         assert status == 200
-        context = ssl.create_default_context(cadata=self.grant.files["broker-ca.pem"].decode())
+        context = ssl.create_default_context(
+            cadata=self.grant.files[self.grant.variables(1)["SSL_CERT_FILE"].rpartition("/")[2]].decode()
+        )
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         session.sock = context.wrap_socket(connection, server_hostname=parts.hostname)
         return session
