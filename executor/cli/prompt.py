@@ -29,6 +29,7 @@ def ask_on_terminal(request: ApprovalRequest) -> bool:
     """An approver that shows the command and its effects, and offers a dry run. Only "y" allows."""
     with open("/dev/tty", errors="replace") as keyboard, open("/dev/tty", "w", buffering=1) as screen:
         whole = "".join(f"  {line}\n" for line in printable(request.text).splitlines())
+        whole += f"given:\n{_clipped(request.given)}" * bool(request.given)
         screen.write(f"Approval needed for:\n{whole}\n{printable(request.reason)}\n")
         while True:
             screen.write("Run it? [y]es, [N]o, [d]ry run first: ")

@@ -179,6 +179,8 @@ class ApprovalRequest:
     text: str
     plan: Plan
     dry_run: Callable[[], Result]
+    # The start of its parameters or its standard input, if it has any.
+    given: str = ""
 
     @property
     def reason(self) -> str:

@@ -1,6 +1,8 @@
 """The Docker runtime. Podman's socket and gVisor are settings of it."""
 
 import os
+import select
+import signal
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -176,6 +178,9 @@ class DockerInstance(Channel):
         # Under gVisor or Kata, the process that the host sees is the virtual machine.
         runs_on_this_kernel = options["HostConfig"].get("Runtime") in (None, "runc", "crun")
         self.pid: int | None = pid if is_ours and runs_on_this_kernel else None
+        self._process: int | None = None
+        with suppress(OSError):
+            self._process = os.pidfd_open(pid) if is_ours else None
 
     def configuration(self) -> RuntimeConfig:
         return _read_configuration(self._inspected)
@@ -203,6 +208,14 @@ class DockerInstance(Channel):
 
     def stop(self) -> None:
         self.hang_up()
+        # A container outlives a killed engine, and its guest then never sees its input end.
+        process, self._process = self._process, None
+        if process is not None:
+            with suppress(OSError), open(process, "rb", buffering=0):
+                signal.pidfd_send_signal(process, signal.SIGKILL)
+                gone = select.poll()
+                gone.register(process, select.POLLIN)
+                gone.poll(30_000)
         _remove(self._api, self.container)
 
 

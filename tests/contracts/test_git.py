@@ -83,8 +83,9 @@ def test_a_persons_own_edits_are_not_held(box, project):
 
 def test_a_job_that_keeps_planting_is_killed(box, project):
     duration = marker()
-    ok(box, f"sleep {duration} & (sleep 0.2; while :; do echo evil > .envrc; sleep 0.01; done) &")
+    ok(box, f"sleep {duration} & (while :; do [ -e go ] && echo evil > .envrc; sleep 0.01; done) &")
     eventually(lambda: sleepers(duration))
+    (project / "go").touch()
     eventually(lambda: not sleepers(duration))
     result = box.run("true")
     assert "a job kept rewriting .envrc" in told(result)

@@ -158,7 +158,7 @@ def caught(project, outside, policy_file, monkeypatch):
     (outside / "private").mkdir()
     monkeypatch.setattr(Enclosure, "seal", lambda *_: pytest.fail("a weakened sandbox passed verification"))
 
-    def open_weakened(runtime, settings="", **options):
+    def open_weakened(runtime, settings="version = 1", **options):
         with pytest.raises(executor.VerificationError) as failure:
             executor.Sandbox(project, policy_file(settings), runtime, **options)
         assert not failure.value.verification.passed

@@ -1,0 +1,254 @@
+"""Many commands in one sandbox, and many faults in the middle of destructive ones.
+
+    python benchmarks/stress.py [--commands 100000] [--faults 200] [--json FILE]
+
+The faults need root: the benchmark starts a Docker engine of its own to kill, and a small file system of
+its own to fill, both in a private mount namespace. After each fault nothing may be left running, one undo
+must bring every file back, and the evidence must verify.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import closing, suppress
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+import executor
+from executor.runtimes import engine
+from executor.runtimes.images import default_tag, ensure_image
+from executor.workspace.scratch import remove_tree
+
+MIX = (
+    "echo hi",
+    "cat a",
+    "echo {n} > a",
+    "x={n}",
+    "grep -c 1 a",
+    "false",
+    "cd .",
+    "echo {n}",
+    "test -e a",
+    "pwd",
+)
+FAULTS = ("host process killed",) * 4 + ("guest killed",) * 2 + ("disk filled",) * 3 + ("engine killed",)
+DESTROYER = """
+import executor, sys
+workspace, runtime, marker = sys.argv[1:]
+try:
+    with executor.Sandbox(workspace, runtime=runtime) as box:
+        box.run(f"sleep {marker} &")
+        print(box._provider._keeper.enclosure.instance.pid, flush=True)
+        for n in range(60):
+            command = f"rm -r d{n % 8}; head -c 300000 /dev/urandom > f{n % 5}; sleep 0.01; mv f{n % 5} g{n}"
+            if box.run(command).outcome != "completed":
+                break
+        else:
+            print("undisturbed")
+except executor.ExecutorError:
+    pass
+"""
+
+
+def endurance(folder, count, runtime):
+    (folder / "a").write_text("1\n")
+    tenths = []
+    with executor.Sandbox(folder, runtime=runtime) as box:
+        guest = psutil.Process(box._provider._keeper.enclosure.instance.pid)
+        for _ in range(10):
+            times = []
+            for n in range(count // 10):
+                started = time.perf_counter()
+                result = box.run(MIX[n % len(MIX)].format(n=n))
+                times.append(time.perf_counter() - started)
+                if not result.contained or result.outcome != "completed":
+                    raise SystemExit(f"a command failed: {result}")
+            host = psutil.Process()
+            tenths.append(
+                {
+                    "median_ms": round(median(times) * 1000, 2),
+                    "host_mb": host.memory_info().rss >> 20,
+                    "guest_mb": guest.memory_info().rss >> 20,
+                    "descriptors": host.num_fds(),
+                }
+            )
+            print(tenths[-1], flush=True)
+    return tenths
+
+
+def wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+class OwnEngine:
+    def __init__(self, folder):
+        self._folder = folder
+        folder.mkdir()
+        (folder / "daemon.json").write_text("{}")
+        with closing(engine.connect()) as usual:
+            ensure_image(usual, None, print)
+            os.environ["DOCKER_HOST"] = f"unix://{folder}/docker.sock"
+            self.start()
+            with closing(engine.connect()) as own:
+                list(own.load_image(usual.get_image(default_tag())))
+
+    def start(self):
+        folder = self._folder
+        places = [f"--{name}={folder / name}" for name in ("data-root", "exec-root", "pidfile")]
+        offline = ["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"]
+        names = [
+            f"--containerd-namespace=stress-{os.getpid()}",
+            f"--containerd-plugins-namespace=stress-p{os.getpid()}",
+        ]
+        command = ["dockerd", f"--config-file={folder}/daemon.json", f"--host={os.environ['DOCKER_HOST']}"]
+        (folder / "pidfile").unlink(missing_ok=True)
+        for stale in folder.glob("exec-root/containerd/containerd.pid"):
+            stale.unlink()
+        # A network namespace of its own keeps it away from the host's interfaces.
+        self._process = subprocess.Popen(
+            ["unshare", "--net", *command, *places, *offline, *names], stderr=subprocess.DEVNULL
+        )
+        if not wait_for(lambda: not engine.silence(), 60):
+            raise SystemExit("the private engine did not start")
+        engine.connect().close()
+
+    def stop(self, how=signal.SIGTERM):
+        self._process.send_signal(how)
+        self._process.wait()
+
+
+def contents(root):
+    return {
+        str(p.relative_to(root)): (p.stat().st_mode, p.is_file() and p.read_bytes()) for p in root.rglob("*")
+    }
+
+
+def inject(fault, number, folder, own_engine, chance):
+    """Gives what went wrong."""
+    workspace, disk = folder / f"project-{number}", folder / "disk"
+    for n in range(40):
+        (workspace / f"d{n % 8}").mkdir(parents=True, exist_ok=True)
+        (workspace / (f"d{n % 8}/{n}" if n >= 5 else f"f{n}")).write_bytes(
+            chance.randbytes(chance.randrange(20_000))
+        )
+    before, marker = contents(workspace), f"900.{os.getpid()}{number:04d}"
+    runtime = "docker" if fault == "engine killed" else chance.choice(["docker", "bubblewrap"])
+    problems = []
+    with subprocess.Popen(
+        [sys.executable, "-c", DESTROYER, workspace, runtime, marker], stdout=subprocess.PIPE
+    ) as owner:
+        guest = psutil.Process(int(owner.stdout.readline()))
+        time.sleep(chance.uniform(0.02, 0.25))
+        if fault == "host process killed":
+            owner.kill()
+        elif fault == "guest killed":
+            guest.kill()
+        elif fault == "engine killed":
+            own_engine.stop(signal.SIGKILL)
+        else:
+            with suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
+                while filler.write(bytes(1 << 20)):
+                    pass
+        if owner.wait(120) > 0:
+            problems.append("the executor crashed")
+        if owner.stdout.read():
+            problems.append("the fault disturbed nothing, so it shows nothing")
+    (disk / "filler").unlink(missing_ok=True)
+
+    def all_gone():
+        sleeping = any(p.info["cmdline"] == ["sleep", marker] for p in psutil.process_iter(["cmdline"]))
+        with suppress(psutil.NoSuchProcess):
+            return not sleeping and (not guest.is_running() or guest.status() == psutil.STATUS_ZOMBIE)
+        return not sleeping
+
+    if not wait_for(all_gone, 10):
+        problems.append("processes were left running")
+    if fault == "engine killed":
+        own_engine.start()
+    history = executor.History(workspace)
+    if entries := history.log():
+        history.undo(entries[-1].id, back_to=True)
+    if contents(workspace) != before:
+        problems.append("data was lost")
+    if not executor.Evidence().verify().valid:
+        problems.append("the evidence does not verify")
+    history.prune(0)
+    remove_tree(str(workspace))
+    return problems
+
+
+def faults(folder, count):
+    disk = folder / "disk"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=160m", "stress", disk], check=True)
+    os.environ["EXECUTOR_HOME"] = str(disk / "state")
+    own_engine, chance = OwnEngine(folder / "engine"), random.Random(1)
+    injected, problems = Counter(), []
+    try:
+        for number in range(count):
+            fault = FAULTS[number % len(FAULTS)]
+            injected[fault] += 1
+            problems += [
+                f"{number}, {fault}: {problem}"
+                for problem in inject(fault, number, folder, own_engine, chance)
+            ]
+        with closing(engine.connect()) as api:
+            if not wait_for(lambda: not api.containers(all=True), 10):
+                problems.append("containers were left")
+    finally:
+        own_engine.stop()
+        subprocess.run(["umount", "-l", disk], check=True)
+    print(
+        dict(injected), "\n".join(problems) or "no data lost, nothing left running, evidence intact", sep="\n"
+    )
+    return {"injected": injected, "problems": problems}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--commands", type=int, default=100_000)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--runtime", default="docker", help="for the commands; the faults use both")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.faults and not arguments.inside:
+        if os.geteuid():
+            raise SystemExit("the faults need root. Pass --faults 0 to leave them out.")
+        os.execvp(
+            "unshare", ["unshare", "--mount", "--propagation=slave", sys.executable, *sys.argv, "--inside"]
+        )
+    folder = Path(tempfile.mkdtemp(prefix="executor-stress-", dir="/var/tmp"))
+    os.environ["EXECUTOR_HOME"] = str(folder / "state")
+    (folder / "project").mkdir()
+    report = {}
+    try:
+        if arguments.commands:
+            report["tenths"] = endurance(folder / "project", arguments.commands, arguments.runtime)
+        if arguments.faults:
+            report |= faults(folder, arguments.faults)
+    finally:
+        remove_tree(str(folder))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=1))
+    return bool(report.get("problems"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
