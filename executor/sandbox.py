@@ -243,7 +243,7 @@ class Sandbox:
         if not isinstance(permit, Permit):
             raise InputError("only a refused write can be approved: a request that is `approvable`.")
         with self._turn():
-            self._pipeline.approve_write(permit, "shell", self.task_id)
+            self._pipeline.refused_writes.approve(permit, self.task_id)
         return permit
 
     def verify(self) -> Verification:

@@ -19,6 +19,10 @@ def _show(ticket: Ticket) -> None:
     # The bar keeps the agent's lines apart from the executor's own.
     for line in printable(ticket.text).split("\n"):
         click.echo(f"  | {line}")
+    if ticket.given:
+        click.echo("  given:")
+        for line in printable(ticket.given).splitlines():
+            click.echo(f"  | {line}")
     for line in printable(ticket.reason).split("\n"):
         click.echo(f"  {line}")
 

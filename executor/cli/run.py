@@ -126,6 +126,7 @@ def _run_plan(plan_file: str, gate_file: str, options: dict[str, Any]) -> int:
 @_timeout_option
 @click.option("--dry-run", is_flag=True, help="Run it on a throwaway layer, and show the diff.")
 @click.option("--stdin", "feed", is_flag=True, help="Read standard input, and give it to the command.")
+@click.option("--name", metavar="N", help="Use a sandbox that lasts, and keeps its shell between calls.")
 @yes_option
 @id_options
 @click.option("--plan", metavar="FILE", help="Instead of COMMAND, what `executor plan` wrote.")
@@ -146,6 +147,11 @@ def run_command(
     Its output and exit status pass through. The executor's own statuses are 124 timed out, 125 the executor
     failed, 126 denied and 75 held.
     """
+    if options["name"] is not None:
+        # `lean` has run every call that is well formed.
+        raise click.UsageError(
+            "--name takes a name and a COMMAND. It goes with no plan, and no --yes: use `executor approve`"
+        )
     if plan is None:
         if command is None or gate or out or options["databases"]:
             raise click.UsageError("give a COMMAND, or --plan. --gate, --out and --database go with --plan")

@@ -12,6 +12,7 @@ import executor
 from executor.cli.image import build_progress
 from executor.cli.options import F, print_json
 from executor.model.errors import InputError
+from executor.model.governance import canonical
 from executor.model.text import printable
 
 if TYPE_CHECKING:
@@ -87,7 +88,9 @@ def open_stages(
             parts.append(box.stages)
         for url in options["databases"]:
             parts.append(
-                stack.enter_context(executor.Database(url, options["policy"], approver=approver)).stages
+                stack.enter_context(
+                    executor.Database(url, options["policy"], options["runtime"], approver=approver)
+                ).stages
             )
         yield executor.Stages(*parts)
 
@@ -113,6 +116,8 @@ def show_step(step: dict[str, Any]) -> None:
     click.secho(printable(f"step {step['id']} on {step['provider']}"), bold=True)
     for line in step["given"].splitlines():
         click.echo(f"  | {printable(line)}")
+    if step["parameters"]:
+        click.echo(f"  given {printable(canonical(step['parameters']))}")
     effects = step.get("effects", [])
     for effect in effects[:_EFFECTS_SHOWN]:
         decision = click.style(f"{effect['decision']:<4}", fg=_COLOURS[effect["decision"]])

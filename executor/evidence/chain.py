@@ -49,6 +49,32 @@ def lines_backwards(path: str, size: int) -> Iterator[bytes]:
                 end = start
 
 
+class _Lock:
+    """Between processes, and re-entrant."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._fd = -1
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            # Opened each time, so that a child forked in between cannot keep the lock of a parent that died.
+            self._fd = os.open(self._folder, os.O_RDONLY)
+            try:
+                fcntl.flock(self._fd, fcntl.LOCK_EX)
+            except BaseException:
+                os.close(self._fd)
+                raise
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            os.close(self._fd)
+
+
 class Chain:
     """For one thread at a time. Its methods raise OSError, which `explained` turns into an EvidenceError."""
 
@@ -61,31 +87,16 @@ class Chain:
         # The open file's inode and size, as this writer left it.
         self._stamp = (0, 0)
         self._attached: set[str] = set()
-        self._lock_depth = 0
+        self.lock = _Lock(folder)
         for level in (os.path.dirname(folder), folder, self.records):
             os.makedirs(level, 0o700, exist_ok=True)
-        with self.locked():
+        with self.lock:
             self.key = SigningKey.open(os.path.join(folder, "key"))
 
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
         self._fd, self._path = -1, ""
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        # Opened each time, so that a child forked in between cannot keep the lock of a parent that died.
-        fd = None if self._lock_depth else os.open(self.folder, os.O_RDONLY)
-        self._lock_depth += 1
-        try:
-            if fd is not None:
-                fcntl.flock(fd, fcntl.LOCK_EX)
-            yield
-        finally:
-            self._lock_depth -= 1
-            if fd is not None:
-                fcntl.flock(fd, fcntl.LOCK_UN)
-                os.close(fd)
 
     def segments(self) -> list[str]:
         return [
@@ -142,7 +153,7 @@ class Chain:
         """Learn what other writers have added."""
         if self._is_current():
             return
-        with self.locked():
+        with self.lock:
             paths = self.segments()
             head = next(filter(None, map(self._last_link, reversed(paths))), BEFORE_FIRST)
             if head.seq < self.head.seq:
@@ -154,7 +165,7 @@ class Chain:
         return name in self._attached
 
     def append(self, body: str, attachment: Attachment | None = None, new_file: bool = False) -> None:
-        with self.locked():
+        with self.lock:
             self.catch_up()
             now, size = timestamp(), self._stamp[1]
             if size and (new_file or size > SEGMENT_BYTES or now[_DAY] != self.head.time[_DAY]):
@@ -186,7 +197,7 @@ class Chain:
 
     def snapshot(self) -> list[tuple[str, int]]:
         """Each file and its size now. No record is half written in those bytes, unless its writer died."""
-        with self.locked():
+        with self.lock:
             return [(path, os.path.getsize(path)) for path in self.segments()]
 
     def newest_first(self) -> Iterator[bytes]:

@@ -36,7 +36,7 @@ class Intent:
         self._end = 0
         self._path = os.path.join(_folder(chain), f"v{FORMAT_VERSION}-{os.urandom(8).hex()}")
         # Under the chain's lock, or the new file could be taken for a dead writer's.
-        with chain.locked():
+        with chain.lock:
             self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             fcntl.flock(self._fd, fcntl.LOCK_EX)
 
@@ -94,7 +94,7 @@ def _is_recorded(chain: Chain, action_id: str, after: int) -> bool:
 def recover(chain: Chain) -> None:
     """Add a record for each action whose writer died."""
     folder = _folder(chain)
-    with chain.locked():
+    with chain.lock:
         for name in sorted(os.listdir(folder)):
             if not name.startswith(f"v{FORMAT_VERSION}-"):
                 continue

@@ -19,7 +19,7 @@ from executor.evidence.summary import Tally
 from executor.evidence.verify import Checkpoint, Verdict, verify
 from executor.model.errors import EvidenceError, InputError
 from executor.model.files import read_json, write_private
-from executor.model.governance import current_user, timestamp
+from executor.model.governance import current_user, digest, timestamp
 
 PathLike = str | os.PathLike[str]
 Record = dict[str, Any]
@@ -124,11 +124,13 @@ class Evidence:
             )
 
     def find(self, id: str) -> Record:
-        """The latest record whose id starts so."""
+        """The latest record whose id starts so, if its signature is good."""
         mark, pick = f'",{members({"id": id.lower()})[:-1]}'.encode(), Selection().picker()
         with self._store() as chain:
             for line in chain.newest_first():
                 if mark in line[:256] and (record := pick(line)):
+                    if not self._is_signed(line):
+                        raise EvidenceError(f"the record {id} is not as it was signed.")
                     return record
         raise InputError(f"no record has the id {id}. `executor evidence log` lists them.")
 
@@ -157,9 +159,10 @@ class Evidence:
 
     def _survey(
         self, selection: Selection, keep: int, checkpoint: Checkpoint | None
-    ) -> tuple[Tally, list[Record]]:
+    ) -> tuple[Tally, list[tuple[bytes, Record]]]:
         """One reading serves the verdict, the counts and the records, so all three are of the same bytes."""
-        tally, kept, pick = Tally(selection.to_dict()), deque[Record](maxlen=keep), selection.picker()
+        tally, pick = Tally(selection.to_dict()), selection.picker()
+        kept = deque[tuple[bytes, Record]](maxlen=keep)
 
         def counted() -> Iterator[bytes]:
             for line in self._lines():
@@ -167,7 +170,7 @@ class Evidence:
                     # A record too mangled to count fails verification as well.
                     with suppress(KeyError, TypeError, AttributeError, ValueError):
                         tally.add(record)
-                        kept.append(record)
+                    kept.append((line, record))
                 yield line
 
         lines = counted()
@@ -190,11 +193,17 @@ class Evidence:
         """Write one HTML page with the latest `limit` records, and give their summary. `diff` supplies diffs."""
         from executor.evidence.report import render
 
-        tally, records = self._survey(Selection(**selection), limit, _as_checkpoint(checkpoint))
+        tally, kept = self._survey(Selection(**selection), limit, _as_checkpoint(checkpoint))
         summary = tally.to_dict()
+        sound = summary["chain"]["valid"]
+        records = [record if sound or self._is_signed(line) else _doubted(record) for line, record in kept]
         wanted = {each["digest"] for record in records if (each := record.get("verification"))}
         write_private(path, [render(summary, records, self._checks(wanted), diff).encode()])
         return summary
+
+    def _is_signed(self, line: bytes) -> bool:
+        link = link_of(line)
+        return link is not None and link.is_signed_by(self.key)
 
     def _checks(self, wanted: set[str]) -> dict[str, Any]:
         """The record that holds them may lie outside the selection."""
@@ -205,8 +214,9 @@ class Evidence:
             if b'"checks":[' in line:
                 with suppress(ValueError, KeyError, TypeError):
                     record = json.loads(line)
-                    if record["verification"]["digest"] in wanted:
-                        found[record["verification"]["digest"]] = record["checks"]
+                    name = record["verification"]["digest"]
+                    if name in wanted and name == digest(record["checks"]):
+                        found[name] = record["checks"]
         return found
 
     def prune(self, older_than_days: float) -> int:
@@ -219,7 +229,7 @@ class Evidence:
         if not verdict.valid:
             raise EvidenceError(f"{verdict.message} Nothing was pruned, because that could hide the fault.")
         cutoff = timestamp(max(0, time.time() - older_than_days * 86400))
-        with self._store() as chain, chain.locked():
+        with self._store() as chain, chain.lock:
             old, kept_from = [], verdict.first
             for path, size in chain.snapshot():
                 last = link_of(next(filter(None, lines_backwards(path, size)), b""))
@@ -240,6 +250,13 @@ class Evidence:
                 for path in old:
                     os.unlink(path)
         return kept_from - verdict.first
+
+
+def _doubted(record: Record) -> Record:
+    """Of a record that is not as it was signed, only enough to find it."""
+    return {name: str(record.get(name, "")) for name in ("seq", "time", "id", "kind", "text")} | {
+        "status": "not verified"
+    }
 
 
 def _as_checkpoint(given: Checkpoint | PathLike | None) -> Checkpoint | None:

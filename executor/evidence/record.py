@@ -154,10 +154,16 @@ class Describer:
         redacted: Fields = self._redactor.value(fields)
         return redacted
 
-    def result(self, result: Result) -> Fields:
-        requests = result.requests
+    def requests(self, requests: tuple[Request, ...]) -> Fields:
         if len(requests) > MAX_LISTED:
             requests = tuple(sorted(requests, key=lambda request: (not request.writes, request.allowed)))
+        return {
+            "requests": [self._request(request) for request in requests[:MAX_LISTED]],
+            "request_count": len(requests),
+            "request_counts": _counted(requests),
+        }
+
+    def result(self, result: Result) -> Fields:
         details = result.details()
         return {
             "outcome": result.outcome,
@@ -169,9 +175,7 @@ class Describer:
             "stderr": self._output(result.err),
             **self.changes(result.changes),
             "quarantined": [self._redact(path) for path in result.quarantined[:MAX_LISTED]],
-            "requests": [self._request(request) for request in requests[:MAX_LISTED]],
-            "request_count": len(requests),
-            "request_counts": _counted(requests),
+            **self.requests(result.requests),
             "approval_id": result.approval_id,
             "details": details and self._redactor.value(details),
         }

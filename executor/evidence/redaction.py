@@ -1,6 +1,6 @@
 """Taking secrets out of text before it is stored.
 
-No shape matches a substitution or runs past one word, so that an agent cannot dress a command up as a secret
+No shape matches a substitution or a command with its arguments, so that an agent cannot dress one up as a secret
 to keep it from the record, or from the person who approves it.
 """
 
@@ -20,7 +20,7 @@ MARK = "[redacted]"
 _SHORTEST = 4
 _SHORTEST_GUESSED = 8
 
-_WORD = r"""(?![$<>])(?:(?!\$\()[^\s"'`;&|<>()\\])++"""
+_WORD = r"""(?![$<>])(?>(?:(?!\$\()[^\s"'`;&|<>()\\])+)"""
 _QUOTED = r"""(?<=')[^\s'`;&|<>()]++(?=')|(?<=")(?!\$)[^\s"`;&|<>()]++(?=")"""
 _TOKEN = r"""(?<![A-Za-z0-9])(?:
       (?:gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|sk-|[sr]k_(?:live|test)_|whsec_|hf_|pypi-|AIza|ya29\.
@@ -34,11 +34,11 @@ _SHAPES = (
         r"gh._|_pat_|pat[-_]|xox|xapp|k[-_]|whsec|hf_|pypi-|aiza|ya29|dop_|sg\.|key-|npm_|a[ks]ia|eyj",
         f"({_TOKEN})",
     ),
-    (r"://", r"""://[^/\s:@'"]*+:((?:(?!\$\()[^/\s`'"]){1,256})@"""),
+    (r"://", r"""://[^/\s:@'"]*+:((?:(?!\$\()[^/\s`'"|<>{}]){1,256})@"""),
     (
         r"private key",
-        r"""PRIVATE\ KEY(?:\ BLOCK)?-----((?:(?:\s|\\[nr])*+
-            (?:[A-Za-z0-9+/=]{16,}+ | [A-Za-z0-9+/=]++(?=(?:\s|\\[nr])*+-----END)))++)""",
+        r"""PRIVATE\ KEY(?:\ BLOCK)?-----((?>(?:(?>(?:\s|\\[nr])*)
+            (?:[A-Za-z0-9+/=]{16,}+ | [A-Za-z0-9+/=]++(?=(?:\s|\\[nr])*-----END)))+))""",
     ),
     (
         r"bearer|authorization",
@@ -48,7 +48,7 @@ _SHAPES = (
         r"pass|_pwd|secret|token|key|signature",
         rf"""(?:{_NAME}["']?(?:=|:\ ?|\ =\ )|--(?:password|token|api-key)\ )["']?({_QUOTED}|{_WORD})""",
     ),
-    (r"password|identified", r"(?i:password|identified\ by)\ ++'((?:[^'\n`$;]|''|\$(?!\())++)'"),
+    (r"password|identified", r"(?i:password|identified\ by)\ ++'((?>(?:[^'\n`$;]|''|\$(?!\())+))'"),
     (r"curl", rf"""\ (?:-u|--user)[\ =]?["']?[\w.@-]++:({_WORD})"""),
     (r"mysql|mariadb", rf"""\ -p["']?({_WORD})"""),
 )

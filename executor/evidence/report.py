@@ -19,18 +19,11 @@ from executor.model.text import printable
 _FOLDER = os.path.join(os.path.dirname(__file__), "page")
 _DIFF_LINES = 400
 _LINE_LENGTH = 500
-_DIFF_KINDS = (
-    ("diff ", "file"),
-    ("+++", "meta"),
-    ("---", "meta"),
-    ("+", "add"),
-    ("-", "del"),
-    ("@@", "hunk"),
-)
+_DIFF_KINDS = {"+": "add", "-": "del", "@": "hunk", "d": "file"}
 _TONES = {
     "good": ("done", "ready", "pass", "authorized", "approved"),
     "held": ("held",),
-    "refused": ("denied", "blocked", "rejected"),
+    "refused": ("denied", "blocked", "rejected", "not verified"),
     "lost": ("lost", "error"),
 }
 
@@ -42,10 +35,13 @@ def _tone(record: Record) -> str:
 
 def _diff_lines(diff: str) -> list[tuple[str, str]]:
     lines = diff.removesuffix("\n").split("\n") if diff else []
-    shown = [
-        (next((kind for start, kind in _DIFF_KINDS if line.startswith(start)), ""), _clip(line, _LINE_LENGTH))
-        for line in lines[:_DIFF_LINES]
-    ]
+    shown, in_header = [], False
+    for line in lines[:_DIFF_LINES]:
+        in_header = line.startswith("diff ") or (in_header and not line.startswith("@@"))
+        if not in_header or line.startswith("diff "):
+            shown.append((_DIFF_KINDS.get(line[:1], ""), _clip(line, _LINE_LENGTH)))
+        elif not line.startswith(("---", "+++")):
+            shown.append(("meta", _clip(line, _LINE_LENGTH)))
     return shown + [("hunk", f"... and {len(lines) - _DIFF_LINES:,} more lines")] * (len(lines) > _DIFF_LINES)
 
 

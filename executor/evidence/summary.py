@@ -49,6 +49,9 @@ class Tally:
     def add(self, record: dict[str, Any]) -> None:
         self._totals["records"] += 1
         self._first, self._last = self._first or record["time"], record["time"]
+        self._groups["requests"].update(
+            {name: int(n) for name, n in record.get("request_counts", {}).items()}
+        )
         kind = record["kind"]
         if kind in _STAGES:
             self._groups[kind][str(record["status"])] += 1
@@ -70,14 +73,13 @@ class Tally:
             groups["refused_by"].update(map(str, record["rules"] if by_policy else ["other"]))
             return
         totals["failed"] += bool(record["exit_code"])
-        totals["changes"] += record.get("change_count", 0)
+        totals["changes"] += int(record.get("change_count", 0))
         totals["changes_not_undoable"] += sum(not change["undoable"] for change in record.get("changes", ()))
         if record["kind"] != "undo":
             totals["executed_unverified"] += not (record["verification"] or {}).get("passed")
             totals["executed_uncontained"] += not record.get("contained")
             totals["executed_with_approval"] += bool(record["approvals"])
             groups["capabilities_used"].update(map(str, record["capabilities"]))
-            groups["requests"].update(record.get("request_counts", ()))
 
     def to_dict(self) -> dict[str, Any]:
         groups = {name: dict(counts) for name, counts in self._groups.items()}

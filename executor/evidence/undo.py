@@ -37,6 +37,7 @@ def record_undo(
         )
         raise
     ending = {
+        "text": writer.redactor.text(entry.text),
         "undoes": entry.undoes,
         "undo_id": entry.id,
         "outcome": Outcome.COMPLETED,

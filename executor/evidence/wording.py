@@ -43,7 +43,11 @@ def execution(record: Record) -> str:
     return f"It ran, verified but not contained (profile {record.get('profile')})."
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
 def approval(answer: Record) -> str:
     verb = "Approved" if answer["approved"] else "Refused"
     note = f": {answer['note']}" if answer.get("note") else ""
-    return f"{verb} by {answer['by']} ({answer['via']}) at {answer['time']}{note}"
+    return f"{verb} by {answer['by']} ({answer['via']}) at {answer['time'][:19].replace('T', ' ')} UTC{note}"

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cache
+from functools import cache, lru_cache
 
 
 class Capability(StrEnum):
@@ -76,10 +76,15 @@ def current_user() -> str:
         return f"uid {os.getuid()}"
 
 
+@lru_cache(maxsize=1)
+def _to_the_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
 def timestamp(seconds: float | None = None) -> str:
     """RFC 3339 in UTC. Every one has the same width, so they sort as text."""
     whole, milliseconds = divmod(int((time.time() if seconds is None else seconds) * 1000), 1000)
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(whole))}.{milliseconds:03}Z"
+    return f"{_to_the_second(whole)}.{milliseconds:03}Z"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from executor.model.governance import Answer, Demand, Identity, digest
+from executor.model.governance import Answer, Demand, Identity, canonical, digest
 from executor.model.network import Permit
 from executor.model.plan import Decision, Plan
 from executor.model.result import Action, ApprovalRequest, Approver, Outcome, Result
@@ -12,10 +12,25 @@ from executor.pipeline.binding import Binding
 from executor.pipeline.queue import REJECTED, Approvals, Ticket
 from executor.pipeline.recording import Recorder
 
+_PREVIEW = 2000
+# Far past the preview, so that no secret in it is cut before it is recognised.
+_REDACTED_AT_ONCE = 1 << 20
+
 
 def questions_of(plan: Plan) -> frozenset[str]:
     """In a form that another process would arrive at too."""
     return frozenset(map(digest, plan.questions()))
+
+
+def _preview(action: Action, redact: Callable[[str], str] = str) -> str:
+    """Nobody can judge `DELETE ... WHERE id > ?` without its parameter."""
+    whole = (
+        canonical(action.parameters)
+        if action.parameters
+        else action.stdin[:_REDACTED_AT_ONCE].decode(errors="replace")
+    )
+    text = redact(whole)
+    return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]} ... (cut short)"
 
 
 def not_run(action: Action, plan: Plan, outcome: Outcome, reason: str, advice: str = "") -> Result:
@@ -86,6 +101,7 @@ class Asker:
             "folder": clearance.binding.get("folder"),
             "task_id": action.task_id,
             "text": action.text,
+            "given": _preview(action, self._recorder.writer.redactor.text),
             "reason": describer.reason(reason),
         }
         return self.queue.hold(
@@ -123,7 +139,7 @@ class Asker:
         if answer is None and not clearance.lacks_approval(plan):
             return None
         if answer is None and self._approver:
-            given = self._approver(ApprovalRequest(action.id, action.text, plan, rehearse))
+            given = self._approver(ApprovalRequest(action.id, action.text, plan, rehearse, _preview(action)))
             answer = given if isinstance(given, Answer) else Answer(given is True)
         if answer is None or (Demand.PERSON in plan.demands and not answer.person):
             id = self._hold(action, identity, clearance, plan, plan.reason, [])

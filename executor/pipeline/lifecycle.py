@@ -5,26 +5,25 @@ without letting go of the workspace, and with the intent to run it on disk.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 from executor.evidence.record import DRY_RUN, RUN
 from executor.evidence.undo import record_undo
 from executor.evidence.writer import new_id
 from executor.model.changes import LogEntry
-from executor.model.errors import PolicyError, SandboxLost
-from executor.model.governance import Answer, digest
-from executor.model.network import Permit
+from executor.model.errors import SandboxLost
 from executor.model.plan import Decision, Fact, Plan, Rule
 from executor.model.result import Action, Approver, Outcome, Result
-from executor.pipeline.binding import Binding, bind, changed_parts, explain
+from executor.pipeline.binding import changed_parts, explain
 from executor.pipeline.clearance import Asker, Clearance, not_run
 from executor.pipeline.contract import Consent as Consent
 from executor.pipeline.contract import Provider as Provider
+from executor.pipeline.planner import Planner
 from executor.pipeline.recording import Recorder, Recording
-from executor.policy.capabilities import Actor, Governor
+from executor.pipeline.refused_writes import Admit, RefusedWrites
+from executor.policy.capabilities import Actor
 from executor.policy.gate import ISOLATED
-from executor.policy.registry import Registry
 from executor.policy.schema import Policy
 
 _HAPPEN_IN_REHEARSAL = (Rule.LOCAL_READ, Rule.UNKNOWN_CODE)
@@ -55,17 +54,14 @@ class Pipeline:
         provider: Provider,
         policy: Policy,
         approver: Approver | None,
-        admit: Callable[[Permit], object] = lambda permit: None,
+        admit: Admit = lambda permit: None,
     ) -> None:
-        """`admit` tells the broker of a write that a person has approved."""
-        self._admit = admit
         self.provider = provider
         self.policy = policy
-        self._policy_digest = digest(policy.model_dump_json(exclude={"name"}))
-        self._registry = Registry()
-        self._governor = Governor(policy, provider.touches)
-        self.recorder = Recorder(policy, self._policy_digest, provider.secrets)
+        self.planner = Planner(provider, policy)
+        self.recorder = Recorder(policy, self.planner.policy_digest, provider.secrets)
         self.asker = Asker(approver, self.recorder, policy.limits.approval_seconds)
+        self.refused_writes = RefusedWrites(self.planner, self.asker, self.recorder, admit)
 
     def close(self) -> None:
         self.recorder.writer.close()
@@ -83,12 +79,12 @@ class Pipeline:
                 # Nothing is held while a person thinks, so the plan is made again afterwards.
                 if refusal := self.clear(action, plan, clearance):
                     return recording.end(refusal)
-                recording.actor = self._actor(action.language, clearance.limit)
+                recording.actor = self.planner.actor(action.language, clearance.limit)
             return recording.end(not_run(action, plan, Outcome.DENIED, "what this would do keeps changing."))
 
     def _attempt(self, action: Action, clearance: Clearance, recording: Recording) -> Result:
         actor = recording.actor
-        plan = recording.plan = self._plan(action, actor)
+        plan = recording.plan = self.planner.plan(action, actor)
         if changed := self._rebind(action, plan, actor, clearance):
             return not_run(action, plan, Outcome.DENIED, explain(changed))
         if not clearance.covers(plan):
@@ -106,15 +102,18 @@ class Pipeline:
         recording.begin(plan, verification, lasting=admitted)
 
         def consent(found: Iterable[Fact]) -> Plan:
-            facts = [*(finding.fact for finding in plan.findings), *found]
-            fuller = self._governor.plan(plan.classification, facts, actor)
+            fuller = self.planner.extend(plan, found, actor)
             if not clearance.covers(fuller):
                 raise _Stopped(fuller)
             recording.begin(fuller, verification)
             return fuller
 
         result = self.provider.execute(action, plan, verification, consent)
-        return self._offer_refused_writes(action, result, actor, clearance) if result.requests else result
+        return (
+            self.refused_writes.offer(action, result, actor)
+            if result.requests and not clearance.gate
+            else result
+        )
 
     def clear(self, action: Action, plan: Plan, clearance: Clearance) -> Result | None:
         """Get what `clearance` lacks for this plan: a dry run, then an approval. Or give the action's refusal."""
@@ -122,9 +121,11 @@ class Pipeline:
             return not_run(action, plan, Outcome.DENIED, plan.reason)
         if clearance.gate:
             reason = f"the authorisation does not cover all that this now does.\n{plan.reason}".strip()
-            return not_run(action, plan, Outcome.DENIED, reason, "Plan it again.")
+            return not_run(
+                action, plan, Outcome.DENIED, reason, "Plan it again, and give the gate a dry run."
+            )
         if clearance.binding is None:
-            clearance.binding = self.inspect(action, clearance.limit, staged=False)[1]
+            clearance.binding = self.planner.inspect(action, clearance.limit, staged=False)[1]
         rehearse = partial(self._rehearse_aside, action)
         if clearance.lacks_rehearsal(plan):
             rehearsal = rehearse()
@@ -142,26 +143,22 @@ class Pipeline:
             self._recording(action, DRY_RUN, clearance or Clearance()) as recording,
             self.provider.exclusive(),
         ):
-            plan = recording.plan = replace(self._plan(action, recording.actor), profile=ISOLATED)
+            plan = recording.plan = replace(self.planner.plan(action, recording.actor), profile=ISOLATED)
             # A rehearsal changes nothing and reaches nothing, but it does read, and it does run code.
-            if self._governor.provider_refusal(recording.actor) or any(
+            if self.planner.governor.provider_refusal(recording.actor) or any(
                 f.decision is Decision.DENY and f.fact.rule in _HAPPEN_IN_REHEARSAL for f in plan.findings
             ):
                 return recording.end(not_run(action, plan, Outcome.DENIED, plan.reason))
             recording.begin(plan, None)
-            return recording.end(self.provider.rehearse(action, plan))
+            result = self.provider.rehearse(action, plan)
+            if result.plan is not plan:
+                fuller = self.planner.extend(result.plan, (), recording.actor)
+                result = replace(result, plan=replace(fuller, profile=ISOLATED))
+            return recording.end(result)
 
     def plan(self, action: Action) -> Plan:
         with self.provider.exclusive():
-            return self._plan(action, self._actor(action.language, None))
-
-    def inspect(
-        self, action: Action, limit: frozenset[str] | None, staged: bool = True
-    ) -> tuple[Plan, Binding]:
-        actor = self._actor(action.language, limit)
-        with self.provider.exclusive():
-            plan = self._plan(action, actor)
-            return plan, self._bind(action, plan, actor, staged)
+            return self.planner.plan(action, self.planner.actor(action.language))
 
     def refuse(self, action: Action, clearance: Clearance, reason: str) -> Result:
         """Record an action that is stopped for a reason outside its own plan."""
@@ -180,48 +177,23 @@ class Pipeline:
         context = {**self.recorder.shared, "target": self.provider.identity(language).target}
         return record_undo(self.recorder.writer, perform, id, request_id, task_id, context)
 
-    def approve_write(self, permit: Permit, language: str, task_id: str | None) -> None:
-        """The caller's own approval of a write that the broker refused."""
-        actor = self._actor(language, None)
-        if not self._governor.may_ask_to_send(permit.url, actor):
-            raise PolicyError(f"under policy {self.policy.name}, an approval is not enough for: {permit}")
-        about = {
-            "task_id": task_id,
-            "target": actor.identity.target,
-            "text": f"{permit.operation} {permit.url}",
-        }
-        self.recorder.describer()
-        self.recorder.writer.note(
-            "approval", {**about, "status": "APPROVED", "approvals": [asdict(Answer(True))]}
-        )
-        self._admit(permit)
-
-    def _actor(self, language: str, limit: frozenset[str] | None) -> Actor:
-        identity = self.provider.identity(language)
-        return Actor(identity, self._registry.look_up(identity, self._governor.requires_registration), limit)
-
-    def _plan(self, action: Action, actor: Actor) -> Plan:
-        classification = self.provider.classify(action)
-        return self._governor.plan(classification, self.provider.place(classification), actor)
-
     def _recording(self, action: Action, stage: str, clearance: Clearance) -> Recording:
-        actor = self._actor(action.language, clearance.limit)
+        actor = self.planner.actor(action.language, clearance.limit)
         return Recording(self.recorder, action, stage, actor, clearance.answers, clearance.gate)
 
     def _rehearse_aside(self, action: Action) -> Result:
         return self.dry_run(replace(action, id=new_id(), on_output=None))
 
-    def _bind(self, action: Action, plan: Plan, actor: Actor, staged: bool) -> Binding:
-        return bind(action, plan, actor, self._policy_digest, self.provider.circumstances(action), staged)
-
     def _rebind(self, action: Action, plan: Plan, actor: Actor, clearance: Clearance) -> list[str]:
         """The parts that differ from what was authorised. A mere approval is dropped, to be asked for again."""
         if clearance.gate:
             assert clearance.binding is not None
-            return changed_parts(clearance.binding, self._bind(action, plan, actor, True), clearance.written)
+            return changed_parts(
+                clearance.binding, self.planner.bind(action, plan, actor, staged=True), clearance.written
+            )
         may_have_permits = plan.profile != ISOLATED and self.asker.queue.any_with_permits()
         if clearance.binding or may_have_permits:
-            binding = self._bind(action, plan, actor, False)
+            binding = self.planner.bind(action, plan, actor)
             if binding != clearance.binding:
                 clearance.start_over(binding)
             if may_have_permits:
@@ -234,20 +206,4 @@ class Pipeline:
         if tickets and not self.asker.queue.spend([ticket.id for ticket in tickets]):
             clearance.start_over(clearance.binding)
             raise _Stopped(plan)
-        permits = [Permit.from_dict(saved) for ticket in tickets for saved in ticket.permits]
-        for permit in permits:
-            self._admit(permit)
-        return bool(permits)
-
-    def _offer_refused_writes(
-        self, action: Action, result: Result, actor: Actor, clearance: Clearance
-    ) -> Result:
-        refused = dict.fromkeys(request.permit for request in result.requests if request.permit)
-        permits = [permit for permit in refused if self._governor.may_ask_to_send(permit.url, actor)]
-        if not permits or clearance.gate:
-            return result
-        # The next try starts from what this one left.
-        plan = self._plan(action, actor)
-        id = self.asker.offer(action, actor.identity, plan, self._bind(action, plan, actor, False), permits)
-        notice = f"To allow the refused writes once, when this is run again: executor approve {id}"
-        return replace(result, approval_id=id, notices=(*result.notices, notice)) if id else result
+        return self.refused_writes.admit(tickets)

@@ -34,7 +34,7 @@ _SCHEMA = (
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
-    """A question in the queue. Its text and reason are redacted."""
+    """A question in the queue. All its text is redacted."""
 
     id: str
     state: str
@@ -45,6 +45,8 @@ class Ticket:
     folder: str | None
     task_id: str | None
     text: str
+    # The start of its parameters or its standard input. It stays in the queue, and out of the evidence.
+    given: str
     reason: str
     answer: Answer | None
     questions: frozenset[str]
@@ -86,6 +88,7 @@ class Approvals:
                 os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
             with closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as database:
                 database.row_factory = sqlite3.Row
+                database.execute("PRAGMA secure_delete = ON")
                 database.execute("BEGIN IMMEDIATE")
                 for statement in _SCHEMA:
                     database.execute(statement)

@@ -14,6 +14,7 @@ from executor.evidence.severity import Severity, attempted, escalates, observed
 from executor.evidence.writer import Writer, new_id
 from executor.model.errors import EvidenceError
 from executor.model.governance import Answer, digest
+from executor.model.network import Request
 from executor.model.plan import Plan, Rule
 from executor.model.result import Action, Outcome, Result
 from executor.model.verification import Verification
@@ -43,6 +44,17 @@ class Recorder:
         """One that knows every secret which has come to light so far."""
         self.writer.redactor.learn(self._secrets())
         return self._describer
+
+    def note(self, kind: str, fields: Fields, id: str | None = None) -> None:
+        """A record that is not an action's."""
+        self.describer()
+        self.writer.note(kind, {**self.shared, **fields}, id)
+
+    def note_background(self, target: str, requests: tuple[Request, ...]) -> None:
+        """Requests that no action's record will carry."""
+        if requests:
+            about = {"target": target, "text": "requests that jobs made after the last action"}
+            self.note("background", {**about, **self.describer().requests(requests)})
 
     def about_actor(self, actor: Actor) -> str:
         key = (actor.identity, actor.registration.digest)

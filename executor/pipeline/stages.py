@@ -74,7 +74,9 @@ class _Placed(NamedTuple):
     def inspect(self) -> tuple[Plan, list[str]]:
         """Its plan as of now, and why it cannot go ahead."""
         with self.entrance.turn():
-            plan, binding = self.entrance.pipeline.inspect(self.action, self.clearance.limit)
+            plan, binding = self.entrance.pipeline.planner.inspect(
+                self.action, self.clearance.limit, staged=True
+            )
         if changed := changed_parts(self.saved["binding"], binding):
             return plan, [self.label + explain(changed)]
         return plan, [self.label + plan.reason] * (plan.decision is Decision.DENY)
@@ -252,7 +254,7 @@ class Stages:
         with entrance.turn():
             limit = None if step.capabilities is None else within(step.capabilities)
             action = entrance.action(step)
-            plan, binding = pipeline.inspect(action, limit)
+            plan, binding = pipeline.planner.inspect(action, limit, staged=True)
         identity = pipeline.provider.identity(action.language)
         saved |= {
             **plan.to_dict(),
@@ -336,7 +338,7 @@ class Stages:
             describer = recorder.describer()
             for entrance in self._entrances:
                 recorder.writer.redactor.learn(entrance.pipeline.provider.secrets())
-            fields = {**recorder.shared, "plan": plan.id[:64], "plan_digest": plan.digest}
+            fields: Fields = {"plan": plan.id[:64], "plan_digest": plan.digest}
             if plan.is_signed_by(self._key.public):
                 steps = plan.data["steps"]
                 fields |= {name: plan.data[name] for name in ("name", "request_id", "task_id")}
@@ -345,7 +347,7 @@ class Stages:
             if document:
                 more = {"status": document.status, "reasons": document.reasons, **more}
             fields["reason"] = describer.reason("\n".join(more.pop("reasons")))
-            recorder.writer.note(kind, {**fields, **more}, document.id if document else None)
+            recorder.note(kind, {**fields, **more}, document.id if document else None)
 
 
 def _label(saved: Fields, steps: Sequence[object]) -> str:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from executor.model.governance import ENGINES, PROVIDERS, Capability, Demand
 from executor.model.network import split_url
@@ -68,7 +68,7 @@ CapabilityName = Annotated[str, BeforeValidator(lower)]
 TagName = Annotated[str, BeforeValidator(lower), AfterValidator(_tag_name)]
 ProviderSetting = Annotated[Literal["allow", "deny"], BeforeValidator(lower)]
 # "allow", "deny", or the demands under which it is allowed.
-CapabilitySetting = Annotated[str | tuple[str, ...], PlainValidator(_capability_setting)]
+CapabilitySetting = Annotated[str | tuple[str, ...], BeforeValidator(_capability_setting)]
 
 
 class Tag(Table):

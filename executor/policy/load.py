@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import os
+import re
 import tomllib
 from functools import cache
 from typing import Any, TypeVar, get_args
@@ -14,6 +15,7 @@ from executor.model.errors import InputError, PolicyError
 from executor.model.files import parse_json
 from executor.model.paths import shipped, state_home
 from executor.model.spec import is_within
+from executor.model.text import printable
 from executor.policy.capabilities import policy_objection
 from executor.policy.domains import Narrowing
 from executor.policy.schema import FORMAT_VERSION, Policy
@@ -58,13 +60,25 @@ def _passes_through(path: str, workspace: str) -> bool:
     return False
 
 
+def _quoted_line(content: bytes, message: str) -> str:
+    """With invisible characters spelled out, since one of those is often the fault."""
+    number = re.search(r"at line (\d+)", message)
+    lines = content.decode("utf-8-sig").split("\n")
+    return f" The line reads: {printable(lines[int(number[1]) - 1].rstrip()[:120])}" if number else ""
+
+
 def _parse(path: str, content: bytes) -> dict[str, Any]:
     try:
         table = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise PolicyError(f"{path}: is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PolicyError(f"{path}: is not valid TOML: {error}.") from error
+        raise PolicyError(
+            f"{path}: is not valid TOML: {error}.{_quoted_line(content, str(error))}"
+        ) from error
+    if not table:
+        # What is left of a stricter policy must not pass for the default one.
+        raise PolicyError(f'{path}: has no setting. For the default policy, write: extends = "default"')
     if (version := table.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise PolicyError(f"{path}: version: this release reads version {FORMAT_VERSION}, not {version!r}.")
     if "name" in table:
@@ -131,7 +145,9 @@ def _narrowing(path: str, content: bytes) -> Narrowing:
 def _enforceable(policy: Policy) -> Policy:
     """Where nothing may change local data, the mounts see to that, whatever the classifier says."""
     if policy_objection(policy, "local_write"):
-        return policy.model_copy(update={"workspace": policy.workspace.model_copy(update={"read_only": True})})
+        return policy.model_copy(
+            update={"workspace": policy.workspace.model_copy(update={"read_only": True})}
+        )
     return policy
 
 

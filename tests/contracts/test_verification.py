@@ -308,7 +308,7 @@ DRIFTS = {
 
 
 @pytest.mark.parametrize("name", DRIFTS)
-@pytest.mark.parametrize("settings", ["", FROM_GUEST])
+@pytest.mark.parametrize("settings", ["version = 1", FROM_GUEST])
 def test_drift_after_the_start_is_caught_before_the_next_command(open_box, project, name, settings):
     box = open_box(settings=settings)
     ok(box, "kept=1")
