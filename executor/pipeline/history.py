@@ -5,6 +5,8 @@ from functools import partial
 
 from executor.model.changes import LogEntry
 from executor.workspace import journal
+from executor.workspace.journal.disk import spend_reserve_if_full
+from executor.workspace.state import workspace_state
 
 
 class History(journal.History):
@@ -24,5 +26,8 @@ class History(journal.History):
         from executor.evidence.writer import Writer
 
         perform = partial(super().undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+        if self.exists:
+            # On a full disk, the record needs some of the room that is kept for undoing.
+            spend_reserve_if_full(workspace_state(self.workspace))
         with closing(Writer()) as writer:
             return record_undo(writer, perform, action_id, request_id, task_id, {"target": self.workspace})

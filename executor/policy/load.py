@@ -18,6 +18,7 @@ from executor.model.spec import is_within
 from executor.model.text import printable
 from executor.policy.capabilities import policy_objection
 from executor.policy.domains import Narrowing
+from executor.policy.network import Profile, Profiles
 from executor.policy.schema import FORMAT_VERSION, Policy
 
 SHIPPED = ("default", "networked", "strict", "read-only")
@@ -105,6 +106,8 @@ def _keys_beside(location: tuple[int | str, ...], model: type[BaseModel]) -> lis
             annotation = model.model_fields[key].annotation
             choices = (annotation, *get_args(annotation))
             model = next((c for c in choices if isinstance(c, type) and issubclass(c, BaseModel)), model)
+        elif model is Profiles:
+            model = Profile
     keys = list(model.model_fields)
     return [*(key for key in keys if key != "name"), "extends", "version"] if model is Policy else keys
 
