@@ -17,6 +17,12 @@ def main() -> None:
         except ExecutorError:
             pass  # the full command meets it again, and reports it
 
+    if words[:1] == ["hook"] or (words[:1] == ["run"] and any(word.startswith("--name") for word in words)):
+        from executor.cli.lean import run_lean
+
+        if (status := run_lean(sys.argv[1:])) is not None:
+            sys.exit(status)
+
     from executor.cli.app import run_app
 
     run_app()

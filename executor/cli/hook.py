@@ -1,0 +1,132 @@
+"""`executor hook`: run a coding agent's shell commands in the sandbox. The hook itself is in `lean`."""
+
+import json
+import os
+import subprocess
+from typing import Any
+
+import click
+
+from executor.cli.lean import answer_hook
+from executor.cli.options import F, json_option, print_json
+from executor.cli.serving import need_extra
+from executor.model.errors import ExecutorError
+from executor.model.text import printable
+from executor.service import installer
+from executor.service.agents import AGENTS
+
+_SETTINGS = ("workspace", "policy", "runtime", "image")
+
+_agent_argument = click.argument("agent", type=click.Choice(list(AGENTS), case_sensitive=False))
+_user_option = click.option("--user", is_flag=True, help="For every project, not only this folder.")
+
+
+def _hook_options(command: F) -> F:
+    options = (
+        click.option("--workspace", metavar="DIR", help="Default: the folder that the agent was started in."),
+        click.option("--policy", metavar="P", help="default, networked, strict, read-only, or a file."),
+        click.option("--runtime", type=click.Choice(["auto", "docker", "bubblewrap"], case_sensitive=False)),
+        click.option("--image", metavar="IMAGE", help="A Docker image with bash and python3."),
+        click.option("--no-prompts", is_flag=True, help="Have Claude Code skip its own permission prompt."),
+        json_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _given(options: dict[str, Any]) -> dict[str, str]:
+    return {name: options[name] for name in _SETTINGS if options[name]}
+
+
+@click.group("hook")
+def hook_command() -> None:
+    """Make Claude Code or Gemini CLI run every shell command in the project's sandbox."""
+
+
+def _add_hook(agent: str) -> None:
+    @hook_command.command(
+        agent, help="The hook: reads a tool call as JSON, and answers with the rewritten one."
+    )
+    @_hook_options
+    def hook(**options: Any) -> int:
+        return answer_hook(agent, _given(options), options["no_prompts"])
+
+
+for _agent in AGENTS:
+    _add_hook(_agent)
+
+
+def _checked_settings(options: dict[str, Any], project: str | None) -> dict[str, str]:
+    from executor.policy.load import load_policy
+    from executor.service.offer import policy_name
+    from executor.workspace.root import resolve_workspace
+
+    settings = _given(options)
+    workspace = settings.get("workspace") or project
+    if workspace:
+        workspace = resolve_workspace(workspace)
+    if "workspace" in settings and workspace:
+        settings["workspace"] = workspace
+    if "policy" in settings:
+        settings["policy"] = policy_name(settings["policy"])
+        load_policy(settings["policy"], workspace)
+    return settings
+
+
+def _try_out(agent: str, line: str, folder: str) -> None:
+    """A hook that cannot start would block every command."""
+    call = {"session_id": "trial", "cwd": folder, "tool_name": AGENTS[agent].tools[0]}
+    trial = subprocess.run(
+        ["/bin/sh", "-c", line],
+        input=json.dumps({**call, "tool_input": {"command": "true"}}),
+        env={**os.environ, AGENTS[agent].project_variable: folder},
+        capture_output=True,
+        text=True,
+    )
+    if trial.returncode:
+        raise ExecutorError(f"the hook does not work here, so it was not installed:\n{trial.stderr.strip()}")
+
+
+def _report(path: str, changed: bool, message: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"settings": path, "changed": changed})
+    else:
+        click.echo(printable(message))
+
+
+@hook_command.command("install")
+@_agent_argument
+@_user_option
+@click.option("--print", "only_print", is_flag=True, help="Print the settings to add, and change nothing.")
+@_hook_options
+def install_command(agent: str, user: bool, only_print: bool, **options: Any) -> None:
+    """Add the hook to the agent's settings, and keep all the others."""
+    need_extra("serve")
+    if options["no_prompts"] and agent != "claude-code":
+        raise click.UsageError("only Claude Code lets a hook skip its prompt. Gemini CLI has --approval-mode")
+    project = None if user else "."
+    settings = _checked_settings(options, project)
+    words = [word for name, value in settings.items() for word in (f"--{name}", value)]
+    line = installer.hook_line(agent, words + ["--no-prompts"] * options["no_prompts"])
+    _try_out(agent, line, settings.get("workspace", os.getcwd()))
+    if only_print:
+        print_json({"hooks": {AGENTS[agent].event: [installer.hook_group(agent, line)]}})
+        return
+    path = installer.settings_path(agent, project)
+    changed = installer.set_hook(agent, path, line)
+    done = f"Added the hook to {path}. It applies from the agent's next start."
+    _report(path, changed, done if changed else f"{path} already has this hook.", options["as_json"])
+
+
+@hook_command.command("uninstall")
+@_agent_argument
+@_user_option
+@json_option
+def uninstall_command(agent: str, user: bool, as_json: bool) -> None:
+    """Take the hook out of the agent's settings. Its commands then run on the host."""
+    path = installer.settings_path(agent, None if user else ".")
+    changed = installer.set_hook(agent, path, None)
+    _report(
+        path, changed, f"Took the hook out of {path}." if changed else f"{path} has no hook of ours.", as_json
+    )

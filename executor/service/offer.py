@@ -1,0 +1,102 @@
+"""What a service's operator allows. A caller picks from it, and can add nothing."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+from executor import ExecutorError, InputError
+from executor.model.spec import is_within
+from executor.policy.load import SHIPPED, load_policy
+from executor.service.shapes import Opening
+from executor.workspace.root import resolve_workspace
+
+
+class Forbidden(ExecutorError):
+    """The service does not offer this."""
+
+
+def policy_name(policy: str) -> str:
+    return policy.lower() if policy.lower() in SHIPPED else os.path.abspath(os.path.expanduser(policy))
+
+
+def real_folder(path: str) -> str:
+    if not os.path.isabs(path) or "\0" in path:
+        raise InputError(f"the workspace must be an absolute path, not {path[:200]!r}.")
+    return os.path.realpath(path)
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """Each folder directly in a root may be a workspace. Nothing deeper may: a sandbox on `project/.git` or
+    `project/secrets` would escape the rules that protect those."""
+
+    workspaces: tuple[str, ...]
+    roots: tuple[str, ...]
+    policies: tuple[str, ...]
+    runtime: str
+    image: str | None
+
+    @classmethod
+    def checked(
+        cls, workspaces: list[str], roots: list[str], policies: list[str], runtime: str, image: str | None
+    ) -> "Offer":
+        offer = cls(
+            tuple(map(resolve_workspace, workspaces or ([] if roots else ["."]))),
+            tuple(os.path.realpath(os.path.expanduser(root)) for root in roots),
+            tuple(map(policy_name, policies or ["default"])),
+            runtime,
+            image,
+        )
+        for root in offer.roots:
+            if not os.path.isdir(root):
+                raise InputError(f"the root {root} is not a folder.")
+        several = offer.roots or len(offer.workspaces) > 1
+        for policy in offer.policies:
+            if several and policy not in SHIPPED and offer.exposes(policy):
+                raise InputError(
+                    f"{policy}: one sandbox could rewrite this policy for the others. Keep it outside the workspaces."
+                )
+            offer.check_trust(policy)
+        return offer
+
+    def check_trust(self, policy: str) -> None:
+        for place in (*self.workspaces, *self.roots):
+            load_policy(policy, place)
+
+    def exposes(self, path: str) -> bool:
+        """Whether some sandbox could see the file."""
+        folder = os.path.dirname(os.path.realpath(path))
+        return any(is_within(folder, workspace) for workspace in self.workspaces) or any(
+            is_within(folder, root) and not os.path.relpath(folder, root).startswith(".")
+            for root in self.roots
+        )
+
+    def workspace(self, asked: str | None) -> str:
+        if asked is None:
+            if not self.workspaces:
+                raise InputError(f"name a workspace: a folder directly in {' or '.join(self.roots)}.")
+            return self.workspaces[0]
+        path = real_folder(asked)
+        parent, name = os.path.split(path)
+        if path in self.workspaces or (parent in self.roots and not name.startswith(".")):
+            return path
+        places = ", ".join([*self.workspaces, *(f"{root}/*" for root in self.roots)])
+        raise Forbidden(f"{asked} is not among this service's workspaces: {places}.")
+
+    def policy(self, asked: str | None) -> str:
+        if asked is not None and policy_name(asked) not in self.policies:
+            raise Forbidden(f"policy {asked} is not among this service's: {', '.join(self.policies)}.")
+        return self.policies[0] if asked is None else policy_name(asked)
+
+    def check_rest(self, opening: Opening, workspace: str) -> None:
+        if opening.runtime not in (None, "auto", self.runtime) or opening.image not in (None, self.image):
+            raise Forbidden(
+                f"this service was started with runtime {self.runtime} and {self.image or 'the default image'}."
+            )
+        # A sandbox protects only the environment that the service runs from.
+        caller = opening.caller and real_folder(opening.caller)
+        if caller and is_within(caller, workspace) and caller != os.path.realpath(sys.prefix):
+            raise Forbidden(
+                f"the sandbox could rewrite this client, which is installed in {caller}. "
+                f"Use the service's own `executor`, in {sys.prefix}."
+            )

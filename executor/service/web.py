@@ -1,0 +1,155 @@
+"""`executor serve`: from an HTTP request to an operation, and from its outcome to the answer."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from functools import partial
+
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+import executor
+from executor.model.files import parse_json
+from executor.service import shapes
+from executor.service.access import Guard
+from executor.service.databases import Databases
+from executor.service.listening import Listener, serve_http
+from executor.service.offer import Forbidden, Offer
+from executor.service.openapi import openapi
+from executor.service.operations import OPERATIONS, Call, Operation, Service
+from executor.service.pool import Calls, Capacity, Conflict, NotFound, Overloaded, Pool
+from executor.service.replies import Events, json_response
+
+# The default policy's 64 MiB of stdin as base64, with a command beside it.
+MAX_BODY_BYTES = 96 << 20
+_FIRST_REQUEST_SECONDS = 30
+_log = logging.getLogger("executor")
+
+
+class TooLarge(executor.InputError):
+    """The request's body is past the limit."""
+
+
+_STATUSES: tuple[tuple[type[Exception] | tuple[type[Exception], ...], int], ...] = (
+    (TooLarge, 413),
+    ((NotFound, FileNotFoundError), 404),
+    ((Forbidden, PermissionError), 403),
+    ((Conflict, executor.JournalError), 409),
+    ((Overloaded, executor.RuntimeUnavailable, executor.DatabaseUnavailable), 503),
+    ((executor.InputError, executor.WorkspaceError, executor.FileError), 400),
+)
+
+
+def _problem(error: Exception) -> tuple[int, dict[str, str]]:
+    if not isinstance(error, executor.ExecutorError):
+        _log.error("a request failed", exc_info=error)
+        return 500, {"error": "InternalError", "message": "the service failed. Its log has the cause."}
+    status = next((status for kinds, status in _STATUSES if isinstance(error, kinds)), 500)
+    return status, {"error": type(error).__name__, "message": str(error)}
+
+
+async def _content(request: Request) -> bytes:
+    declared, size, chunks = int(request.headers.get("content-length", 0)), 0, []
+    if declared <= MAX_BODY_BYTES:
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > MAX_BODY_BYTES:
+                break
+    if max(declared, size) > MAX_BODY_BYTES:
+        raise TooLarge(f"the request is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    return b"".join(chunks)
+
+
+async def _arguments(operation: Operation, request: Request) -> tuple[dict[str, str], object]:
+    query = dict(request.query_params)
+    if unknown := query.keys() - operation.query.keys():
+        raise executor.InputError(f"this takes no query parameter {min(unknown)[:80]!r}.")
+    if missing := [name for name, required in operation.query.items() if required and name not in query]:
+        raise executor.InputError(f"this needs the query parameter {missing[0]}.")
+    values, content = {**query, **request.path_params}, await _content(request)
+    if not isinstance(operation.takes, type):
+        return values, content
+    try:
+        return values, operation.takes.model_validate(parse_json("the request", content or b"{}"))
+    except ValidationError as error:
+        raise shapes.explain(error) from None
+
+
+class _Endpoint:
+    def __init__(self, service: Service, operation: Operation) -> None:
+        self._service, self._operation = service, operation
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        events, status = Events(), 200
+        try:
+            values, body = await _arguments(self._operation, Request(scope, receive))
+            work = partial(self._operation.perform, Call(self._service, values, body, events))
+            task = await events.relay(work, receive, send)
+            if task.cancelled():
+                raise Conflict("the sandbox was closed during this call. `executor log` shows what changed.")
+            answer = task.result()
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            status, answer = _problem(error)
+        self._service.statuses[status] += 1
+        if events.started or (events.encoding and status == 200):
+            await events.finish(send, answer if status == 200 else {"event": "error", **answer})
+        elif isinstance(answer, Response):
+            await answer(scope, receive, send)
+        else:
+            retry = {"Retry-After": "1"} if status == 503 else None
+            await json_response(answer, status, retry)(scope, receive, send)
+
+
+async def _schema(request: Request) -> Response:
+    return json_response(openapi())
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    problem = {"error": "NotFound", "message": "there is no such operation. /openapi.json lists them."}
+    return json_response(problem, error.status_code)
+
+
+async def _tend(service: Service, listener: Listener, stop: asyncio.Event, on_demand: bool) -> None:
+    pool, started = service.pool, time.monotonic()
+    pause = min(0.5, pool.capacity.idle_seconds / 2)
+    while True:
+        await asyncio.sleep(pause)
+        pool.close_idle()
+        was_called = service.statuses or time.monotonic() - started > _FIRST_REQUEST_SECONDS
+        if on_demand and was_called and not pool.slots:
+            break
+    # A client that connected just now is told so, and starts another service.
+    pool.retired = True
+    listener.withdraw()
+    await asyncio.sleep(pause)
+    stop.set()
+
+
+async def serve(
+    listener: Listener,
+    offer: Offer,
+    capacity: Capacity,
+    databases: Databases,
+    origins: Iterable[str],
+    on_demand: bool,
+) -> None:
+    service = Service(Pool(offer, capacity), databases, Calls("the databases", capacity.calls))
+    routes = [Route(each.path, _Endpoint(service, each), methods=[each.method]) for each in OPERATIONS]
+    app = Starlette(
+        routes=[*routes, Route("/openapi.json", _schema)], exception_handlers={HTTPException: _no_route}
+    )
+    stop = asyncio.Event()
+    tending = asyncio.create_task(_tend(service, listener, stop, on_demand))
+    try:
+        await serve_http(Guard(app, listener.hosts, origins), listener, stop, service.close)
+    finally:
+        tending.cancel()
