@@ -191,10 +191,9 @@ class Conversation:
         except Refusal as refusal:
             self._note(request.method, url, operation, refusal)
             # A client that is cut off while it sends never reads the reason.
-            for _ in (
-                request.content() if request.has_body and not is_waiting and refusal.status != 400 else ()
-            ):
-                pass
+            if request.has_body and not is_waiting and refusal.status != 400:
+                for _ in request.content():
+                    pass
             self._explain(request.method, refusal)
             return False
         if not request.has_body:

@@ -154,7 +154,7 @@ class Inspection:
     def _git(self) -> Intent | None:
         request, data = self.request, self.body.data
         found = _GIT_PATH.fullmatch(request.target)
-        if found is None or "?" in found[1]:
+        if found is None or "?" in found[1] or len(self._paths()) > 1:
             return None
         repository, action = repository_url(self.origin, found[1]), found[2]
         read = Intent(repository=repository, before_push=action.endswith(PUSH_SERVICE))
@@ -168,7 +168,7 @@ class Inspection:
             batch = self._json()
             if speaks_git and isinstance(batch, dict) and batch.get("operation") == "download":
                 return read
-        elif request.media_type == f"application/x-{action}-request" and len(self._paths()) == 1:
+        elif request.media_type == f"application/x-{action}-request":
             if speaks_git and (action == FETCH_SERVICE or data[:5] == git_wire.PROBE):
                 return read
             is_plain = action == PUSH_SERVICE and "content-encoding" not in request.fields

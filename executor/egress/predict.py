@@ -24,7 +24,15 @@ _PRESETS = {
     "git": GIT_FORGE,
     "aws": AWS,
 }
+_PORTS = {
+    **dict.fromkeys(("ssh", "scp", "sftp", "rsync"), 22),
+    **dict.fromkeys(("psql", "pg_dump", "pg_restore"), 5432),
+    **dict.fromkeys(("mysql", "mysqldump", "mariadb"), 3306),
+    "redis-cli": 6379,
+    "mongosh": 27017,
+}
 _METHOD = re.compile(r"send a ([A-Z]+) request")
+_METHOD_WORD = re.compile(r"(?:--method=)?(POST|PUT|PATCH|DELETE)|--post-(?:data|file)(?:=.*)?", re.S)
 _QUOTED_URL = re.compile(r"""["'](https?://[^\s"'{}\\]+)["']""")
 _SWITCHES_BRANCH = re.compile(r"\b(?:checkout|switch)\b")
 _AWS_SERVICES = {"s3api": "s3", "configservice": "config", "deploy": "codedeploy"}
@@ -41,6 +49,8 @@ class Aim(NamedTuple):
     url: str = ""
     preset: str = ""
     permits: tuple[Permit, ...] = ()
+    # For a program that does not speak HTTP, the port that it usually connects to.
+    port: int = 0
 
 
 def _url_of(word: Word, host: str | None) -> str | None:
@@ -99,12 +109,14 @@ class Predictor:
         self._calls: dict[Effect, dict[Call, None]] = {}
         for call in classification.calls:
             self._calls.setdefault(call.effect, {})[call._replace(folders=tuple(call.folders))] = None
+        self._ports = {call.effect.target: _PORTS.get(call.title) for call in classification.calls}
         # Whether files and refs will still be as they are now when the request is made.
         unchanging = (EffectKind.READ, EffectKind.FETCH, EffectKind.SEND)
         self._is_settled = all(effect.kind in unchanging for effect in classification.effects)
 
     def _folder(self, call: Call) -> str | None:
-        folder = call.folders[0] if len(call.folders) == 1 else None
+        """After `cd x;` there are two, and the first is where a cd that works leads."""
+        folder = next(iter(call.folders), None)
         return None if folder is None else os.path.normpath(os.path.join(self._context.cwd, folder))
 
     def folders(self, effect: Effect) -> list[str]:
@@ -117,13 +129,19 @@ class Predictor:
         calls = self._calls.get(effect)
         if calls:
             return [aim for call in calls for aim in self._aims_of(call)]
+        # What `ssh host CMD` or `psql -c SQL` does there has no call of its own.
+        if port := self._ports.get(effect.target):
+            return [Aim(port=port)]
         start, end = effect.span
         return self._requests(
             effect, list(_QUOTED_URL.findall(self._text[start : min(end, start + _MAX_TEXT)]))
         )
 
     def _aims_of(self, call: Call) -> list[Aim]:
-        effect, preset = call.effect, _PRESETS.get(call.title.partition(" ")[0], "")
+        effect, program = call.effect, call.title.partition(" ")[0]
+        if program in _PORTS:
+            return [Aim(port=_PORTS[program])]
+        preset = _PRESETS.get(program, "")
         is_write = effect.kind is EffectKind.SEND
         if preset == GIT_FORGE:
             return self._git_aims(call) or [Aim(preset=preset)]
@@ -143,12 +161,16 @@ class Predictor:
         words = [*call.operands, *call.values("--url")]
         if call.title == "curl":
             return self._requests(effect, words, self._curl_body(call))
-        return self._requests(effect, [word for word in words if word and "://" in word])
+        # wget and HTTPie, whose rules do not name the method.
+        named = [found for word in call.words if (found := _METHOD_WORD.fullmatch(word or ""))]
+        method = (named[0][1] or "POST") if named else ""
+        return self._requests(effect, [word for word in words if word and "://" in word], method=method)
 
-    def _requests(self, effect: Effect, words: list[Word], body: str = "") -> list[Aim]:
-        method = _METHOD.match(effect.reason) if effect.kind is EffectKind.SEND else None
+    def _requests(self, effect: Effect, words: list[Word], body: str = "", method: str = "") -> list[Aim]:
+        stated = _METHOD.match(effect.reason)
+        method = (stated[1] if stated else method) if effect.kind is EffectKind.SEND else ""
         urls = [url for word in words if (url := _url_of(word, effect.target))]
-        return [Aim(url, permits=(Permit(method[1], url, body=body),) if method else ()) for url in urls] or [
+        return [Aim(url, permits=(Permit(method, url, body=body),) if method else ()) for url in urls] or [
             Aim()
         ]
 

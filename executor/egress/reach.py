@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from executor.egress import addresses
 from executor.egress.indexes import Index
 from executor.egress.listing import Listing
 from executor.egress.predict import Aim, Predictor
 from executor.egress.routes import Route, Terms
 from executor.model.effects import EffectKind
-from executor.model.network import PUSH, TUNNEL, Permit, Reach, split_url
+from executor.model.network import PUSH, TUNNEL, Origin, Permit, Reach, split_url
 from executor.model.plan import Decision, Fact, Plan, Rule
 from executor.policy.gate import setting_of
 from executor.policy.network import AWS, GIT_FORGE, INDEX_PRESETS, ISOLATED, NETWORKED
@@ -59,12 +58,10 @@ class Scout:
         for name, routes in self._listing.profiles.items():
             if url and not self._listing.under(url, name):
                 continue
-            # A forge's API is on a host of its own.
-            found = [
-                r for r in routes if r.names(host) or (r.host.preset == GIT_FORGE and r.names(f"api.{host}"))
-            ]
-            if found:
-                return [route for route in found if not route.host.is_tunnel] or found
+            # `gh` names a forge, whose API is on a host of its own.
+            hosts = [host] if url else [host, f"api.{host}"]
+            if found := [r for r in routes if not r.host.is_tunnel and any(map(r.names, hosts))]:
+                return found
         return []
 
     def _of_preset(self, preset: str) -> list[Route]:
@@ -78,12 +75,12 @@ class Scout:
         own = INDEX_PRESETS if self._has_indexes else ()
         if host is not None:
             url = f"{aim.url}/info" if aim.url and aim.preset == GIT_FORGE else aim.url
-            if routes := self._named(host, url):
+            if not aim.port and (routes := self._named(host, url)):
                 return routes, ()
             tunnels = [route for route in self._listing.routes if route.host.is_tunnel and route.names(host)]
             if aim.preset != GIT_FORGE and (place := split_url(aim.url)):
                 tunnels = [route for route in tunnels if route.origin.port == place[0].port]
-            if tunnels:
+            if tunnels or aim.port:
                 return [route for route in tunnels if route.profile == tunnels[0].profile], ()
             return [], tuple(
                 p for p in own if any(route.names(host) for _, route in self._listing.indexes(p))
@@ -110,7 +107,8 @@ class Scout:
             return fact
         rule = Rule.EXTERNAL_READ if effect.kind is EffectKind.FETCH else Rule.EXTERNAL_WRITE
         fact = replace(fact, effect=effect._replace(target=effect.target or host), rule=rule)
-        url = aim.url or (f"https://{host}" if host and not addresses.literal(host) else "")
+        usual = Origin("tcp" if aim.port else "https", host or "", aim.port or 443)
+        url = aim.url or (str(usual) if host else "")
         if not routes and not indexes:
             return replace(fact, reach=Reach(url=url, preset=aim.preset))
         reach = Reach(

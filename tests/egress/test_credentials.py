@@ -55,6 +55,13 @@ def test_beside_unknown_code_only_the_url_that_the_text_reads_gets_the_credentia
     server = serve(lambda arrival: (200 if "authorization" in arrival.headers else 401, {}, b""))
     client = rig(entry(URL, server, BEARER)).grant(f"curl {URL}/me | ./format")
     assert [client.status("GET", URL + path) for path in ("/me?page=2", "/me/keys", "/")] == [200, 401, 401]
+    client = rig(entry(URL, server, BEARER)).grant(f"git clone {URL}/app && make")
+    paths = (
+        "/app.git/info/refs?service=git-upload-pack",
+        "/b/info/refs?service=git-upload-pack",
+        "/app/info/lfs/../../../me",
+    )
+    assert [client.status("GET", URL + path) for path in paths] == [200, 401, 401]
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_a_malformed_push_is_never_a_fast_forward_and_never_a_crash(noise, delta
 PREDICTED = {
     "git push origin main": ["create or fast-forward refs/heads/main to"],
     "git push": ["create or fast-forward refs/heads/main to"],
-    "cd .git && git push -uf origin HEAD:other": ["overwrite other to"],
+    "cd .git; git push -uf origin HEAD:other": ["overwrite other to"],
     "git push origin :old v1": ["delete old", "create or fast-forward refs/tags/v1 to"],
     "git push --delete origin old": ["delete old"],
     "git push --tags": ["create or fast-forward refs/tags/v1 to"],

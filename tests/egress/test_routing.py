@@ -211,6 +211,7 @@ def test_a_tunnel_is_one_approved_connection(rig, entry, serve):
     database = serve(kind=Echo)
     made = rig(entry("tcp://db.test:5432", database))
     assert made.plan("psql -h db.test -c 'select 1'").decision == "ask"
+    assert "policy allow tcp://other.test:5432 " in made.plan("psql -h other.test -c 'drop table a'").reason
     client = made.grant("psql -h db.test -c 'select 1'")
     content = bytes(range(256)) * 20_000
     with client.connect(client.grant.listeners[0]) as connection, ThreadPoolExecutor(1) as pool:

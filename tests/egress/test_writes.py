@@ -153,3 +153,10 @@ def test_where_writes_run_unasked_unknown_code_still_only_reads(rig, entry, serv
         200,
         403,
     ]
+
+
+@pytest.mark.parametrize("words", ["wget --post-data=x", "wget --method=POST", "http POST"])
+def test_other_clients_approvals_are_bound_to_method_and_url(made, words):
+    client = made.grant(f"{words} {URL}/a")
+    tries = (("PUT", "/a"), ("POST", "/b"), ("POST", "/a"))
+    assert [client.status(method, URL + path, b"x") for method, path in tries] == [403, 403, 200]
