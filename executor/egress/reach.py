@@ -169,8 +169,9 @@ def _gets_credential(route: Route, reach: Reach, unknown_code: set[str]) -> bool
         return False
     # Installing is both at once: it fetches from the index, and runs what it fetched.
     is_install = reach.preset in INDEX_PRESETS and route.host.preset == reach.preset
-    # A program in a venv is unknown code too, but it is the very one that the read is made with.
-    return route.host.credential.unknown_code or is_install or unknown_code <= set(reach.words[:1])
+    # An aws program in a venv is unknown code too, but its requests have no URL in the text to go by.
+    excused = set(reach.words[:1]) if reach.preset == AWS else set()
+    return route.host.credential.unknown_code or is_install or unknown_code <= excused
 
 
 def terms_of(plan: Plan, policy: Policy, listing: Listing) -> tuple[Terms, list[tuple[Index, Route]]]:

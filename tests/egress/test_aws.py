@@ -217,11 +217,10 @@ def test_keys_from_a_file_or_a_command_and_none_for_unknown_code(rig, entry, ser
         f"[work]\naws_access_key_id={KEY_ID}\naws_secret_access_key={SECRET}\naws_session_token={SESSION}\n"
     )
     printed = json.dumps({"AccessKeyId": KEY_ID, "SecretAccessKey": SECRET, "SessionToken": SESSION})
+    commands = ("aws s3 ls", ".venv/bin/aws s3 ls", "aws s3 ls; make", "make")
     write(outside, {"keys": section, "printed": printed})
     for source in (f'file = "{outside}/keys", section = "work"', f'command = ["cat", "{outside}/printed"]'):
         made = rig(entry("https://*.amazonaws.com", server, LINES[0], f"credential = {{ {source} }}"))
-        statuses = [
-            made.grant(c).status("GET", f"{S3}/", None, signing_as("s3")) for c in ("aws s3 ls", "make")
-        ]
-        assert statuses == [200, 403]
-    assert len(server.log) == 2
+        statuses = [made.grant(c).status("GET", f"{S3}/", None, signing_as("s3")) for c in commands]
+        assert statuses == [200, 200, 403, 403]
+    assert len(server.log) == 4
