@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.metadata import entry_points
 
 import anyio
 import pytest
@@ -91,6 +92,11 @@ def test_an_eval_with_files_and_a_setup_script(outside, samples, state_home):
     assert [m.text.strip() for m in log.samples[0].messages if m.role == "tool"] == ["21", "42"]
     assert not list(samples.glob("executor-sample-*"))
     assert not os.listdir(state_home / "workspaces")
+
+
+def test_inspect_finds_the_provider_without_an_import():
+    (entry,) = entry_points(group="inspect_ai", name="executor")
+    assert entry.load().ExecutorEnvironment is ExecutorEnvironment
 
 
 def test_the_example(example):
