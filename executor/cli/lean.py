@@ -8,6 +8,7 @@ import sys
 from binascii import a2b_base64, b2a_base64
 
 from executor.model.errors import ExecutorError, InputError
+from executor.model.paths import shipped
 from executor.model.text import printable
 from executor.service import agents, client
 
@@ -58,8 +59,9 @@ def _opening(options: dict[str, Any]) -> dict[str, str]:
         opening["workspace"] = os.path.abspath(os.path.expanduser(opening["workspace"]))
     else:
         opening["workspace_if_new"] = os.path.abspath(".")
-    if os.path.isfile(policy := opening.get("policy", "")) and ("/" in policy or "." in policy):
-        opening["policy"] = os.path.abspath(policy)
+    policy = opening.get("policy")
+    if policy and f"{policy.lower()}.toml" not in os.listdir(shipped("policies")):
+        opening["policy"] = os.path.abspath(os.path.expanduser(policy))
     if "runtime" in opening:
         opening["runtime"] = opening["runtime"].lower()
     return {**opening, "caller": sys.prefix}

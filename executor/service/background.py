@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Unpack
 
 from executor import ExecutorError, InputError, Job, Outcome, Result
-from executor.model.result import Output
 from executor.sandbox import StreamOptions
 from executor.service.pool import Slot
 
@@ -38,8 +37,11 @@ async def run_in_background(
         earlier = {(job.id, job.pid) for job in await slot.box.jobs()}
         result = await slot.box.run(f"( {command}\n) &", **options)
         started = [job for job in await slot.box.jobs() if (job.id, job.pid) not in earlier]
-    if result.status or not started:
-        return result
+        if result.status:
+            return result
+        if not started:
+            # It was over before the command that started it.
+            return replace(result, exit_code=(await slot.box.run("wait $!")).status)
     try:
         exit_code = await _follow(slot, started[0], emit)
     except asyncio.CancelledError:
@@ -49,4 +51,4 @@ async def run_in_background(
     if exit_code is None:
         reason = "lost: the job has ended, and its exit code is not known."
         return replace(result, outcome=Outcome.LOST, exit_code=None, reason=reason)
-    return replace(result, exit_code=exit_code, out=Output())
+    return replace(result, exit_code=exit_code)

@@ -11,6 +11,7 @@ import os
 import sys
 
 from executor.model.errors import ExecutorError
+from executor.model.paths import state_home
 from executor.service import places
 
 TYPE_CHECKING = False
@@ -77,6 +78,8 @@ def start_service(path: str, arguments: list[str]) -> _socket.socket:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                cwd="/",
+                env={**os.environ, "EXECUTOR_HOME": state_home()},
                 start_new_session=True,
             ) as starter,
         ):

@@ -21,7 +21,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types.version import is_version_at_least
 from pydantic import ValidationError
 
-from executor import Approvals, AsyncSandbox, ExecutorError, InputError, LogEntry, Outcome, Result
+from executor import Approvals, ExecutorError, InputError, LogEntry, Outcome, Result
 from executor.model.text import printable
 from executor.pipeline.network import Network
 from executor.policy.load import load_policy
@@ -32,7 +32,7 @@ from executor.service.listening import Listener, on_ending_signals, serve_http
 from executor.service.mcp_tools import Use, present, tools
 from executor.service.offer import Offer
 from executor.service.operations import package_version
-from executor.service.pool import Calls, Capacity, Pool
+from executor.service.pool import Calls, Capacity, Pool, Slot
 
 T = TypeVar("T")
 Context = ServerRequestContext[Any]
@@ -160,12 +160,12 @@ class Toolbox:
         except ValidationError as error:
             raise shapes.explain(error) from None
 
-        async def sandbox() -> AsyncSandbox:
-            return (await self._pool.ensure("mcp", shapes.Opening()).ready(activity.on_progress)).box
+        async def slot() -> Slot:
+            return await self._pool.ensure("mcp", shapes.Opening()).ready(activity.on_progress)
 
         async def work() -> Result | LogEntry | str:
             with self._calls.admit():
-                return await tool.perform(Use(sandbox, self._databases, activity.on_output), given)
+                return await tool.perform(Use(slot, self._databases, activity.on_output), given)
 
         return await _with_progress(context, work, activity)
 

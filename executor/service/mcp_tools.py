@@ -1,6 +1,5 @@
 """The MCP server's tools. None of them approves anything, or changes the policy or the workspace."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -8,12 +7,13 @@ from typing import Any, Literal
 from mcp import types
 from pydantic import BaseModel, Field
 
-from executor import AsyncSandbox, History, InputError, LogEntry, Outcome, Result, SqlResult
+from executor import AsyncSandbox, InputError, LogEntry, Outcome, Result, SqlResult
 from executor.integrations.rendering import MAX_CHARACTERS, clip, followed_by, marked, report
 from executor.model.changes import Change, summarize
 from executor.model.result import OutputListener
 from executor.model.rows import describe_counts
 from executor.service.databases import Databases
+from executor.service.pool import Slot
 from executor.service.shapes import Arguments, Parameters, Timeout
 
 _CHANGES_SHOWN = 50
@@ -154,9 +154,12 @@ def present(outcome: Result | LogEntry | str) -> types.CallToolResult:
 class Use:
     """What one call of a tool has to work with."""
 
-    sandbox: Callable[[], Awaitable[AsyncSandbox]]
+    slot: Callable[[], Awaitable[Slot]]
     databases: Databases
     on_output: OutputListener
+
+    async def sandbox(self) -> AsyncSandbox:
+        return (await self.slot()).box
 
 
 async def shell(use: Use, given: Shell) -> Result:
@@ -181,7 +184,7 @@ async def dry_run(use: Use, given: Shell) -> Result:
 
 async def diff(use: Use, given: Diff) -> str:
     """Show what an action changed in the project's files."""
-    return await asyncio.to_thread(History((await use.sandbox()).sync.workspace).diff, given.id)
+    return await (await use.slot()).diff(given.id)
 
 
 async def undo(use: Use, given: Undo) -> LogEntry:

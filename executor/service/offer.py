@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 from executor import ExecutorError, InputError
@@ -9,6 +10,8 @@ from executor.model.spec import is_within
 from executor.policy.load import SHIPPED, load_policy
 from executor.service.shapes import Opening
 from executor.workspace.root import resolve_workspace
+
+_MAX_PATH = 4096
 
 
 class Forbidden(ExecutorError):
@@ -20,9 +23,10 @@ def policy_name(policy: str) -> str:
 
 
 def real_folder(path: str) -> str:
-    if not os.path.isabs(path) or "\0" in path:
-        raise InputError(f"the workspace must be an absolute path, not {path[:200]!r}.")
-    return os.path.realpath(path)
+    if os.path.isabs(path) and len(path) <= _MAX_PATH:
+        with suppress(ValueError):
+            return os.path.realpath(path)
+    raise InputError(f"the workspace must be an absolute path, not {path[:200]!r}.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -261,7 +261,7 @@ async def log(call: Call) -> object:
 async def diff(call: Call) -> object:
     """What an action changed, or the last one."""
     async with call.sandbox() as slot:
-        return {"text": await asyncio.to_thread(History(slot.workspace).diff, call.values.get("id"))}
+        return {"text": await slot.diff(call.values.get("id"))}
 
 
 @_operation(f"POST {_SANDBOX}/undo", shapes.LogEntry, shapes.UndoFiles)

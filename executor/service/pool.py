@@ -9,6 +9,8 @@ from shlex import quote
 from typing import Any
 
 from executor import AsyncSandbox, ExecutorError, InputError
+from executor.policy.load import load_policy
+from executor.service.diffs import visible_diff
 from executor.service.offer import Offer, policy_name, real_folder
 from executor.service.places import checked_name
 from executor.service.shapes import Opening
@@ -91,6 +93,7 @@ class Slot:
 
     async def open(self, folder: str | None) -> None:
         self._offer.check_trust(self.policy)
+        self._hide = load_policy(self.policy, self.workspace).workspace.hide
         try:
             await self.box.open()
             # A link may have been swapped since the path was judged.
@@ -110,6 +113,9 @@ class Slot:
         finally:
             self._listeners.discard(progress)
         return self
+
+    async def diff(self, id: str | None) -> str:
+        return await asyncio.to_thread(visible_diff, self.workspace, self._hide, id)
 
     async def close(self) -> None:
         await self.calls.cancel()

@@ -1,0 +1,200 @@
+"""With the official client, on the current protocol and on the one with a handshake."""
+
+import asyncio
+import os
+import sqlite3
+from contextlib import closing
+
+import httpx2
+import pytest
+from mcp import Client, StdioServerParameters, types
+from mcp.client.streamable_http import streamable_http_client
+
+from executor import Approvals
+from executor.service.databases import Databases
+from executor.service.mcp_server import Toolbox
+from executor.service.offer import Offer
+from tests.service.helper import BUBBLEWRAP, EXECUTOR, started
+from tests.support import eventually, marker, sleepers
+
+YES = types.ElicitResult(action="accept", content={"approve": True})
+
+
+def toolbox(project, policy="default", databases=(), elicit=True):
+    offer = Offer.checked([str(project)], [], [policy], "bubblewrap", None)
+    return Toolbox(offer, Databases(databases, policy, "bubblewrap"), elicit)
+
+
+def in_process(tools, scenario, **options):
+    async def main():
+        try:
+            async with Client(tools.server, **options) as client:
+                await scenario(client)
+        finally:
+            await tools.close()
+
+    asyncio.run(main())
+
+
+async def call(client, tool, **arguments):
+    return (await client.call_tool(tool, arguments)).structured_content
+
+
+async def progress_and_cancellation(client):
+    heard, duration = asyncio.Queue(), marker()
+
+    async def on_progress(progress, total, message):
+        heard.put_nowait(message)
+
+    command = {"command": f"echo step one; sleep {duration}"}
+    running = asyncio.create_task(client.call_tool("shell", command, progress_callback=on_progress))
+    while await asyncio.wait_for(heard.get(), 30) != "step one":
+        pass
+    running.cancel()
+    await asyncio.to_thread(eventually, lambda: not sleepers(duration))
+    assert (await call(client, "shell", command="echo alive"))["output"] == "alive\n"
+
+
+def test_the_tools_over_stdio(project):
+    duration = marker()
+
+    async def main():
+        words = [*EXECUTOR[1:], "mcp", "--workspace", str(project), *BUBBLEWRAP]
+        async with Client(
+            StdioServerParameters(command=EXECUTOR[0], args=words, env=dict(os.environ))
+        ) as client:
+            made = await call(client, "shell", command="X=kept; echo one > f; echo out; echo err >&2")
+            assert (made["output"], made["contained"]) == ("out\nerr\n", True)
+            assert made["changes"] == [{"path": "f", "kind": "created"}]
+            assert "+one" in (await call(client, "diff"))["text"]
+            assert "+kept" in (await call(client, "dry_run", command="echo $X > f"))["diff"]
+            assert (await call(client, "python", code="open('f').read()"))["output"] == "'one\\n'\n"
+            assert (await call(client, "undo", id=made["id"]))["undoes"] == [made["id"]]
+            assert not (project / "f").exists()
+
+            failed = await client.call_tool("shell", {"command": r"touch $'\xff'; seq 100000; exit 3"})
+            assert failed.is_error and failed.structured_content["truncated"]
+            assert "100000\n[executor] exit code 3" in failed.content[0].text
+            wrong = await client.call_tool("shell", {"command": "ls", "approve": True})
+            assert wrong.is_error and "approve" in wrong.content[0].text
+
+            await progress_and_cancellation(client)
+            await call(client, "shell", command=f"sleep {duration} &")
+            assert f"running  sleep {duration}" in (await call(client, "job"))["text"]
+
+    asyncio.run(main())
+    eventually(lambda: not sleepers(duration))
+
+
+def test_streamable_http_needs_the_token_and_serves_both_protocols(project):
+    async def agree(context, params):
+        return YES
+
+    async def main(server, mode):
+        (project / "f").touch()
+        async with (
+            httpx2.AsyncClient(headers=server.bearer("run"), trust_env=False, timeout=60) as http,
+            Client(
+                streamable_http_client(server.address, http_client=http),
+                mode=mode,
+                elicitation_callback=agree,
+            ) as client,
+        ):
+            assert (await call(client, "shell", command="rm f"))["changes"] == [
+                {"path": "f", "kind": "deleted"}
+            ]
+            await progress_and_cancellation(client)
+
+    with started("mcp", "--workspace", project, "--policy", "strict", "--http", 0) as server:
+        assert server.call("POST", "/mcp", {})[0] == 401
+        assert (
+            server.call("POST", "/mcp", {}, {**server.bearer("run"), "Origin": "https://a.example"})[0] == 403
+        )
+        for mode in ("auto", "legacy"):
+            asyncio.run(main(server, mode))
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_only_a_yes_runs_a_held_action_and_only_once(project, mode):
+    answers, questions = [], []
+
+    async def answer(context, params):
+        questions.append(params.message)
+        return answers.pop()
+
+    async def scenario(client):
+        for name, given, outcome in [
+            ("a", types.ElicitResult(action="cancel"), "held"),
+            ("b", types.ElicitResult(action="decline"), "denied"),
+            ("c", types.ElicitResult(action="accept", content={"approve": False}), "denied"),
+            ("d", YES, "completed"),
+        ]:
+            (project / name).touch()
+            answers.append(given)
+            command = f"rm {name}; echo {name} >> runs"
+            assert (await call(client, "shell", command=command))["outcome"] == outcome
+            assert f"| {command}\n" in questions[-1]
+        assert (project / "runs").read_text() == "d\n"
+
+    in_process(toolbox(project, "strict"), scenario, mode=mode, elicitation_callback=answer)
+
+
+def test_an_answer_counts_only_for_the_call_that_was_asked_about(project):
+    async def never(context, params):
+        raise AssertionError("the test answers")
+
+    async def scenario(client):
+        (project / "a").touch()
+        (project / "b").touch()
+        asked = await client.session.call_tool("shell", {"command": "rm a"}, allow_input_required=True)
+        for command, state in (("rm a", "made up"), ("rm b", asked.request_state)):
+            reply = await client.call_tool(
+                "shell", {"command": command}, input_responses={"approval": YES}, request_state=state
+            )
+            assert "no open question" in reply.content[0].text
+        assert sorted(os.listdir(project)) == ["a", "b"]
+
+    in_process(toolbox(project, "strict"), scenario, elicitation_callback=never)
+
+
+@pytest.mark.parametrize("client_can_ask", [False, True])
+def test_without_elicitation_it_waits_in_the_queue(project, client_can_ask):
+    async def agree(context, params):
+        return YES
+
+    async def scenario(client):
+        (project / "f").touch()
+        held = await call(client, "shell", command="rm f")
+        assert (held["outcome"], (project / "f").exists()) == ("held", True)
+        Approvals().approve(held["approval_id"])
+        assert (await call(client, "shell", command="rm f"))["exit_code"] == 0
+
+    options = {"elicitation_callback": agree} if client_can_ask else {}
+    in_process(toolbox(project, "strict", elicit=not client_can_ask), scenario, **options)
+
+
+def test_sql(project):
+    with closing(sqlite3.connect(project / "shop.db")) as database:
+        database.executescript("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+
+    async def scenario(client):
+        assert "TABLE t" in (await call(client, "sql_schema"))["text"]
+        assert (await call(client, "sql", sql="DELETE FROM t", dry_run=True))["state"] == "rolled_back"
+        assert (await call(client, "sql", sql="DELETE FROM t WHERE id = ?", parameters=[1]))["undoable"]
+        assert (await call(client, "sql", sql="SELECT id FROM t"))["rows"] == [[2]]
+        await call(client, "sql_undo")
+        assert (await call(client, "sql", sql="SELECT id FROM t"))["rows"] == [[1], [2]]
+
+    in_process(toolbox(project, databases=[f"sqlite:///{project}/shop.db"]), scenario)
+
+
+@pytest.mark.parametrize(("policy", "open_world"), [("default", False), ("networked", True)])
+def test_annotations_follow_the_policy_and_no_tool_approves(project, policy, open_world):
+    async def scenario(client):
+        hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
+        assert set(hints) == {"shell", "python", "dry_run", "diff", "undo", "job"}
+        assert {name for name, hint in hints.items() if hint.read_only_hint} == {"dry_run", "diff"}
+        assert hints["shell"].destructive_hint
+        assert (hints["shell"].open_world_hint, hints["dry_run"].open_world_hint) == (open_world, False)
+
+    in_process(toolbox(project, policy), scenario)
