@@ -27,6 +27,7 @@ _GIT_CONFIG_NAME = r"config|config\.worktree|.*\.gitconfig|git-credentials-.*\.c
 _RULES = (
     (r"\.env|\.env[._-].*|.+\.env|\.dev\.vars|\.flaskenv", rb""),
     (r"[._]netrc|\.pgpass|\.git-credentials|\.vault-token|\.s3cfg|master\.key", rb""),
+    (r"secrets\.(?:ya?ml|toml)|.+\.tfstate(?:\.backup)?", rb""),
     (r".+\.(?:p12|pfx|jks|keystore|kdbx)", rb""),
     (
         r"id_[^.]+|.*_(?:rsa|dsa|ecdsa|ed25519)|(?:.*[._-])?key|keys\.txt|.+\.(?:pem|ppk|p8|asc|priv)",
