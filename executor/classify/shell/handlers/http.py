@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 from executor.classify.shell.argv import Given
@@ -39,10 +40,35 @@ def handle_curl(run: Invocation) -> None:
         if "%output{" in value.text or value.text.startswith("@") or not value.literal:
             run.unknown(value.span, "with a format that can write files")
     urls = run.operands + run.values("--url")
+    if write and write[1] == "POST" and _is_graphql_query(run, urls):
+        write = None
     run.shell.spend(len(urls) * len(run.values("--proxy")))
     for url in urls:
         _request(run, url, write)
     _save(run, urls)
+
+
+def _is_graphql_query(run: Invocation, urls: list[Argument]) -> bool:
+    words = [*urls, *run.values("--data"), *run.values("--json")]
+    if len(urls) != 1 or len(words) != 2 or not all(word.literal for word in words):
+        return False
+    if not re.fullmatch(r"https?://[^/?#]+(?:/api)?/graphql", urls[0].text) or run.has("--form", "--next"):
+        return False
+    if any(not re.match(r"(?i)(?!x-(?:http-)?method)[\w-]+:", header.text) for header in run.values("-H")):
+        return False
+    try:
+        # As pairs, so that a repeated key is seen.
+        fields = json.loads(words[1].text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(fields, tuple):
+        return False
+    queries = [value for name, value in fields if name not in ("variables", "operationName")]
+    return (
+        "query" in dict(fields)
+        and len(queries) == 1
+        and not re.search("mutation|subscription", str(queries[0]))
+    )
 
 
 def _request(run: Invocation, url: Argument, write: tuple[Given, str] | None) -> None:
