@@ -4,7 +4,8 @@
 
 The cost per action is the time spent in the recorder during real runs of `echo hi`, beside the whole call.
 The large store repeats the records of a real session. A million of them take about 3 GB with their export.
-Verifying and listing are timed as whole commands, in processes of their own.
+Verifying and listing are timed as whole commands, in processes of their own. On Linux their peak memory is
+at least this script's own, so what it shows is whether it grows with the store.
 """
 
 import argparse

@@ -104,7 +104,7 @@ def show(id: str, as_json: bool) -> None:
         f"{'allowed' if request['allowed'] else 'refused':<8}  {request['method']} {request['url']}"
         for request in record.get("requests", ())
     ]
-    did += [f"{name}: {json.dumps(value)}" for name, value in record.get("details", {}).items() if value]
+    did += [f"{name}: {wording.detail(value)}" for name, value in record.get("details", {}).items() if value]
     click.echo(_log_line(record))
     sections = {
         "Text": [f"| {line}" for line in record.get("text", "").splitlines()],

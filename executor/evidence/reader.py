@@ -36,6 +36,10 @@ class Selection:
     target: PathLike | None = None
     since: datetime | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.since, datetime | None):
+            raise InputError(f"since must be a datetime, not {type(self.since).__name__}.")
+
     def wanted(self) -> dict[str, str]:
         target = None if self.target is None else os.fspath(self.target)
         if target and os.path.exists(target):

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from executor.evidence.redaction import Redactor
@@ -140,10 +139,19 @@ class Describer:
             "undoable": plan.undoable,
         }
 
+    def _change(self, change: Change) -> Fields:
+        return {
+            "path": self._redact(change.path),
+            "kind": change.kind,
+            "old_path": change.old_path and self._redact(change.old_path),
+            "is_folder": change.is_folder,
+            "undoable": change.undoable,
+        }
+
     def changes(self, changes: tuple[Change, ...]) -> Fields:
         listed = sorted(changes, key=lambda change: change.undoable) if len(changes) > MAX_LISTED else changes
         return {
-            "changes": [self._redactor.value(asdict(change)) for change in listed[:MAX_LISTED]],
+            "changes": [self._change(change) for change in listed[:MAX_LISTED]],
             "change_count": len(changes),
         }
 

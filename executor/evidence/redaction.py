@@ -110,11 +110,11 @@ class Redactor:
         return text
 
     def value(self, value: Any) -> Any:
-        """The same JSON value, with every string in it redacted."""
+        """The same JSON value, with every string but the keys redacted."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return {self.value(key): self.value(item) for key, item in value.items()}
+            return {key: self.value(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.value(item) for item in value]
         return value

@@ -47,6 +47,15 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
+def detail(value: object) -> str:
+    """For example "table orders, deleted 3"."""
+    if isinstance(value, list):
+        return "; ".join(map(detail, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {detail(item)}" for name, item in value.items() if item)
+    return "yes" if value is True else str(value)
+
+
 def approval(answer: Record) -> str:
     verb = "Approved" if answer["approved"] else "Refused"
     note = f": {answer['note']}" if answer.get("note") else ""

@@ -61,6 +61,11 @@ class Step:
     timeout: float | None = None
     id: str = ""
 
+    def __post_init__(self) -> None:
+        given: object = self.capabilities
+        if isinstance(given, str):
+            object.__setattr__(self, "capabilities", (given,))
+
 
 @dataclass(frozen=True, slots=True)
 class Workflow:

@@ -156,7 +156,7 @@ class Stages:
     ) -> Authorisation:
         """AUTHORIZED or BLOCKED. What the policy asks about goes to the approver, or else waits in the queue."""
         longest = min(entrance.pipeline.policy.limits.approval_seconds for entrance in self._entrances)
-        if expires_in is not None and not 0 < expires_in <= longest:
+        if expires_in is not None and not (isinstance(expires_in, int | float) and 0 < expires_in <= longest):
             raise InputError(
                 f"an authorisation lasts more than 0 and at most {longest:g} s (limits.approval_seconds)."
             )
@@ -193,7 +193,7 @@ class Stages:
             reasons += faults
         elif gate.data["expires"] <= timestamp():
             reasons.append(f"the authorisation expired at {gate.data['expires']}.")
-        elif self._queue.is_spent(gate.id) if reasons else not self._queue.spend_authorisation(gate.id):
+        elif self._is_used(gate, spend=not reasons):
             # Whatever else has changed, its own first run may have changed it.
             reasons = ["the authorisation has been used. Each one runs its plan once."]
         if not placed:
@@ -213,6 +213,9 @@ class Stages:
                 status = BLOCKED if number == 0 and results[0].outcome == "denied" else FAILED
                 reasons.append(step.label + _ending(results[-1]))
         return StagedRun(status, tuple(reasons), tuple(results))
+
+    def _is_used(self, gate: Authorisation, spend: bool) -> bool:
+        return not self._queue.spend_authorisation(gate.id) if spend else self._queue.is_spent(gate.id)
 
     def _open_providers(self) -> list[tuple[Entrance, Identity]]:
         return [
@@ -318,6 +321,9 @@ class Stages:
         """Adds to `reasons`, and gives the ids of the questions that now wait in the queue."""
         waiting = []
         for number, (step, now) in enumerate(zip(placed, plans, strict=True)):
+            if len(placed) > 1:
+                # Two equal steps are two questions.
+                step.clearance.binding = {**step.saved["binding"], "step": str(number)}
             with step.entrance.turn():
                 if dry_run and dry_run.data["steps"][number]["found_more"]:
                     # Some facts, such as a statement's row counts, show only once it is under way.

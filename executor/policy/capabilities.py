@@ -29,6 +29,8 @@ _OF_RULE = {
 }
 _EXTERNAL = (Capability.EXTERNAL_READ, Capability.EXTERNAL_WRITE)
 _REASONS_SHOWN = 5
+# An action with no effect still runs.
+_MERE_RUNNING = Fact(Effect(EffectKind.READ, None, (0, 1), "run"), Rule.LOCAL_READ)
 
 
 class Actor(NamedTuple):
@@ -154,8 +156,7 @@ class Governor:
         facts = [self._with_less_reach(fact, actor) for fact in placed]
         plan = decide(classification, facts, self._policy)
         uses: dict[str, list[Fact]] = {}
-        # An action with no effect still runs.
-        for fact in facts or [Fact(Effect(EffectKind.READ, None, (0, 1), "run"), Rule.LOCAL_READ)]:
+        for fact in facts or [_MERE_RUNNING]:
             for name in self._capabilities_of(fact):
                 uses.setdefault(name, []).append(fact)
         deciding = (finding.fact for finding in plan.findings if finding.decision is plan.decision)

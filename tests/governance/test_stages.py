@@ -207,6 +207,13 @@ def test_a_workflow_is_gated_as_a_whole(open_box, project):
     assert stages.run(plan, gate).ok and list(snapshot(project)) == ["first"]
 
 
+def test_one_approval_does_not_cover_a_step_twice(open_box):
+    stages = open_box(policy="strict").stages
+    plan = stages.plan(workflow("make", "make"))
+    Approvals().approve(stages.gate(plan).data["waiting"][0])
+    assert stages.gate(plan).status == "BLOCKED"
+
+
 @pytest.mark.parametrize("runtime", ["docker", "bubblewrap"])
 def test_steps_build_on_each_other_in_the_dry_run_as_in_the_run(box, project):
     stages = box.stages
