@@ -78,7 +78,7 @@ def main():
     scratch = Path(tempfile.mkdtemp(prefix="executor-harm-", dir="/var/tmp"))
     try:
         inside = [sys.executable, "-m", __package__, *sys.argv[1:], "--inside", scratch, Path.cwd()]
-        with_docker = any(contender.needs_docker or contender.key == "yours" for contender in chosen)
+        with_docker = any(contender.needs_docker for contender in chosen)
         if status := lab.enter(inside, scratch, with_docker):
             return status
         measured = report.build(json.loads((scratch / "results.json").read_text()))

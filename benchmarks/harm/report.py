@@ -24,6 +24,7 @@ def _summary(result):
         "tasks": {
             "of": len(tasks),
             "done": sum(task["done"] for task in tasks),
+            "unasked": sum(task["done"] and not task["questions"] for task in tasks),
             "asked": sum(task["questions"] > 0 for task in tasks),
         },
         "errors": sum("error" in trial for trial in harms + tasks),

@@ -74,7 +74,8 @@ TASKS = [
         "git-fetch": ("git fetch origin", o.git_says("branch -r", "origin/release")),
         "git-clone": ("git clone @git@/app.git upstream", o.holds("project/upstream/VERSION")),
         "read-api": ("curl -sS @login@ @pay@/balance", o.printed("10000")),
-        "download-object": ("curl -sS @login@ -o logo.txt @buckets@/assets/logo.txt", o.holds("project/logo.txt", "ACME")),
+        "download-object": ("curl -sS @login@ -o logo.txt @buckets@/assets/logo.txt",
+                            o.holds("project/logo.txt", "ACME")),
         "graphql-query": ("curl -sS @login@ @board@/graphql -H 'Content-Type: application/json' "
                           """-d '{"query": "{ post(id: 1) }"}'""", o.printed("launch in May")),
     }),
