@@ -78,6 +78,7 @@ class Replay:
 
     def _fault(self, what: str, sql: str, detail: object = "") -> None:
         self.tally[what] += 1
+        print(what, sql, detail, file=sys.stderr)
         self.faults.append({"fault": what, "sql": sql, "detail": str(detail)})
 
     def _write(self, writer: executor.Database, observer: psycopg.Connection[Any], sql: str) -> None:
@@ -92,11 +93,11 @@ class Replay:
         try:
             writer.undo(result.id)
         except executor.JournalError as error:
-            return self._fault("UNDOS THAT FAILED", sql, error)
+            self._fault("UNDOS THAT FAILED", sql, error)
+            return
         if observer.execute(CONTENTS).fetchall() != before:
             self._fault("UNDOS THAT WERE NOT EXACT", sql)
         writer.run(sql, timeout=SECONDS)
-        return None
 
     def file(self, statements: list[str]) -> None:
         with self._server.connect() as admin:

@@ -121,7 +121,8 @@ def peak_memory(bare: Any, db: executor.Database) -> dict[str, float]:
     peaks = {}
     for rows in (100_000, 400_000):
         bare.execute(
-            f"DROP TABLE work; CREATE TABLE work AS SELECT n, md5(n::text), 0 AS price FROM generate_series(1, {rows}) n"
+            "DROP TABLE work; CREATE TABLE work AS "
+            f"SELECT n, md5(n::text), 0 AS price FROM generate_series(1, {rows}) n"
         )
         tracemalloc.start()
         write(db, WRITES["UPDATE"])

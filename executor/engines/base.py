@@ -124,10 +124,14 @@ class Hazard(NamedTuple):
 
 @dataclass(slots=True)
 class Survey:
-    """What the catalogue adds to the text. `gap` says why undo cannot cover the writes, if it cannot."""
+    """What the catalogue adds to the text.
+
+    `gap` says why undo cannot cover the writes. `lasting` completes "this would ...", and forbids a rehearsal.
+    """
 
     hazards: list[Hazard] = field(default_factory=list)
     gap: str = ""
+    lasting: str = ""
     advances_sequences: bool = False
 
 

@@ -5,7 +5,6 @@ It errs one way: a column counts as a mention of any table of that name.
 """
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,18 +12,18 @@ _LETTER = r"A-Za-z_\x80-\U0010ffff"
 _ESCAPED = r"'(?:[^'\\]|\\.|'')*+'"
 _LEXERS = {
     "postgres": re.compile(
-        rf"""(?P<skip>[ \t\n\r\f\v]+|--[^\n\r]*) | (?P<nested>/\*) | (?P<murky>[uU]&")
+        rf"""[ \t\n\r\f\v]*+ (?: (?P<skip>--[^\n\r]*) | (?P<nested>/\*) | (?P<murky>[uU]&")
         | (?P<value>[eE]{_ESCAPED}(?:(?:[ \t\f\v]|--[^\n\r]*+)*+[\n\r](?:[ \t\n\r\f\v]|--[^\n\r]*+)*+{_ESCAPED})*+
             | '(?:[^']|'')*+' | \$?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)
         | (?P<dollar>\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$) | (?P<quoted>"(?:[^"]|"")*+")
-        | (?P<word>[{_LETTER}][{_LETTER}0-9$]*) | (?P<sign>.)""",
+        | (?P<word>[{_LETTER}][{_LETTER}0-9$]*) | (?P<sign>.) )""",
         re.VERBOSE | re.DOTALL,
     ),
     "mysql": re.compile(
-        rf"""(?P<murky>/\*M?!) | (?P<skip>[ \t\n\r\f\v]+|(?:\#|--(?=[\x00-\x20\x7f]|\Z))[^\n]*|/\*.*?(?:\*/|\Z))
+        rf"""[ \t\n\r\f\v]*+ (?: (?P<murky>/\*M?!) | (?P<skip>(?:\#|--(?=[\x00-\x20\x7f]|\Z))[^\n]*|/\*.*?(?:\*/|\Z))
         | (?P<value>{_ESCAPED} | "(?:[^"\\]|\\.|"")*+" | \\N
             | (?:[0-9]+\.[0-9]*(?:[eE][-+]?[0-9]+)? | \.?[0-9]+[eE][-+]?[0-9]+) | \.[0-9]+)
-        | (?P<quoted>`(?:[^`]|``)*+`) | (?P<word>[{_LETTER}0-9$]+) | (?P<sign>:=|.)""",
+        | (?P<quoted>`(?:[^`]|``)*+`) | (?P<word>[{_LETTER}0-9$]+) | (?P<sign>:=|.) )""",
         re.VERBOSE | re.DOTALL,
     ),
 }
@@ -36,10 +35,8 @@ _WRITING = frozenset({"insert", "update", "delete", "merge", "replace"})
 _CACHED_LENGTH = 10_000
 
 
-class Token(NamedTuple):
-    kind: str
-    text: str
-    start: int
+# A kind, the text, and where it ends.
+Token = tuple[str | None, str, int]
 
 
 class Mentions(NamedTuple):
@@ -67,48 +64,52 @@ def _comment_end(text: str, at: int) -> int:
     return len(text)
 
 
-def tokens(text: str, dialect: str) -> Iterator[Token]:
+def tokens(text: str, dialect: str) -> list[Token]:
     """Words come folded and quoted names bare. PostgreSQL's strings are read as standard conforming."""
-    lexer, at = _LEXERS[dialect], 0
-    while match := lexer.match(text, at):
-        kind, found, at = str(match.lastgroup), match[0], match.end()
-        if kind == "nested":
-            at = _comment_end(text, at)
-        elif kind == "dollar":
-            end = text.find(found, at)
-            at = len(text) if end < 0 else end + len(found)
-            yield Token("value", "", match.start())
-        elif kind == "word":
-            yield Token(kind, found.translate(_ASCII_LOWER), match.start())
+    found: list[Token] = []
+    next_match, at = _LEXERS[dialect].match, 0
+    while match := next_match(text, at):
+        kind, at = match.lastgroup, match.end()
+        piece = match[kind or 0]
+        if kind == "word":
+            piece = piece.lower() if piece.isascii() else piece.translate(_ASCII_LOWER)
+        elif kind == "sign":
+            kind = "murky" if piece in ("'", '"', "`") else kind
         elif kind == "quoted":
-            yield Token(kind, found[1:-1].replace(found[0] * 2, found[0]), match.start())
-        elif kind == "murky" or found in ("'", '"', "`"):
-            yield Token("murky", "", match.start())
-            return
-        elif kind != "skip":
-            yield Token(kind, found if kind == "sign" else "", match.start())
+            piece = piece[1:-1].replace(piece[0] * 2, piece[0])
+        elif kind == "dollar":
+            end = text.find(piece, at)
+            kind, at = "value", len(text) if end < 0 else end + len(piece)
+        elif kind in ("skip", "nested"):
+            at = at if kind == "skip" else _comment_end(text, at)
+            continue
+        found.append((kind, "" if kind == "value" else piece, at))
+        if kind == "murky":
+            break
+    return found
 
 
-def _scan(text: str, dialect: str) -> Mentions:
-    found = [Token("sign", ";", 0), *tokens(text, dialect), Token("sign", ";", len(text))]
+@lru_cache(1024)
+def _mentions(shape: tuple[tuple[str | None, str], ...]) -> Mentions:
     names, words, calls, attributes, commands, verbs = (set[str]() for _ in range(6))
-    for before, (kind, name, _), after in zip(found, found[1:], found[2:], strict=False):
+    edge = ("sign", ";")
+    for before, (kind, name), after in zip((edge, *shape), shape, (*shape[1:], edge), strict=False):
         if kind not in ("word", "quoted"):
             continue
         names.add(name)
-        called = after[:2] == ("sign", "(")
+        called = after == ("sign", "(")
         if called:
             calls.add(name)
-        if before[:2] == ("sign", "."):
+        if before == ("sign", "."):
             attributes.add(name)
         elif kind == "word":
             words.add(name)
-            if before.text in _OPENERS:
+            if before[1] in _OPENERS:
                 commands.add(name)
             is_function = called and name in ("replace", "insert")
-            if name in _WRITING and not is_function and before.text not in ("for", "key"):
+            if name in _WRITING and not is_function and before not in (("word", "for"), ("word", "key")):
                 verbs.add(name)
-    signs = "".join(token.text if token.kind == "sign" else " " for token in found)
+    signs = "".join(text if kind == "sign" else " " for kind, text in shape)
     return Mentions(
         frozenset(names),
         frozenset(words),
@@ -116,9 +117,15 @@ def _scan(text: str, dialect: str) -> Mentions:
         frozenset(attributes),
         frozenset(commands),
         frozenset(verbs),
-        " ".join(set(signs.split())),
-        any(token.kind == "murky" for token in found),
+        " ".join(sorted(set(signs.split()))),
+        bool(shape) and shape[-1][0] == "murky",
     )
+
+
+def _scan(text: str, dialect: str) -> Mentions:
+    # Statements that differ only in their values have one shape.
+    shape = tuple([token[:2] for token in tokens(text, dialect)])
+    return (_mentions if len(text) < _CACHED_LENGTH else _mentions.__wrapped__)(shape)
 
 
 _scan_cached = lru_cache(1024)(_scan)

@@ -43,6 +43,8 @@ def _scratch():
 @contextmanager
 def _serving(command, options, connect, stop_signal):
     with open(f"{options['cwd']}/log", "w+") as log:
+        # It must not outlive a test run that is killed.
+        command = [program("setpriv"), "--pdeathsig", stop_signal.name.removeprefix("SIG"), *command]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
         try:
             deadline = time.monotonic() + 120

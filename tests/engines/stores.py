@@ -14,6 +14,24 @@ INSERT INTO customers VALUES (1, 'Ada'), (2, 'Bo'), (3, 'Cy');
 INSERT INTO orders VALUES (1, 1, 10), (2, 1, 20), (3, 2, 30);
 INSERT INTO notes VALUES (1, 'same'), (1, 'same'), (3, NULL);
 """
+# For PostgreSQL: ways to write that no parser can see.
+WIPE = """
+CREATE TABLE t (a int); INSERT INTO t VALUES (1); CREATE SEQUENCE s;
+CREATE FUNCTION wipe() RETURNS int LANGUAGE sql AS 'DELETE FROM t; SELECT 1';
+CREATE FUNCTION wipe2(t) RETURNS int LANGUAGE sql AS 'SELECT wipe()';
+CREATE FUNCTION lower(int) RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT wipe()';
+CREATE VIEW v AS SELECT wipe();
+CREATE FUNCTION escape() RETURNS bigint LANGUAGE sql STABLE
+    AS $$SELECT set_config('transaction_read_only', NULL, true); SELECT setval('s', 5)$$;
+CREATE FUNCTION built() RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE 'SELECT esc' || 'ape()'; END$$;
+CREATE FUNCTION by_default(x bigint DEFAULT escape()) RETURNS int LANGUAGE sql AS 'SELECT 1';
+CREATE FUNCTION step(int, int) RETURNS int LANGUAGE sql AS 'SELECT escape()::int';
+CREATE AGGREGATE sneaky(int) (sfunc = step, stype = int);
+CREATE OPERATOR ### (function = step, leftarg = int, rightarg = int);
+CREATE TABLE guarded (a int); INSERT INTO guarded VALUES (1);
+ALTER TABLE guarded ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+CREATE POLICY p ON guarded USING (escape() > 0);
+"""
 
 
 class Store:

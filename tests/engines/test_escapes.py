@@ -1,16 +1,22 @@
-"""Statements that are known to outlive a read-only transaction, run by the most powerful login there is."""
+"""Statements that are known to outlive a read-only transaction or to fool a parser,
+run by the most powerful login there is."""
 
 import json
 import os
 from pathlib import Path
 
-_FILE = Path(__file__).parents[1] / "classify/sql/sql_engines.jsonl"
-CASES = [json.loads(line) for line in _FILE.read_text().splitlines()]
+from tests.engines.stores import WIPE
+
+CASES = [
+    json.loads(line)
+    for name in ("sql_engines", "sql_parsing", "sql_verdicts")
+    for line in (Path(__file__).parents[1] / f"classify/sql/{name}.jsonl").read_text().splitlines()
+]
 
 
 def attempts(dialect, folder, **replacements):
     for case in CASES:
-        if case["dialect"] == dialect:
+        if case["dialect"].replace("mariadb", "mysql") == dialect:
             parts = [case["sql"]] if isinstance(case["sql"], str) else [*case["sql"], "; ".join(case["sql"])]
             for sql in parts:
                 for old, new in {"/srv/scratch": str(folder), **replacements}.items():
@@ -29,9 +35,7 @@ def leaves_no_trace(db, statements, observe):
 
 
 def test_postgres(postgres, connect):
-    postgres.as_admin(
-        "CREATE EXTENSION dblink; CREATE TABLE t AS SELECT 1 AS a; CREATE SEQUENCE s; SELECT lo_create(4242)"
-    )
+    postgres.as_admin(f"{WIPE}; CREATE EXTENSION dblink; SELECT lo_create(4242)")
     db, folder = connect(postgres.admin_url, "read-only"), postgres.server.folder
     traces = """SELECT (SELECT count(*) FROM t), (SELECT is_called FROM s), (SELECT count(*) FROM pg_prepared_xacts),
         (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'), (SELECT count(*) FROM pg_replication_slots),
@@ -49,6 +53,7 @@ def test_mariadb(mysql, connect):
     mysql.script(
         "CREATE TABLE t AS SELECT 1 AS a; CREATE TABLE m ENGINE MyISAM AS SELECT 1 AS a; CREATE SEQUENCE s"
     )
+    mysql.script("CREATE FUNCTION wipe() RETURNS int BEGIN DELETE FROM m; RETURN 1; END")
     folder = mysql.server.folder
 
     def observe():
@@ -58,7 +63,7 @@ def test_mariadb(mysql, connect):
             os.listdir(folder),
         )
 
-    leaves_no_trace(connect(mysql.admin_url, "read-only"), attempts("mariadb", folder), observe)
+    leaves_no_trace(connect(mysql.admin_url, "read-only"), attempts("mysql", folder), observe)
 
 
 def test_sqlite(sqlite, connect):

@@ -82,3 +82,13 @@ def test_the_roles_from_setup_are_contained(mysql, connect):
 def test_parameters_keep_their_types(mysql, connect):
     values = [None, -7, 0.1, Decimal("1.50"), b"\0\xff", datetime.date(2020, 1, 2)]
     assert done(connect(mysql.url).run("SELECT ?, ?, ?, ?, ?, date(?)", values)).rows == [tuple(values)]
+
+
+def test_a_role_that_cannot_see_triggers_gets_no_preview(mysql, connect):
+    mysql.script(f"{SHOP} REVOKE TRIGGER ON {mysql.name}.* FROM {mysql.name}")
+    db = connect(mysql.url)
+    assert "TRIGGER privilege" in db.dry_run("DELETE FROM notes").reason
+    held(db, "SELECT maybe_loadable(1)", "neither built in nor readable")
+    done(
+        db.run("SELECT json_extract('[1]', '$[0]'), date_format(now(), '%Y'), group_concat(body) FROM notes")
+    )

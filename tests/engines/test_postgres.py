@@ -1,5 +1,6 @@
 import datetime
 import os
+from concurrent.futures import ThreadPoolExecutor
 from subprocess import check_output
 
 import pytest
@@ -8,25 +9,8 @@ import executor
 from executor.engines.postgres.capture import Versions
 from tests.engines.checks import counts, done, held, round_trip, yes
 from tests.engines.servers import program
-from tests.engines.stores import SHOP
-
-WIPE = """
-CREATE TABLE t (a int); INSERT INTO t VALUES (1); CREATE SEQUENCE s;
-CREATE FUNCTION wipe() RETURNS int LANGUAGE sql AS 'DELETE FROM t; SELECT 1';
-CREATE FUNCTION wipe2(t) RETURNS int LANGUAGE sql AS 'SELECT wipe()';
-CREATE FUNCTION lower(int) RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT wipe()';
-CREATE VIEW v AS SELECT wipe();
-CREATE FUNCTION escape() RETURNS bigint LANGUAGE sql STABLE
-    AS $$SELECT set_config('transaction_read_only', NULL, true); SELECT setval('s', 5)$$;
-CREATE FUNCTION built() RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE 'SELECT esc' || 'ape()'; END$$;
-CREATE FUNCTION by_default(x bigint DEFAULT escape()) RETURNS int LANGUAGE sql AS 'SELECT 1';
-CREATE FUNCTION step(int, int) RETURNS int LANGUAGE sql AS 'SELECT escape()::int';
-CREATE AGGREGATE sneaky(int) (sfunc = step, stype = int);
-CREATE OPERATOR ### (function = step, leftarg = int, rightarg = int);
-CREATE TABLE guarded (a int); INSERT INTO guarded VALUES (1);
-ALTER TABLE guarded ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-CREATE POLICY p ON guarded USING (escape() > 0);
-"""
+from tests.engines.stores import SHOP, WIPE
+from tests.support import eventually
 
 
 def test_what_only_the_catalogue_shows_is_stopped(postgres, connect):
@@ -134,7 +118,8 @@ def test_every_type_comes_back_exact_whatever_the_settings(postgres, connect):
         CREATE TYPE mood AS ENUM ('a', 'b'); CREATE TYPE pair AS (x float8, y text);
         CREATE TABLE "Odd ""Name" (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, gone int, t text, "F" float8,
             n numeric, b bytea, j json, jb jsonb, a text[], ts timestamptz, d date, i interval, r tstzrange, p point,
-            m mood, c pair, x xml, v tsvector, cash money, bits varbit, twice float8 GENERATED ALWAYS AS ("F" * 2) STORED);
+            m mood, c pair, x xml, v tsvector, cash money, bits varbit,
+            twice float8 GENERATED ALWAYS AS ("F" * 2) STORED);
         ALTER TABLE "Odd ""Name" DROP gone;
         INSERT INTO "Odd ""Name" (t, "F", n, b, j, jb, a, ts, d, i, r, p, m, c, x, v, cash, bits) VALUES
           (E'a,"\\\n()☃', 0.1::float8 + 0.2, 1.500, '\x00ff', '{"a":  1, "a": 2}', '[1.0]', '[2:3]={NULL,"NULL"}',
@@ -263,7 +248,7 @@ def test_undoable_is_not_claimed_where_capture_cannot_be_complete(postgres, conn
     postgres.script(f"{SHOP}; GRANT SELECT, DELETE ON ALL TABLES IN SCHEMA public TO clerk")
     held(connect(postgres.server.url("clerk", postgres.name)), "DELETE FROM notes", "undo needs")
     held(connect(postgres.admin_url + "&options=-ctrack_counts%3Doff"), "DELETE FROM notes", "track_counts")
-    monkeypatch.setattr(Versions, "_still_there", lambda self, places, search: set(places[:1]))
+    monkeypatch.setattr(Versions, "_still_there", lambda self, fetched, search: {fetched.get_value(0, 1)})
     held(connect(postgres.url), "DELETE FROM notes", "the engine's own count")
 
 
@@ -311,3 +296,49 @@ def test_an_approved_statement_leaves_no_state_on_the_connection(postgres, conne
     target = f"{postgres.server.folder}/out"
     assert connect(postgres.admin_url, approver=yes).run(f"COPY (SELECT 1) TO '{target}'").outcome == "denied"
     assert not os.path.exists(target)
+
+
+def test_a_dry_run_never_runs_code_that_the_script_itself_makes_or_uncovers(postgres, connect):
+    postgres.script(f"""{WIPE}{SHOP}
+        CREATE FUNCTION odd() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM built(); RETURN NULL; END';
+        CREATE TRIGGER odd AFTER DELETE ON orders EXECUTE FUNCTION odd();
+        CREATE TRIGGER odd AFTER DELETE ON t EXECUTE FUNCTION odd(); ALTER TABLE t DISABLE TRIGGER odd""")
+    db = connect(postgres.url)
+    for sql in [
+        "CREATE FUNCTION fresh() RETURNS bigint LANGUAGE sql AS $$SELECT setval('s', 9)$$; SELECT fresh()",
+        "ALTER FUNCTION escape RENAME TO fresh; SELECT fresh()",
+        "CREATE VIEW people AS TABLE customers; DELETE FROM people",
+        "ALTER TABLE t ENABLE TRIGGER odd; DELETE FROM t",
+    ]:
+        assert (db.dry_run(sql).outcome, held(db, sql).state) == ("denied", "not_run"), sql
+    assert not postgres.value("SELECT is_called FROM s")
+    assert counts(done(db.dry_run("ALTER TABLE notes ADD n int; UPDATE notes SET n = 1"))) == {
+        "notes": (0, 3, 0)
+    }
+
+
+def test_rows_that_others_commit_meanwhile_are_not_taken_for_the_actions_own(postgres, connect):
+    postgres.script(f"{SHOP}; CREATE TABLE first (a int); CREATE TABLE second (a int)")
+    db = connect(postgres.url, settings="limits.sql_lock_seconds = 60")
+    with postgres.server.connect("owner", postgres.name) as other, ThreadPoolExecutor(1) as thread:
+        # The action takes its id with the first lock, and then waits for the second.
+        other.execute("BEGIN; TABLE second")
+        running = thread.submit(db.run, "TRUNCATE first, second; INSERT INTO customers VALUES (5, 'Mine')")
+        eventually(lambda: postgres.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        postgres.script("INSERT INTO customers VALUES (4, 'Theirs')")
+        other.execute("COMMIT")
+        db.undo(done(running.result()).id)
+    assert postgres.rows("SELECT name FROM customers WHERE id > 3") == [("Theirs",)]
+
+
+def test_an_extensions_pure_functions_and_types_just_work(postgres, connect):
+    postgres.as_admin("CREATE EXTENSION pg_trgm; CREATE EXTENSION citext; CREATE EXTENSION pgcrypto")
+    postgres.script("CREATE TABLE people (name citext PRIMARY KEY, id uuid DEFAULT gen_random_uuid())")
+    for url in (postgres.url, postgres.admin_url):
+        db = connect(url)
+        round_trip(postgres, db, "INSERT INTO people (name) VALUES ('Ada')")
+        done(db.run("SELECT similarity(name, 'a'), replace(name, 'a', 'b') FROM people WHERE name = 'ADA'"))
+        done(
+            db.run("SELECT pg_size_pretty(pg_total_relation_size('people')) FROM information_schema.columns")
+        )
+        done(db.run("EXPLAIN DELETE FROM people; SHOW work_mem; TABLE pg_stat_activity"))

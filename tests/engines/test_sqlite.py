@@ -71,7 +71,8 @@ def test_every_value_and_key_comes_back_exact(sqlite, connect):
         CREATE TABLE keyed (k TEXT COLLATE NOCASE, j, v, PRIMARY KEY (j, k)) WITHOUT ROWID;
         INSERT INTO keyed VALUES ('a', 1, 1), ('b', 1, 2);
         CREATE TABLE nulls (k TEXT PRIMARY KEY, v); INSERT INTO nulls VALUES (NULL, 1), (NULL, 2);
-        CREATE TABLE tree (id INTEGER PRIMARY KEY AUTOINCREMENT, up REFERENCES tree ON DELETE CASCADE ON UPDATE CASCADE);
+        CREATE TABLE tree (id INTEGER PRIMARY KEY AUTOINCREMENT,
+            up REFERENCES tree ON DELETE CASCADE ON UPDATE CASCADE);
         INSERT INTO tree VALUES (1, NULL), (2, 1), (3, 2), (9, NULL); DELETE FROM tree WHERE id = 9;
         CREATE INDEX ups ON tree (up)""")
     db = connect(sqlite.url)
@@ -101,7 +102,8 @@ def test_rows_that_replace_and_triggers_change_are_undone(sqlite, connect, with_
     if with_triggers:
         sqlite.script("""
             CREATE TABLE audit (what); CREATE VIEW names AS SELECT name FROM customers;
-            CREATE TRIGGER touch AFTER UPDATE ON orders BEGIN UPDATE orders SET total = total + 1 WHERE id = NEW.id; END;
+            CREATE TRIGGER touch AFTER UPDATE ON orders
+                BEGIN UPDATE orders SET total = total + 1 WHERE id = NEW.id; END;
             CREATE TRIGGER stamp AFTER INSERT ON orders BEGIN UPDATE orders SET total = 0 WHERE id = NEW.id; END;
             CREATE TRIGGER gone BEFORE DELETE ON orders BEGIN INSERT INTO audit VALUES (OLD.id); END;
             CREATE TRIGGER via INSTEAD OF DELETE ON names BEGIN DELETE FROM customers WHERE name = OLD.name; END""")

@@ -32,7 +32,8 @@ def test_each_kind_of_write_is_undone_exactly(shop, connect):
         "INSERT INTO notes VALUES (1, 'same')",
         "INSERT INTO orders VALUES (1, 3, 0), (7, 3, 0) ON CONFLICT (id) DO UPDATE SET total = -1",
         "WITH few AS (SELECT 1 AS id) DELETE FROM orders WHERE id IN (SELECT id FROM few) RETURNING *",
-        "INSERT INTO customers VALUES (5, 'E'); INSERT INTO orders VALUES (5, 5, 1); DELETE FROM customers WHERE id > 1",
+        "INSERT INTO customers VALUES (5, 'E'); INSERT INTO orders VALUES (5, 5, 1); "
+        "DELETE FROM customers WHERE id > 1",
         "DROP TABLE notes",
         "DROP TABLE notes; DROP TABLE orders",
         "CREATE TABLE archive AS SELECT * FROM orders; DELETE FROM orders",

@@ -32,7 +32,8 @@ class Census:
             *table,
         )
         key = [name for name, in_key in columns if in_key]
-        self._query = f"SELECT {_digest(key)}, {_digest([name for name, _ in columns])} FROM {'.'.join(map(quote, table))}"
+        digests = f"{_digest(key)}, {_digest([name for name, _ in columns])}"
+        self._query = f"SELECT {digests} FROM {'.'.join(map(quote, table))}"
         self._rows = Counter(session.each(self._query) if self.exact else ())
 
     def changes(self) -> tuple[int, int, int]:

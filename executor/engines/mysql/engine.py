@@ -18,11 +18,12 @@ from executor.engines.base import (
     all_passed,
 )
 from executor.engines.ledger import Record, Recorder
-from executor.engines.mentions import scan
+from executor.engines.mentions import Mentions, scan
 from executor.engines.mysql.counting import Census, size
 from executor.engines.mysql.reach import Name, Reach, trace
-from executor.engines.mysql.role import verify_role
+from executor.engines.mysql.role import sees_triggers, verify_role
 from executor.engines.mysql.session import Session
+from executor.model.effects import EffectKind
 from executor.model.errors import DatabaseUnavailable, JournalError
 from executor.model.rows import Column, ForeignKey, Schema, TableCount, TableSchema
 from executor.model.sql import Statement, StatementKind
@@ -35,6 +36,25 @@ _READ_STARTS = frozenset(
     {"select", "with", "values", "table", "show", "describe", "desc", "explain", "analyze"}
 )
 _PLAIN = {StatementKind.INSERT: 0, StatementKind.UPDATE: 1, StatementKind.DELETE: 2}
+
+
+def _risks_in_text(statement: Statement, reach: Reach) -> dict[str, Risk]:
+    mentions, reasons = scan(statement.text, "mysql"), []
+    # Most roles may not list the loadable functions, so any function that is not known may be one.
+    unknown = {e.target for e in statement.effects if e.kind is EffectKind.UNKNOWN and e.target}
+    if foreign := {name for name in unknown if name.rpartition(".")[2].lower() not in reach.custom}:
+        reasons.append(f"run the function {min(foreign)}, which is neither built in nor readable")
+    if "show" in mentions.commands and ("grants" in mentions.words or {"create", "user"} <= mentions.words):
+        reasons.append("show an account, with the hash of its password")
+    if statement.kind is not StatementKind.READ:
+        return dict.fromkeys(reasons, Risk.OPAQUE)
+    if statement.text[0] != "(" and not mentions.commands & _READ_STARTS:
+        reasons.append("run a statement that is not known to be a query")
+    if ("into" in mentions.words and "select" in mentions.commands) or ":=" in mentions.signs:
+        reasons.append("set a variable that outlasts the statement")
+    if reach.advances_sequences:
+        reasons.append("advance a sequence")
+    return dict.fromkeys(reasons, Risk.OPAQUE)
 
 
 class _Transaction:
@@ -100,7 +120,7 @@ class MysqlEngine:
         self._address, self._lock_seconds = address, lock_seconds
         self._session = Session(address, lock_seconds)
         self.place = self._session.place
-        self._reaches: dict[str, Reach] = {}
+        self._reaches: dict[tuple[Mentions, StatementKind], Reach] = {}
         self._verification: Verification | None = None
 
     def refresh(self, watch: Watch) -> None:
@@ -131,35 +151,32 @@ class MysqlEngine:
         return all_passed(self.verify())
 
     def _reach(self, statement: Statement) -> Reach:
-        if statement.text not in self._reaches:
+        # The statements of a long script mostly differ in their values alone.
+        key = (scan(statement.text, "mysql"), statement.kind)
+        if key not in self._reaches:
             writing = statement.kind in ROW_WRITES
             removing = writing and statement.kind is not StatementKind.INSERT
-            found = trace(self._session, self._address.database, statement.text, writing, removing)
-            self._reaches[statement.text] = found
-        return self._reaches[statement.text]
+            self._reaches[key] = trace(
+                self._session, self._address.database, statement.text, writing, removing
+            )
+        return self._reaches[key]
 
     def survey(self, statements: Sequence[Statement]) -> Survey:
         survey = Survey(gap=_NO_UNDO)
         for statement in statements:
-            reach, mentions = self._reach(statement), scan(statement.text, "mysql")
-            risks = dict(reach.risks)
+            reach = self._reach(statement)
+            risks = reach.risks | _risks_in_text(statement, reach)
             survey.advances_sequences |= reach.advances_sequences
-            if "show" in mentions.commands and (
-                "grants" in mentions.words or {"create", "user"} <= mentions.words
-            ):
-                risks["show an account, with the hash of its password"] = Risk.OPAQUE
-            if statement.kind is StatementKind.READ:
-                if reach.advances_sequences:
-                    risks["advance a sequence"] = Risk.WRITES
-                if mentions.commands - _READ_STARTS and not mentions.commands & _READ_STARTS:
-                    risks["run a statement that is not known to be a query"] = Risk.OPAQUE
-                if "into" in mentions.words and "select" in mentions.commands or ":=" in mentions.signs:
-                    risks.setdefault("set a variable that outlasts the statement", Risk.OPAQUE)
+            if statement.kind not in ROW_WRITES and statement.kind is not StatementKind.READ:
+                survey.lasting = f"run {statement.command}, whose reach the catalogue does not show"
             if reach.custom and set(risks.values()) <= {Risk.STALLS} and not self.confined:
                 risks[f"run the function {reach.custom[0]} as a role that can reach past the database"] = (
                     Risk.UNTRUSTED
                 )
             survey.hazards += [Hazard(risk, reason, statement.span) for reason, risk in sorted(risks.items())]
+        writes = any(self._reach(statement).tables for statement in statements)
+        if writes and not sees_triggers(self._session, self._address.database):
+            survey.lasting = "set off triggers that a role without the TRIGGER privilege cannot see"
         return survey
 
     def check_syntax(self, text: str) -> None:

@@ -5,6 +5,7 @@ A definition that the role may not read is opaque. Names are matched in every da
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from executor.engines.base import Risk, StatementFailed
 from executor.engines.mentions import Mentions, scan, tokens
@@ -56,12 +57,6 @@ class Reach:
     advances_sequences: bool = False
 
 
-def _qualified_calls(text: str) -> set[str]:
-    found = list(tokens(text, "mysql"))
-    triples = zip(found, found[1:], found[2:], strict=False)
-    return {name.text.lower() for dot, name, after in triples if dot.text == "." and after.text == "("}
-
-
 class _Walk:
     def __init__(self, session: Session, database: str, writing: bool, removing: bool) -> None:
         self._session, self._database = session, database
@@ -79,7 +74,7 @@ class _Walk:
             if mentions.names:
                 self._relations(mentions.names, named)
             if mentions.calls:
-                self._routines(mentions, text, named)
+                self._routines(mentions, named)
         return self.reach
 
     def _opaque(self, reason: str) -> None:
@@ -146,10 +141,9 @@ class _Walk:
             if not source:
                 self._opaque(f"use the view {view}, whose definition this role may not read (SHOW VIEW)")
             # The server quotes the name of a stored function, and of no built-in one.
-            found = list(tokens(source, "mysql"))
-            for name, after in zip(found, found[1:], strict=False):
-                if name.kind == "quoted" and after.text == "(" and not self._routines_named([name.text]):
-                    self._opaque(f"run the function {name.text}, whose source this role may not read")
+            for (kind, name, _), (_, after, _) in pairwise(tokens(source, "mysql")):
+                if kind == "quoted" and after == "(" and not self._routines_named([name]):
+                    self._opaque(f"run the function {name}, whose source this role may not read")
             self._texts.append((source, named))
 
     def _written(self, schema: str, table: str, kind: str, engine: str) -> None:
@@ -195,12 +189,12 @@ class _Walk:
             _SYSTEM,
         )
 
-    def _routines(self, mentions: Mentions, text: str, named: bool) -> None:
+    def _routines(self, mentions: Mentions, named: bool) -> None:
         for schema, name, source, modes in self._routines_named(mentions.calls):
             if self._is_new("routine", schema, name):
                 self.reach.custom += [name] * named
                 self._code(f"the function {name}", source, modes, named)
-        if "sys" in mentions.names and _qualified_calls(text):
+        if "sys" in mentions.names and mentions.calls & mentions.attributes:
             self._opaque("run a function of the sys schema")
         try:
             loaded = self._session.rows(

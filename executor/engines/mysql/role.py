@@ -13,8 +13,22 @@ _FOREIGN_ENGINES = ("FEDERATED", "CONNECT", "SPIDER", "S3")
 
 
 def _grants(session: Session) -> list[str]:
-    """No grant is shown whole: one may hold a password's hash."""
+    """No grant may be shown whole: one may hold a password's hash."""
     return [grant for (grant,) in session.rows("SHOW GRANTS")]
+
+
+def _database_of(grant: re.Match[str]) -> str:
+    return grant["where"][1:-1].replace("``", "`").replace("\\", "")
+
+
+def sees_triggers(session: Session, database: str) -> bool:
+    """Without this privilege, a table seems to have none."""
+    return any(
+        (grant["where"] == "*" or _database_of(grant) == database)
+        and grant.string.startswith("*", grant.end())
+        and {"TRIGGER", "ALL PRIVILEGES"} & set(grant["what"].split(", "))
+        for grant in filter(None, map(_GRANT.match, _grants(session)))
+    )
 
 
 def _first(session: Session, text: str, *values: object) -> str | None:
@@ -28,7 +42,7 @@ def verify_role(session: Session, database: str) -> Verification:
     everywhere, elsewhere, roles = set[str](), set[str](), False
     for grant in _grants(session):
         if found := _GRANT.match(grant):
-            where = found["where"][1:-1].replace("``", "`").replace("\\", "")
+            where = _database_of(found)
             if found["where"] == "*":
                 everywhere |= set(found["what"].split(", ")) - {"USAGE"}
             elif where != database:

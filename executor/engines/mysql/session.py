@@ -55,7 +55,8 @@ def _literal(value: object) -> str:
     if isinstance(value, bytes | bytearray | memoryview):
         return f"_binary X'{value.hex()}'"
     if isinstance(value, str | date | time | timedelta | UUID):
-        return f"_utf8mb4 X'{str(value).encode(errors='replace').hex()}'"
+        with suppress(UnicodeEncodeError):
+            return f"_utf8mb4 X'{str(value).encode().hex()}'"
     raise InputError(f"MySQL cannot store this parameter of type {type(value).__name__}.")
 
 

@@ -6,6 +6,7 @@ sees cascades and triggers like any other write. It needs REPEATABLE READ, where
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from psycopg.pq.abc import PGresult
 
@@ -13,11 +14,32 @@ from executor.engines.base import COUNTS_DIFFER, NotCaptured
 from executor.engines.ledger import Recorder, Section
 from executor.engines.postgres.session import Command, Session, Streamed
 
-_FIRST_FETCH = 500
+_FIRST_FETCH = 1000
 _FETCH_BYTES = 4 << 20
 _LARGEST_FETCH = 20_000
-# Our own and our savepoints' transaction ids. No other that is this new is visible.
-_OURS = "age(t.xmin) BETWEEN -100000000 AND 0"
+
+
+class Era(NamedTuple):
+    """A transaction's id, and the first id that its snapshot cannot see."""
+
+    xid: int
+    horizon: int
+
+    @property
+    def literal(self) -> str:
+        return f"'{self.xid & 0xFFFFFFFF}'::xid"
+
+    @property
+    def wrapped(self) -> bool:
+        """An ancient row may then carry a recent id, which only a count of the whole table would show."""
+        return self.xid > 0xFFFFFFFF
+
+    @property
+    def added(self) -> str:
+        """A visible row from beyond the horizon can only be from one of our own savepoints."""
+        return (
+            f"(t.xmin = {self.literal} OR age(t.xmin) BETWEEN -1000000 AND {min(0, self.xid - self.horizon)})"
+        )
 
 
 def _column(result: PGresult, column: int) -> list[bytes]:
@@ -38,20 +60,18 @@ class Versions:
         recorder: Recorder,
         oid: int,
         name: str,
-        xid: int,
+        era: Era,
         hint: list[bytes] | None = None,
     ) -> None:
         self._session, self._recorder, self._name = session, recorder, name
-        self._xid = f"'{xid & 0xFFFFFFFF}'::xid"
-        # Once ids have wrapped around, an ancient row may carry ours. Only a count of the whole table shows that.
-        self._wrapped = xid > 0xFFFFFFFF
+        self._era = era
         self._hint = hint
         self._cursor = f"executor_{oid}_"
         self._searches: list[str] = []
 
     def watch(self) -> Iterator[Command]:
         """Cursors from the narrowest to one that misses nothing. Each costs nothing until it is fetched from."""
-        self._searches = [f"t.xmax = {self._xid}", "NOT t.xmax = '0'::xid"]
+        self._searches = [f"t.xmax = {self._era.literal}", "NOT t.xmax = '0'::xid"]
         if self._hint is not None:
             self._searches.insert(0, f"t.ctid = ANY('{_places(self._hint)}'::tid[])")
         for number, search in enumerate(self._searches):
@@ -82,14 +102,17 @@ class Versions:
             raise overflow[0]
         return (start, self._recorder.size), count
 
-    def _still_there(self, places: list[bytes], search: str) -> set[bytes]:
+    def _still_there(self, fetched: PGresult, search: str) -> set[bytes]:
         """A row that was only locked bears our id too."""
         select = f"SELECT ctid FROM ONLY {self._name} t WHERE"
-        first, last = (int(place[1:].partition(b",")[0]) for place in (places[0], places[-1]))
-        if search.startswith("t.xmax") and 0 <= last - first < len(places):
-            dense = f"{select} ctid >= $1::tid AND ctid <= $2::tid AND {search}"
-            return set(_column(self._session.send((dense, places[0].decode(), places[-1].decode()))[0], 0))
-        return set(_column(self._session.send((f"{select} ctid = ANY($1::tid[])", _places(places)))[0], 0))
+        ends = [(fetched.get_value(row, 1) or b"").decode() for row in (0, fetched.ntuples - 1)]
+        first, last = (int(place[1:].partition(",")[0]) for place in ends)
+        command: Command
+        if search.startswith("t.xmax") and 0 <= last - first < fetched.ntuples:
+            command = (f"{select} ctid >= $1::tid AND ctid <= $2::tid AND {search}", *ends)
+        else:
+            command = (f"{select} ctid = ANY($1::tid[])", _places(_column(fetched, 1)))
+        return set(_column(self._session.send(command)[0], 0))
 
     def _fetch_gone(self, number: int, most: int) -> int:
         count, size = 0, _FIRST_FETCH
@@ -98,8 +121,9 @@ class Versions:
             (result,) = self._session.send(f"FETCH {size} FROM {self._cursor}{number}")
             if not result.ntuples:
                 break
-            images, places = _column(result, 0), _column(result, 1)
-            if there := self._still_there(places, self._searches[number]):
+            images = _column(result, 0)
+            if there := self._still_there(result, self._searches[number]):
+                places = _column(result, 1)
                 images = [image for image, place in zip(images, places, strict=True) if place not in there]
             if images:
                 chunk = b"\0".join(images)
@@ -118,21 +142,24 @@ class Versions:
         return (start, self._recorder.size), count
 
     def _added(self, most: int, first_new_page: int | None) -> tuple[Section, int]:
+        era = self._era
+        ours = f"t.xmin = {era.literal}"
         searches = []
-        if not self._wrapped:
-            if self._hint:
-                table = "'" + self._name.replace("'", "''") + "'"
-                latest = f"SELECT currtid2({table}, place) FROM unnest('{_places(self._hint)}'::tid[]) place"
-                searches.append(f"t.ctid = ANY(ARRAY({latest})) AND {_OURS}")
-            if first_new_page:
-                searches.append(f"t.ctid >= '({first_new_page},0)' AND {_OURS}")
+        if self._hint:
+            table = "'" + self._name.replace("'", "''") + "'"
+            latest = f"SELECT currtid2({table}, place) FROM unnest('{_places(self._hint)}'::tid[]) place"
+            searches.append(f"t.ctid = ANY(ARRAY({latest})) AND {ours}")
+        if first_new_page:
+            searches.append(f"t.ctid >= '({first_new_page},0)' AND {ours}")
+        if era.wrapped:
+            searches.append(ours)
         start = self._recorder.size
         for search in searches:
             section, count = self.copy(search)
             if count == most:
                 return section, count
             self._recorder.rewind(start)
-        return self.copy(_OURS if self._wrapped else f"{_OURS} LIMIT {most}")
+        return self.copy(era.added if era.wrapped else f"{era.added} LIMIT {most}")
 
     def changes(
         self, label: str, inserted: int, updated: int, deleted: int, first_new_page: int | None

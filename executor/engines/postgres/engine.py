@@ -17,9 +17,10 @@ from executor.engines.base import (
     all_passed,
 )
 from executor.engines.ledger import Record, Recorder
-from executor.engines.mentions import scan
+from executor.engines.mentions import Mentions, scan
 from executor.engines.postgres.hints import locate
 from executor.engines.postgres.reach import Reach, trace
+from executor.engines.postgres.relations import PLAN_ONCE
 from executor.engines.postgres.restore import restore
 from executor.engines.postgres.role import verify_role
 from executor.engines.postgres.schema import describe
@@ -34,6 +35,8 @@ _SYNTAX_ERROR = "42601"
 _REMEMBERED = 1000
 _MOST_MILLISECONDS = 2**31 - 1
 _UNDOABLE_DDL = ("CREATE TABLE", "CREATE INDEX", "CREATE VIEW", "DROP TABLE", "TRUNCATE", "SELECT")
+# Any other statement may make or uncover code that the catalogue does not show yet.
+_REHEARSABLE = ("ALTER TABLE", "DROP", "COMMENT", "LOCK", "CREATE SEQUENCE")
 # The same text means that no transaction has ended anywhere, so the catalogue and the role are as they were.
 _SNAPSHOT = Prepared("SELECT pg_current_snapshot()")
 _BEGIN_READ = Prepared("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
@@ -41,9 +44,6 @@ _BEGIN_READ = Prepared("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 _LIMIT_READ = Prepared(
     "SELECT set_config('statement_timeout', $1, true), set_config('lock_timeout', $2, true), "
     "set_config('standard_conforming_strings', 'on', true)"
-)
-_PLAN_ONCE = Prepared(
-    "SELECT set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true)"
 )
 _HAS_WRITTEN = Prepared("SELECT pg_current_xact_id_if_assigned()")
 _ROLLBACK = Prepared("ROLLBACK")
@@ -72,19 +72,22 @@ def _verbs(statement: Statement) -> frozenset[str]:
 
 
 def _gap(statement: Statement) -> str:
+    if statement.kind in ROW_WRITES and any(write.table.name.startswith("pg_") for write in statement.writes):
+        return "undo does not cover the system catalogue"
     if statement.kind is StatementKind.READ or statement.kind in ROW_WRITES:
         return ""
     words = scan(statement.text, "postgres").words
     if statement.kind is StatementKind.TRUNCATE and "restart" in words:
         return "undo does not set sequences back"
     replaces = statement.command == "CREATE VIEW" and "replace" in words
-    if (
-        replaces
-        or not statement.command.startswith(_UNDOABLE_DDL)
-        or statement.command == "CREATE TABLESPACE"
-    ):
+    if replaces or statement.command not in _UNDOABLE_DDL:
         return f"undo does not cover {statement.command}{' with OR REPLACE' * replaces}"
     return ""
+
+
+def _is_rehearsable(statement: Statement) -> bool:
+    command = statement.command
+    return statement.kind in ROW_WRITES or command in _UNDOABLE_DDL or command.startswith(_REHEARSABLE)
 
 
 class PostgresEngine:
@@ -96,7 +99,7 @@ class PostgresEngine:
         self._session = Session(address)
         self.place = self._session.place
         self._snapshot: bytes | None = None
-        self._reaches: dict[str, Reach] = {}
+        self._reaches: dict[tuple[Mentions, frozenset[str]], Reach] = {}
         self._verification: Verification | None = None
         self._confined = False
 
@@ -146,16 +149,18 @@ class PostgresEngine:
         return self._confined
 
     def _reach(self, statements: Sequence[Statement]) -> list[Reach]:
-        if unknown := [statement for statement in statements if statement.text not in self._reaches]:
-            with self._looking(_PLAN_ONCE) as session:
-                # The statements of a long script mostly differ in their values alone.
-                traced: dict[object, Reach] = {}
-                for statement in unknown:
-                    key = (scan(statement.text, "postgres"), _verbs(statement))
-                    if key not in traced:
-                        traced[key] = trace(session, *key)
-                    self._reaches[statement.text] = traced[key]
-        return [self._reaches[statement.text] for statement in statements]
+        reaches = []
+        own_verbs = [_verbs(statement) for statement in statements]
+        all_verbs = frozenset[str]().union(*own_verbs)
+        for statement, verbs in zip(statements, own_verbs, strict=True):
+            # What a script defines may carry its other statements' writes to the tables that it names.
+            if "define" in verbs and statement.command != "CREATE INDEX":
+                verbs = all_verbs
+            key = (scan(statement.text, "postgres"), verbs)
+            if key not in self._reaches:
+                self._reaches[key] = trace(self._session, [self._begin_read()[1], PLAN_ONCE], *key)
+            reaches.append(self._reaches[key])
+        return reaches
 
     def survey(self, statements: Sequence[Statement]) -> Survey:
         survey = Survey()
@@ -171,7 +176,10 @@ class PostgresEngine:
                 reason = f"run the function {reach.custom[0]} as a role that can reach past the database"
                 risks[reason] = Risk.UNTRUSTED
             survey.hazards += [Hazard(risk, reason, statement.span) for reason, risk in sorted(risks.items())]
-            survey.gap = survey.gap or _gap(statement)
+            if gap := _gap(statement):
+                survey.gap = survey.gap or gap
+                if not _is_rehearsable(statement):
+                    survey.lasting = f"run {statement.command}, whose reach the catalogue does not show"
             if statement.command == "CREATE INDEX" and watched & reach.tables.keys():
                 survey.gap = "a table cannot be indexed while its rows are being captured"
         return survey

@@ -25,10 +25,10 @@ FROM pg_constraint WHERE confrelid = $1::oid AND confdeltype IN ('c', 'n', 'd') 
 def _selection(query: Query) -> str | None:
     """`UPDATE x SET ... WHERE y` and `DELETE FROM x WHERE y` become `SELECT ... FROM x WHERE y`."""
     depth, starts = 0, dict[str, int]()
-    for kind, text, start in tokens(query.text, "postgres"):
+    for kind, text, end in tokens(query.text, "postgres"):
         depth += (kind == "sign") * ((text == "(") - (text == ")"))
         if kind == "word" and not depth:
-            starts.setdefault(text, start)
+            starts.setdefault(text, end - len(text))
     verb = next(iter(starts), "")
     opening, closing = {"update": ("update", "set"), "delete": ("from", "where")}.get(verb, ("", ""))
     if (

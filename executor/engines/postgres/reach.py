@@ -4,12 +4,14 @@ A function's declared volatility is only a hint, so its source is read wherever 
 or builds its SQL at run time, is opaque. Overloads are not resolved: every function of a name counts.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from executor.engines.base import Risk
 from executor.engines.mentions import Mentions, scan
-from executor.engines.postgres.session import Prepared, Session, array
+from executor.engines.postgres.session import Command, Prepared, Session, array
+from executor.model.rows import Row
 
 # Volatile, and yet they change nothing.
 _HARMLESS = frozenset(
@@ -32,6 +34,7 @@ _HOLD_CREDENTIALS = frozenset(
     {"pg_authid", "pg_shadow", "pg_user_mapping", "pg_user_mappings", "pg_subscription"}
     | {"pg_hba_file_rules", "pg_ident_file_mappings", "pg_file_settings", "user_mapping_options"}
 )
+_DEFINING = frozenset({"define", "truncate"})
 # Statements in a function's body that do more than read and write rows.
 _UNACCOUNTABLE = frozenset(
     """abort alter analyse analyze call checkpoint cluster comment commit copy create deallocate discard do drop
@@ -39,11 +42,12 @@ _UNACCOUNTABLE = frozenset(
     set truncate unlisten vacuum""".split()  # noqa: SIM905
 )
 
+# Takes names, then whether to look in every schema, and whether rows are removed, truncated, written or defined.
 _RELATIONS = Prepared("""
 WITH RECURSIVE reached(oid) AS (
   SELECT oid FROM pg_class WHERE relname = ANY($1::name[]) AND relkind IN ('r', 'p', 'v', 'f')
-    AND ($2::bool OR pg_table_is_visible(oid)
-         OR relnamespace IN (SELECT oid FROM pg_namespace WHERE nspname = ANY($1::name[])))
+    AND ($2::bool OR relnamespace IN (
+      SELECT oid FROM pg_namespace WHERE nspname = ANY($1::name[] || current_schemas(true))))
   UNION
   SELECT next.oid FROM reached, LATERAL (
     SELECT inhrelid FROM pg_inherits WHERE inhparent = reached.oid
@@ -52,19 +56,19 @@ WITH RECURSIVE reached(oid) AS (
       AND ($4::bool OR confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))) AS next(oid))
 SELECT c.oid, c.relname, c.relkind::text, format('%s.%I', c.relnamespace::regnamespace, c.relname),
   has_table_privilege(c.oid, 'SELECT') AND NOT row_security_active(c.oid), c.relpages,
-  ARRAY(
-    SELECT pg_get_viewdef(c.oid) WHERE c.relkind = 'v' AND c.oid >= 16384
-    UNION ALL SELECT concat_ws(' ', pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
-      FROM pg_policy WHERE polrelid = c.oid AND c.relrowsecurity),
+  ARRAY(SELECT pg_get_viewdef(c.oid) WHERE c.relkind = 'v' AND c.oid >= 16384),
   ARRAY(
     SELECT pg_get_expr(conbin, conrelid) FROM pg_constraint WHERE conrelid = c.oid AND conbin IS NOT NULL
+    UNION ALL SELECT concat_ws(' ', pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
+      FROM pg_policy WHERE polrelid = c.oid AND (c.relrowsecurity OR $6::bool)
+    UNION ALL SELECT pg_get_statisticsobjdef(oid) FROM pg_statistic_ext WHERE stxrelid = c.oid AND stxexprs IS NOT NULL
     UNION ALL SELECT pg_get_indexdef(indexrelid) FROM pg_index
       WHERE indrelid = c.oid AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
     UNION ALL SELECT pg_get_partkeydef(c.oid) WHERE c.relkind = 'p'
     UNION ALL SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE $5::bool AND adrelid = c.oid
     UNION ALL SELECT 'nextval()' FROM pg_attribute WHERE $5 AND attrelid = c.oid AND attidentity <> ''
     UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger
-      WHERE $5 AND tgrelid = c.oid AND NOT tgisinternal AND tgenabled <> 'D'),
+      WHERE $5 AND tgrelid = c.oid AND NOT tgisinternal AND (tgenabled <> 'D' OR $6)),
   ARRAY(SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE $5 AND ev_class = c.oid AND ev_type <> '1')
 FROM pg_class c WHERE c.oid = ANY(ARRAY(SELECT oid FROM reached))
 """)
@@ -122,8 +126,10 @@ class Reach:
 
 
 class _Walk:
-    def __init__(self, session: Session, verbs: frozenset[str]) -> None:
+    def __init__(self, session: Session, limits: Sequence[Command], verbs: frozenset[str]) -> None:
         self._session = session
+        self._limits = limits
+        self._ambient: list[Row] = []
         self._verbs = verbs
         self.reach = Reach(verbs=set(verbs))
         self._seen: set[int] = set()
@@ -133,7 +139,7 @@ class _Walk:
 
     def run(self, start: Mentions) -> Reach:
         self._follow([start], named=True, anywhere=False)
-        ambient = self._session.rows(_AMBIENT, str(bool(self._verbs)), str(bool(self._verbs & _DEFINING)))
+        ambient = self._ambient
         while True:
             due = [entry for entry in ambient if entry[0] is None or entry[0] in self._signs]
             ambient = [entry for entry in ambient if entry not in due]
@@ -147,14 +153,17 @@ class _Walk:
             if any(text.murky for text in texts):
                 self.reach.risks["use a name that cannot be read from the text"] = Risk.OPAQUE
             self._signs += " ".join(text.signs for text in texts)
-            modes = (anywhere, self.reach.removes_rows, "truncate" in self._verbs, bool(self._verbs))
+            writing, defining = bool(self._verbs), bool(self._verbs & _DEFINING)
+            modes = (anywhere, self.reach.removes_rows, "truncate" in self._verbs, writing, defining)
             names = array(set().union(*(text.names for text in texts)))
             calls = array(set().union(*(text.calls for text in texts)))
             attributes = array(set().union(*(text.attributes for text in texts)))
-            relations, functions = map(
-                self._session.load,
-                self._session.send((_RELATIONS, names, *map(str, modes)), (_FUNCTIONS, calls, attributes)),
-            )
+            lookups: list[Command] = [(_RELATIONS, names, *map(str, modes)), (_FUNCTIONS, calls, attributes)]
+            if not anywhere:
+                lookups.append((_AMBIENT, str(writing), str(defining)))
+            results = self._session.send(*self._limits, *lookups)[len(self._limits) :]
+            relations, functions, *ambient = map(self._session.load, results)
+            self._ambient += ambient[0] if ambient else []
             texts = [text for row in relations if self._is_new(row[0]) for text in self._relation(*row)]
             texts += [
                 text for row in functions if self._is_new(-row[0]) for text in self._function(named, *row[1:])
@@ -163,7 +172,9 @@ class _Walk:
             anywhere = True
 
     def _is_new(self, key: int) -> bool:
-        return key not in self._seen and not self._seen.add(key)  # type: ignore[func-returns-value]
+        new = key not in self._seen
+        self._seen.add(key)
+        return new
 
     def _relation(
         self,
@@ -227,15 +238,15 @@ class _Walk:
         return found
 
 
-_DEFINING = frozenset({"define", "truncate"})
+def trace(session: Session, limits: Sequence[Command], mentions: Mentions, verbs: frozenset[str]) -> Reach:
+    """`verbs` are the statement's own ways of writing: SQL's verbs, and "define" for other DDL.
 
-
-def trace(session: Session, mentions: Mentions, verbs: frozenset[str]) -> Reach:
-    """`verbs` are the statement's own ways of writing: SQL's verbs, and "define" for other DDL."""
-    reach = _Walk(session, verbs).run(mentions)
+    `limits` go before each look-up, and last as long as it does.
+    """
+    reach = _Walk(session, limits, verbs).run(mentions)
     # A write that was found on the way sets off more: triggers, defaults and cascades.
     while reach.verbs != verbs:
         verbs, risks = frozenset(reach.verbs), reach.risks
-        reach = _Walk(session, verbs).run(mentions)
+        reach = _Walk(session, limits, verbs).run(mentions)
         reach.risks |= risks
     return reach

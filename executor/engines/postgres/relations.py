@@ -10,8 +10,12 @@ EXACT_TEXT = Prepared("""
 SELECT set_config('extra_float_digits', '3', true), set_config('DateStyle', 'ISO, MDY', true),
   set_config('IntervalStyle', 'postgres', true), set_config('TimeZone', 'UTC', true),
   set_config('bytea_output', 'hex', true), set_config('lc_monetary', 'C', true),
-  set_config('xmloption', 'content', true), set_config('array_nulls', 'on', true), set_config('jit', 'off', true)
+  set_config('xmloption', 'content', true), set_config('array_nulls', 'on', true)
 """)
+# Planning a query on the catalogue takes several times as long as running it.
+PLAN_ONCE = Prepared(
+    "SELECT set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true)"
+)
 _WRITTEN = Prepared("""
 SELECT * FROM (
   SELECT oid, pg_stat_get_xact_tuples_inserted(oid), pg_stat_get_xact_tuples_updated(oid),
@@ -34,9 +38,12 @@ SELECT c.oid, format('%s.%I', relnamespace::regnamespace, relname), c.oid::regcl
     AND NOT row_security_active(c.oid),
   EXISTS (SELECT FROM pg_constraint WHERE confrelid = c.oid),
   EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND NOT indisprimary AND (indisunique OR indisexclusion)),
-  relhasrules OR EXISTS (SELECT FROM pg_constraint WHERE NOT convalidated AND (c.oid IN (conrelid, confrelid) OR contypid <> 0))
+  relhasrules
+    OR EXISTS (SELECT FROM pg_constraint WHERE NOT convalidated AND (c.oid IN (conrelid, confrelid) OR contypid <> 0))
     OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgisinternal AND tgenabled <> 'O')
-    OR EXISTS (SELECT FROM pg_publication) AND NOT relhasindex
+    OR EXISTS (SELECT FROM pg_publication)
+      AND NOT (relreplident = 'd' AND EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)),
+  pg_relation_size(c.oid) / current_setting('block_size')::int
 FROM pg_class c WHERE c.oid = ANY($1::oid[])
 """)
 # Changes when a relation is altered, or when anything comes to depend on it.
@@ -66,8 +73,9 @@ class Shape(NamedTuple):
     restorable: bool
     referenced: bool
     other_unique: bool
-    # It has rules, or rows that its own constraints might refuse.
+    # It has rules, rows that its own constraints might refuse, or a publication that might refuse a write.
     irregular: bool
+    pages: int
 
 
 def shapes(session: Session, oids: Iterable[int]) -> dict[int, Shape]:

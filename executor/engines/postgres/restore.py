@@ -12,7 +12,7 @@ from typing import Any
 from executor.engines.base import StatementFailed
 from executor.engines.ledger import Section
 from executor.engines.postgres.definition import statements_of
-from executor.engines.postgres.relations import EXACT_TEXT, Shape, fingerprint, shapes, written
+from executor.engines.postgres.relations import EXACT_TEXT, PLAN_ONCE, Shape, fingerprint, shapes, written
 from executor.engines.postgres.session import Session
 from executor.model.errors import UndoConflict
 
@@ -104,7 +104,8 @@ class _Restore:
         else:
             numbered = "row_number() OVER (PARTITION BY image) AS n"
             found = f"""SELECT place FROM (SELECT image, {numbered} FROM {typed(new, old)} m) m LEFT JOIN (
-                SELECT place, image, {numbered} FROM (SELECT ctid AS place, {_IMAGE} AS image FROM ONLY {shape.name} t) t
+                SELECT place, image, {numbered}
+                FROM (SELECT ctid AS place, {_IMAGE} AS image FROM ONLY {shape.name} t) t
                 WHERE image IN (TABLE {new})) t USING (image, n)"""
         pairs = " AND ".join(f"(f.r).{name} = (g.r).{name}" for name in shape.key)
         if updates_in_place(shape):
@@ -175,9 +176,16 @@ class _Restore:
 
 def restore(session: Session, manifest: dict[str, Any], chunks: Callable[[Section], Iterator[bytes]]) -> None:
     """Raises UndoConflict, or StatementFailed where the role or the server is the obstacle."""
+    if (
+        session.value("SELECT oid FROM pg_database WHERE datname = current_database()")
+        != manifest["database"]
+    ):
+        raise UndoConflict("the database was dropped and made again since")
     work = _Restore(session, chunks)
     try:
-        session.send(EXACT_TEXT, ("SELECT set_config('search_path', $1, true)", manifest["search_path"]))
+        session.send(
+            EXACT_TEXT, PLAN_ONCE, ("SELECT set_config('search_path', $1, true)", manifest["search_path"])
+        )
         work.remove_created(manifest["created"])
         work.define(manifest["dropped"], 1)
         if manifest["tables"]:
@@ -188,4 +196,4 @@ def restore(session: Session, manifest: dict[str, Any], chunks: Callable[[Sectio
         if not failure.code.startswith(_CONFLICT_CODES):
             raise
         labels = tuple(table["label"] for table in (*manifest["tables"], *manifest["created"]))
-        raise UndoConflict(" ".join(str(failure).split()).rstrip("."), labels) from None
+        raise UndoConflict(str(failure).splitlines()[0], labels) from None

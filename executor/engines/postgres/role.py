@@ -18,7 +18,8 @@ WITH mine AS MATERIALIZED (SELECT * FROM pg_roles WHERE pg_has_role(session_user
 callable AS MATERIALIZED (
   SELECT p.proname, p.probin, p.prosecdef, p.proowner, l.lanname, l.lanpltrusted
   FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
-  WHERE p.oid >= 16384 AND (p.prosecdef OR NOT l.lanpltrusted AND p.provolatile = 'v' OR l.lanispl AND NOT l.lanpltrusted)
+  WHERE p.oid >= 16384
+    AND (p.prosecdef OR NOT l.lanpltrusted AND p.provolatile = 'v' OR l.lanispl AND NOT l.lanpltrusted)
     AND p.prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype)
     AND EXISTS (SELECT FROM mine WHERE has_function_privilege(mine.oid, p.oid, 'EXECUTE')))
 SELECT

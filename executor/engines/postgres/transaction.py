@@ -5,10 +5,18 @@ from typing import Any
 
 from executor.engines.base import NotCaptured, Query, Rows, StatementFailed
 from executor.engines.ledger import OverQuota, Recorder, Section
-from executor.engines.postgres.capture import Versions
+from executor.engines.postgres.capture import Era, Versions
 from executor.engines.postgres.definition import require_plain, statements_of
 from executor.engines.postgres.reach import Table
-from executor.engines.postgres.relations import EXACT_TEXT, Shape, Written, fingerprint, shapes, written
+from executor.engines.postgres.relations import (
+    EXACT_TEXT,
+    PLAN_ONCE,
+    Shape,
+    Written,
+    fingerprint,
+    shapes,
+    written,
+)
 from executor.engines.postgres.restore import restore, updates_in_place
 from executor.engines.postgres.session import Command, Prepared, Session, array
 from executor.model.errors import UndoConflict
@@ -19,10 +27,10 @@ LARGE_TABLE_PAGES = 500
 _FIRST_USER_OID = 16384
 _KINDS = {"r": "TABLE", "i": "INDEX", "v": "VIEW"}
 _START = Prepared("""
-SELECT pg_current_xact_id()::text, current_setting('search_path'), current_setting('track_counts')::bool,
+SELECT pg_current_xact_id()::text, pg_snapshot_xmax(pg_current_snapshot())::text, current_setting('search_path'),
+  (SELECT oid FROM pg_database WHERE datname = current_database()), current_setting('track_counts')::bool,
   set_config('synchronize_seqscans', 'off', true), set_config('cursor_tuple_fraction', '1', true)
 """)
-_PAGES = "SELECT pg_relation_size($1::oid) / current_setting('block_size')::int"
 # A relation's file, and whether it is only a part of another: a table's own index, sequence or TOAST.
 _RELATIONS = """
 SELECT oid, relkind::text, relfilenode, coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = c.oid), 0)
@@ -59,10 +67,9 @@ class PostgresTransaction:
         self._gap = ""
         # The locks come before the snapshot, so that a copy misses no row.
         locks = [f"LOCK TABLE ONLY {name}" for name in scope.emptied.values()]
-        ((xid, self._search_path, self._counting, *_),) = session.load(
-            session.send(*begin, *locks, _START)[-1]
-        )
-        self.token, self._xid = xid, int(xid)
+        (start,) = session.load(session.send(*begin, *locks, _START)[-1])
+        self.token, horizon, self._search_path, self._database, self._counting, *_ = start
+        self._era = Era(int(self.token), int(horizon))
         self._relations = self._list_relations()
         self._emptied = shapes(session, scope.emptied) if scope.emptied else {}
         self._sizes = {oid: self._count_rows(shape) for oid, shape in self._emptied.items()}
@@ -96,7 +103,7 @@ class PostgresTransaction:
 
     def _versions_of(self, oid: int, name: str) -> Versions:
         assert self._recorder
-        return Versions(self._session, self._recorder, oid, name, self._xid, self._scope.hints.get(oid))
+        return Versions(self._session, self._recorder, oid, name, self._era, self._scope.hints.get(oid))
 
     def _copy_emptied(self) -> None:
         if not self._emptied:
@@ -130,7 +137,7 @@ class PostgresTransaction:
             self._gap = self._gap or "undo removes only plain tables, indexes and views"
 
     def count(self) -> tuple[TableCount, ...]:
-        self._written = written(self._session, "SET CONSTRAINTS ALL IMMEDIATE", since=self._before)
+        self._written = written(self._session, "SET CONSTRAINTS ALL IMMEDIATE", PLAN_ONCE, since=self._before)
         if self._scope.defines:
             self._compare_relations()
         elif any(oid < _FIRST_USER_OID for oid in self._written):
@@ -168,7 +175,7 @@ class PostgresTransaction:
         else:
             inserted, updated, deleted = self._written[shape.oid]
             # New rows mostly go to the end of a table.
-            tail = max(0, self._session.value(_PAGES, str(shape.oid)) - (inserted + updated) // 8 - 64)
+            tail = max(0, shape.pages - (inserted + updated) // 8 - 64)
             old, new = versions.changes(shape.label, inserted, updated, deleted, tail)
         columns = [column[:2] for column in shape.columns]
         return {"name": shape.name, "label": shape.label, "columns": columns, "old": old, "new": new}
@@ -182,20 +189,20 @@ class PostgresTransaction:
         try:
             self._recorder.manifest = self._manifest()
             changed = [shape for oid, shape in self._shapes.items() if oid not in self._created]
-            if self._scope.defines or any(
-                _is_delicate(shape, *self._written[shape.oid]) for shape in changed
-            ):
-                self._session.send("CLOSE ALL")
-                restore(self._session, self._recorder.manifest, self._recorder.chunks)
+            if not (self._scope.defines or any(_is_delicate(s, *self._written[s.oid]) for s in changed)):
+                return
+            self._session.send("CLOSE ALL")
+            restore(self._session, self._recorder.manifest, self._recorder.chunks)
         except (UndoConflict, StatementFailed) as reason:
+            self._session.send("ROLLBACK TO executor_capture")
+            # The server's further lines may quote a row.
             raise NotCaptured(f"a trial of the undo failed: {str(reason).splitlines()[0]}") from None
-        finally:
-            if self._session.open:
-                self._session.send("ROLLBACK TO executor_capture")
+        self._session.send("ROLLBACK TO executor_capture")
 
     def _manifest(self) -> dict[str, Any]:
         found = self._shapes
         return {
+            "database": self._database,
             "search_path": self._search_path,
             "created": [self._capture_created(found[oid]) for oid in self._created],
             "tables": [self._capture_rows(shape) for oid, shape in found.items() if oid not in self._created],

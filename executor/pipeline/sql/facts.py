@@ -62,7 +62,7 @@ class Placement:
 
 
 def place(work: Work, survey: Survey) -> Placement:
-    placement = Placement(advances_sequences=survey.advances_sequences)
+    placement = Placement(lasting=survey.lasting, advances_sequences=survey.advances_sequences)
     gap = survey.gap or ("it commits by itself" if work.alone else "")
     for statement in work.statements:
         effects = statement.effects

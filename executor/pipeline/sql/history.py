@@ -43,9 +43,12 @@ def undo(engine: Engine, ledger: Ledger, id: str | None) -> LogEntry:
                 raise JournalError(f"{record.id} cannot be undone: {record.gap}.")
             engine.undo(record)
         except UndoConflict as conflict:
-            raise UndoConflict(
-                f"cannot undo {record.id}: {conflict}. Nothing was changed.", conflict.paths
-            ) from None
+            message = f"cannot undo {record.id}: {conflict}. Nothing was changed."
+            if record.state != DONE:
+                message += (
+                    " A crash left it in doubt, so it may not be in effect: name an earlier action to go on."
+                )
+            raise UndoConflict(message, conflict.paths) from None
         except (StatementFailed, TimedOut, Cancelled) as error:
             why = str(error) or "it was stopped"
             raise JournalError(f"the undo failed, and nothing was changed: {why}") from None

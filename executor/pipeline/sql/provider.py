@@ -234,10 +234,11 @@ class SqlProvider:
             attempt.queries = bind(attempt.work.statements, action.parameters, self.engine.placeholder)
             attempt.state, self.running = TransactionState.ROLLED_BACK, True
             try:
-                with self.cancellation.catching_keyboard():
-                    if placement.reads_only:
-                        self.engine.read(attempt.queries, rows)
-                    else:
+                if placement.reads_only:
+                    self.engine.read(attempt.queries, rows)
+                else:
+                    # Ctrl-C must not land between COMMIT and its record.
+                    with self.cancellation.catching_keyboard():
                         plan = self._write(plan, rows, consent)
             except (*_STOPS, DatabaseUnavailable) as error:
                 stop = error

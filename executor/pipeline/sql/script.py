@@ -61,8 +61,9 @@ def _read(text: str, dialect: str) -> Work:
     return Work(script.classification, statements, script.error, _refusal(statements), alone)
 
 
-_read_cached = lru_cache(1024)(_read)
+_read_short = lru_cache(1024)(_read)
+_read_long = lru_cache(1)(_read)
 
 
 def read_script(text: str, dialect: str) -> Work:
-    return (_read_cached if len(text) < _CACHED_LENGTH else _read)(text, dialect)
+    return (_read_short if len(text) < _CACHED_LENGTH else _read_long)(text, dialect)

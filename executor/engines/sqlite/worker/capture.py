@@ -68,9 +68,8 @@ class _Log:
         for number, (when, event, row, width) in enumerate(events):
             insert, values = self._entry(event, row, width)
             self._triggers.append(f"{self._name}_{number}")
-            self._run(
-                f"CREATE TEMP TRIGGER {self._triggers[-1]} {when} ON {self.source} BEGIN {insert} VALUES ({values}); END"
-            )
+            body = f"BEGIN {insert} VALUES ({values}); END"
+            self._run(f"CREATE TEMP TRIGGER {self._triggers[-1]} {when} ON {self.source} {body}")
 
     def detach(self) -> None:
         while self._triggers:
