@@ -23,8 +23,12 @@ class Launch:
 Veto = Callable[[Launch], str | None]
 
 
-def refusal(veto: Veto, action: Action, plan: Plan, verification: Verification, egress: bool) -> Result | None:
-    refused = replace(not_run(action, plan, Outcome.DENIED, ""), verification=verification, egress_open=egress)
+def refusal(
+    veto: Veto, action: Action, plan: Plan, verification: Verification, egress: bool
+) -> Result | None:
+    refused = replace(
+        not_run(action, plan, Outcome.DENIED, ""), verification=verification, egress_open=egress
+    )
     reason = veto(Launch(plan, verification, refused.contained))
     if reason is None:
         return None
