@@ -135,6 +135,7 @@ def _run_for_agent(command: str, options: dict[str, Any]) -> int:
         "command": command,
         "open": _opening(options),
         "timeout": _seconds(options.get("timeout")),
+        "clamp_timeout": True,
         "mode": options.get("mode", "run"),
         "stream": "base64",
         "task_id": os.environ.get("EXECUTOR_TASK_ID") or f"agent-{options['session']}",

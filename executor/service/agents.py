@@ -79,6 +79,8 @@ class Agent:
         tool = _text(call, "tool_name")
         if tool not in self.tools:
             raise InputError(f"{tool} cannot run in the sandbox. Use {self.tools[0]}.")
+        if tool == "Monitor" and "command" not in call["tool_input"]:
+            return {}  # it watches a WebSocket, and runs nothing
         project = os.path.abspath(
             settings.get("workspace") or os.environ.get(self.project_variable) or _text(call, "cwd")
         )

@@ -128,8 +128,9 @@ class Toolbox:
         # The state given to a client -> the call that it belongs to, and that call's result.
         self._asked: dict[str, tuple[object, Result]] = {}
         workspace = offer.workspaces[0]
-        with closing(Network(load_policy(offer.policies[0], workspace), workspace)) as network:
-            self._tools = tools(network.enabled, databases.dialects)
+        policy = load_policy(offer.policies[0], workspace)
+        with closing(Network(policy, workspace)) as network:
+            self._tools = tools(network.enabled, not policy.workspace.read_only, databases.dialects)
         self.server: Server[Any] = Server(
             "executor",
             version=package_version(),

@@ -239,6 +239,7 @@ def _tool(
     gives: dict[str, Any],
     *,
     read_only: bool = False,
+    harmless: bool = False,
     open_world: bool = False,
     more: str = "",
 ) -> Tool:
@@ -250,7 +251,7 @@ def _tool(
         output_schema=gives,
         annotations=types.ToolAnnotations(
             read_only_hint=read_only,
-            destructive_hint=not read_only,
+            destructive_hint=not (read_only or harmless),
             idempotent_hint=read_only,
             open_world_hint=open_world,
         ),
@@ -258,12 +259,13 @@ def _tool(
     return Tool(perform, takes, listing)
 
 
-def tools(networked: bool, dialects: dict[str, str]) -> dict[str, Tool]:
-    """`networked` says whether the policy can grant any network access."""
+def tools(networked: bool, writable: bool, dialects: dict[str, str]) -> dict[str, Tool]:
+    """`networked` says whether the policy can grant any network access, and `writable` any change of the workspace."""
+    harmless = not (networked or writable)
     result = _object(**_RESULT)
     offered = [
-        _tool(shell, result, open_world=networked),
-        _tool(python, result, open_world=networked),
+        _tool(shell, result, harmless=harmless, open_world=networked),
+        _tool(python, result, harmless=harmless, open_world=networked),
         _tool(dry_run, result, read_only=True),
         _tool(diff, _TEXT, read_only=True),
         _tool(undo, _ENTRY),

@@ -174,6 +174,10 @@ def _options(call: Call) -> StreamOptions:
     )
 
 
+def _timeout(body: shapes.Action, slot: Slot) -> float | None:
+    return min(body.timeout, slot.longest_timeout) if body.clamp_timeout and body.timeout else body.timeout
+
+
 def _outcome(call: Call, slot: Slot, result: Result) -> object:
     if not call.body.stream:
         return call.service.report(result)
@@ -208,7 +212,7 @@ async def run(call: Call) -> object:
             return _outcome(call, slot, await run_in_background(slot, body.command, emit, **options))
         perform = slot.box.dry_run if body.mode == "dry_run" else slot.box.run
         async with slot.turn:
-            return _outcome(call, slot, await perform(body.command, body.timeout, **options))
+            return _outcome(call, slot, await perform(body.command, _timeout(body, slot), **options))
 
 
 @_operation(f"POST {_SANDBOX}/python", shapes.Result, shapes.Python)
@@ -216,7 +220,9 @@ async def run_python(call: Call) -> object:
     """Run Python in a session that keeps its names."""
     options = _options(call)
     async with call.sandbox(call.body.open) as slot, slot.turn:
-        return _outcome(call, slot, await slot.box.run_python(call.body.code, call.body.timeout, **options))
+        return _outcome(
+            call, slot, await slot.box.run_python(call.body.code, _timeout(call.body, slot), **options)
+        )
 
 
 @_operation(f"POST {_SANDBOX}/plan", shapes.Plan, shapes.Command)

@@ -93,7 +93,8 @@ class Slot:
 
     async def open(self, folder: str | None) -> None:
         self._offer.check_trust(self.policy)
-        self._hide = load_policy(self.policy, self.workspace).workspace.hide
+        policy = load_policy(self.policy, self.workspace)
+        self._hide, self.longest_timeout = policy.workspace.hide, policy.limits.seconds
         try:
             await self.box.open()
             # A link may have been swapped since the path was judged.
@@ -134,6 +135,7 @@ class Pool:
         self.slots: dict[str, Slot] = {}
         self.retired = False
         self.opened = 0
+        self.on_empty: Callable[[], object] = lambda: None
         self._closing: set[asyncio.Task[None]] = set()
 
     def find(self, name: str) -> Slot:
@@ -170,12 +172,17 @@ class Pool:
         if not task.cancelled() and task.exception() is None:
             self.opened += 1
         elif self.slots.get(slot.name) is slot:
-            del self.slots[slot.name]
+            self._forget(slot.name)
+
+    def _forget(self, name: str) -> None:
+        del self.slots[name]
+        if not self.slots:
+            self.on_empty()
 
     def close(self, name: str) -> Awaitable[None]:
         """The name is free at once, and the closing goes on even if its caller leaves."""
         task = asyncio.create_task(self.find(name).close())
-        del self.slots[name]
+        self._forget(name)
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
         return asyncio.shield(task)

@@ -43,6 +43,9 @@ class Traced(Arguments):
 
 class Action(Traced):
     timeout: Timeout = None
+    clamp_timeout: bool = Field(
+        False, description="Lower a timeout past the policy's limit, and do not refuse."
+    )
     merge_stderr: bool = False
     stream: Literal["text", "base64"] | None = Field(
         None, description="Answer with one Event per line, with output in this encoding."

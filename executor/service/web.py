@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Iterable
 from functools import partial
 
@@ -28,7 +27,8 @@ from executor.service.replies import Events, json_response
 
 # The default policy's 64 MiB of stdin as base64, with a command beside it.
 MAX_BODY_BYTES = 96 << 20
-_FIRST_REQUEST_SECONDS = 30
+_FIRST_REQUEST_SECONDS = 10
+_PARTING_SECONDS = 0.3
 _log = logging.getLogger("executor")
 
 
@@ -118,20 +118,24 @@ async def _no_route(request: Request, error: Exception) -> Response:
     return json_response(problem, error.status_code)
 
 
-async def _tend(service: Service, listener: Listener, stop: asyncio.Event, on_demand: bool) -> None:
-    pool, started = service.pool, time.monotonic()
-    pause = min(0.5, pool.capacity.idle_seconds / 2)
+async def _close_idle(pool: Pool) -> None:
     while True:
-        await asyncio.sleep(pause)
+        await asyncio.sleep(min(5, pool.capacity.idle_seconds / 2))
         pool.close_idle()
-        was_called = service.statuses or time.monotonic() - started > _FIRST_REQUEST_SECONDS
-        if on_demand and was_called and not pool.slots:
-            break
-    # A client that connected just now is told so, and starts another service.
-    pool.retired = True
-    listener.withdraw()
-    await asyncio.sleep(pause)
-    stop.set()
+
+
+def _end_when_empty(pool: Pool, listener: Listener, stop: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+
+    def retire() -> None:
+        if not pool.slots:
+            # A client that connected just now is told so, and starts another service.
+            pool.retired = True
+            listener.withdraw()
+            loop.call_later(_PARTING_SECONDS, stop.set)
+
+    pool.on_empty = retire
+    loop.call_later(_FIRST_REQUEST_SECONDS, retire)
 
 
 async def serve(
@@ -148,7 +152,9 @@ async def serve(
         routes=[*routes, Route("/openapi.json", _schema)], exception_handlers={HTTPException: _no_route}
     )
     stop = asyncio.Event()
-    tending = asyncio.create_task(_tend(service, listener, stop, on_demand))
+    if on_demand:
+        _end_when_empty(service.pool, listener, stop)
+    tending = asyncio.create_task(_close_idle(service.pool))
     try:
         await serve_http(Guard(app, listener.hosts, origins), listener, stop, service.close)
     finally:

@@ -95,6 +95,7 @@ def test_claude_code_keeps_its_folder_and_a_subagent_does_not_move_it(claude, wo
     assert claude.output("pwd; cd ..") == f"{workspace}/sub\n"
     assert claude.output("pwd", {"cwd": str(workspace / "sub")}) == f"{workspace}/sub\n"
     assert claude.run("sleep 9", timeout=50)[1] == 124
+    assert claude.output("echo patient", timeout=10**9) == "patient\n"
 
 
 def test_gemini_starts_each_command_afresh_in_its_folder(workspace):

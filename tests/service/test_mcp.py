@@ -3,7 +3,9 @@
 import asyncio
 import os
 import sqlite3
+import threading
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx2
 import pytest
@@ -173,6 +175,37 @@ def test_without_elicitation_it_waits_in_the_queue(project, client_can_ask):
     in_process(toolbox(project, "strict", elicit=not client_can_ask), scenario, **options)
 
 
+def test_a_refused_write_is_approved_and_never_sent_again_unasked(ground, project):
+    posts = []
+
+    class Upstream(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(self.rfile.read(int(self.headers["content-length"])))
+            self.send_response(204)
+            self.end_headers()
+
+    async def agree(context, params):
+        return YES
+
+    async def scenario(client):
+        command = "$(echo curl) -sf -d once http://api.test/items"
+        first = await call(client, "shell", command=command)
+        assert (posts, "Run it again" in first["notices"][-1]) == ([], True)
+        assert (await call(client, "shell", command=command))["exit_code"] == 0
+        assert posts == [b"once"]
+
+    with HTTPServer(("127.0.0.1", 0), Upstream) as upstream:
+        threading.Thread(target=upstream.serve_forever, args=[0.01], daemon=True).start()
+        (ground / "api.toml").write_text(
+            'extends = "networked"\n[[profiles.networked.hosts]]\nurl = "http://api.test"\n'
+            f'address = "127.0.0.1:{upstream.server_port}"\n'
+        )
+        try:
+            in_process(toolbox(project, str(ground / "api.toml")), scenario, elicitation_callback=agree)
+        finally:
+            upstream.shutdown()
+
+
 def test_sql(project):
     with closing(sqlite3.connect(project / "shop.db")) as database:
         database.executescript("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
@@ -188,13 +221,15 @@ def test_sql(project):
     in_process(toolbox(project, databases=[f"sqlite:///{project}/shop.db"]), scenario)
 
 
-@pytest.mark.parametrize(("policy", "open_world"), [("default", False), ("networked", True)])
+@pytest.mark.parametrize(
+    ("policy", "open_world"), [("default", False), ("networked", True), ("read-only", False)]
+)
 def test_annotations_follow_the_policy_and_no_tool_approves(project, policy, open_world):
     async def scenario(client):
         hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
         assert set(hints) == {"shell", "python", "dry_run", "diff", "undo", "job"}
         assert {name for name, hint in hints.items() if hint.read_only_hint} == {"dry_run", "diff"}
-        assert hints["shell"].destructive_hint
+        assert hints["shell"].destructive_hint == (policy != "read-only")
         assert (hints["shell"].open_world_hint, hints["dry_run"].open_world_hint) == (open_world, False)
 
     in_process(toolbox(project, policy), scenario)

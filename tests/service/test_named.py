@@ -7,7 +7,9 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+from executor.cli.serve import serve_command
 from tests.service.helper import BUBBLEWRAP, EXECUTOR, cli, services_in
 from tests.support import eventually, marker, sleepers
 
@@ -106,6 +108,8 @@ def test_a_killed_service_is_reported_replaced_and_ends_with_its_last_sandbox(gr
     eventually(lambda: not sleepers(duration))
     again = cli(*named, "wc -l < runs")
     assert (again.stdout, "new shell" in again.stderr) == ("1\n", True)
-    assert "fragile" in cli("serve", "list").stdout
-    assert cli("serve", "close", "fragile").returncode == 0
+    assert "fragile" in CliRunner().invoke(serve_command, ["list"]).stdout
+    assert CliRunner().invoke(serve_command, ["close", "fragile"]).exit_code == 0
+    # At once, so that the name can be opened with other settings.
+    assert not list(state.rglob("*.sock"))
     eventually(lambda: not services_in(state))
