@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from executor.model.governance import Answer as Answer
     from executor.model.governance import Step as Step
     from executor.model.governance import Workflow as Workflow
+    from executor.model.network import Permit as Permit
+    from executor.model.network import Request as Request
     from executor.model.plan import Decision as Decision
     from executor.model.plan import Plan as Plan
     from executor.model.result import ApprovalRequest as ApprovalRequest
@@ -89,6 +91,7 @@ _HOMES = {
         "WorkspaceError",
     ),
     "model.governance": ("Answer", "Step", "Workflow"),
+    "model.network": ("Permit", "Request"),
     "model.plan": ("Decision", "Plan"),
     "model.result": ("ApprovalRequest", "Interrupted", "Job", "Outcome", "Result"),
     "model.rows": ("SqlResult", "TransactionState"),
