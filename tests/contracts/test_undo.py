@@ -85,12 +85,13 @@ def test_a_persons_edits_are_not_the_agents_and_later_work_is_a_conflict(box, pr
 
 def test_a_background_writer_is_not_blamed_on_the_next_command(box, project):
     (project / "a").write_text("precious")
-    ok(box, "(until [ -e go ]; do sleep 0.01; done; echo job > a) &")
+    starter = box.run("(until [ -e go ]; do sleep 0.01; done; echo job > a) &")
     (project / "go").touch()
     eventually(lambda: not box.jobs()[0].running)
     assert box.run("true").changes == ()
     entry = next(entry for entry in executor.History(project).log() if "a" in kinds(entry))
     assert entry.kind == "background"
+    assert entry.id in box.undo(starter.id).notes[-1]
     box.undo(entry.id)
     assert (project / "a").read_text() == "precious"
 

@@ -229,10 +229,9 @@ class Journal:
             self._catch_up(jobs, tolerate_full_disk=True)
             first = self._log.last_action() if action_id is None else self._log.find(action_id)
             if first is None:
-                raise JournalError(
-                    "nothing to undo: no action in this workspace has changes that are in effect"
-                )
-            named = first[1]
+                nothing = "nothing to undo: no action in this workspace has changes that are in effect"
+                raise JournalError(". ".join((nothing, *self._log.left_by_jobs(after=0))))
+            named, left_by_jobs = first[1], self._log.left_by_jobs(after=first[0])
             text = f"undo {'back to ' * back_to}{named.id}" + f": {named.text}" * bool(named.text)
             entry = LogEntry(_new_id(), EntryKind.UNDO, time.time(), text)
             alone = [] if is_quiet(named) or named.undone else [first]
@@ -240,7 +239,7 @@ class Journal:
             if not targets:
                 self._lock.note_quiet(entry.id, self._baseline.last_position)
                 reason = "is undone already" if named.undone else "changed nothing"
-                return replace(entry, notes=(f"{named.id} {reason}",))
+                return replace(entry, notes=(f"{named.id} {reason}", *left_by_jobs))
             plan = Plan(
                 self._tree,
                 self._store,
@@ -267,7 +266,7 @@ class Journal:
                 f"the undo of {named.id} is incomplete, and is logged as {entry.id}. Nothing is lost: remove "
                 f"the cause and undo {named.id} again.\n{_listed(entry.notes)}"
             )
-        return entry
+        return replace(entry, notes=(*entry.notes, *left_by_jobs))
 
     def _carry_out(self, logged: Found, planned: list[Delta], steps: list[Delta], jobs: Jobs) -> LogEntry:
         """Take the steps, and then replace the plan in the log by what was done."""

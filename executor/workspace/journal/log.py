@@ -3,6 +3,7 @@
 import time
 from collections.abc import Container
 from dataclasses import replace
+from itertools import takewhile
 
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError
@@ -69,6 +70,15 @@ class Log:
             if position > after and entry.kind != EntryKind.UNDO and not entry.undone
             if any(delta.path in paths for delta in self._store.deltas(position))
         ]
+
+    def left_by_jobs(self, after: int) -> tuple[str, ...]:
+        """A sentence on the jobs' entries that an undo leaves, since a person's edits may be among them."""
+        entries = takewhile(lambda found: found[0] > after, self._store.entries())
+        ids = [entry.id for _, entry in entries if entry.kind == EntryKind.BACKGROUND and not entry.undone]
+        sentence = (
+            "Files also changed later, while background jobs ran. To take that back too: executor undo {}"
+        )
+        return (sentence.format(", then ".join(ids[:5]) + ", ..." * (len(ids) > 5)),) * bool(ids)
 
     def paths_changed_in_background(self, after: int) -> set[bytes]:
         return {
