@@ -32,6 +32,7 @@ from executor.service.listening import Listener, on_ending_signals, serve_http
 from executor.service.mcp_tools import Use, present, tools
 from executor.service.offer import Offer
 from executor.service.operations import package_version
+from executor.service.pipes import Pipes
 from executor.service.pool import Calls, Capacity, Pool, Slot
 
 T = TypeVar("T")
@@ -213,13 +214,14 @@ class Toolbox:
 async def serve_stdio(toolbox: Toolbox) -> None:
     async def end() -> None:
         await toolbox.close()
-        # The thread that reads stdin cannot be stopped.
+        # The library has no way to stop reading stdin.
         os._exit(0)
 
     ending: list[asyncio.Task[None]] = []
     on_ending_signals(lambda: ending or ending.append(asyncio.create_task(end())))
+    pipes: Any = await Pipes.claim()
     try:
-        async with stdio_server() as (incoming, outgoing):
+        async with stdio_server(pipes, pipes) as (incoming, outgoing):
             await toolbox.server.run(incoming, outgoing, toolbox.server.create_initialization_options())
     finally:
         with anyio.CancelScope(shield=True):

@@ -188,7 +188,9 @@ def test_a_refused_write_is_approved_and_never_sent_again_unasked(ground, projec
         return YES
 
     async def scenario(client):
-        command = "$(echo curl) -sf -d once http://api.test/items"
+        # The gate cannot tell what this is, so it is the broker that refuses.
+        (project / "program").write_text("curl")
+        command = "$(cat program) -sf -d once http://api.test/items"
         first = await call(client, "shell", command=command)
         assert (posts, "Run it again" in first["notices"][-1]) == ([], True)
         assert (await call(client, "shell", command=command))["exit_code"] == 0
