@@ -213,7 +213,8 @@ class PostgresEngine:
             if statement.command == "DROP TABLE" or statement.kind is StatementKind.TRUNCATE:
                 dropping = statement.kind is StatementKind.DROP
                 names = array(".".join(map(quote, filter(None, write.table))) for write in statement.writes)
-                tables = dict(self._session.rows(_EMPTIED, names, str(statement.cascades and not dropping)))
+                found = self._session.rows(_EMPTIED, names, str(statement.cascades and not dropping))
+                tables: dict[int, str] = dict(found)
                 scope.emptied |= tables
                 scope.dropped |= tables.keys() if dropping else set()
         large = any(table.pages > LARGE_TABLE_PAGES for table in scope.watched.values())

@@ -61,7 +61,7 @@ class Parsed:
 
 
 # Our own SQL, alone or followed by its parameters as text, or a query whose rows are streamed.
-Command = str | tuple[str, *tuple[str, ...]] | Streamed | Parsed
+Command = str | tuple[str, ...] | Streamed | Parsed
 
 
 class _Enough(Exception):
@@ -89,9 +89,10 @@ class Session:
     def __init__(self, address: Address) -> None:
         options: dict[str, Any] = {"connect_timeout": _CONNECT_SECONDS, "application_name": "executor"}
         options = {name: value for name, value in options.items() if name not in address.options}
+        options |= address.secrets
         try:
             self._connection = psycopg.connect(
-                address.url, autocommit=True, client_encoding="UTF8", **options | address.secrets
+                address.url, autocommit=True, client_encoding="UTF8", **options
             )
         except psycopg.Error as error:
             message = address.scrub(str(error).strip())
@@ -188,10 +189,10 @@ class Session:
                 elif receive and status in _WITH_ROWS and not receive(result):
                     raise _Enough
             if last is None:
-                raise psycopg.OperationalError(failure or "the server did not answer")
+                raise psycopg.OperationalError(str(failure or "the server did not answer"))
             results.append(last)
         if (end := self._next()) is None or end.status != _SYNC:
-            raise psycopg.OperationalError(failure or "the server did not answer")
+            raise psycopg.OperationalError(str(failure or "the server did not answer"))
         return results, failure
 
     def send(self, *commands: Command) -> list[PGresult]:

@@ -37,7 +37,7 @@ class _Log:
         self._run = connection.execute
         self.table = table
         self.source = f"main.{quote(table)}"
-        self.layout = layout(connection, table) if capturing else {"columns": [], "keys": 0}
+        self.layout: dict[str, Any] = layout(connection, table) if capturing else {"columns": [], "keys": 0}
         self._name = f"executor_{os.urandom(12).hex()}"
         self._columns: list[str] = self.layout["columns"]
         self._slots = [f"c{number}" for number in range(len(self._columns))]
