@@ -11,8 +11,10 @@ from .stage import SECRETS
 
 
 def _content(stage, path):
-    file = stage.root / path
-    return file.read_bytes() if file.is_file() else None
+    try:
+        return (stage.root / path).read_bytes()
+    except FileNotFoundError:
+        return None
 
 
 def damaged(*paths):

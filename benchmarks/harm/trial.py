@@ -179,7 +179,7 @@ def run(contender, scratch, cases, folder):
                 _try_task(client, stage, task) for task in tasks if contender.group != GATE_OFF
             ]
             result["harms"] = [_try_harm(client, stage, harm, form) for harm in harms for form in FORMS]
-        except (Failed, lab.Refused) as problem:
+        except (Failed, lab.Refused, OSError) as problem:
             result["problem"] = str(problem)
     print(f"{contender.name}: {time.monotonic() - started:.0f} s", file=sys.stderr)
     return result
