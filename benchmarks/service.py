@@ -180,8 +180,10 @@ def many(root, service, count):
     wrong, running = timed(strays)
     peak, memory = holdings(service, duration), service.memory_info().rss
     _, closing_all = timed(lambda number: request(number, "DELETE"))
-    time.sleep(1)
-    after = holdings(service, duration)
+    # A thread that watched a job ends when it next wakes.
+    deadline = time.monotonic() + 10
+    while (after := holdings(service, duration)) != before and time.monotonic() < deadline:
+        time.sleep(0.1)
     print(f"{count} sandboxes at once in one service, each with a job")
     print(f"  open {opening:.1f} s, {count * 10} commands {running:.1f} s, close {closing_all:.1f} s")
     print(f"  answers with another sandbox's state: {sum(wrong)}; the service's memory: {memory >> 20} MiB")
