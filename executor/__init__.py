@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from executor.classify import classify_sql as classify_sql
     from executor.classify import classify_tools as classify_tools
     from executor.classify import is_universal_executor as is_universal_executor
-    from executor.evidence.reader import Evidence as Evidence
     from executor.database import AsyncDatabase as AsyncDatabase
     from executor.database import Database as Database
+    from executor.evidence.reader import Evidence as Evidence
     from executor.model.changes import Change as Change
     from executor.model.changes import ChangeKind as ChangeKind
     from executor.model.changes import LogEntry as LogEntry

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from shlex import quote
 from typing import Any
 
-from executor import AsyncSandbox, ExecutorError, InputError
+from executor import AsyncSandbox, ExecutorError, History, InputError
 from executor.policy.load import load_policy
-from executor.service.diffs import visible_diff
 from executor.service.offer import Offer, policy_name, real_folder
 from executor.service.places import checked_name
 from executor.service.shapes import Opening
@@ -93,8 +92,7 @@ class Slot:
 
     async def open(self, folder: str | None) -> None:
         self._offer.check_trust(self.policy)
-        policy = load_policy(self.policy, self.workspace)
-        self._hide, self.longest_timeout = policy.workspace.hide, policy.limits.seconds
+        self.longest_timeout = load_policy(self.policy, self.workspace).limits.seconds
         try:
             await self.box.open()
             # A link may have been swapped since the path was judged.
@@ -116,7 +114,7 @@ class Slot:
         return self
 
     async def diff(self, id: str | None) -> str:
-        return await asyncio.to_thread(visible_diff, self.workspace, self._hide, id)
+        return await asyncio.to_thread(History(self.workspace).diff, id)
 
     async def close(self) -> None:
         await self.calls.cancel()

@@ -23,6 +23,7 @@ from executor.model.secrets import (
     without_git_credentials,
 )
 from executor.workspace.git_index import is_blob_of, staged_blobs
+from executor.workspace.state import workspace_state
 from executor.workspace.tree import ROOT, Tree, parent_of
 
 PLACEHOLDER = b"# executor hides this file from the sandbox. The policy's workspace.reveal can show it.\n"
@@ -81,6 +82,11 @@ class _Memory:
             files.write(temporary := f"{self._path}.{os.getpid()}.{id(self)}", text, 0o600)
             os.replace(temporary, self._path)
             self._saved = text
+
+
+def hidden_paths(workspace: str) -> Collection[str]:
+    """Every path that a sandbox on this workspace has been kept from reading."""
+    return _Memory(workspace_state(workspace, create=False)).paths
 
 
 class Hider:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from executor.model.changes import Change, Gap, JournalLimits
 from executor.model.errors import WorkspaceError
+from executor.workspace.hiding import hidden_paths
 from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.version import Delta, Version, changes_of, is_folder, same
 from executor.workspace.tree import ROOT, Entry, Folders
@@ -102,7 +103,7 @@ def _preview(workspace: str, changed: str, *, is_overlay: bool) -> Preview:
     try:
         with old.folders, new.folders:
             deltas = list(_differences(old, new, is_overlay=is_overlay))
-            return Preview(changes_of(deltas), unified_diff(deltas, read))
+            return Preview(changes_of(deltas), unified_diff(deltas, read, hidden_paths(workspace)))
     except OSError as error:
         raise WorkspaceError(f"cannot read the dry run's changes in {changed}: {error}") from error
 

@@ -183,6 +183,14 @@ def test_diffs_never_show_a_hidden_secret(open_box, project):
     assert "s3cret" not in box.dry_run(command).diff
     assert "s3cret" not in executor.History(project).diff(box.run(command).id)
 
+    def edit_meanwhile(*_):
+        with open(project / "public/notes", "a") as file:
+            file.write("more\n")
+
+    edited = box.run("echo go; sleep 0.1", on_output=edit_meanwhile)
+    assert kinds(edited) == {"public/notes": "modified"}
+    assert "s3cret" not in executor.History(project).diff(edited.id)
+
 
 @pytest.mark.parametrize("overlays", [True, False])
 def test_a_dry_run_really_runs_and_keeps_nothing(busy_repository, box, project, monkeypatch, overlays):

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from difflib import Match, SequenceMatcher
 
 from executor.model.changes import Change, ChangeKind
@@ -20,10 +20,10 @@ _CONTEXT = 3
 _MOST_LINES_MATCHED = 4000
 
 
-def unified_diff(deltas: list[Delta], read: Reader, paths: Iterable[str] = ()) -> str:
-    """Given `paths`, only those and what lies below them."""
+def unified_diff(deltas: list[Delta], read: Reader, hidden: Container[str], paths: Iterable[str] = ()) -> str:
+    """`hidden` are paths that sandboxes were kept from. Given `paths`, only those and what lies below them."""
     tops = tuple(os.path.normpath(path) + "/" for path in paths)
-    secrets = _secret_contents(deltas, read)
+    secrets = _secret_contents(deltas, read, hidden)
     lines: list[str] = []
     objects = omitted = length = 0
     for change, delta in describe(deltas):
@@ -43,15 +43,16 @@ def unified_diff(deltas: list[Delta], read: Reader, paths: Iterable[str] = ()) -
     return "".join(line + "\n" for line in lines)
 
 
-def _secret_contents(deltas: list[Delta], read: Reader) -> set[bytes]:
+def _secret_contents(deltas: list[Delta], read: Reader, hidden: Container[str]) -> set[bytes]:
     """By content, so that a secret stays hidden under the name that it was moved to."""
     return {
         version.content
         for path, *versions in deltas
-        if SECRET_NAME.fullmatch((name := os.fsdecode(os.path.basename(path))).lower())
+        for name, is_hidden in [(os.fsdecode(os.path.basename(path)), os.fsdecode(path) in hidden)]
+        if is_hidden or SECRET_NAME.fullmatch(name.lower())
         for version in versions
         if version and version.entry.is_file and version.content
-        if holds_secret(name, read(version, HEAD_BYTES))
+        if is_hidden or holds_secret(name, read(version, HEAD_BYTES))
     }
 
 

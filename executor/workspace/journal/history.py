@@ -7,6 +7,7 @@ from itertools import islice
 
 from executor.model.changes import JournalLimits, LogEntry, Pruned
 from executor.model.errors import InputError, JournalError, WorkspaceError
+from executor.workspace.hiding import hidden_paths
 from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.disk import spend_reserve_if_full
 from executor.workspace.journal.failures import explained
@@ -46,7 +47,8 @@ class History:
         """Given `paths`, relative to the workspace, only those and what lies below them."""
         with self._reading() as (store, log):
             position, entry = _find(log, action_id)
-            return "" if is_quiet(entry) else unified_diff(store.deltas(position), store.read, paths)
+            deltas = [] if is_quiet(entry) else store.deltas(position)
+            return unified_diff(deltas, store.read, hidden_paths(self.workspace), paths)
 
     def undo(
         self, action_id: str | None = None, *, back_to: bool = False, skip_conflicts: bool = False
