@@ -115,6 +115,9 @@ class Policy(Table):
 
     @model_validator(mode="after")
     def _names_known_capabilities(self) -> "Policy":
-        for name in (*self.capabilities, *(name for each in self.narrow for name in each.allowed_capabilities)):
+        for name in (
+            *self.capabilities,
+            *(name for each in self.narrow for name in each.allowed_capabilities),
+        ):
             choose_from(name, [*Capability, *self.tags], "capability, and no tag in [tags]")
         return self
