@@ -4,6 +4,8 @@ set -euo pipefail
 source "${BASH_SOURCE[0]%/*}/setup.sh"
 
 ORDINARY_UID=54321
+# More than the cores of a small machine: many tests wait for a timeout or for the engine.
+WORKERS=4
 ORDINARY_USER_SUITES=(tests/contracts tests/workspace)
 SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
 
@@ -41,7 +43,7 @@ pytest_as_ordinary_user() {
     cd "$copy"
     "${become[@]}" env -i PATH="$copy/.venv/bin:$SYSTEM_PATH" HOME="$scratch/home" TMPDIR="$scratch/tmp" \
         LANG=C.UTF-8 DOCKER_HOST="$host" EXECUTOR_IMAGE_BASE="$EXECUTOR_IMAGE_BASE" ${CI:+"CI=$CI"} \
-        pytest -q -n 2 "${ORDINARY_USER_SUITES[@]}"
+        pytest -q -n $WORKERS "${ORDINARY_USER_SUITES[@]}"
 }
 
 # The frameworks have a venv of their own, and one process, since importing them is much of the cost.
@@ -61,9 +63,9 @@ check mypy in_root mypy
 check import-linter in_root lint-imports
 if (($#)); then
     # Paths among the arguments are relative to the caller's folder.
-    check pytest pytest -q -n 2 -c "$root/pyproject.toml" "$@"
+    check pytest pytest -q -n $WORKERS -c "$root/pyproject.toml" "$@"
 else
-    check pytest in_root pytest -q -n 2
+    check pytest in_root pytest -q -n $WORKERS
     check "pytest with the frameworks" in_root pytest_with_frameworks
     ((EUID)) || check "pytest as an ordinary user" in_root pytest_as_ordinary_user
 fi

@@ -191,7 +191,7 @@ def weaken_docker(monkeypatch, weaken, folder):
 def test_a_weakened_container_is_caught_and_named(caught, outside, monkeypatch, name, observer):
     weaken, expected = DOCKER[name]
     weaken_docker(monkeypatch, weaken, outside)
-    error = caught("docker", FROM_GUEST if observer == "guest" else "")
+    error = caught("docker", FROM_GUEST if observer == "guest" else "version = 1")
     assert error.verification.observer == observer
     assert_named(error, expected)
 
