@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import select
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -47,6 +48,8 @@ class Verifier:
         self._expected = kernel.Expected(spec, uid, instance.runtime_filters + 1, runtime.image_environment)
         # Kept open, so that they go on naming this process even if its number is reused.
         self._files: dict[bytes, int] = {}
+        self._mount_changes = select.poll()
+        self._alarm: int | None = None
         self._fixed_checks: list[Check] = []
         self._last_view: dict[bytes, bytes] = {}
         self._steady: dict[bytes, object] = {}
@@ -74,6 +77,8 @@ class Verifier:
             return kernel.check_fixed(split_pairs(self._guest.request(b"view", b"all")[0]), self._expected)
         for name, path in view.lasting_files(self._proc).items():
             self._files[name] = os.open(path, os.O_RDONLY)
+        self._mount_changes.register(self._files[b"mountinfo"], select.POLLPRI)
+        self._alarm = os.open(f"{self._proc}/mountinfo", os.O_RDONLY)
         faults = source_faults(f"{self._proc}/root", self._spec)
         sources = Check.that(
             not faults, "kernel", "mount sources", "; ".join(faults[:10]) or "the vetted files"
@@ -101,7 +106,12 @@ class Verifier:
         if self._proc is None:
             return split_pairs(self._guest.request(b"view")[0])
         try:
-            seen = {name: _read_again(fd) for name, fd in self._files.items()}
+            # The kernel flags the table when any mount comes, goes or changes, and writing it out is slow.
+            same_mounts = b"mountinfo" in self._last_view and not self._mount_changes.poll(0)
+            seen = {
+                name: self._last_view[name] if same_mounts and name == b"mountinfo" else _read_again(fd)
+                for name, fd in self._files.items()
+            }
         except OSError as error:
             raise SandboxLost(f"the sandbox can no longer be observed: {error.strerror}") from error
         if b"State:\tZ" in seen.get(b"status", b""):
@@ -129,8 +139,11 @@ class Verifier:
 
     def mount_table_fd(self) -> int | None:
         """Raises POLLPRI when a mount comes or goes."""
-        return self._files.get(b"mountinfo")
+        return self._alarm
 
     def close(self) -> None:
+        if self._alarm is not None:
+            os.close(self._alarm)
+            self._alarm = None
         while self._files:
             os.close(self._files.popitem()[1])

@@ -16,13 +16,18 @@ class Channel:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.fd = incoming
         self._outgoing = outgoing
+        self._held = b""
         self._decoder = Decoder()
         self._waiting: list[list[bytes]] = []
         self.on_network_message: Callable[..., None] = lambda *fields: None
 
+    def send_with_next(self, *fields: bytes) -> None:
+        self._held += frame(*fields)
+
     def send(self, *fields: bytes) -> None:
+        data, self._held = self._held + frame(*fields), b""
         try:
-            files.write_all(self._outgoing, frame(*fields))
+            files.write_all(self._outgoing, data)
         except OSError:
             os._exit(0)
 

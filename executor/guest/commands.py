@@ -17,6 +17,7 @@ EXITED, TIMED_OUT, CANCELLED = b"exited", b"timed out", b"cancelled"
 
 # Bash runs its EXIT trap for this signal, and commands have no reason to trap or ignore it.
 _SAVE_AND_EXIT = signal.SIGVTALRM
+_MOMENT = 0.003
 _SHELL_GRACE = 0.2
 _PYTHON_GRACE = 1.0
 
@@ -54,11 +55,11 @@ class Runner:
                 return CANCELLED
             if elapsed >= timeout:
                 return TIMED_OUT
-            # A command that ends within moments never pays for a look at the process table.
-            young = elapsed < 0.01
-            ready = supervisor.wait(
-                [*streams, *control], min(timeout - elapsed, 0.01 if young else 60), not young
-            )
+            # A command that ends within moments costs one wake-up and one write to the host.
+            if elapsed < _MOMENT:
+                ready = supervisor.wait(control, min(timeout, _MOMENT) - elapsed, watch=False)
+            else:
+                ready = supervisor.wait([*streams, *control], timeout - elapsed, watch=True)
             for fd in ready:
                 if fd in control:
                     return EXITED
@@ -72,7 +73,7 @@ class Runner:
         """Send what is in the pipes now. A job may hold them open, and write for ever."""
         for fd, stream in ((shell.stdout, b"out"), (shell.stderr, b"err")):
             if size := files.waiting_bytes(fd):
-                self._supervisor.channel.send(stream, os.read(fd, size))
+                self._supervisor.channel.send_with_next(stream, os.read(fd, size))
 
     def _await_exit(self, pid: int, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -102,10 +103,11 @@ class Runner:
     def _start(self, command: bytes, setup: bytes, request: Request | None = None) -> Shell:
         shell, shopts = self._supervisor.take_shell()
         self._supervisor.exits.clear()
-        self._note_limits(b"job ")
+        if self._supervisor.jobs.jobs or self._python:
+            self._note_limits(b"job ")
         stdin, merge, lent = (request.stdin, request.merge, request.lent) if request else (b"", False, {})
         load = (
-            self.state.loader(shopts, lent)
+            self.state.loader(shopts, lent, shell.preloaded)
             + b"\n__executor_status() { \\builtin unset -f __executor_status; "
         )
         load += b"return %d; }; __executor_status" % self._last_status
@@ -122,6 +124,8 @@ class Runner:
         supervisor, jobs = self._supervisor, self._supervisor.jobs
         setup = job_builtins.definitions(list(jobs.jobs.values()), command, self.state.functions)
         setup += exit_trap_guard(command)
+        saves = bool(setup) or self.state.could_be_changed_by(command)
+        setup += b"" if saves else b"__executor_saved="
         if b"xtrace" in self.state.options:
             command = b"set -x; " + command
         shell = self._start(command, setup + b"\nexec %d>&-" % CONTROL_FD, request)
@@ -134,9 +138,13 @@ class Runner:
         else:
             self._stop_shell(shell)
         self._last_status = supervisor.exits.get(shell.pid, 137)
-        listing, last_job = self._take_state()
+        listing, last_job = self._take_state() if saves else (b"", b"")
+        if (folder := self.state.nearest_folder()) != self.state.cwd:
+            self.state.cwd = folder
+            supervisor.notices.append(b"folder gone")
         if request.lent and self.state is not earlier:
             self.state.take_back(request.lent, earlier)
+        supervisor.preload = self.state.inert_variables()
         self._note_limits(b"")
         backlog = jobs.new_backlog()
         if ending == EXITED and (listing or last_job):
@@ -160,9 +168,6 @@ class Runner:
         if parsed is None:
             self._supervisor.notices.append(b"state lost")
         self.state, listing, last_job = parsed or (self.state, b"", b"")
-        if (folder := self.state.nearest_folder()) != self.state.cwd:
-            self.state.cwd = folder
-            self._supervisor.notices.append(b"folder gone")
         return listing, last_job
 
     def _wake_python(self) -> Shell:

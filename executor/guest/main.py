@@ -66,6 +66,8 @@ class Server:
                     self._supervisor.prepare_shell()
             elif message[0] != b"cancel":
                 self._channel.send(b"reply", *self._answer(message[0], message[1:]))
+                # Whoever carries the reply goes first.
+                os.sched_yield()
                 self._supervisor.prepare_shell()
 
     def _still_busy(self) -> bool:

@@ -1,6 +1,6 @@
 """One bash for one command, started ahead of time.
 
-A waiting shell has read nothing that a command wrote, so while no job lives no sandboxed code runs.
+A waiting shell has run nothing that a command wrote, so while no job lives no sandboxed code runs.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _PROGRAM = "; ".join(
         SAVE_FUNCTION,
         # Out of memory, the kernel must pick a command and not the guest.
         "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null",
+        'eval "$1"; shift',
         f'echo "$BASHOPTS" >&{CONTROL_FD}',
         f"trap '{{ {_SAVE}; }} >/dev/null 2>&1' EXIT",
         f"read -u {CONTROL_FD} __executor_go || {{ trap - EXIT; exit; }}",
@@ -64,7 +65,8 @@ def find_bash() -> str:
 
 
 class Shell:
-    def __init__(self, bash: str, keep_apart: bool) -> None:
+    def __init__(self, bash: str, keep_apart: bool, preloaded: bytes) -> None:
+        self.preloaded = preloaded
         self.control, theirs = socket.socketpair()
         self.stdout, out = os.pipe()
         self.stderr, err = os.pipe()
@@ -89,8 +91,7 @@ class Shell:
             os.close(out)
             os.close(err)
 
-    @staticmethod
-    def _become_bash(bash: str, wanted: tuple[tuple[int, int], ...], keep_apart: bool) -> None:
+    def _become_bash(self, bash: str, wanted: tuple[tuple[int, int], ...], keep_apart: bool) -> None:
         try:
             os.setsid()
             if keep_apart:
@@ -98,7 +99,9 @@ class Shell:
             lockdown.adopt_orphans()
             for fd, target in wanted:
                 os.dup2(fd, target)
-            os.execve(bash, ["bash", "--norc", "--noprofile", "-c", _PROGRAM], _ENVIRONMENT)
+            os.execve(
+                bash, ["bash", "--norc", "--noprofile", "-c", _PROGRAM, "bash", self.preloaded], _ENVIRONMENT
+            )
         finally:
             os._exit(127)
 

@@ -35,6 +35,26 @@ _DEFAULT_OPTIONS = {b"braceexpand", b"hashall", b"interactive-comments"}
 # These would keep every later command from running, or from being tracked.
 _PASSING_OPTIONS = {b"noexec", b"onecmd", b"monitor", b"verbose", b"xtrace"}
 
+# Without these characters a command assigns, expands and starts nothing, and its words are what they seem.
+_ACTIVE_CHARACTERS = frozenset(b"$`=&({*?[~")
+_STATEFUL_WORDS = frozenset(
+    b""". alias bg bind builtin cd command compgen complete compopt coproc declare dirs disown enable eval exec
+    export fc fg for function getopts hash history let local mapfile popd printf pushd read readarray readonly
+    select set shopt source test trap typeset umask unalias unset wait""".split()
+)
+_SEPARATORS = bytes.maketrans(b";|<>)", b"     ")
+_INERT_IFS = b"declare -- IFS=$' \\t\\n'"
+
+
+def _is_inert(line: bytes) -> bool:
+    """Whether a line can only be a declaration of a literal value, one that does not disturb a waiting shell."""
+    name, _, value = line[11:].partition(b"=")
+    plain = (
+        value[:1] == value[-1:] in (b"'", b'"') and len(value) > 1 and not set(value[1:-1]) & set(b"\"'$`\\")
+    )
+    is_name = name.replace(b"_", b"x").isalnum() and name != b"TMOUT"
+    return line == _INERT_IFS or (line[:11] in (b"declare -x ", b"declare -- ") and is_name and plain)
+
 
 def quote(text: bytes) -> bytes:
     return b"'" + text.replace(b"'", b"'\\''") + b"'"
@@ -64,6 +84,8 @@ class State:
     def __init__(self, fields: list[bytes]) -> None:
         self.cwd, self.previous_cwd, self.options, self.shopts, self.umask = fields[:5]
         self.variables, self.functions, self.aliases, self.folder_stack = fields[5:]
+        self._inert: bool | None = None
+        self._loader = b""
 
     @classmethod
     def initial(cls, cwd: bytes, umask: bytes, environment: dict[bytes, bytes]) -> State:
@@ -81,9 +103,25 @@ class State:
     def take_back(self, lent: dict[bytes, bytes], earlier: State) -> None:
         """Variables that were set for one command go back to what they were."""
         own = [line for name, line in _declarations(self.variables) if name not in lent]
+        self._inert, self._loader = None, b""
         self.variables = b"".join(
             own + [line for name, line in _declarations(earlier.variables) if name in lent]
         )
+
+    def could_be_changed_by(self, command: bytes) -> bool:
+        """False only where the text leaves no doubt. Such a command need not write the state out."""
+        if self.functions or self.aliases or len(command) > 4096:
+            return True
+        text = command.replace(b"\\\n", b"").replace(b"&&", b";").replace(b">&", b">")
+        words = text.translate(_SEPARATORS, b"\"'\\").split()
+        return not (_ACTIVE_CHARACTERS.isdisjoint(text) and _STATEFUL_WORDS.isdisjoint(words))
+
+    def inert_variables(self) -> bytes:
+        """The variables, if a shell may load them while it waits. A command can forge the state's text."""
+        if self._inert is None:
+            lines = self.variables.split(b"\n")
+            self._inert = len(self.variables) < 32768 and all(map(_is_inert, filter(None, lines)))
+        return self.variables * self._inert
 
     def nearest_folder(self) -> bytes:
         folder = self.cwd if self.cwd.startswith(b"/") else b"/"
@@ -91,15 +129,18 @@ class State:
             folder = os.path.dirname(folder)
         return folder
 
-    def loader(self, default_shopts: bytes, lent: dict[bytes, bytes]) -> bytes:
+    def loader(self, default_shopts: bytes, lent: dict[bytes, bytes], preloaded: bytes) -> bytes:
         """Variables, functions, aliases, options: each comes after all that it could disturb."""
+        self._loader = self._loader or self._after_variables(default_shopts)
+        return (b"" if preloaded else self.variables) + exports(lent) + self._loader
+
+    def _after_variables(self, default_shopts: bytes) -> bytes:
         lines = [b"OLDPWD=" + quote(self.previous_cwd) if self.previous_cwd else b"unset OLDPWD"]
         lines += [b"pushd -n -- " + quote(folder) for folder in reversed(self.folder_stack.splitlines())]
         lines.append(b"umask " + self.umask)
         lines += [
             b"unset " + name for name in (b"LANG", b"PATH", b"SHELL") if b" %s=" % name not in self.variables
         ]
-        lines += [self.variables, exports(lent)]
         if self.functions:
             lines += [b"shopt -s extglob", self.functions, b"\\builtin shopt -u extglob"]
         lines.append(self.aliases)

@@ -30,6 +30,8 @@ class Supervisor:
         self.exits: dict[int, int] = {}
         self.notices: list[bytes] = []
         self.spare: Shell | None = None
+        # What the next shell loads while it waits.
+        self.preload = b""
         self.doorway = doorway
         self._bash = find_bash()
         self._keep_apart = keep_apart
@@ -83,7 +85,7 @@ class Supervisor:
     def prepare_shell(self) -> None:
         if self.spare is None:
             try:  # noqa: SIM105 - with a full process table, the next command makes room
-                self.spare = Shell(self._bash, self._keep_apart)
+                self.spare = Shell(self._bash, self._keep_apart, self.preload)
             except OSError:
                 pass
 
@@ -100,6 +102,8 @@ class Supervisor:
             self.reap()
             if self.jobs.running() and self.limits.table_is_full(processes.snapshot()):
                 self._make_room()
+            if self.spare and self.spare.preloaded not in (b"", self.preload):
+                self.retire_spare()
             self.prepare_shell()
             if self.spare is None:
                 self._make_room()
