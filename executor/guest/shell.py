@@ -99,9 +99,8 @@ class Shell:
             lockdown.adopt_orphans()
             for fd, target in wanted:
                 os.dup2(fd, target)
-            os.execve(
-                bash, ["bash", "--norc", "--noprofile", "-c", _PROGRAM, "bash", self.preloaded], _ENVIRONMENT
-            )
+            arguments = ("bash", "--norc", "--noprofile", "-c", _PROGRAM, "bash", self.preloaded)
+            os.execve(bash, arguments, _ENVIRONMENT)
         finally:
             os._exit(127)
 

@@ -93,7 +93,7 @@ async def _with_progress(context: Context, work: Callable[[], Awaitable[T]], act
 
 def _can_ask(context: Context) -> bool:
     capabilities = context.session.client_capabilities
-    elicitation = capabilities and capabilities.elicitation
+    elicitation = capabilities.elicitation if capabilities else None
     return elicitation is not None and (elicitation.form is not None or elicitation.url is None)
 
 
@@ -218,7 +218,12 @@ async def serve_stdio(toolbox: Toolbox) -> None:
         os._exit(0)
 
     ending: list[asyncio.Task[None]] = []
-    on_ending_signals(lambda: ending or ending.append(asyncio.create_task(end())))
+
+    def end_once() -> None:
+        if not ending:
+            ending.append(asyncio.create_task(end()))
+
+    on_ending_signals(end_once)
     pipes: Any = await Pipes.claim()
     try:
         async with stdio_server(pipes, pipes) as (incoming, outgoing):

@@ -44,7 +44,7 @@ def _describe(operation: Operation) -> dict[str, Any]:
 
 def openapi() -> dict[str, Any]:
     used = [shape for each in OPERATIONS for shape in (each.takes, each.gives) if isinstance(shape, type)]
-    models = dict.fromkeys([*used, shapes.Event, shapes.Problem])
+    models: dict[type[BaseModel], None] = dict.fromkeys([*used, shapes.Event, shapes.Problem])
     _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -208,7 +208,10 @@ async def run(call: Call) -> object:
         raise InputError("a command in the background needs `stream`, and takes no timeout.")
     async with call.sandbox(body.open) as slot:
         if body.mode == "background":
-            emit = partial(asyncio.to_thread, call.events.on_output, "stdout")
+
+            async def emit(data: bytes) -> None:
+                await asyncio.to_thread(call.events.on_output, "stdout", data)
+
             return _outcome(call, slot, await run_in_background(slot, body.command, emit, **options))
         perform = slot.box.dry_run if body.mode == "dry_run" else slot.box.run
         async with slot.turn:

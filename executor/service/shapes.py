@@ -25,14 +25,18 @@ Parameters = Annotated[
 class Opening(Arguments):
     """Each value that is given must be one that the service offers, and match a sandbox that is already open."""
 
-    workspace: str | None = Field(None, description="An absolute path. The default is the service's first.")
+    workspace: str | None = Field(
+        default=None, description="An absolute path. The default is the service's first."
+    )
     policy: str | None = None
     runtime: str | None = None
     image: str | None = None
-    workspace_if_new: str | None = Field(None, description="Like workspace, but an open sandbox may differ.")
-    folder: str | None = Field(None, description="Where a new shell starts.")
+    workspace_if_new: str | None = Field(
+        default=None, description="Like workspace, but an open sandbox may differ."
+    )
+    folder: str | None = Field(default=None, description="Where a new shell starts.")
     caller: str | None = Field(
-        None, description="The caller's own Python environment, to keep it unwritable."
+        default=None, description="The caller's own Python environment, to keep it unwritable."
     )
 
 
@@ -48,9 +52,9 @@ class Action(Traced):
     )
     merge_stderr: bool = False
     stream: Literal["text", "base64"] | None = Field(
-        None, description="Answer with one Event per line, with output in this encoding."
+        default=None, description="Answer with one Event per line, with output in this encoding."
     )
-    open: Opening | None = Field(None, description="Open the sandbox first, if it is not open.")
+    open: Opening | None = Field(default=None, description="Open the sandbox first, if it is not open.")
 
 
 class Run(Action):
@@ -72,7 +76,7 @@ class Command(Arguments):
 
 
 class Undo(Traced):
-    id: str | None = Field(None, description="The default is the last action.")
+    id: str | None = Field(default=None, description="The default is the last action.")
 
 
 class UndoFiles(Undo):
