@@ -211,7 +211,8 @@ def faults(folder, count):
                 problems.append("containers were left")
     finally:
         own_engine.stop()
-        subprocess.run(["umount", "-l", disk], check=True)
+        # A killed engine leaves its data root mounted on itself.
+        subprocess.run(["umount", "-lRq", disk, folder / "engine/data-root"], check=False)
     print(
         dict(injected), "\n".join(problems) or "no data lost, nothing left running, evidence intact", sep="\n"
     )
