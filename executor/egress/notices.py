@@ -56,5 +56,5 @@ def about_failure(plan: Plan, requests: Iterable[Request], policy: Policy) -> li
         else:
             advice = 'Ask the user to do that part, or to list the host in a policy that extends "networked".'
         start = "The sandbox has no network, so this" if plan.profile == ISOLATED else "This"
-        told[printable(f"{start} could not reach {fact.effect.target or 'the network'}. {advice}")] = None
+        told[printable(f"{start} could not reach {fact.effect.target or 'its host'}. {advice}")] = None
     return list(told)[:_SHOWN]

@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 
 from executor.model.changes import EntryKind, JournalLimits, LogEntry
 from executor.model.errors import JournalError
+from executor.model.files import sync_folder
 from executor.model.paths import state_home
 from executor.model.rows import TableCount
 
@@ -42,14 +43,6 @@ def _reporting(doing: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise JournalError(f"cannot {doing}: {error.strerror} ({error.filename or state_home()}).") from error
-
-
-def _sync_folder(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def _private(path: str, flags: int) -> int:
@@ -106,7 +99,7 @@ class Record:
                 file.flush()
                 os.fsync(file.fileno())
             self.move_to(UNDOING)
-            _sync_folder(os.path.dirname(self._stem))
+            sync_folder(os.path.dirname(self._stem))
 
     def undo_token(self) -> str:
         with _reporting(f"read the record of {self.id}"), open(f"{self._stem}.token") as file:
@@ -177,7 +170,7 @@ class Recorder:
             self._file.flush()
             os.fsync(self._file.fileno())
             os.rename(f"{self._stem}.partial", f"{self._stem}.{PENDING}")
-            _sync_folder(os.path.dirname(self._stem))
+            sync_folder(os.path.dirname(self._stem))
 
     def settle(self, committed: bool) -> None:
         # A record that stays pending is settled when it is next needed.

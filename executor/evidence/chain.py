@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from executor.evidence.keys import SigningKey
 from executor.evidence.lines import BEFORE_FIRST, Link, link_of, seal
 from executor.model.errors import EvidenceError
+from executor.model.files import sync_folder
 from executor.model.governance import timestamp
 from executor.model.paths import state_home
 
@@ -28,14 +29,6 @@ Attachment = tuple[str, str]
 
 def default_folder() -> str:
     return os.path.join(state_home(), "evidence")
-
-
-def sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def lines_backwards(path: str, size: int) -> Iterator[bytes]:

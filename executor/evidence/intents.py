@@ -11,8 +11,9 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from executor.evidence.chain import Chain, sync_folder
+from executor.evidence.chain import Chain
 from executor.evidence.lines import FORMAT_VERSION, link_of, members
+from executor.model.files import sync_folder
 
 # Room that must be free before an action starts, so that its record will fit.
 RESERVE_BYTES = 1 << 20

@@ -1,4 +1,4 @@
-"""Reading and writing the JSON files that people hand from one command to the next."""
+"""Reading and writing the JSON files that people hand from one command to the next, and making writes last."""
 
 import json
 import os
@@ -58,3 +58,11 @@ def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

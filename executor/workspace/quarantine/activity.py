@@ -8,8 +8,8 @@ import fcntl
 import os
 from contextlib import suppress
 
+from executor.model.files import sync_folder
 from executor.workspace.journal.lock import _boot as boot_id
-from executor.workspace.quarantine.store import sync_folder
 
 _PREFIX = "armed-"
 _ARMED, _DISARMED = b"1", b"0"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from executor.model.errors import WorkspaceError
+from executor.model.files import sync_folder
 from executor.workspace.quarantine.files import Found, Version
 from executor.workspace.quarantine.rules import Kind
 
@@ -149,14 +150,6 @@ class Store:
         with suppress(FileNotFoundError):
             for name in set(os.listdir(self._copies)) - {version.digest for version in versions if version}:
                 os.unlink(os.path.join(self._copies, name))
-
-
-def sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _write(path: str, content: bytes) -> None:
