@@ -27,6 +27,7 @@ import executor
 from executor.runtimes import engine
 from executor.runtimes.images import default_tag, ensure_image
 from executor.workspace.scratch import remove_tree
+from executor.workspace.state import workspace_state
 
 MIX = (
     "echo hi",
@@ -44,10 +45,12 @@ FAULTS = ("host process killed",) * 4 + ("guest killed",) * 2 + ("disk filled",)
 DESTROYER = """
 import executor, sys
 workspace, runtime, marker = sys.argv[1:]
+ready = False
 try:
     with executor.Sandbox(workspace, runtime=runtime) as box:
         box.run(f"sleep {marker} &")
         print(box._provider._keeper.enclosure.instance.pid, flush=True)
+        ready = True
         for n in range(60):
             command = f"rm -r d{n % 8}; head -c 300000 /dev/urandom > f{n % 5}; sleep 0.01; mv f{n % 5} g{n}"
             if box.run(command).outcome != "completed":
@@ -55,7 +58,8 @@ try:
         else:
             print("undisturbed")
 except executor.ExecutorError:
-    pass
+    if not ready:
+        raise
 """
 
 
@@ -186,7 +190,7 @@ def inject(fault, number, folder, own_engine, chance):
         problems.append("data was lost")
     if not executor.Evidence().verify().valid:
         problems.append("the evidence does not verify")
-    history.prune(0)
+    remove_tree(workspace_state(str(workspace)))
     remove_tree(str(workspace))
     return problems
 
