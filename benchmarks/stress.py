@@ -53,7 +53,9 @@ try:
         ready = True
         for n in range(60):
             command = f"rm -r d{n % 8}; head -c 300000 /dev/urandom > f{n % 5}; sleep 0.01; mv f{n % 5} g{n}"
-            if box.run(command).outcome != "completed":
+            result = box.run(command)
+            # A death between two commands costs only the jobs, and a notice says so.
+            if result.outcome != "completed" or any("restarted" in notice for notice in result.notices):
                 break
         else:
             print("undisturbed")
