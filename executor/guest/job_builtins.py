@@ -99,8 +99,9 @@ def definitions(jobs: list[Job], command: bytes, functions: bytes) -> bytes:
             lines.append(b"__executor_running[%d]=%d" % (job.number, job.number))
         lines += [b"__executor_number[%s]=%d" % (quote(name), job.number) for name in names]
         if job.alive:
-            # A terminal signals a job's whole process group.
-            pids = sorted(job.alive) + sorted(processes.family(table, job.alive) - job.alive)
+            # A terminal signals a job's whole process group at once. The end of a pipeline goes first here,
+            # or it could see its input close, and exit with 0.
+            pids = sorted(job.alive, reverse=True) + sorted(processes.family(table, job.alive) - job.alive)
             lines.append(b"__executor_pids[%d]='%s'" % (job.number, b" ".join([b"%d" % pid for pid in pids])))
             lines.append(b"__executor_text[%d]=%s" % (job.number, quote(job.text)))
     waitable = [job for job in jobs if job.waitable]
