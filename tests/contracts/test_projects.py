@@ -1,6 +1,7 @@
 """Real projects work in the first minute."""
 
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -11,6 +12,7 @@ import pytest
 from tests.support import git, ok, repository, snapshot, told, write
 
 UV = str(Path(sys.executable).with_name("uv"))
+SYSTEM_PYTHON = "/usr/bin/python3"
 PYTHON_PROJECT = {
     "pyproject.toml": '[project]\nname = "demo"\nversion = "1"\nrequires-python = ">=3.8"\n',
     ".gitignore": "__pycache__\n.venv\n",
@@ -47,14 +49,18 @@ def install_dependency(project, outside):
 
 @pytest.fixture
 def foreign_python(outside):
-    """An installation outside /usr, as pyenv and uv make them."""
-    version = f"python{sys.version_info[0]}.{sys.version_info[1]}"
+    """An installation outside /usr, as pyenv and uv make them.
+
+    It is made of the system's Python: the one that runs the tests may need libraries that no sandbox sees.
+    """
+    asked = [SYSTEM_PYTHON, "-I", "-c", "import os; print(os.__file__, end='')"]
+    library = Path(subprocess.run(asked, check=True, capture_output=True, text=True).stdout).parent
     prefix = outside / "pyenv"
     (prefix / "bin").mkdir(parents=True)
-    (prefix / "lib" / version).mkdir(parents=True)
-    subprocess.run(["cp", os.path.realpath(sys.executable), prefix / "bin/python3"], check=True)
-    for entry in Path(os.__file__).parent.iterdir():
-        (prefix / "lib" / version / entry.name).symlink_to(entry)
+    (prefix / "lib" / library.name).mkdir(parents=True)
+    shutil.copy(SYSTEM_PYTHON, prefix / "bin/python3")
+    for entry in library.iterdir():
+        (prefix / "lib" / library.name / entry.name).symlink_to(entry)
     return prefix / "bin/python3"
 
 
