@@ -1,0 +1,55 @@
+#!/bin/bash
+# keeper.sh FOLDER: holds node.sh in namespaces and cgroups of its own until FOLDER/owner is unlocked.
+# Its processes, mounts and interfaces end with those namespaces, which leaves the cgroups and FOLDER to remove.
+set -eu
+folder=$1
+
+groups=()
+if [[ -e /sys/fs/cgroup/cgroup.controllers ]]; then
+    # Version 2 lets no group but the root have both processes and limited children.
+    groups=("/sys/fs/cgroup/${folder##*/}")
+else
+    while IFS=: read -r _ controllers own; do
+        hierarchy=/sys/fs/cgroup/${controllers:-unified}
+        hierarchy=${hierarchy/name=/}
+        [[ ! -d $hierarchy ]] || groups+=("$hierarchy${own%/}/${folder##*/}")
+    done </proc/self/cgroup
+fi
+
+become_node() {
+    local group setting
+    for group in "${groups[@]}"; do
+        mkdir "$group"
+        if [[ $group == /sys/fs/cgroup/cpuset/* ]]; then
+            for setting in cpuset.cpus cpuset.mems; do
+                cat "$group/../$setting" >"$group/$setting"
+            done
+        fi
+        echo $BASHPID >"$group/cgroup.procs"
+    done
+    echo $BASHPID >"$folder/pid"
+    exec setpriv --pdeathsig KILL unshare --cgroup --ipc --mount --net --pid --uts --fork --kill-child --mount-proc \
+        catatonit -- bash "${BASH_SOURCE[0]%/*}/node.sh" "$folder"
+}
+
+clean_up() {
+    local group attempt
+    set +e
+    touch "$folder/stopped"
+    kill -KILL $(jobs -p)
+    wait
+    # A group is busy until the kernel has ended the last of its processes.
+    for group in "${groups[@]}"; do
+        for ((attempt = 0; attempt < 600; attempt++)); do
+            [[ -d $group ]] || break
+            find "$group" -depth -type d -delete || sleep 0.1
+        done
+    done
+    # The owner may still be reading the logs.
+    flock "$folder/owner" rm -rf --one-file-system "$folder"
+}
+
+trap clean_up EXIT
+become_node &
+flock "$folder/owner" true &
+wait -n
