@@ -15,11 +15,11 @@ from executor.model.changes import Coverage, Gap, JournalLimits, Uncovered
 from executor.workspace.journal.capture import Capture, Progress
 from executor.workspace.journal.links import break_links, linked_outside
 from executor.workspace.journal.lock import WorkspaceLock
-from executor.workspace.journal.permissions import Permissions
 from executor.workspace.journal.store import Store
 from executor.workspace.journal.version import Delta, is_current, is_folder
-from executor.workspace.journal.writer import is_draft
 from executor.workspace.tree import Tree, parent_of
+from executor.workspace.tree.permissions import Permissions
+from executor.workspace.tree.writer import is_draft
 
 # Receives the differences inside the transaction that stores them.
 Recorder = Callable[[list[Delta]], None]

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from hashlib import sha256
 
 from executor.model.changes import Gap, JournalLimits
-from executor.workspace.journal.permissions import Permissions
 from executor.workspace.journal.store import Store
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, identity, is_file, is_folder, same
 from executor.workspace.tree import Entry, Tree, ancestors, parent_of
 from executor.workspace.tree.entry import is_recent
 from executor.workspace.tree.folders import GONE
+from executor.workspace.tree.permissions import Permissions
 
 Progress = Callable[[int, int], None]
 

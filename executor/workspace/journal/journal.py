@@ -19,16 +19,17 @@ from executor.workspace.journal import disk
 from executor.workspace.journal.baseline import Baseline, Recorder
 from executor.workspace.journal.capture import Progress
 from executor.workspace.journal.failures import explained
-from executor.workspace.journal.jobs import NO_JOBS, Jobs, files_open_for_writing, mapped_files
+from executor.workspace.journal.jobs import NO_JOBS, Jobs
 from executor.workspace.journal.lock import Pending, WorkspaceLock
 from executor.workspace.journal.log import Found, Log, is_quiet
-from executor.workspace.journal.permissions import Permissions
 from executor.workspace.journal.plan import Plan
 from executor.workspace.journal.restore import Restore, remaining
 from executor.workspace.journal.store import Store
 from executor.workspace.journal.version import Delta, changes_of, is_folder, same
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
+from executor.workspace.tree.open_files import files_open_for_writing, mapped_files
+from executor.workspace.tree.permissions import Permissions
 
 LOCK_SECONDS = 30.0
 _DAY = 86400

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from executor.workspace.journal.permissions import Permissions
-from executor.workspace.journal.writer import Writer, give_metadata
 from executor.workspace.tree import Entry, Tree, parent_of
 from executor.workspace.tree.entry import stamp_of, unpack
+from executor.workspace.tree.permissions import Permissions
+from executor.workspace.tree.writer import Writer, give_metadata
 
 _BLOCK_BYTES = 1024 * 1024
 

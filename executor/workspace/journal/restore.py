@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from executor.model.errors import JournalError
-from executor.workspace.journal.permissions import Permissions
 from executor.workspace.journal.store import Store
 from executor.workspace.journal.version import Delta, Version, identity, is_folder, same, same_content
-from executor.workspace.journal.writer import Writer, give_metadata, give_owner
 from executor.workspace.tree import ROOT, Entry, Tree, ancestors
 from executor.workspace.tree.entry import stamp_of, unpack
+from executor.workspace.tree.permissions import Permissions
+from executor.workspace.tree.writer import Writer, give_metadata, give_owner
 
 
 def remaining(store: Store, planned: list[Delta]) -> list[Delta]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from executor.workspace.journal.permissions import Permissions
 from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
 from executor.workspace.tree.folders import GONE
+from executor.workspace.tree.permissions import Permissions
 
 LARGEST_COPY = 8 * 1024 * 1024
 # Nothing runs a file with this ending, so it is not watched.

@@ -1,4 +1,7 @@
-"""One index of the workspace, shared by everything that must know what is in it."""
+"""One index of the workspace, shared by everything that must know what is in it.
+
+A remote sandbox runs this package too, to follow its copy. So it keeps to Python 3.8 and the standard library.
+"""
 
 from executor.workspace.tree.entry import ROOT, Entry, ancestors, parent_of
 from executor.workspace.tree.folders import Folders

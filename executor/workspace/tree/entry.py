@@ -1,5 +1,7 @@
 """What the index knows about one path, and how paths are spelled: bytes, relative to the workspace."""
 
+from __future__ import annotations
+
 import os
 import stat
 import struct
@@ -69,6 +71,10 @@ def is_recent(ctime_ns: int, now_ns: int) -> bool:
 
 def parent_of(path: bytes) -> bytes:
     return path.rpartition(b"/")[0] or ROOT
+
+
+def child_of(folder: bytes, name: bytes) -> bytes:
+    return name if folder == ROOT else folder + b"/" + name
 
 
 def ancestors(path: bytes) -> Iterator[bytes]:

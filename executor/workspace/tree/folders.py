@@ -1,11 +1,12 @@
 """Reaching a path without following any symlink on the way, whatever a running job swaps in."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
 import sys
 from collections.abc import Mapping
-from typing import Self
 
 from executor.workspace.tree.entry import ROOT
 
@@ -25,7 +26,7 @@ class Folders:
         self._path = b""
         self._descriptor = -1
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Folders:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,6 +4,8 @@ Invariant: a path is watched from before its last `lstat`, or its folder is poll
 to look; every fact comes from `lstat`.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
@@ -11,7 +13,6 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import Self
 
 from executor.model.errors import WorkspaceError
 from executor.workspace.tree.entry import ROOT, STAMP_BYTES, Entry, is_recent, parent_of, stamp_of, unpack
@@ -72,7 +73,7 @@ class Tree:
             self.close()
             raise
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Tree:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -257,7 +258,7 @@ class Tree:
             if old:
                 self._forget(listing, path)
             return
-        record = stamp_of(status) + watch.to_bytes(4)
+        record = stamp_of(status) + watch.to_bytes(4, "big")
         is_folder = stat.S_ISDIR(status.st_mode)
         if is_folder and watch and inotify and prefix is not None:
             # Its files report their own writes. Hearing each twice would fill the queue.
@@ -319,7 +320,7 @@ class Tree:
     def _unwatch(self, path: bytes) -> None:
         listing = self._listing_with(path)
         self._release(_watch_in(listing[path]), path)
-        listing[path] = listing[path][:STAMP_BYTES] + UNWATCHED.to_bytes(4)
+        listing[path] = listing[path][:STAMP_BYTES] + UNWATCHED.to_bytes(4, "big")
         self._polled.update(folder for folder in (path, parent_of(path)) if folder in self._listings)
 
     def _release(self, watch: int, path: bytes) -> None:
@@ -337,7 +338,7 @@ class Tree:
 
 
 def _watch_in(record: bytes) -> int:
-    return int.from_bytes(record[STAMP_BYTES:])
+    return int.from_bytes(record[STAMP_BYTES:], "big")
 
 
 def _is_current(record: bytes, folder: int, name: bytes) -> bool:

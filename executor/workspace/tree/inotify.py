@@ -4,12 +4,15 @@ Every file has a watch of its own. A folder's watch alone misses a write through
 file (`ln a b; echo x >> b; rm b`), and a new hard link from outside.
 """
 
+from __future__ import annotations
+
 import ctypes
 import errno
 import os
 import struct
 import sys
 
+from executor.workspace.tree.entry import child_of
 from executor.workspace.tree.threads import on_the_side
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
@@ -127,9 +130,7 @@ class Inotify:
         else:
             lost = True
         return {
-            (path + b"/" + name).removeprefix(b"./") if name else path
-            for watch, name in events
-            for path in self._paths_of(watch)
+            child_of(path, name) if name else path for watch, name in events for path in self._paths_of(watch)
         }, lost
 
     def _paths_of(self, watch: int) -> tuple[bytes, ...]:

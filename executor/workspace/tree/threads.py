@@ -1,5 +1,7 @@
 """Work that is better done on the side, and must be done in any case."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 

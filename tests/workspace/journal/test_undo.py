@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from executor import History, JournalError, UndoConflict
-from executor.workspace.journal.writer import Writer
+from executor.workspace.tree.writer import Writer
 from tests.workspace.journal.harness import kinds, shell, snapshot
 
 PROJECT = """

@@ -1,12 +1,13 @@
 """Putting a file in place in one step, by rename, and never through a symlink."""
 
+from __future__ import annotations
+
 import os
 import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Self
 
 from executor.workspace.tree import Entry, Tree, parent_of
 
@@ -24,7 +25,7 @@ class Writer:
         self._sources = tree.folders()
         self._draft = _DRAFT + os.urandom(8).hex().encode()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Writer:
         return self
 
     def __exit__(self, *_: object) -> None:

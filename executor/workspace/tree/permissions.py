@@ -3,6 +3,8 @@
 Each mode is noted on disk before it is loosened, so the next open puts back what a kill left loose.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import stat
