@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from executor.pipeline.transfer import FileError as FileError
     from executor.pipeline.veto import Launch as Launch
     from executor.policy.workflow import load_workflow as load_workflow
+    from executor.pool import PodPool as PodPool
     from executor.sandbox import Sandbox as Sandbox
 
 _HOMES = {
@@ -103,6 +104,7 @@ _HOMES = {
     "pipeline.transfer": ("FileError",),
     "pipeline.veto": ("Launch",),
     "policy.workflow": ("load_workflow",),
+    "pool": ("PodPool",),
     "sandbox": ("Sandbox",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]

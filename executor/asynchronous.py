@@ -10,6 +10,7 @@ from executor.model.spec import Progress
 from executor.model.verification import Verification
 from executor.pipeline.threaded import AsyncApprover, Threaded
 from executor.pipeline.veto import Veto
+from executor.runtimes import RuntimeSource
 from executor.sandbox import PathLike, Sandbox, StreamOptions
 
 
@@ -24,7 +25,7 @@ class AsyncSandbox(Threaded[Sandbox]):
         self,
         workspace: PathLike = ".",
         policy: PathLike = "default",
-        runtime: str = "auto",
+        runtime: str | RuntimeSource = "auto",
         *,
         image: str | None = None,
         approver: AsyncApprover | None = None,

@@ -25,6 +25,7 @@ from executor.pipeline.lifecycle import Pipeline
 from executor.pipeline.provider import SandboxProvider
 from executor.pipeline.veto import Veto
 from executor.policy.load import load_policy
+from executor.runtimes import RuntimeSource
 from executor.workspace.root import resolve_workspace
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ def _close_in(owner: int, provider: SandboxProvider, pipeline: Pipeline) -> None
 class Sandbox:
     """A persistent shell on one workspace, verified before every action.
 
-    `policy` is a shipped policy's name or a path. `approver` is asked whatever the gate would hold, and only
+    `policy` is a shipped policy's name or a path, and `runtime` a runtime's name or a `PodPool`.
+    `approver` is asked whatever the gate would hold, and only
     `True` or an approving `Answer` lets it run. With none, the action waits in the queue. `progress` is told of
     slow first steps, such as building the image. `task_id` goes into the evidence of actions that name no other.
     `veto` has the last word on each action, once it is verified: it gives None, or the reason to deny it.
@@ -64,7 +66,7 @@ class Sandbox:
         self,
         workspace: PathLike = ".",
         policy: PathLike = "default",
-        runtime: str = "auto",
+        runtime: str | RuntimeSource = "auto",
         *,
         image: str | None = None,
         approver: Approver | None = None,

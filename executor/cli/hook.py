@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from executor.cli.lean import answer_hook
-from executor.cli.options import F, json_option, print_json
+from executor.cli.options import RUNTIME_CHOICES, F, json_option, print_json
 from executor.cli.serving import need_extra
 from executor.model.errors import ExecutorError
 from executor.model.text import printable
@@ -25,7 +25,7 @@ def _hook_options(command: F) -> F:
     options = (
         click.option("--workspace", metavar="DIR", help="Default: the folder that the agent was started in."),
         click.option("--policy", metavar="P", help="default, networked, strict, read-only, or a file."),
-        click.option("--runtime", type=click.Choice(["auto", "docker", "bubblewrap"], case_sensitive=False)),
+        click.option("--runtime", type=click.Choice(RUNTIME_CHOICES, case_sensitive=False)),
         click.option("--image", metavar="IMAGE", help="A Docker image with bash and python3."),
         click.option("--no-prompts", is_flag=True, help="Have Claude Code skip its own permission prompt."),
         json_option,

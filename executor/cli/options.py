@@ -6,14 +6,17 @@ from typing import TypeVar
 
 import click
 
+from executor.model.spec import RUNTIMES
 from executor.model.text import printable
 
 F = TypeVar("F", bound=Callable[..., object])
 
+RUNTIME_CHOICES = ("auto", *RUNTIMES)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 runtime_option = click.option(
     "--runtime",
-    type=click.Choice(["auto", "docker", "bubblewrap"], case_sensitive=False),
+    type=click.Choice(RUNTIME_CHOICES, case_sensitive=False),
     default="auto",
     show_default=True,
     help="auto is docker when an engine answers, else bubblewrap.",
@@ -32,7 +35,7 @@ def sandbox_options(command: F) -> F:
             help="default, networked, strict, read-only, or a file.",
         ),
         runtime_option,
-        click.option("--image", metavar="IMAGE", help="A Docker image with bash and python3."),
+        click.option("--image", metavar="IMAGE", help="A container image with bash and python3."),
         json_option,
     )
     for option in reversed(options):

@@ -30,6 +30,8 @@ class Expected:
     uid: int
     seccomp_filters: int
     image_environment: Mapping[str, str]
+    # On another kernel, the numbers of this one's namespaces mean nothing.
+    is_remote: bool
 
 
 def steady_part(view: View) -> dict[bytes, object]:
@@ -50,11 +52,13 @@ def _limit(name: str, text: bytes, ceiling: float, scale: float, unit: str, fall
     return Check("kernel", f"{name} limit", Status.NOT_ENFORCED, f"the kernel sets none{fallback}")
 
 
-def _limits(view: View, spec: SandboxSpec) -> list[Check]:
-    resources = spec.resources
+def _limits(view: View, expected: Expected) -> list[Check]:
+    resources = expected.spec.resources
     rlimit = re.search(rb"Max processes +\S+ +(\S+)", view[b"limits"])
     # The kernel exempts root from the rlimit.
-    processes = view.get(b"processes limit") or (rlimit[1] if rlimit and spec.uid else b"")
+    by_rlimit = rlimit[1] if rlimit and (expected.spec.uid or expected.is_remote) else b""
+    by_cgroup = view.get(b"processes limit", b"").strip()
+    processes = by_cgroup if by_cgroup.isdigit() and int(by_cgroup) <= resources.processes else by_rlimit
     watched = "; the guest watches memory, and kills the largest process"
     return [
         _limit("memory", view.get(b"memory limit", b""), resources.memory_bytes, 1 << 20, "MiB", watched),
@@ -88,7 +92,7 @@ def check_lasting(view: View, expected: Expected) -> list[Check]:
         _kernel(set(status[b"Uid"]) == {str(expected.uid)}, "user", f"uid {status[b'Uid'][1]}"),
         _kernel(root_is_read_only, "read-only root", "read-only" if root_is_read_only else "writable"),
         _kernel(not faults, "mounts", "; ".join(faults[:10]) or f"all {len(lines)} accounted for"),
-        *_limits(view, expected.spec),
+        *_limits(view, expected),
     ]
 
 
@@ -114,7 +118,8 @@ def _environment_faults(environ: bytes, expected: Expected) -> list[str]:
 def check_fixed(view: View, expected: Expected) -> list[Check]:
     """What cannot change once the guest runs, and cannot be read by an ordinary user once it is sealed."""
     needed = [name for name in NAMESPACES if name != "user"]
-    shared = [name for name in needed if view[b"ns/" + name.encode()] in _host_namespaces()]
+    foreign = _INITIAL_NAMESPACES if expected.is_remote else _host_namespaces()
+    shared = [name for name in needed if view[b"ns/" + name.encode()] in foreign]
     visible = view[b"processes"].split()
     devices = set(view[b"devices"].decode().split()) - DEVICES
     variables = _environment_faults(view[b"environ"], expected)

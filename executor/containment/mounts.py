@@ -9,6 +9,7 @@ from executor.guest.protocol import RUN_FOLDER
 from executor.model.spec import Mount, SandboxSpec, is_within
 
 DEVICES = frozenset({"null", "zero", "full", "random", "urandom", "tty", "console"})
+_NAME_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 
 
 class MountLine(NamedTuple):
@@ -46,13 +47,13 @@ def _is_plumbing(line: MountLine) -> bool:
         return kind in ("devpts", "mqueue")
     if os.path.dirname(target) == "/dev":
         return root[1:] in DEVICES and root == target.removeprefix("/dev")
-    return target in ("/etc/hostname", "/etc/resolv.conf") and not writable and root.endswith(target[4:])
+    return target in _NAME_FILES and not writable and root.endswith(target[4:])
 
 
 def _came_with_its_parent(line: MountLine, wanted: dict[str, Mount]) -> bool:
     """A bind brings along whatever the host has mounted beneath its source."""
     parent = max((target for target in wanted if is_within(line.target, target)), key=len, default=None)
-    if parent is None or (line.writable and not wanted[parent].writable):
+    if parent is None or not wanted[parent].source or (line.writable and not wanted[parent].writable):
         return False
     on_host = (wanted[parent].source + line.target.removeprefix(parent), line.root, line.kind)
     return any(host[:3] == on_host for host in parse_mountinfo(files.read_or_empty("/proc/self/mountinfo")))

@@ -45,7 +45,9 @@ class Verifier:
         self._spec = spec
         self._proc = None if from_guest or instance.pid is None else f"/proc/{instance.pid}"
         uid = spec.uid if self._proc else instance.inner_uid
-        self._expected = kernel.Expected(spec, uid, instance.runtime_filters + 1, runtime.image_environment)
+        self._expected = kernel.Expected(
+            spec, uid, instance.runtime_filters + 1, runtime.image_environment, runtime.is_remote
+        )
         # Kept open, so that they go on naming this process even if its number is reused.
         self._files: dict[bytes, int] = {}
         self._mount_changes = select.poll()
@@ -92,7 +94,8 @@ class Verifier:
         covered = sorted(
             {mount.target.split("/")[1] for mount in self._spec.mounts if mount.target.count("/") == 1}
         )
-        key = hashlib.sha256(repr((self._runtime.system_id, self._spec.uid, covered)).encode()).hexdigest()
+        user = "unprivileged" if self._runtime.is_remote else self._spec.uid
+        key = hashlib.sha256(repr((self._runtime.system_id, user, covered)).encode()).hexdigest()
         marker = os.path.join(state_home(), "clean-images", f"v{_IMAGE_SCAN_VERSION}-{key}")
         if observed := files.read_or_empty(marker).decode():
             return [Check("image", "secret files", Status.PASSED, observed)]
@@ -130,6 +133,8 @@ class Verifier:
 
     def detached_mounts(self) -> list[str]:
         """The mounts that are gone, if that is all that is wrong. Replacing a file on the host does that."""
+        if self._runtime.is_remote:
+            return []
         if [(check.view, check.name) for check in self._verification.failures] != [("kernel", "mounts")]:
             return []
         lines = parse_mountinfo(self._last_view[b"mountinfo"])

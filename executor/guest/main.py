@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+import sys
 
 from executor.guest import files, lockdown, probes, processes, venv, view, worker
 from executor.guest.channel import Channel
@@ -32,6 +33,9 @@ def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
         return [path for path in arguments if probes.is_own_socket(path)]
     if name == b"venv runs":
         return [path for path in arguments if venv.runs_here(os.fsdecode(path))]
+    if name == b"mirror":
+        # The host sends this module only to a remote sandbox.
+        return list(sys.modules["executor.workspace.mirror.replica"].handle(arguments))
     raise ValueError(f"unknown request {name!r}")
 
 
@@ -82,6 +86,10 @@ class Server:
             return self._run(name, Request(arguments))
         if name == b"ports":
             return [b"%d" % self._doorway.port(port_name) for port_name in arguments]
+        if name == b"end all":
+            processes.kill_families(processes.pids())
+            self._supervisor.reap()
+            return []
         if name == b"jobs":
             self._runner.list_strays()
             return [

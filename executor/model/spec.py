@@ -1,9 +1,10 @@
 """What a sandbox must be, and the protocols of the runtimes that build one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+RUNTIMES = ("docker", "bubblewrap", "kubernetes")
 HOME = "/home/sandbox"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The sandbox's own additions to the image or the host's system folders.
@@ -17,9 +18,14 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def hosts_file(host_names: Mapping[str, str]) -> str:
+    listed = "".join(f"{address} {name}\n" for name, address in host_names.items())
+    return f"127.0.0.1 localhost sandbox\n::1 localhost\n{listed}"
+
+
 @dataclass(frozen=True, slots=True)
 class Mount:
-    """A host path shown at `target`.
+    """A host path shown at `target`. With no `source`, it is the runtime's own, such as an empty volume.
 
     `identity` is the source's (device, inode) when it was vetted, for sources that a sandbox could swap.
     With `layer`, writes go to `layer`/upper, and the source stays as it is.
@@ -30,6 +36,13 @@ class Mount:
     writable: bool = False
     identity: tuple[int, int] | None = None
     layer: str | None = None
+
+
+def volumes_for(folders: Iterable[str]) -> list[Mount]:
+    """Where a remote sandbox has room for its copies of `folders`, and for its scratch space."""
+    targets = {"/tmp", HOME, ADDITIONS, *folders}
+    outermost = (path for path in targets if not any(is_within(path, other) for other in targets - {path}))
+    return [Mount(path, "", writable=True) for path in sorted(outermost)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +115,8 @@ class Runtime(Protocol):
     image_environment: Mapping[str, str]
     # Whether the sandbox runs the host's own programs rather than an image's.
     uses_host_programs: bool
+    # Whether it shares no file with the host. Its system mounts are then all there are, and hold copies.
+    is_remote: bool
 
     def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
         """Prepare for sandbox `name`, and say which mounts it needs besides the workspace's."""

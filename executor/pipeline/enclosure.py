@@ -2,7 +2,7 @@
 
 import os
 import select
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from executor.guest import files
@@ -17,7 +17,9 @@ from executor.pipeline.launch import VerifiedGuest
 from executor.policy.schema import Policy
 from executor.runtimes.link import Alarms
 from executor.runtimes.passage import Arrival
+from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
+from executor.workspace.mirror import Mirror
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV
 
@@ -57,7 +59,8 @@ class Enclosure(VerifiedGuest):
         runtime: Runtime,
         layout: Layout,
         scratch: Scratch,
-        mounts: Iterable[Mount],
+        mounts: Collection[Mount],
+        hider: Hider,
         policy: Policy,
         arrive: Arrival | None = None,
         meanwhile: Callable[[], None] = lambda: None,
@@ -68,7 +71,17 @@ class Enclosure(VerifiedGuest):
         self._has_way_out = arrive is not None
         # Whether any sandboxed code may be running between commands.
         self.busy = False
-        super().__init__(runtime, scratch, mounts, system_path(runtime, layout), policy, arrive)
+        self.mounts = mounts
+        # What stands in for the mounts of a remote sandbox.
+        self.mirror: Mirror | None = None
+        real_mounts = () if runtime.is_remote else mounts
+        super().__init__(runtime, scratch, real_mounts, system_path(runtime, layout), policy, arrive)
+        if runtime.is_remote:
+            try:
+                self.mirror = Mirror(self.link, mounts, hider, scratch, policy.limits.copy_bytes)
+            except BaseException:
+                self.stop()
+                raise
 
     def while_booting(self) -> None:
         self._layout.write_git_settings()
@@ -79,7 +92,7 @@ class Enclosure(VerifiedGuest):
 
     def seal(self, state: State, first_job: int) -> None:
         layout, limits = self._layout, self._limits
-        covers = any(is_within(mount.target, COVERED_VENV) for mount in self.spec.mounts)
+        covers = any(is_within(mount.target, COVERED_VENV) for mount in self.mounts)
         settings = {
             b"memory": b"%d" % limits.memory_bytes,
             b"processes": b"%d" % limits.processes,
@@ -131,6 +144,8 @@ class Enclosure(VerifiedGuest):
         )
         self.busy = True
         try:
+            if self.mirror:
+                self.mirror.push()
             self._take_reply(execution, self.link.stream(fields, action.timeout, on_chunk, alarms))
         except SandboxLost as error:
             execution.trouble = str(error)
@@ -172,6 +187,13 @@ class Enclosure(VerifiedGuest):
             found += map(int, files.read_or_empty(f"/proc/{pid}/task/{pid}/children").split())
         return tuple(found[1:])
 
+    def end_processes(self) -> None:
+        """So that a remote sandbox's files can be taken back at rest, before it stops."""
+        self.link.request(b"end all")
+
     def stop(self) -> None:
+        mirror, self.mirror = self.mirror, None
+        if mirror:
+            mirror.close()
         super().stop()
         self.busy = False

@@ -41,7 +41,7 @@ class Guard:
 
     def close(self) -> None:
         self._host_mounts.close()
-        self._keeper.stop("it was closed")
+        self._keeper.abandon("it was closed")
 
     def _notice_new_mounts(self) -> None:
         if self._host_mounts.changed():
@@ -87,14 +87,20 @@ class Guard:
         pass
 
     def finish(self, action: Action, written: Collection[bytes]) -> tuple[Change, ...]:
+        self._keeper.take_changes()
         self.look(written)
         return ()
+
+    def wind_up(self) -> None:
+        """Before an orderly stop, which would take a remote sandbox's last writes with it."""
 
     def patrol(self, jobs_ended: bool) -> None:
         """Between commands, while jobs run."""
         self.look()
         if jobs_ended:
             self._keeper.note_idle()
+        self._keeper.take_changes()
+        self._keeper.give_changes()
 
     def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
         raise JournalError("this sandbox's policy keeps the workspace read-only, so it has nothing to undo.")
@@ -126,10 +132,18 @@ class WriteGuard(Guard):
 
     def close(self) -> None:
         with self._resources:
-            super().close()
-            if self._armed:
-                with self._journal.lock(self._patience):
-                    self._sweep()
+            try:
+                self.wind_up()
+            finally:
+                super().close()
+                if self._armed:
+                    with self._journal.lock(self._patience):
+                        self._sweep()
+
+    def wind_up(self) -> None:
+        if self._armed and self._keeper.enclosure and self._keeper.enclosure.mirror:
+            with self._journal.lock(self._patience):
+                self._keeper.take_changes(at_rest=True)
 
     def get_ready(self) -> None:
         tree = self._tree
@@ -144,7 +158,7 @@ class WriteGuard(Guard):
             return Jobs(keeper.busy, keeper.enclosure.host_pids())
         return Jobs()
 
-    def _sweep(self) -> None:
+    def _hold_back(self) -> tuple[Quarantined, ...]:
         keeper = self._keeper
         try:
             held = self._quarantine.sweep(reread=keeper.busy or keeper.has_python)
@@ -152,6 +166,14 @@ class WriteGuard(Guard):
             keeper.stop("a file that the host runs could not be quarantined")
             raise
         self.quarantined += held
+        return held
+
+    def _sweep(self) -> None:
+        keeper = self._keeper
+        try:
+            keeper.take_changes()
+        finally:
+            held = self._hold_back()
         # Once may be a person's edit. A job that plants the same file again would win in the end.
         if keeper.busy and (again := self._planted.intersection(item.path for item in held)):
             keeper.stop(f"a job kept rewriting {notices.listed(again)}, which the host runs by itself")
@@ -238,7 +260,9 @@ class WriteGuard(Guard):
             if jobs_ended:
                 self._keeper.note_idle()
             self._sweep()
-            if not self._keeper.busy:
+            if self._keeper.busy:
+                self._keeper.give_changes()
+            else:
                 # From here on, a change is a person's.
                 self._catch_up()
 

@@ -1,11 +1,11 @@
 """Keeping a verified sandbox of the right shape running, and carrying the shell's state from one to the next."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from executor.guest.state import State
-from executor.model.errors import SandboxLost
+from executor.model.errors import SandboxLost, WorkspaceError
 from executor.model.result import Job
 from executor.model.spec import Runtime
 from executor.model.verification import Verification
@@ -39,6 +39,8 @@ class Keeper:
         self._next_job = 1
         self._running_jobs: list[Job] = []
         self.has_python = False
+        # Why the last action's changes did not all come back from a remote sandbox.
+        self.copy_trouble = ""
 
     @property
     def busy(self) -> bool:
@@ -49,7 +51,14 @@ class Keeper:
         self._layout.prepare_mount_points(mounts)
         arrive = None if self._grants is None else self._grants.arrive
         return Enclosure(
-            self._runtime, self._layout, self._layout.scratch, mounts, self._policy, arrive, meanwhile
+            self._runtime,
+            self._layout,
+            self._layout.scratch,
+            mounts,
+            self._hider,
+            self._policy,
+            arrive,
+            meanwhile,
         )
 
     def start(self, shape: Shape, meanwhile: Callable[[], None] = lambda: None) -> Enclosure:
@@ -65,7 +74,7 @@ class Keeper:
                 self._set_first_state()
             self.enclosure.seal(self.state, self._next_job)
         except BaseException:
-            self.stop("it did not start")
+            self.abandon("it did not start")
             raise
         self.shape = shape
         return self.enclosure
@@ -78,10 +87,18 @@ class Keeper:
         encoded = {os.fsencode(name): os.fsencode(value) for name, value in self.variables.items()}
         self.state = State.initial(self.state.cwd, self.state.umask, encoded)
 
+    def _reshape(self, shape: Shape) -> None:
+        if self.enclosure and self.enclosure.mirror:
+            self.enclosure.mirror.reshape(self._layout.mounts(shape, self._hider))
+            self._layout.write_git_settings()
+            self.shape = shape
+        else:
+            self.stop(_MOUNTS_CHANGED)
+
     def verify(self, shape: Shape) -> Verification:
         """Leaves a sandbox running only if it passed."""
         if shape != self.shape:
-            self.stop(_MOUNTS_CHANGED)
+            self._reshape(shape)
         try:
             verifier = (self.enclosure or self.start(shape)).verifier
             verification = verifier.verify_again()
@@ -89,15 +106,17 @@ class Keeper:
                 self.stop(_MOUNTS_CHANGED)
                 verification = self.start(shape).verifier.verify_again()
         except SandboxLost:
-            self.stop("it died")
+            self.abandon("it died")
             raise
         if not verification.passed:
-            self.stop("it failed verification")
+            self.abandon("it failed verification")
         return verification
 
     def exposed(self, covers: Mapping[bytes, Cover]) -> list[str]:
         """Those of `covers` that the running sandbox lacks, or has lost."""
         assert self.enclosure and self.shape
+        if self.enclosure.mirror:
+            return []
         shielded = ("socket",) * self.enclosure.blocks_host_sockets
         wanted = {path for path, cover in covers.items() if cover.kind not in shielded}
         lost: set[bytes] = set()
@@ -106,6 +125,37 @@ class Keeper:
             detached = self.enclosure.verifier.detached_mounts()
             lost = {os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in detached}
         return [os.fsdecode(path) for path in wanted.difference(self.shape.covers) | lost]
+
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        """After a copy has failed, the two sides can no longer be told to agree."""
+        try:
+            yield
+        except SandboxLost as error:
+            self.copy_trouble = str(error)
+            self.abandon("it died")
+        except BaseException:
+            self.abandon("its files could not be copied")
+            raise
+
+    def take_changes(self, at_rest: bool = False) -> None:
+        """Put a remote sandbox's changes into the workspace. With `at_rest`, its processes end first."""
+        if self.enclosure and (mirror := self.enclosure.mirror):
+            with self._copying():
+                if at_rest and self.busy:
+                    self.enclosure.end_processes()
+                self.notices += notices.about_copy(mirror.pull(reread=self.busy or self.has_python))
+
+    def give_changes(self) -> None:
+        """For the jobs of a remote sandbox. A command gets them when it starts."""
+        if self.enclosure and self.enclosure.mirror:
+            with self._copying():
+                self.enclosure.mirror.push()
+
+    def take_scratch(self) -> None:
+        if self.enclosure and self.enclosure.mirror:
+            with self._copying():
+                self.enclosure.mirror.pull_scratch()
 
     def note_idle(self) -> None:
         """The guest has said that its last job ended."""
@@ -117,7 +167,7 @@ class Keeper:
     def absorb(self, language: str, execution: Execution) -> None:
         """Keep what must outlast the sandbox that just ran an action."""
         if execution.ending == "lost" or self.enclosure is None:
-            self.stop("it died")
+            self.abandon("it died")
             return
         if not execution.started:
             return
@@ -131,7 +181,7 @@ class Keeper:
         try:
             self._running_jobs = [job for job in self.enclosure.jobs() if job.running] if self.busy else []
         except SandboxLost:
-            self.stop("it died")
+            self.abandon("it died")
 
     def start_afresh(self) -> None:
         """End every process and forget the shell. Whoever asks for that needs no notice of it."""
@@ -142,6 +192,19 @@ class Keeper:
         self._set_first_state()
 
     def stop(self, why: str) -> None:
+        """The next sandbox finds /tmp and $HOME as they are."""
+        try:
+            with suppress(WorkspaceError):
+                self.take_scratch()
+        finally:
+            self._end(why)
+
+    def abandon(self, why: str) -> None:
+        """Stop a sandbox that can no longer be asked for anything."""
+        self.notices += [notices.COPY_LOST] * bool(self.enclosure and self.enclosure.mirror)
+        self._end(why)
+
+    def _end(self, why: str) -> None:
         if self.enclosure is not None:
             jobs = self._running_jobs if self.busy else []
             enclosure, self.enclosure, self.shape = self.enclosure, None, None

@@ -8,7 +8,7 @@ from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import HOME, SETTINGS, Mount, Resources, Runtime, SandboxSpec
 from executor.model.verification import VerificationError
 from executor.policy.schema import Policy
-from executor.runtimes.link import GUEST_COMMAND, Link
+from executor.runtimes.link import GUEST, GUEST_COMMAND, REMOTE_GUEST, Link
 from executor.runtimes.passage import SOCKET_NAME, Arrival, HandOver, SharedStream
 from executor.workspace.scratch import Scratch
 
@@ -42,7 +42,7 @@ class VerifiedGuest:
             runtime, self.instance, self.link, self.spec, policy.sandbox.observer == "guest"
         )
         try:
-            self.link.send_guest()
+            self.link.send_guest(REMOTE_GUEST if runtime.is_remote else GUEST)
             self.while_booting()
             rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
             trouble, landlock = self._start(rlimit, scratch, arrive, relay=policy.sandbox.observer == "guest")

@@ -8,8 +8,14 @@ from executor.model.plan import Plan, Rule
 from executor.model.result import Job
 from executor.policy.schema import Policy
 from executor.workspace.hiding import Hider
+from executor.workspace.mirror.original import CONFLICT, OUTWARD_LINK, PROTECTED
 
 _NAMES_SHOWN = 8
+
+COPY_LOST = (
+    "The remote sandbox is gone, with what it had not sent back: its unfinished changes to the workspace, "
+    "and what was new in /tmp and $HOME."
+)
 
 
 def listed(names: Collection[str]) -> str:
@@ -42,6 +48,22 @@ def about_workspace(hider: Hider, coverage: Coverage) -> list[str]:
     gaps = [] if coverage.full else [str(gap) for gap in coverage.uncovered]
     groups.append(("Read-only until a write is approved, because undo cannot cover them: {}.", gaps))
     return [sentence.format(listed(names)) for sentence, names in groups if names]
+
+
+def about_copy(refusals: Iterable[tuple[str, str]]) -> list[str]:
+    """What a remote sandbox changed in its copy, and the workspace did not take."""
+    sentences = {
+        PROTECTED: "Read-only, so the changes were discarded: {}.",
+        OUTWARD_LINK: "These links lead out of the workspace, so they exist only in the sandbox: {}.",
+        CONFLICT: "Someone changed the same files meanwhile. Theirs stay, and the sandbox's are beside them: {}.",
+    }
+    paths: dict[str, set[str]] = {}
+    for why, path in refusals:
+        paths.setdefault(why, set()).add(path)
+    return [
+        sentences[why].format(listed(names)) if why in sentences else f"Discarded ({why}): {listed(names)}."
+        for why, names in paths.items()
+    ]
 
 
 def about_events(events: Iterable[str], policy: Policy) -> list[str]:

@@ -37,7 +37,7 @@ from executor.pipeline.veto import Launch, Veto, refusal
 from executor.policy.domains import Tag
 from executor.policy.gate import ISOLATED
 from executor.policy.schema import Policy
-from executor.runtimes import open_runtime
+from executor.runtimes import Needs, RuntimeSource, open_runtime
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
 from executor.workspace.quarantine import git_mounts
@@ -50,7 +50,12 @@ class SandboxProvider:
     """The caller holds `lock` around every call but `cancellation.request`."""
 
     def __init__(
-        self, workspace: str, policy: Policy, runtime: str, image: str | None, progress: Progress
+        self,
+        workspace: str,
+        policy: Policy,
+        runtime: str | RuntimeSource,
+        image: str | None,
+        progress: Progress,
     ) -> None:
         self.lock = threading.RLock()
         self.veto: Veto | None = None
@@ -61,19 +66,17 @@ class SandboxProvider:
         with ExitStack() as stack, explained("open the sandbox"):
             self.cancellation = Cancellation()
             stack.callback(self.cancellation.close)
-            settings = policy.sandbox
-            self.runtime = open_runtime(
-                runtime, workspace, image or settings.image, settings.oci_runtime, progress
-            )
+            roots = (workspace, *git_mounts(workspace).extra_roots)
+            self.network = Network(policy, workspace, roots[1:])
+            stack.callback(self.network.close)
+            needs = Needs(roots, policy, image or policy.sandbox.image, self.network.host_names, progress)
+            self.runtime = open_runtime(runtime, needs)
             stack.callback(self.runtime.close)
             remove_abandoned(self.runtime.name, self.runtime.clean_up)
-            self._tree = tree = stack.enter_context(Tree(workspace, git_mounts(workspace).extra_roots))
+            self._tree = tree = stack.enter_context(Tree(workspace, roots[1:]))
             state, writable = workspace_state(workspace), not policy.workspace.read_only
             self._hider = hider = Hider(tree, state, policy.workspace.hide, policy.workspace.reveal)
             hider.update(lambda sockets: ())
-            self.network = Network(policy, workspace, tree.extra_roots)
-            stack.callback(self.network.close)
-            roots = (workspace, *tree.extra_roots)
             self._layout = layout = Layout(roots, state, self.runtime, writable, self.network.host_names)
             stack.callback(layout.scratch.remove)
             stack.callback(self.runtime.clean_up, layout.scratch.name)
@@ -196,6 +199,7 @@ class SandboxProvider:
         egress_open = bool(self._grants)
         execution = Execution(trouble="the executor failed")
         guard.begin(action)
+        keeper.copy_trouble = ""
         try:
             execution = self._run(action)
         finally:
@@ -207,6 +211,8 @@ class SandboxProvider:
                     self._sentry.post()
         if execution.listener_error:
             raise execution.listener_error
+        if keeper.copy_trouble:
+            execution.ending, execution.trouble = "lost", keeper.copy_trouble
         requests = self._grants.take_requests()
         quarantined, guard.quarantined = guard.quarantined, []
         told = self._notices(plan, execution, requests) + list(
@@ -247,6 +253,7 @@ class SandboxProvider:
             path = system_path(self.runtime, self._layout)
             return transfer.rehearse(action, path, partial(self.rehearse, plan=plan))
         with self.cancellation.catching_keyboard(), explained("set up the dry run"):
+            self._keeper.take_scratch()
             return self._rehearsal.run(action, plan, self._keeper.state, self.cancellation)
 
     def rehearsing(self) -> AbstractContextManager[object]:
@@ -259,6 +266,7 @@ class SandboxProvider:
         self._keeper.notices[:0] = untold
 
     def restart(self) -> None:
+        self._guard.wind_up()
         self._keeper.start_afresh()
         # What the jobs wrote last is swept and recorded now, not with the next action.
         with self.exclusive():
@@ -289,10 +297,10 @@ class SandboxProvider:
                 jobs_ended = link.went_idle
                 failures = verifier.verify_again().failures
                 if failures and not verifier.detached_mounts():
-                    keeper.stop(f"it failed verification ({failures[0].name}: {failures[0].observed})")
+                    keeper.abandon(f"it failed verification ({failures[0].name}: {failures[0].observed})")
                 self._guard.patrol(jobs_ended)
         except SandboxLost:
-            keeper.stop("it died")
+            keeper.abandon("it died")
         except ExecutorError as error:
             keeper.stop(f"the workspace could not be watched ({error})")
         except BaseException:

@@ -48,7 +48,7 @@ class Rehearsal:
         self._layout = layout
         self._hider = hider
         self._policy = policy
-        self._overlays_work = True
+        self._overlays_work = not runtime.is_remote
         self._shared: Scratch | None = None
 
     @contextmanager
@@ -83,14 +83,14 @@ class Rehearsal:
                 made = [
                     throwaway(m, scratch, f"layer-{n}") if m.writable else m for n, m in enumerate(mounts)
                 ]
-                return Enclosure(self._runtime, layout, scratch, made, self._policy)
+                return Enclosure(self._runtime, layout, scratch, made, self._hider, self._policy)
             except RuntimeUnavailable:
                 if not self._overlays_work:
                     raise
                 self._overlays_work = False
 
     def run(self, action: Action, plan: Plan, state: State, cancellation: Cancellation) -> Result:
-        workspace = self._layout.workspace
+        workspace, refusals = self._layout.workspace, []
         with ExitStack() as stack:
             scratch = stack.enter_context(self.series())
             stack.callback(self._runtime.clean_up, scratch.name)
@@ -101,9 +101,13 @@ class Rehearsal:
                 if not verification.passed:
                     raise RuntimeUnavailable(verification.explain())
                 execution = enclosure.run(action, cancellation, guard_mounts=bool(self._hider.covers))
+                if enclosure.mirror and execution.ending != "lost":
+                    enclosure.end_processes()
+                    refusals = enclosure.mirror.pull()
+                    enclosure.mirror.pull_scratch()
             finally:
                 enclosure.stop()
-            top = next(mount for mount in enclosure.spec.mounts if mount.target == workspace)
+            top = next(mount for mount in enclosure.mounts if mount.target == workspace)
             preview = Preview((), "")
             if top.writable:
                 preview = (
@@ -113,7 +117,7 @@ class Rehearsal:
                 )
         if execution.listener_error:
             raise execution.listener_error
-        told = notices.about_events(execution.events, self._policy)
+        told = notices.about_events(execution.events, self._policy) + notices.about_copy(refusals)
         told += notices.about_failure(plan, self._policy) if execution.status else []
         return result_of(
             action,

@@ -9,9 +9,9 @@ from executor.model.spec import SYSTEM_PATH, Mount, Progress, Runtime
 from executor.model.verification import Check, Status, Verification
 from executor.pipeline.launch import VerifiedGuest
 from executor.policy.schema import Policy
-from executor.runtimes import open_runtime
+from executor.runtimes import Needs, is_remote, open_runtime
 from executor.runtimes.child import ChildProcess
-from executor.runtimes.link import GUEST_COMMAND, Link
+from executor.runtimes.link import GUEST_COMMAND, WORKER, Link
 from executor.workspace.scratch import Scratch, remove_abandoned
 
 _DATA = "/data"
@@ -40,8 +40,8 @@ class Worker:
         self._guest: VerifiedGuest | None = None
         settings = policy.sandbox
         with ExitStack() as stack:
-            if sys.platform == "linux" and settings.observer != "guest":
-                opened = open_runtime(runtime, folder, settings.image, settings.oci_runtime, progress)
+            if sys.platform == "linux" and settings.observer != "guest" and not is_remote(runtime):
+                opened = open_runtime(runtime, Needs((folder,), policy, settings.image, {}, progress))
                 stack.callback(opened.close)
                 self._guest = self._enclose(
                     stack, opened, Mount(_DATA, folder, writable), owned_like or folder, policy
@@ -56,7 +56,7 @@ class Worker:
                 child = ChildProcess([sys.executable, *GUEST_COMMAND[1:]])
                 stack.callback(child.stop)
                 self._link = Link(child)
-                self._link.send_guest(sandboxed=False)
+                self._link.send_guest(WORKER)
             try:
                 self._link.request(b"work", source.encode(), b"%d" % policy.limits.memory_bytes)
             except SandboxLost as error:

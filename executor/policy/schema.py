@@ -79,6 +79,22 @@ class SandboxSettings(Table):
         return self
 
 
+KubernetesName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?$")]
+
+
+class KubernetesSettings(Table):
+    context: str | None = None
+    namespace: KubernetesName | None = None
+    runtime_class: KubernetesName | None = None
+    node_selector: dict[str, str] = {}
+    # The keys of the taints that a pod may run on.
+    tolerate: tuple[str, ...] = ()
+    pull_secrets: tuple[KubernetesName, ...] = ()
+    request_cpus: Annotated[Positive, Field(ge=0.001)] = 0.05
+    request_memory_bytes: Bytes = 128 << 20
+    start_seconds: Annotated[Positive, Field(le=86400)] = 300
+
+
 class Limits(Table):
     text_bytes: Annotated[Bytes, Field(le=4 << 20)] = 4 << 20
     stdin_bytes: Annotated[Bytes, Field(le=128 << 20)] = 64 << 20
@@ -87,6 +103,7 @@ class Limits(Table):
     memory_bytes: Annotated[Bytes, Field(ge=64 << 20)] = 4 << 30
     processes: Annotated[int, Field(ge=32, strict=True)] = 1024
     cpus: Annotated[Positive, Field(ge=0.01)] = 4
+    copy_bytes: Bytes = 20 << 30
     journal_file_bytes: Bytes = 1 << 30
     journal_bytes: Bytes = 20 << 30
     journal_days: Positive = 7
@@ -104,6 +121,7 @@ class Policy(Table):
     gate: Gate
     workspace: WorkspaceSettings = WorkspaceSettings()
     sandbox: SandboxSettings = SandboxSettings()
+    kubernetes: KubernetesSettings = KubernetesSettings()
     limits: Limits = Limits()
     profiles: Profiles = Profiles()
     providers: dict[ProviderName, ProviderSetting] = {}

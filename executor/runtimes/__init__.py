@@ -1,28 +1,53 @@
 """Ways to start a guest. Each turns a sandbox spec into a running instance; none runs on the bare host."""
 
 import sys
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 from executor.model.errors import InputError, RuntimeUnavailable
-from executor.model.spec import Progress, Runtime
+from executor.model.spec import RUNTIMES, Progress, Runtime
+from executor.policy.schema import Policy
 from executor.runtimes import engine
 
-RUNTIMES = ("docker", "bubblewrap")
+
+class Needs(NamedTuple):
+    """What a runtime must know before any sandbox is laid out."""
+
+    # The workspace, then a linked worktree's common git folder.
+    roots: tuple[str, ...]
+    policy: Policy
+    image: str | None
+    # Name -> the loopback address that it has in the sandbox.
+    host_names: Mapping[str, str]
+    progress: Progress
 
 
-def open_runtime(
-    name: str, workspace: str, image: str | None, oci_runtime: str | None, progress: Progress
-) -> Runtime:
-    if name not in ("auto", *RUNTIMES):
-        raise InputError(f"there is no runtime {name!r}. Use auto, {' or '.join(RUNTIMES)}.")
-    needs_docker = bool(image or oci_runtime)
-    if name == "auto":
-        name = "docker" if needs_docker or sys.platform != "linux" or not engine.silence() else "bubblewrap"
-    if name == "docker":
+class RuntimeSource(Protocol):
+    def open_runtime(self, needs: Needs) -> Runtime: ...
+
+
+def is_remote(name: str) -> bool:
+    return name == "kubernetes" or (name in ("auto", "docker") and engine.is_remote())
+
+
+def open_runtime(choice: str | RuntimeSource, needs: Needs) -> Runtime:
+    if not isinstance(choice, str) and hasattr(choice, "open_runtime"):
+        return choice.open_runtime(needs)
+    if choice not in ("auto", *RUNTIMES):
+        raise InputError(f"there is no runtime {choice!r}. Use auto, {', '.join(RUNTIMES)}, or a PodPool.")
+    if choice == "kubernetes":
+        from executor.runtimes.kubernetes.runtime import open_alone
+
+        return open_alone(needs)
+    needs_docker = bool(needs.image or needs.policy.sandbox.oci_runtime)
+    if choice == "auto":
+        choice = "docker" if needs_docker or sys.platform != "linux" or not engine.silence() else "bubblewrap"
+    if choice == "docker":
         from executor.runtimes.docker import DockerRuntime
 
-        return DockerRuntime(image, oci_runtime, progress)
+        return DockerRuntime(needs)
     if needs_docker:
         raise RuntimeUnavailable("bubblewrap runs the host's programs: an image or OCI runtime needs docker.")
     from executor.runtimes.bubblewrap import BubblewrapRuntime
 
-    return BubblewrapRuntime(workspace)
+    return BubblewrapRuntime(needs.roots[0])

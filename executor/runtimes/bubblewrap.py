@@ -183,6 +183,7 @@ class BubblewrapInstance(ChildProcess):
 class BubblewrapRuntime:
     name = "bubblewrap"
     uses_host_programs = True
+    is_remote = False
 
     def __init__(self, workspace: str | None) -> None:
         if sys.platform != "linux":

@@ -17,13 +17,14 @@ def _close_inherited() -> None:
 
 
 os.register_at_fork(after_in_child=_close_inherited)
+close_on_fork = _open.add
 
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         connection.settimeout(30)
-        _open.add(connection)
+        close_on_fork(connection)
 
     def last_words(self) -> str:
         """What the runtime or the guest wrote to its error stream."""

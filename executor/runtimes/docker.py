@@ -1,9 +1,10 @@
-"""The Docker runtime. Podman's socket and gVisor are settings of it."""
+"""The Docker runtime. Podman's socket, gVisor and an engine on another machine are settings of it."""
 
 import os
 import select
 import signal
 import socket
+import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,14 +16,17 @@ from docker.errors import APIError, DockerException, NotFound
 from executor.guest import files
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
-from executor.model.spec import Mount, Progress, Resources, RuntimeConfig, SandboxSpec
-from executor.runtimes import engine
+from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
+from executor.runtimes import Needs, engine
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.images import ensure_image
+from executor.runtimes.tls import as_plain_socket
 
 _LABEL = "contained-executor"
 _STDERR = 2
+# Copies have no owner to keep to, and nearly every image has this account.
+_NOBODY = 65534
 # Settings that must be empty.
 _LOOSENING = ("Devices", "DeviceCgroupRules", "DeviceRequests", "GroupAdd", "VolumesFrom", "Links", "Sysctls")
 _rootless_engines: dict[str, bool] = {}
@@ -38,6 +42,8 @@ def _engine_call(doing: str) -> Iterator[None]:
 
 
 def _mount_options(mount: Mount) -> dict[str, Any]:
+    if not mount.source:
+        return {"Type": "volume", "Target": mount.target, "VolumeOptions": {"NoCopy": True}}
     if mount.layer is None:
         return {
             "Type": "bind",
@@ -104,10 +110,17 @@ def _read_configuration(inspected: dict[str, Any]) -> RuntimeConfig:
         if (options := ((mount.get("VolumeOptions") or {}).get("DriverConfig") or {}).get("Options") or {})
         and options.get("type") == "overlay"
     }
+    empty_volumes = {
+        mount["Target"]
+        for mount in host.get("Mounts") or ()
+        if mount["Type"] == "volume"
+        and not mount.get("Source")
+        and not (mount.get("VolumeOptions") or {}).get("DriverConfig")
+    }
     mounts = [
         (target, lower_folders[target], False)
         if (target := mount["Destination"]) in lower_folders
-        else (target, mount.get("Source", ""), mount["RW"])
+        else (target, "" if target in empty_volumes else mount.get("Source") or "a volume", mount["RW"])
         for mount in inspected["Mounts"]
     ]
     extras = [f"{key}: {host[key]}" for key in _LOOSENING if host.get(key)]
@@ -148,11 +161,27 @@ def _remove(api: docker.APIClient, container: str) -> None:
                 time.sleep(0.005)
 
 
+def _attach(api: docker.APIClient, container: str) -> socket.socket:
+    """A socket of our own, which no object of the client library holds on to."""
+    attached: Any = api.attach_socket(container, dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1))
+    if isinstance(attached, ssl.SSLSocket):
+        # A TLS session cannot be copied, so its response lives as long as it does.
+        return as_plain_socket(attached)
+    connection = socket.socket(fileno=os.dup(attached.fileno()))
+    attached._sock.close()
+    attached._response.close()
+    attached.close()
+    return connection
+
+
 class DockerInstance(Channel):
     runtime_filters = 1
     needs_process_rlimit = False
 
-    def __init__(self, api: docker.APIClient, name: str, options: dict[str, Any], inner_uid: int) -> None:
+    def __init__(
+        self, api: docker.APIClient, name: str, options: dict[str, Any], inner_uid: int, volumes: list[str]
+    ) -> None:
+        """With `volumes`, the engine is a remote one."""
         self._api = api
         self.inner_uid = inner_uid
         self._unread = bytearray()
@@ -160,13 +189,11 @@ class DockerInstance(Channel):
         connection = None
         self.container: str = api.create_container_from_config(options, name)["Id"]  # type: ignore[no-untyped-call]
         try:
-            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-            attached: Any = api.attach_socket(self.container, streams)
-            super().__init__(connection := socket.socket(fileno=os.dup(attached.fileno())))
-            attached._sock.close()
-            attached._response.close()
-            attached.close()
+            super().__init__(connection := _attach(api, self.container))
             api.start(self.container)
+            if volumes:
+                # A new volume is root's. Without capabilities, root can do no more than open it up.
+                api.exec_start(api.exec_create(self.container, ["chmod", "1777", *volumes], user="0")["Id"])
             self._inspected = api.inspect_container(self.container)
         except BaseException:
             if connection:
@@ -174,7 +201,7 @@ class DockerInstance(Channel):
             _remove(api, self.container)
             raise
         pid = self._inspected["State"]["Pid"]
-        is_ours = self.container.encode() in files.read_or_empty(f"/proc/{pid}/cgroup")
+        is_ours = not volumes and self.container.encode() in files.read_or_empty(f"/proc/{pid}/cgroup")
         # Under gVisor or Kata, the process that the host sees is the virtual machine.
         runs_on_this_kernel = options["HostConfig"].get("Runtime") in (None, "runc", "crun")
         self.pid: int | None = pid if is_ours and runs_on_this_kernel else None
@@ -223,12 +250,13 @@ class DockerRuntime:
     name = "docker"
     uses_host_programs = False
 
-    def __init__(self, image: str | None, oci_runtime: str | None, progress: Progress) -> None:
-        self._api = engine.connect()
-        self._oci_runtime = oci_runtime
+    def __init__(self, needs: Needs) -> None:
+        self._api = engine.connect(needs.roots[0])
+        self._needs = needs
+        self.is_remote = engine.is_remote()
         try:
             with _engine_call("provide the image"):
-                inspected = ensure_image(self._api, image, progress)
+                inspected = ensure_image(self._api, needs.image, needs.progress)
         except BaseException:
             self.close()
             raise
@@ -245,16 +273,27 @@ class DockerRuntime:
         return _rootless_engines[path]
 
     def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
-        return []
+        return volumes_for(self._needs.roots) if self.is_remote else []
+
+    def _user(self, spec: SandboxSpec) -> tuple[int, int]:
+        if self.is_remote:
+            return _NOBODY, _NOBODY
+        return (0, 0) if self._is_rootless() else (spec.uid, spec.gid)
 
     def start(self, spec: SandboxSpec, command: list[str]) -> DockerInstance:
         with _engine_call("start the sandbox"):
-            uid, gid = (0, 0) if self._is_rootless() else (spec.uid, spec.gid)
+            uid, gid = self._user(spec)
             options = container_options(spec, f"{uid}:{gid}")
             options |= {"Image": self.system_id, "Entrypoint": command, "Cmd": []}
-            if self._oci_runtime:
-                options["HostConfig"]["Runtime"] = self._oci_runtime
-            return DockerInstance(self._api, spec.name, options, uid)
+            if oci_runtime := self._needs.policy.sandbox.oci_runtime:
+                options["HostConfig"]["Runtime"] = oci_runtime
+            if self.is_remote:
+                # No /etc/hosts can be mounted, so the engine writes one. The network mode stays `none`.
+                names = {"sandbox": "127.0.0.1", **self._needs.host_names}
+                options["NetworkDisabled"] = False
+                options["HostConfig"]["ExtraHosts"] = [f"{name}:{address}" for name, address in names.items()]
+            volumes = [mount.target for mount in spec.mounts if not mount.source]
+            return DockerInstance(self._api, spec.name, options, uid, volumes)
 
     def clean_up(self, name: str) -> None:
         _remove(self._api, name)

@@ -1,4 +1,4 @@
-"""Finding a Docker engine on this machine. The client library is imported only when there is one."""
+"""Finding the Docker engine, here or on another machine. The client library is imported only when there is one."""
 
 from __future__ import annotations
 
@@ -10,35 +10,39 @@ from executor.model.errors import RuntimeUnavailable
 
 if TYPE_CHECKING:
     import docker
+    from docker.context.context import Context
+    from docker.tls import TLSConfig
 
 _DEFAULT_SOCKET = "/var/run/docker.sock"
 
 
-def _address() -> str:
-    if host := os.environ.get("DOCKER_HOST"):
-        return host
+def _context() -> Context | None:
     config = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
-    if os.path.isdir(os.path.join(config, "contexts")):
-        from docker.context import ContextAPI
+    if os.environ.get("DOCKER_HOST") or not os.path.isdir(os.path.join(config, "contexts")):
+        return None
+    from docker.context import ContextAPI
 
-        context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
-        if context is not None and context.Host:
-            return str(context.Host)
-    return f"unix://{_DEFAULT_SOCKET}"
+    return ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
+
+
+def address() -> str:
+    context = _context()
+    return os.environ.get("DOCKER_HOST") or (context and context.Host) or f"unix://{_DEFAULT_SOCKET}"
+
+
+def is_remote() -> bool:
+    """Only an engine on a local socket is taken to see this machine's files."""
+    return not address().startswith("unix://")
 
 
 def socket_path() -> str:
-    address = _address()
-    if not address.startswith("unix://"):
-        raise RuntimeUnavailable(
-            f"the Docker engine at {address} is not on a local socket, so it cannot be trusted to mount this "
-            "machine's workspace. Point DOCKER_HOST at a unix:// socket, or use the bubblewrap runtime."
-        )
-    return address.removeprefix("unix://")
+    return address().removeprefix("unix://")
 
 
 def silence() -> str | None:
-    """Why no engine answers, or None when one does."""
+    """Why no local engine answers, or None when one does. A remote one was asked for by name, so it counts."""
+    if is_remote():
+        return None
     path = socket_path()
     with socket.socket(socket.AF_UNIX) as knock:
         knock.settimeout(2)
@@ -49,12 +53,30 @@ def silence() -> str | None:
     return None
 
 
-def connect() -> docker.APIClient:
+def _verified_tls() -> TLSConfig:
+    from docker.utils import kwargs_from_env
+
+    context = _context()
+    tls: TLSConfig | None = context.TLSConfig if context else kwargs_from_env().get("tls")
+    if not (tls and tls.verify):
+        raise RuntimeUnavailable(
+            f"the Docker engine at {address()} would get the workspace over a connection that is not verified. "
+            "Use an ssh:// address, or set DOCKER_TLS_VERIFY=1 and DOCKER_CERT_PATH."
+        )
+    return tls
+
+
+def connect(workspace: str | None = None) -> docker.APIClient:
+    """No program is taken from `workspace`."""
     if problem := silence():
         raise RuntimeUnavailable(f"{problem}. Start one, or use the bubblewrap runtime.")
     import docker
 
+    if address().startswith("ssh://"):
+        from executor.runtimes import ssh
+
+        return ssh.connect(address(), workspace)
     try:
-        return docker.APIClient(f"unix://{socket_path()}", version="auto")
+        return docker.APIClient(address(), version="auto", tls=is_remote() and _verified_tls())
     except docker.errors.DockerException as error:
-        raise RuntimeUnavailable(f"the Docker engine does not respond: {error}") from error
+        raise RuntimeUnavailable(f"the Docker engine at {address()} does not respond: {error}") from error

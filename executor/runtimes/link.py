@@ -13,13 +13,23 @@ from executor.model.errors import SandboxLost
 from executor.model.paths import PACKAGE
 from executor.model.spec import Stream
 
-# In the order of their imports. The last one's `main` runs.
-_WORKER_MODULES = ("protocol", "files", "channel", "worker")
-_GUEST_MODULES = (
-    *_WORKER_MODULES,
-    *("lockdown", "view", "probes", "processes", "limits", "state", "shell", "jobs", "job_builtins", "venv"),
-    *("relay", "doorway", "supervisor", "commands", "main"),
+
+def _modules(package: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{package}/{name}" for name in names.split())
+
+
+# Each is in the order of its imports, and its last module's `main` runs.
+WORKER = _modules("guest", "protocol files channel worker")
+_SHELL = _modules("guest", "lockdown view probes processes limits state shell jobs job_builtins venv")
+_SERVER = _modules("guest", "relay doorway supervisor commands main")
+_REPLICA = (
+    "model/errors",
+    *_modules("workspace/tree", "entry threads folders inotify index __init__ open_files permissions writer"),
+    *_modules("workspace/mirror", "records end replica"),
 )
+GUEST = (*WORKER, *_SHELL, *_SERVER)
+REMOTE_GUEST = (*WORKER, *_SHELL, *_REPLICA, *_SERVER)
+
 _BOOTSTRAP = """\
 import _signal, marshal, sys
 sys.modules["signal"] = _signal
@@ -49,7 +59,8 @@ def _payload(names: tuple[str, ...]) -> bytes:
     empty = marshal.dumps(compile("", "", "exec"))
     modules = [("executor", b"", empty), ("executor.guest", b"", empty)]
     for name in names:
-        loader = SourceFileLoader(f"executor.guest.{name}", f"{PACKAGE}/guest/{name}.py")
+        module = f"executor/{name}".removesuffix("/__init__").replace("/", ".")
+        loader = SourceFileLoader(module, f"{PACKAGE}/{name}.py")
         modules.append(
             (loader.name, loader.get_data(loader.path), marshal.dumps(loader.get_code(loader.name)))
         )
@@ -73,8 +84,8 @@ class Link:
     def fileno(self) -> int:
         return self._stream.fileno()
 
-    def send_guest(self, sandboxed: bool = True) -> None:
-        self._stream.send(_payload(_GUEST_MODULES if sandboxed else _WORKER_MODULES))
+    def send_guest(self, modules: tuple[str, ...]) -> None:
+        self._stream.send(_payload(modules))
 
     def _next(self, deadline: float, alarms: Alarms = ()) -> list[bytes] | None:
         """The next message. None at the deadline, or when an alarm goes off."""

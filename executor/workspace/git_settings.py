@@ -18,6 +18,8 @@ _FIXED = {
     "gc.autoDetach": "false",
     "maintenance.autoDetach": "false",
 }
+# A copy keeps each file's size and mtime and no more, so git would read every file for every status.
+_FOR_A_COPY = {"core.checkStat": "minimal", "core.trustctime": "false"}
 
 
 def _applies(condition: str, workspace: str) -> bool:
@@ -59,7 +61,7 @@ def _quote(value: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", value).replace("\n", r"\n") + '"'
 
 
-def git_settings(workspace: str, excludes_path: str) -> tuple[bytes, bytes]:
+def git_settings(workspace: str, excludes_path: str, is_copy: bool) -> tuple[bytes, bytes]:
     """The text of the sandbox's /etc/gitconfig, and the user's own global ignore patterns."""
     git = host_program("git", workspace)
     own = _read(git, [], workspace) if git else {}
@@ -68,6 +70,7 @@ def git_settings(workspace: str, excludes_path: str) -> tuple[bytes, bytes]:
     settings = (
         {key: own[key] for key in _CARRIED_OVER if key in own} | _FIXED | {"core.excludesFile": excludes_path}
     )
+    settings |= _FOR_A_COPY if is_copy else {}
     lines = ["[{}]\n\t{} = {}\n".format(*key.split("."), _quote(value)) for key, value in settings.items()]
     default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
     patterns = files.read_or_empty(os.path.expanduser(own.get("core.excludesfile", default)), 1 << 20)

@@ -91,7 +91,7 @@ def hidden_paths(workspace: str) -> Collection[str]:
 
 class Hider:
     def __init__(self, tree: Tree, state_folder: str, hide: Collection[str], reveal: Collection[str]) -> None:
-        self._tree = tree
+        self.tree = tree
         self._cursor = tree.cursor()
         self._cursor.pending.update(tree)
         self._state_folder = state_folder
@@ -128,12 +128,17 @@ class Hider:
             raise
         return self.covers != before
 
+    def is_unjudged(self, path: bytes, stamp: bytes) -> bool:
+        """Whether the file with this stamp could be a secret that the last update did not see."""
+        is_new = path in self._cursor.pending or stamp != self.tree.stamp(path)
+        return is_new and self._is_candidate(path)
+
     def _is_candidate(self, path: bytes) -> bool:
-        entry = self._tree.get(path)
+        entry = self.tree.get(path)
         if entry is None:
             return False
         if entry.is_folder:
-            return path in self._tree.unreadable
+            return path in self.tree.unreadable
         text = os.fsdecode(path)
         name = text.rpartition("/")[2]
         if (
@@ -146,13 +151,13 @@ class Hider:
 
     def _read(self, path: bytes, limit: int) -> bytes | None:
         try:
-            with self._tree.folders() as folders, open(folders.open_file(path), "rb") as file:
+            with self.tree.folders() as folders, open(folders.open_file(path), "rb") as file:
                 return file.read(min(limit, os.fstat(file.fileno()).st_size))
         except OSError:
             return None
 
     def _identity(self, path: bytes) -> str:
-        entry = self._tree.get(path)
+        entry = self.tree.get(path)
         return f"{os.fsdecode(os.path.basename(path))} {entry and entry.inode}"
 
     def _why_secret(self, path: bytes, name: str, memory: _Memory) -> str | None:
@@ -165,12 +170,12 @@ class Hider:
 
     def _find_secrets(self, memory: _Memory) -> dict[bytes, str]:
         secrets = {}
-        root = os.fsencode(self._tree.root)
+        root = os.fsencode(self.tree.root)
         for path in self._candidates:
-            entry, target = self._tree.get(path), path
+            entry, target = self.tree.get(path), path
             if entry and entry.is_symlink:
                 target = os.path.relpath(os.path.realpath(os.path.join(root, path)), root)
-                entry = self._tree.get(target)
+                entry = self.tree.get(target)
             if not entry or not entry.is_file or any(self._reveal(os.fsdecode(p)) for p in (path, target)):
                 continue
             if reason := self._why_secret(target, os.fsdecode(os.path.basename(path)), memory):
@@ -181,7 +186,7 @@ class Hider:
         memory = _Memory(self._state_folder)
         secrets = self._find_secrets(memory)
         blobs = self._staged(secrets)
-        covers = dict.fromkeys(self._tree.unreadable, Cover(b"", "folder"))
+        covers = dict.fromkeys(self.tree.unreadable, Cover(b"", "folder"))
         tracked = set()
         for path, reason in secrets.items():
             text, content = os.fsdecode(path), self._read(path, _MAX_CONFIG_BYTES)
@@ -215,12 +220,12 @@ class Hider:
 
     def _is_live_socket(self, path: bytes) -> bool:
         """A socket file whose server has gone can never be served again, and must stay deletable."""
-        entry = self._tree.get(path)
+        entry = self.tree.get(path)
         if entry is None or not stat.S_ISSOCK(entry.mode):
             return False
         with (
             suppress(OSError),
-            self._tree.folders() as folders,
+            self.tree.folders() as folders,
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as ask,
         ):
             # A datagram socket only looks the name up: the server sees nothing. The short path fits any depth.
@@ -230,10 +235,10 @@ class Hider:
 
     def repository_of(self, path: bytes) -> bytes | None:
         """The prefix of the nearest repository that holds `path`."""
-        while path not in self._tree.roots:
+        while path not in self.tree.roots:
             path = parent_of(path)
             prefix = b"" if path == ROOT else path + b"/"
-            if prefix + b".git" in self._tree:
+            if prefix + b".git" in self.tree:
                 return prefix
         return None
 
@@ -243,13 +248,13 @@ class Hider:
             if (prefix := self.repository_of(path)) is not None:
                 by_repository.setdefault(prefix, set()).add(path.removeprefix(prefix))
         blobs: dict[bytes, bytes] = {}
-        root = os.fsencode(self._tree.root)
+        root = os.fsencode(self.tree.root)
         for prefix, members in by_repository.items():
             git_folder = prefix + b".git"
             if pointer := (self._read(git_folder, 4096) or b"").removeprefix(b"gitdir:").strip():
                 with suppress(ValueError):
                     git_folder = os.path.relpath(os.path.realpath(os.path.join(root, prefix, pointer)), root)
-            in_reach = git_folder + b"/index" in self._tree
+            in_reach = git_folder + b"/index" in self.tree
             index = self._read(git_folder + b"/index", _MAX_INDEX_BYTES) if in_reach else None
             blobs |= {prefix + path: blob for path, blob in staged_blobs(index or b"", members).items()}
         return blobs

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from executor.model.errors import WorkspaceError
-from executor.model.spec import HOME, SETTINGS, Mount, Runtime, is_within
+from executor.model.spec import HOME, SETTINGS, Mount, Runtime, hosts_file, is_within
 from executor.workspace import toolchain
 from executor.workspace.git_settings import git_settings, ignore_pattern
 from executor.workspace.hiding import Cover, Hider
@@ -14,7 +14,6 @@ from executor.workspace.root import own_paths_in, owner_of
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV, PRIVATE_VENV, ProjectVenv
 
-_HOSTS = b"127.0.0.1 localhost sandbox\n::1 localhost\n"
 _DEFAULT_VARIABLES = {
     "HOME": HOME,
     "LANG": "C.UTF-8",
@@ -103,8 +102,9 @@ class Layout:
         path = f"{self.venv}/bin:{SETTINGS}/bin:{system_path}"
         # uv would take the covering venv for an empty one, and try to fill it.
         uv = {"UV_NO_SYNC": "1"} if self.venv_is_covered else {}
-        names = {"USER": self._user, "LOGNAME": self._user}
-        return {**_DEFAULT_VARIABLES, **uv, **names, "PATH": path, "VIRTUAL_ENV": self.venv}
+        names = dict.fromkeys(("USER", "LOGNAME"), "sandbox" if self._runtime.is_remote else self._user)
+        git = {"GIT_CONFIG_SYSTEM": f"{SETTINGS}/gitconfig"} if self._runtime.is_remote else {}
+        return {**_DEFAULT_VARIABLES, **uv, **names, **git, "PATH": path, "VIRTUAL_ENV": self.venv}
 
     def notices(self) -> list[str]:
         name = os.path.basename(self.venv)
@@ -127,7 +127,7 @@ class Layout:
         etc = {
             "passwd": "".join(f"{line}\n" for line in accounts.values()).encode(),
             "group": "".join(f"{name}:x:{gid}:\n" for gid, name in groups.items()).encode(),
-            "hosts": _HOSTS + "".join(f"{ip} {name}\n" for name, ip in self._host_names.items()).encode(),
+            "hosts": hosts_file(self._host_names).encode(),
             "gitconfig": b"",
         }
         tools, links = toolchain.host_tools(self.workspace) if self._runtime.uses_host_programs else ([], {})
@@ -178,8 +178,9 @@ class Layout:
     def write_git_settings(self) -> None:
         """Fill in the files that `mounts` named. Call before the sandbox runs a command."""
         if self._users_ignored is None:
-            gitconfig, self._users_ignored = git_settings(self.workspace, f"{SETTINGS}/gitignore")
-            self.scratch.file("gitconfig", gitconfig)
+            is_copy = self._runtime.is_remote
+            gitconfig, self._users_ignored = git_settings(self.workspace, f"{SETTINGS}/gitignore", is_copy)
+            self.scratch.file("settings/gitconfig" if is_copy else "gitconfig", gitconfig)
         self.scratch.file("settings/gitignore", b"\n".join([self._users_ignored, *self._ignored, b""]))
 
     def mounts(self, shape: Shape, hider: Hider) -> list[Mount]:

@@ -40,6 +40,11 @@ def own_paths_in(workspace: str) -> list[str]:
     return sorted(path for path in inside if not any(is_within(path, other) for other in inside - {path}))
 
 
+def _is_system_folder(path: str) -> bool:
+    above = any(is_within(inside, path) for inside in (*_NOT_ABOVE, "/dev"))
+    return above or any(is_within(path, top) for top in _NOT_INSIDE)
+
+
 def _objection(root: str) -> str | None:
     homes = [os.path.expanduser("~")]
     homes += [entry.pw_dir for uid in {os.geteuid(), os.stat(root).st_uid} if (entry := _account(uid))]
@@ -50,9 +55,7 @@ def _objection(root: str) -> str | None:
         return "it is, or contains, the home folder, with its keys and start-up files"
     if is_within(state, root) or is_within(root, state):
         return f"the sandbox could then rewrite the executor's state in {state} (EXECUTOR_HOME moves that)"
-    if any(is_within(path, root) for path in (*_NOT_ABOVE, "/dev")) or any(
-        is_within(root, p) for p in _NOT_INSIDE
-    ):
+    if _is_system_folder(root):
         return "it is a system folder"
     if any(is_within(root, path) for path in _own_code()):
         return "the running executor loads its own code from there"
@@ -80,6 +83,14 @@ def resolve_workspace(path: str | os.PathLike[str]) -> str:
     if objection := _objection(root):
         raise WorkspaceError(f"{root} cannot be a workspace: {objection}. Use a project's own folder.")
     return root
+
+
+def resolve_parent(path: str | os.PathLike[str]) -> str:
+    """A folder that a remote sandbox has an empty one in place of, to make workspaces in."""
+    folder = os.path.realpath(os.path.expanduser(path))
+    if folder != "/tmp" and _is_system_folder(folder):
+        raise WorkspaceError(f"{folder} is a system folder. Name the one that holds the workspaces.")
+    return folder
 
 
 def owner_of(root: str) -> tuple[int, int, str]:

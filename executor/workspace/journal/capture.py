@@ -8,9 +8,9 @@ from hashlib import sha256
 
 from executor.model.changes import Gap, JournalLimits
 from executor.workspace.journal.store import Store
-from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, identity, is_file, is_folder, same
+from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, is_file, is_folder, same
 from executor.workspace.tree import Entry, Tree, ancestors, parent_of
-from executor.workspace.tree.entry import is_recent
+from executor.workspace.tree.entry import identity, is_recent
 from executor.workspace.tree.folders import GONE
 from executor.workspace.tree.permissions import Permissions
 

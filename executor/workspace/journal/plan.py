@@ -14,13 +14,13 @@ from executor.workspace.journal.store import Store
 from executor.workspace.journal.version import (
     Delta,
     Version,
-    identity,
     is_file,
     is_folder,
     same,
     same_content,
 )
 from executor.workspace.tree import Tree, parent_of
+from executor.workspace.tree.entry import identity
 
 _SECOND = 10**9
 _LATER_WORK = "was changed later"

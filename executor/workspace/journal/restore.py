@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from executor.model.errors import JournalError
 from executor.workspace.journal.store import Store
-from executor.workspace.journal.version import Delta, Version, identity, is_folder, same, same_content
+from executor.workspace.journal.version import Delta, Version, is_folder, same, same_content
 from executor.workspace.tree import ROOT, Entry, Tree, ancestors
-from executor.workspace.tree.entry import stamp_of, unpack
+from executor.workspace.tree.entry import identity, stamp_of, unpack
 from executor.workspace.tree.permissions import Permissions
 from executor.workspace.tree.writer import Writer, give_metadata, give_owner
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from executor.model.changes import Change, ChangeKind, Gap
 from executor.workspace.tree import Entry
-from executor.workspace.tree.entry import STAMP_BYTES, pack, unpack
+from executor.workspace.tree.entry import STAMP_BYTES, identity, pack, unpack
 
 CHUNK_BYTES = 128 * 1024
 DIGEST_BYTES = 32
@@ -47,11 +47,6 @@ def decode(row: bytes) -> Version:
 def is_current(row: bytes, stamp: bytes | None) -> bool:
     """Whether an encoded version is complete, and of the file that has this stamp."""
     return stamp is not None and row.startswith(stamp) and not row[STAMP_BYTES]
-
-
-def identity(entry: Entry) -> tuple[int, int, int]:
-    """What a file keeps when it is renamed or changes mode, and loses when it is written."""
-    return entry.inode, entry.size, entry.mtime_ns
 
 
 def is_folder(version: Version | None) -> bool:

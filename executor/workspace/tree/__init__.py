@@ -3,8 +3,8 @@
 A remote sandbox runs this package too, to follow its copy. So it keeps to Python 3.8 and the standard library.
 """
 
-from executor.workspace.tree.entry import ROOT, Entry, ancestors, parent_of
+from executor.workspace.tree.entry import ROOT, Entry, ancestors, child_of, parent_of
 from executor.workspace.tree.folders import Folders
 from executor.workspace.tree.index import Cursor, Tree
 
-__all__ = ["ROOT", "Cursor", "Entry", "Folders", "Tree", "ancestors", "parent_of"]
+__all__ = ["ROOT", "Cursor", "Entry", "Folders", "Tree", "ancestors", "child_of", "parent_of"]

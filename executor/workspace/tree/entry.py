@@ -63,6 +63,11 @@ def pack(entry: Entry) -> bytes:
     return _LAYOUT.pack(*entry)
 
 
+def identity(entry: Entry) -> tuple[int, int, int]:
+    """What a file keeps when it is renamed or changes mode, and loses when it is written."""
+    return entry.inode, entry.size, entry.mtime_ns
+
+
 def is_recent(ctime_ns: int, now_ns: int) -> bool:
     """Whether a write after `now_ns` could leave the same timestamp behind."""
     resolution = _CLOCK_TICK if ctime_ns % _SECOND else 2 * _SECOND

@@ -99,6 +99,9 @@ class Tree:
         self._cursors.append(Cursor())
         return self._cursors[-1]
 
+    def release(self, cursor: Cursor) -> None:
+        self._cursors.remove(cursor)
+
     def folders(self) -> Folders:
         return Folders(self.roots)
 

@@ -29,6 +29,9 @@ class Writer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.folders.close()
         self._sources.close()
 

@@ -1,0 +1,117 @@
+"""Where pods come from: started on demand, or ahead of it. A pod is handed out once."""
+
+import logging
+import threading
+from collections import deque
+from contextlib import suppress
+
+from executor.model.errors import ExecutorError, RuntimeUnavailable
+from executor.model.spec import Progress
+from executor.runtimes.kubernetes.cluster import Cluster
+from executor.runtimes.kubernetes.manifest import LABEL, Template
+from executor.runtimes.kubernetes.pod import Pod
+
+_STARTERS = 16
+_CHECK_SECONDS = 5
+_log = logging.getLogger("executor")
+
+
+class Supply:
+    """Keeps `size` pods waiting. Whoever holds it calls `release`, and the last to do so closes the connection."""
+
+    def __init__(self, template: Template, size: int) -> None:
+        self.template = template
+        self.size = size
+        self._cluster = Cluster(template.settings)
+        self._waiting: deque[Pod] = deque()
+        self._starting = 0
+        self._holders = 1
+        self._trouble: ExecutorError | None = None
+        self._changed = threading.Condition()
+        self._threads = [threading.Thread(target=self._remove_ended, name="executor-pool", daemon=True)]
+        self._threads += [
+            threading.Thread(target=self._refill, name="executor-pool", daemon=True)
+            for _ in range(min(size, _STARTERS))
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _remove_ended(self) -> None:
+        """A killed owner's pod ends by itself, and only its entry stays."""
+        with suppress(RuntimeUnavailable):
+            ended = "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown"
+            for name in self._cluster.names(labelSelector=f"{LABEL}=sandbox", fieldSelector=ended):
+                self._cluster.delete(name)
+
+    def _refill(self) -> None:
+        while True:
+            self._discard_ended()
+            with self._changed:
+                if not self.size:
+                    return
+                if len(self._waiting) + self._starting >= self.size:
+                    self._changed.wait(_CHECK_SECONDS)
+                    continue
+                self._starting += 1
+            pod, trouble = None, None
+            try:
+                pod = Pod(self._cluster, self.template, _log.info)
+            except ExecutorError as error:
+                _log.warning("the pool could not start a pod: %s", trouble := error)
+            with self._changed:
+                self._starting -= 1
+                self._trouble = trouble
+                self._waiting += [pod] if pod else []
+                self._changed.notify_all()
+                if trouble:
+                    self._changed.wait_for(lambda: not self.size, _CHECK_SECONDS)
+
+    def _discard_ended(self) -> None:
+        with self._changed:
+            ended = [pod for pod in self._waiting if not pod.is_waiting()]
+            for pod in ended:
+                self._waiting.remove(pod)
+        for pod in ended:
+            pod.stop()
+
+    @property
+    def ready(self) -> int:
+        return len(self._waiting)
+
+    def await_full(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._trouble or self.ready >= self.size)
+            if self._trouble:
+                raise self._trouble
+
+    def take(self, progress: Progress) -> Pod:
+        self._discard_ended()
+        with self._changed:
+            if self._waiting:
+                self._changed.notify_all()
+                return self._waiting.popleft()
+        return Pod(self._cluster, self.template, progress)
+
+    def hold(self) -> None:
+        with self._changed:
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._changed:
+            self._holders -= 1
+            if self._holders:
+                return
+        self.drain()
+        self._cluster.close()
+
+    def drain(self) -> None:
+        """Stop refilling, and delete the pods that wait."""
+        with self._changed:
+            self.size = 0
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+        with self._changed:
+            unused, self._waiting = self._waiting, deque()
+        for pod in unused:
+            pod.stop()

@@ -1,0 +1,182 @@
+"""Copies in place of mounts, for a sandbox that shares no file system with the host."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from executor.guest.protocol import join
+from executor.model.errors import SandboxLost, WorkspaceError, explained
+from executor.model.spec import HOME, SETTINGS, Guest, Mount, is_within
+from executor.workspace.hiding import Cover, Hider
+from executor.workspace.mirror.original import Original
+from executor.workspace.mirror.records import batches, decode
+from executor.workspace.scratch import Scratch
+from executor.workspace.state import workspace_state
+from executor.workspace.tree import Tree
+
+# These come back only before a restart or a dry run: most of what is written there is never needed again.
+_SCRATCH = ("/tmp", HOME)
+# Each round after the first carries what the other end turned out to lack.
+_MAX_ROUNDS = 4
+
+
+class Mirror:
+    """The caller holds the workspace's lock, and has let `hider` look at the latest state of its tree."""
+
+    def __init__(
+        self, guest: Guest, mounts: Collection[Mount], hider: Hider, scratch: Scratch, max_bytes: int
+    ) -> None:
+        self._guest = guest
+        self._tree = tree = hider.tree
+        self._hider = hider
+        self._max_bytes = max_bytes
+        self._read_only: list[str] = []
+        self._covers: Mapping[bytes, Cover] | None = None
+        self._folders = self._whole_folders(mounts)
+        self._ends: list[Original] = []
+        descriptions, project = [], (tree.root, *tree.extra_roots)
+        for mount in self._folders:
+            others = (other.target for other in self._folders if other is not mount)
+            skipped = _relative((path for path in others if is_within(path, mount.target)), mount)
+            is_live = mount.source == tree.root
+            end = Original(
+                len(self._ends),
+                tree if is_live else Tree(mount.source, watch=False),
+                skipped,
+                scratch.owner,
+                workspace_state(tree.root) if is_live else scratch.path,
+                # The host's own programs use the project's files, and would follow a link there.
+                bounds=(mount.target, *project) if mount.target in project else (),
+            )
+            if is_live:
+                end.is_unjudged = hider.is_unjudged
+            self._ends.append(end)
+            roots = map(os.fsencode, (mount.target, *tree.extra_roots * is_live))
+            descriptions.append(join(b"watch" * self._is_followed(mount), join(*roots), join(*skipped)))
+        self._refuse_if_too_large()
+        self.reshape(mounts)
+        self._ask("make room for the workspace", b"open", *descriptions)
+        self._push(self._ends)
+
+    def _whole_folders(self, mounts: Iterable[Mount]) -> list[Mount]:
+        """The rest cover a secret, or only pin or protect a part of the workspace."""
+        root = self._tree.root
+        covered = {os.path.normpath(os.path.join(root, os.fsdecode(path))) for path in self._hider.covers}
+        folders = [
+            mount
+            for mount in mounts
+            if (mount.source != mount.target or mount.target == root)
+            and mount.target not in covered
+            and os.path.isdir(mount.source)
+        ]
+        if not any(mount.source == root for mount in folders):
+            # Where the workspace is a dry run's copy, a read-only git folder beside it comes by itself.
+            folders += [mount for mount in mounts if mount.source in self._tree.extra_roots]
+        return folders
+
+    def _is_followed(self, mount: Mount) -> bool:
+        return mount.target == self._tree.root or (mount.writable and mount.target not in _SCRATCH)
+
+    def _refuse_if_too_large(self) -> None:
+        size = sum(entry.size for end in self._ends for _, entry in end.tree.items())
+        if size > self._max_bytes:
+            raise WorkspaceError(
+                f"{size:,} bytes would have to be copied into the sandbox; "
+                f"the limit is {self._max_bytes:,} (limits.copy_bytes)."
+            )
+
+    def close(self) -> None:
+        for end in self._ends:
+            end.close()
+
+    def reshape(self, mounts: Iterable[Mount]) -> None:
+        """What would be a read-only mount is refused on its way back."""
+        self._read_only = [mount.target for mount in mounts if not mount.writable]
+        self._covers = None
+
+    def _protect(self) -> None:
+        if self._covers is self._hider.covers:
+            return
+        self._covers = self._hider.covers
+        places = [os.path.join(self._tree.root, os.fsdecode(path)) for path in self._covers]
+        for mount, end in zip(self._folders, self._ends, strict=True):
+            covers = dict(zip(_relative(places, mount), self._covers.values(), strict=True))
+            end.protect(
+                covers, [path for path in _relative(self._read_only, mount) if end.tree.root_of(path)]
+            )
+
+    def _ask(self, doing: str, *fields: bytes) -> list[bytes]:
+        trouble, *reply = self._guest.request(b"mirror", *fields) or [b"no answer"]
+        if trouble:
+            raise WorkspaceError(f"the sandbox could not {doing}: {trouble[:500].decode(errors='replace')}")
+        return reply
+
+    @contextmanager
+    def _exchange(self, doing: str, ends: Iterable[Original]) -> Iterator[None]:
+        self._protect()
+        try:
+            with explained(doing):
+                yield
+        except (ValueError, LookupError, OverflowError) as error:
+            raise SandboxLost(f"the sandbox broke the protocol: {error}") from error
+        finally:
+            for end in ends:
+                end.settle()
+
+    def push(self) -> None:
+        """Bring the sandbox's copy up to date."""
+        ends = []
+        for mount, end in zip(self._folders, self._ends, strict=True):
+            if mount.target == SETTINGS:
+                end.tree.refresh()
+            ends += [end] * (mount.target in (SETTINGS, self._tree.root))
+        self._push(ends)
+
+    def _push(self, ends: list[Original]) -> None:
+        with self._exchange("copy the workspace into the sandbox", ends):
+            for _ in range(_MAX_ROUNDS):
+                wanted: list[bytes] = []
+                for batch, more in batches(record for end in ends for record in end.outgoing()):
+                    if batch:
+                        wanted = self._ask("take its copy of the workspace", b"put", b"more" * more, *batch)
+                for item in wanted:
+                    self._ends[item[0]].resend.add(item[1:])
+                if not any(end.resend for end in ends):
+                    return
+
+    def pull(self, reread: bool = False) -> list[tuple[str, str]]:
+        """Take back what changed in the sandbox. Gives (why, path) for each change that was not taken as it is."""
+        pairs = zip(self._folders, self._ends, strict=True)
+        return self._pull([end for mount, end in pairs if self._is_followed(mount)], reread)
+
+    def pull_scratch(self) -> None:
+        pairs = zip(self._folders, self._ends, strict=True)
+        self._pull([end for mount, end in pairs if mount.target in _SCRATCH], reread=False)
+
+    def _pull(self, ends: list[Original], reread: bool) -> list[tuple[str, str]]:
+        by_number = {end.number: end for end in ends}
+        room, wanted = self._max_bytes, list[bytes]()
+        with self._exchange("take the sandbox's changes back", ends):
+            for _ in range(_MAX_ROUNDS):
+                request: tuple[bytes, ...] = (b"changes", bytes(by_number), b"reread" * reread, *wanted)
+                while request:
+                    more, *batch = self._ask("send its changes", *request)
+                    room -= sum(map(len, batch))
+                    if room < 0 or (more and not batch):
+                        raise SandboxLost(
+                            f"the sandbox sent more than {self._max_bytes:,} bytes (limits.copy_bytes)"
+                        )
+                    for record in map(decode, batch):
+                        by_number[record.folder].apply(record)
+                    request = (b"more",) * bool(more)
+                wanted = [item for end in ends for item in end.take_wanted()]
+                if not wanted:
+                    break
+        refusals = [(why, os.fsdecode(path)) for end in ends for why, path in end.refusals]
+        for end in ends:
+            end.refusals.clear()
+        return refusals
+
+
+def _relative(paths: Iterable[str], mount: Mount) -> list[bytes]:
+    return [os.fsencode(os.path.relpath(path, mount.target)) for path in paths]
