@@ -8,7 +8,6 @@ shell for each command, so both sides do. The corpus has no repositories: each t
 with the files that its commands name, holding the text that they search for. /testbed stands for it.
 """
 
-import difflib
 import json
 import os
 import random
@@ -23,6 +22,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from classify_corpus import options, read_rows
+from replay_report import report
 
 import executor
 from executor.runtimes.engine import connect
@@ -54,13 +54,6 @@ for line in sys.stdin:
         status = 128 - status if status and status < 0 else status
         print(json.dumps([status, output.read(1 << 20).decode(errors="replace")]), flush=True)
 """
-# What differs between any two runs, or follows from the sandbox's own venv being first on PATH.
-EXPLANATIONS = {
-    "clock times and durations": r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?|\d+\.\d+ ?(?:s|ms|seconds)\b",
-    "addresses, process ids and temporary names": r"0x[0-9a-f]{6,}|\btmp[\w-]{6,}|\b[0-9a-f]{40}\b|kill: \(\d+\)",
-    "the paths of the sandbox's venv": r"/opt/(?:executor/venv/bin|plain)(?=/)|/usr/bin(?=/p[yi])|'/opt/executor/\S+ ",
-    "bash names `eval` where it would name `-c`": r"(?<=bash: )(?:eval|-c)(?=: )",
-}
 WRITES = ("create", "change", "overwrite", "delete")
 
 
@@ -124,21 +117,6 @@ def tree_of(root):
     return {str(path.relative_to(root)): describe(path) for path in root.rglob("*")}
 
 
-def explain(ours, plain):
-    """The causes that together account for a difference, or None."""
-    if ours[0] != plain[0]:
-        return None
-    causes, texts = [], [ours[1], plain[1]]
-    for cause, pattern in EXPLANATIONS.items():
-        before = sum(a != b for a, b in zip(*(text.split("\n") for text in texts), strict=False))
-        texts = [re.sub(pattern, "", text) for text in texts]
-        if sum(a != b for a, b in zip(*(text.split("\n") for text in texts), strict=False)) < before:
-            causes.append(cause)
-    if texts[0] != texts[1] and sorted(texts[0].split()) == sorted(texts[1].split()):
-        return [*causes, "the order of a set or of a folder's entries"]
-    return causes if texts[0] == texts[1] else None
-
-
 def through_sandbox(root, commands, counts):
     answers, first = [], None
     with executor.Sandbox(root, runtime="docker") as box:
@@ -192,7 +170,7 @@ def replay(task):
     root = folder / "testbed"
     root.mkdir()
     commands = [command.replace("/testbed", str(root)) for command in commands]
-    counts, causes, oddities = Counter(tasks=1), Counter(), []
+    counts, oddities = Counter(tasks=1), []
     try:
         build_fixture(root, commands)
         before = tree_of(root)
@@ -218,61 +196,45 @@ def replay(task):
         for (command, answer), expected in zip(ran, plain, strict=True):
             if answer == expected:
                 counts.update(identical=1)
-            elif found := explain(answer, expected):
-                causes.update(found)
-                counts.update(explained=1)
             else:
-                lines = difflib.unified_diff(expected[1].split("\n"), answer[1].split("\n"), n=0, lineterm="")
-                detail = {
-                    "command": command[:300],
-                    "status": [expected[0], answer[0]],
-                    "diff": list(lines)[2:12],
-                }
-                oddities.append({"task": name, "kind": "different", "detail": detail})
+                oddities.append(
+                    {"task": name, "kind": "different", "command": command, "ours": answer, "plain": expected}
+                )
     finally:
         remove_tree(str(folder))
-    return counts, causes, oddities
+    return counts, oddities
+
+
+def replay_all(data, sample, jobs):
+    if not shutil.which("docker"):
+        raise SystemExit("the plain side needs the docker command.")
+    tasks = defaultdict(list, {} if data else {"own": list(OWN_TASK)})
+    for row in read_rows(data / "agent_commands.jsonl") if data else ():
+        tasks[row["task"]].append(row["command"])
+    names = random.Random(1).sample(sorted(tasks), min(sample or len(tasks), len(tasks)))
+    with closing(connect()) as api:
+        image = ensure_image(api, None, print)["Id"]
+    counts, oddities = Counter(), []
+    with ProcessPoolExecutor(jobs) as pool:
+        for more_counts, more in pool.map(replay, [(name, tasks[name], image) for name in names]):
+            counts, oddities = counts + more_counts, oddities + more
+    return {"counts": counts, "oddities": oddities}
 
 
 def main():
     parser = options(__doc__)
     parser.add_argument("--tasks", type=int, metavar="N", help="a seeded sample of the tasks")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="keep the counts and each difference")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="run nothing, and report on such a file")
     arguments = parser.parse_args()
-    if not shutil.which("docker"):
-        raise SystemExit("the plain side needs the docker command.")
-    tasks = defaultdict(list, {} if arguments.data else {"own": list(OWN_TASK)})
-    for row in read_rows(arguments.data / "agent_commands.jsonl") if arguments.data else ():
-        tasks[row["task"]].append(row["command"])
-    names = random.Random(1).sample(sorted(tasks), min(arguments.tasks or len(tasks), len(tasks)))
-    with closing(connect()) as api:
-        image = ensure_image(api, None, print)["Id"]
-    counts, causes, oddities = Counter(), Counter(), []
-    with ProcessPoolExecutor(arguments.jobs) as pool:
-        for more_counts, more_causes, more in pool.map(
-            replay, [(name, tasks[name], image) for name in names]
-        ):
-            counts, causes, oddities = counts + more_counts, causes + more_causes, oddities + more
-    for part, whole, target in (
-        ("exited_0", "commands", 0.6),
-        ("writes_that_changed_a_file", "predicted_writes", 0.5),
-        ("unasked", "commands", 0.99),
-        ("restored", "tasks", 1),
-    ):
-        share = counts[part] / counts[whole]
-        verdict = "met" if share >= target else "MISSED"
-        print(f"{part}: {counts[part]:,} of {counts[whole]:,} {whole}, {share:.2%} ({verdict})")
-    different = [oddity for oddity in oddities if oddity["kind"] == "different"]
-    print(
-        f"identical: {counts['identical']:,}; explained: {counts['explained']:,}; otherwise different: {len(different)}"
-    )
-    for cause, count in causes.most_common():
-        print(f"  {count:5} {cause}")
+    if arguments.report:
+        results = json.loads(arguments.report.read_text())
+    else:
+        results = replay_all(arguments.data, arguments.tasks, arguments.jobs)
     if arguments.json:
-        arguments.json.write_text(
-            json.dumps({"counts": counts, "causes": causes, "oddities": oddities}, indent=1)
-        )
+        arguments.json.write_text(json.dumps(results, indent=1))
+    print(*report(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ must bring every file back, and the evidence must verify.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -17,7 +18,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from multiprocessing.managers import BaseManager
 from pathlib import Path
 from statistics import median
 
@@ -41,6 +43,7 @@ MIX = (
     "test -e a",
     "pwd",
 )
+TURN, TURNS = 100, 20
 FAULTS = ("host process killed",) * 4 + ("guest killed",) * 2 + ("disk filled",) * 3 + ("engine killed",)
 DESTROYER = """
 import executor, sys
@@ -65,29 +68,83 @@ except executor.ExecutorError:
 """
 
 
+class Subject:
+    """One sandbox, and what its commands have cost since the last reading."""
+
+    def __init__(self, folder, runtime):
+        (folder / "project").mkdir(parents=True)
+        (folder / "project/a").write_text("1\n")
+        os.environ["EXECUTOR_HOME"] = str(folder / "state")
+        self._box = executor.Sandbox(folder / "project", runtime=runtime)
+        self._numbers = itertools.count()
+        self._box.run("true")
+        self._guest = psutil.Process(self._box._provider._keeper.enclosure.instance.pid)
+        self._times, self._cpu = [], self._cpu_seconds()
+
+    def _cpu_seconds(self):
+        inside = [self._guest, *self._guest.children(recursive=True)]
+        return time.process_time(), sum(sum(process.cpu_times()[:4]) for process in inside)
+
+    def run(self, count):
+        for n in itertools.islice(self._numbers, count):
+            started = time.perf_counter()
+            result = self._box.run(MIX[n % len(MIX)].format(n=n))
+            self._times.append(time.perf_counter() - started)
+            if not result.contained or result.outcome != "completed":
+                raise RuntimeError(f"a command failed: {result}")
+
+    def reading(self):
+        times, before = self._times, self._cpu
+        self._times, self._cpu = [], self._cpu_seconds()
+        host = psutil.Process()
+        return {
+            "median_ms": median(times) * 1000,
+            "host_cpu_ms": (self._cpu[0] - before[0]) / len(times) * 1000,
+            "guest_cpu_ms": (self._cpu[1] - before[1]) / len(times) * 1000,
+            "host_mb": host.memory_info().rss >> 20,
+            "guest_mb": self._guest.memory_info().rss >> 20,
+            "descriptors": host.num_fds(),
+        }
+
+    def close(self):
+        self._box.close()
+
+
+class Subjects(BaseManager):
+    """Gives a subject a process to itself, so that it shares no heap and no cache with another."""
+
+
+Subjects.register("Subject", Subject)
+
+
+@contextmanager
+def subject(folder, runtime):
+    with Subjects() as process, closing(process.Subject(folder, runtime)) as opened:
+        yield opened
+
+
 def endurance(folder, count, runtime):
-    (folder / "a").write_text("1\n")
+    """Ends each tenth by taking turns with a fresh sandbox, which the machine's load slows just as much."""
+    turns = min(TURNS, max(1, count // 10 // TURN))
     tenths = []
-    with executor.Sandbox(folder, runtime=runtime) as box:
-        guest = psutil.Process(box._provider._keeper.enclosure.instance.pid)
-        for _ in range(10):
-            times = []
-            for n in range(count // 10):
-                started = time.perf_counter()
-                result = box.run(MIX[n % len(MIX)].format(n=n))
-                times.append(time.perf_counter() - started)
-                if not result.contained or result.outcome != "completed":
-                    raise SystemExit(f"a command failed: {result}")
-            host = psutil.Process()
-            tenths.append(
-                {
-                    "median_ms": round(median(times) * 1000, 2),
-                    "host_mb": host.memory_info().rss >> 20,
-                    "guest_mb": guest.memory_info().rss >> 20,
-                    "descriptors": host.num_fds(),
-                }
+    print("commands  median ms, old/fresh  host CPU ms  guest CPU ms  host MB  guest MB  descriptors")
+    with subject(folder / "old", runtime) as old:
+        for tenth in range(1, 11):
+            old.run(max(1, count // 10 - turns * TURN))
+            with subject(folder / f"fresh-{tenth}", runtime) as fresh:
+                fresh.run(TURN)
+                old.reading(), fresh.reading()
+                for _ in range(turns):
+                    old.run(TURN)
+                    fresh.run(TURN)
+                ours, control = old.reading(), fresh.reading()
+            tenths.append({"old": ours, "fresh": control, "ratio": ours["median_ms"] / control["median_ms"]})
+            pairs = [f"{ours[key]:.2f}/{control[key]:.2f}" for key in ours if key.endswith("_ms")]
+            print(
+                f"{count // 10 * tenth:8,}  {pairs[0]:>12} = {tenths[-1]['ratio']:.2f}  {pairs[1]:>12}  {pairs[2]:>12}"
+                f"  {ours['host_mb']:7}  {ours['guest_mb']:8}  {ours['descriptors']:11}",
+                flush=True,
             )
-            print(tenths[-1], flush=True)
     return tenths
 
 
@@ -243,11 +300,10 @@ def main():
         )
     folder = Path(tempfile.mkdtemp(prefix="executor-stress-", dir="/var/tmp"))
     os.environ["EXECUTOR_HOME"] = str(folder / "state")
-    (folder / "project").mkdir()
     report = {}
     try:
         if arguments.commands:
-            report["tenths"] = endurance(folder / "project", arguments.commands, arguments.runtime)
+            report["tenths"] = endurance(folder, arguments.commands, arguments.runtime)
         if arguments.faults:
             report |= faults(folder, arguments.faults)
     finally:

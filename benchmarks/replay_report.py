@@ -1,0 +1,68 @@
+"""What a replay shows: its targets, and the cause of each difference from plain bash."""
+
+import difflib
+import re
+from collections import Counter
+
+TARGETS = (
+    ("exited_0", "commands", 0.6),
+    ("writes_that_changed_a_file", "predicted_writes", 0.5),
+    ("unasked", "commands", 0.99),
+    ("restored", "tasks", 1),
+)
+# What differs between any two runs, or follows from the sandbox's own venv being first on PATH.
+NOISE = {
+    "clock times and durations": r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?|\d+\.\d+ ?(?:s|ms|seconds)\b",
+    "addresses, process ids and temporary names": r"0x[0-9a-f]{6,}|\btmp[\w-]{6,}|\b[0-9a-f]{40}\b|kill: \(\d+\)",
+    "the paths of the sandbox's venv": (
+        r"(?:/opt/executor/venv/bin|/opt/plain|/usr/bin)/(?:python3?|pip3?|pytest)\b|'/opt/executor/\S+ "
+    ),
+    "bash names `eval` where it would name `-c`": r"(?<=bash: )(?:eval|-c)(?=: )",
+}
+PIP = "pip looks for the package, where Debian's Python refuses to install anything"
+ORDER = "the order of a set or of a folder's entries"
+
+
+def _lines_that_differ(texts):
+    return sum(a != b for a, b in zip(*(text.split("\n") for text in texts), strict=False))
+
+
+def explain(ours, plain):
+    """The causes that together account for a difference. None do if any of it is left."""
+    if ours[0] != plain[0]:
+        return []
+    if "error: externally-managed-environment" in plain[1] and "No matching distribution" in ours[1]:
+        return [PIP]
+    causes, texts = [], [ours[1], plain[1]]
+    for cause, pattern in NOISE.items():
+        before = _lines_that_differ(texts)
+        texts = [re.sub(pattern, "", text) for text in texts]
+        if _lines_that_differ(texts) < before:
+            causes.append(cause)
+    if texts[0] == texts[1]:
+        return causes
+    return [*causes, ORDER] if sorted(texts[0].split()) == sorted(texts[1].split()) else []
+
+
+def report(results):
+    counts = Counter(results["counts"])
+    for part, whole, target in TARGETS:
+        share = counts[part] / counts[whole]
+        verdict = "met" if share >= target else "MISSED"
+        yield f"{part}: {counts[part]:,} of {counts[whole]:,} {whole}, {share:.2%} ({verdict})"
+    different = [oddity for oddity in results["oddities"] if oddity["kind"] == "different"]
+    causes = [" and ".join(explain(oddity["ours"], oddity["plain"])) for oddity in different]
+    statuses = sum(oddity["ours"][0] != oddity["plain"][0] for oddity in different)
+    yield f"identical: {counts['identical']:,}; different: {len(different):,}, of which in exit code: {statuses}"
+    for cause, count in Counter(filter(None, causes)).most_common():
+        yield f"  {count:5} {cause}"
+    yield f"  {causes.count(''):5} unexplained"
+    for oddity, cause in zip(different, causes, strict=True):
+        if not cause:
+            (status, ours), (plain_status, plain) = oddity["ours"], oddity["plain"]
+            yield f"{oddity['task']}: {oddity['command'][:200]!r} gave {status}, and {plain_status} in plain bash"
+            lines = difflib.unified_diff(plain.split("\n"), ours.split("\n"), n=0, lineterm="")
+            yield from (f"    {line[:200]}" for line in list(lines)[2:12])
+    for oddity in results["oddities"]:
+        if oddity["kind"] != "different":
+            yield f"{oddity['task']}: {oddity['kind']}: {str(oddity['detail']).splitlines()[0]}"
