@@ -87,6 +87,8 @@ class LogEntry:
     expired: bool = False
     # For an undo: a sentence for each path that it did not put back as it was.
     notes: tuple[str, ...] = ()
+    # For a background entry: the actions whose jobs were running.
+    jobs_of: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Reading and writing the JSON files that people hand from one command to the next, and making writes last."""
+"""Reading and writing the files that people hand from one command to the next, and making writes last."""
 
 import json
 import os
@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from executor.model.errors import InputError
+from executor.model.errors import ExecutorError, InputError
 
-_MAX_BYTES = 64 << 20
+_MAX_JSON_MEBIBYTES = 64
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -33,15 +33,26 @@ def parse_json(path: str, content: bytes) -> dict[str, Any]:
     return document
 
 
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_capped(
+    path: str | os.PathLike[str], mebibytes: int, failure: type[ExecutorError] = InputError
+) -> bytes:
     try:
         with open(path, "rb") as file:
-            content = file.read(_MAX_BYTES + 1)
+            content = file.read((mebibytes << 20) + 1)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-    if len(content) > _MAX_BYTES:
-        raise InputError(f"{path}: is larger than 64 MiB, the limit for such a file.")
-    return parse_json(os.fspath(path), content)
+        raise failure(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(content) > mebibytes << 20:
+        raise failure(f"{path}: is larger than {mebibytes} MiB, the limit for such a file.")
+    return content
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return parse_json(os.fspath(path), read_capped(path, _MAX_JSON_MEBIBYTES))
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open`: a new file is for the user's eyes only."""
+    return os.open(path, flags, 0o600)
 
 
 def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None:
@@ -50,7 +61,7 @@ def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None
         raise InputError(f"{path}: is not a regular file, so it will not be replaced.")
     draft = os.path.join(os.path.dirname(path), f".executor-{os.urandom(6).hex()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with open(draft, "xb", opener=private_opener) as file:
             file.writelines(chunks)
         os.replace(draft, path)
     except OSError as error:

@@ -25,9 +25,16 @@ class History(journal.History):
         from executor.evidence.undo import record_undo
         from executor.evidence.writer import Writer
 
-        perform = partial(super().undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+        perform = partial(self._undo, action_id, back_to, skip_conflicts)
         if self.exists:
             # On a full disk, the record needs some of the room that is kept for undoing.
             spend_reserve_if_full(workspace_state(self.workspace))
         with closing(Writer()) as writer:
             return record_undo(writer, perform, action_id, request_id, task_id, {"target": self.workspace})
+
+    def _undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+        from executor.workspace.quarantine import Quarantine
+
+        with self._journal() as log, log.lock(), closing(Quarantine(log.tree, log.folder)) as quarantine:
+            undo = partial(log.undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+            return quarantine.judge_undo(undo)

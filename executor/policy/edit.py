@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from executor.model.errors import PolicyError
-from executor.model.paths import state_home
-from executor.policy.load import SHIPPED, _read, _trust_marker, load_policy, validated
+from executor.policy.load import SHIPPED, is_trusted, load_policy, read_policy, trust, validated
 from executor.policy.network import Host
 from executor.policy.schema import FORMAT_VERSION, Policy
 
@@ -59,20 +58,12 @@ def _save(path: str, content: bytes, replacing: bool) -> Policy:
     return policy
 
 
-def _trust(path: str, content: bytes) -> None:
-    marker = _trust_marker(path, content)
-    os.makedirs(state_home(), 0o700, exist_ok=True)
-    os.makedirs(os.path.dirname(marker), 0o700, exist_ok=True)
-    with open(marker, "wb") as file:
-        file.write(os.fsencode(path))
-
-
 def create_policy(path: str, text: str) -> Policy:
     path = os.path.abspath(path)
     if os.path.lexists(path):
         raise PolicyError(f"{path} exists already. Add a host to it with: executor policy allow URL")
     policy = _save(path, text.encode(), replacing=False)
-    _trust(path, text.encode())
+    trust(path, text.encode())
     return policy
 
 
@@ -91,8 +82,8 @@ def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) 
         raise PolicyError(
             f"{path} is a link, which a sandbox could have left. Name the file that it leads to."
         )
-    content, policy = _read(path), load_policy(path)
-    was_trusted = os.path.exists(_trust_marker(path, content))
+    content, policy = read_policy(path), load_policy(path)
+    was_trusted = is_trusted(path, content)
     known = policy.profiles.by_name().get(profile)
     if same := [entry for entry in (known.hosts if known else ()) if entry.url == host.url]:
         if all(getattr(same[0], key) == getattr(host, key) for key in host.model_fields_set):
@@ -108,5 +99,5 @@ def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) 
         ) from None
     policy = _save(path, content, replacing=True)
     if was_trusted:
-        _trust(path, content)
+        trust(path, content)
     return Edit(policy, True, was_trusted)

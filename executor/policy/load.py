@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from executor.model.errors import InputError, PolicyError
-from executor.model.files import parse_json
+from executor.model.files import parse_json, read_capped
 from executor.model.paths import shipped, state_home
 from executor.model.spec import is_within
 from executor.model.text import printable
@@ -22,29 +22,34 @@ from executor.policy.network import Profile, Profiles
 from executor.policy.schema import FORMAT_VERSION, Policy
 
 SHIPPED = ("default", "networked", "strict", "read-only")
-_MAX_BYTES = 1 << 20
+_MAX_MEBIBYTES = 1
 _MAX_DEPTH = 16
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
 
 
-def _read(path: str) -> bytes:
+def read_policy(path: str) -> bytes:
     if not os.path.isfile(path):
         names = ", ".join(SHIPPED)
         raise PolicyError(f"policy {path} is neither a file nor one of the shipped policies ({names}).")
-    try:
-        with open(path, "rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise PolicyError(f"{path}: cannot be read: {error.strerror}.") from error
-    if len(content) > _MAX_BYTES:
-        raise PolicyError(f"{path}: is larger than 1 MiB, the limit for a policy file.")
-    return content
+    return read_capped(path, _MAX_MEBIBYTES, PolicyError)
 
 
 def _trust_marker(path: str, content: bytes) -> str:
     digest = hashlib.sha256(os.fsencode(os.path.realpath(path)) + b"\0" + content).hexdigest()
     return os.path.join(state_home(), "trusted-policies", f"v1-{digest}")
+
+
+def is_trusted(path: str, content: bytes) -> bool:
+    return os.path.exists(_trust_marker(path, content))
+
+
+def trust(path: str, content: bytes) -> None:
+    marker = _trust_marker(path, content)
+    os.makedirs(state_home(), 0o700, exist_ok=True)
+    os.makedirs(os.path.dirname(marker), 0o700, exist_ok=True)
+    with open(marker, "wb") as file:
+        file.write(os.fsencode(path))
 
 
 def _passes_through(path: str, workspace: str) -> bool:
@@ -168,7 +173,7 @@ class _Loader:
             name = path = os.path.join(folder, os.path.expanduser(name))
         if path in self.files or len(self.files) > _MAX_DEPTH:
             raise PolicyError(f"{path}: extends: the policies extend each other in a circle. Break it.")
-        content = self.files[path] = _read(path) if is_shipped else self._read_trusted(path)
+        content = self.files[path] = read_policy(path) if is_shipped else self._read_trusted(path)
         if path.lower().endswith(".json"):
             table: dict[str, Any] = {"narrow": [_narrowing(path, content)]}
         else:
@@ -182,9 +187,9 @@ class _Loader:
         return _enforceable(validated(Policy, path, {**table, "name": name})), table
 
     def _read_trusted(self, path: str) -> bytes:
-        content = _read(path)
+        content = read_policy(path)
         exposed = self._workspace and _passes_through(path, self._workspace)
-        if exposed and not os.path.exists(_trust_marker(path, content)):
+        if exposed and not is_trusted(path, content):
             raise PolicyError(
                 f"{path}: lies in the workspace, where the sandbox can write, and its content is not trusted. "
                 f"Read it, then run: executor policy trust {path}"
@@ -226,9 +231,5 @@ def trust_policy(path: str) -> Policy:
     path = os.path.abspath(path)
     loader = _Loader(None)
     policy, _ = loader.load(path, "/")
-    marker = _trust_marker(path, loader.files[path])
-    os.makedirs(state_home(), 0o700, exist_ok=True)
-    os.makedirs(os.path.dirname(marker), 0o700, exist_ok=True)
-    with open(marker, "wb") as file:
-        file.write(os.fsencode(path))
+    trust(path, loader.files[path])
     return policy

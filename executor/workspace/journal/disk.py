@@ -4,6 +4,8 @@ import os
 import sys
 from contextlib import suppress
 
+from executor.model.files import private_opener
+
 _LEAST_FREE_BYTES = 1024 * 1024
 _RESERVE_BYTES = 2 * 1024 * 1024
 
@@ -16,7 +18,7 @@ def is_full(folder: str, after_writing: int = 0) -> bool:
 
 def keep_reserve(folder: str, quota: int) -> None:
     size = min(_RESERVE_BYTES, quota // 64)
-    with suppress(OSError), open(_reserve(folder), "xb", opener=_private) as reserve:
+    with suppress(OSError), open(_reserve(folder), "xb", opener=private_opener) as reserve:
         if sys.platform == "linux":
             os.posix_fallocate(reserve.fileno(), 0, size)
         else:
@@ -31,7 +33,3 @@ def spend_reserve_if_full(folder: str) -> None:
 
 def _reserve(folder: str) -> str:
     return os.path.join(folder, "journal.reserve")
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

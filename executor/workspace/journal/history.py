@@ -13,8 +13,8 @@ from executor.workspace.journal.disk import spend_reserve_if_full
 from executor.workspace.journal.failures import explained
 from executor.workspace.journal.journal import Journal
 from executor.workspace.journal.lock import Busy, WorkspaceLock
-from executor.workspace.journal.log import Found, Log, is_quiet
-from executor.workspace.journal.store import Store
+from executor.workspace.journal.log import Log, is_quiet
+from executor.workspace.journal.store import Found, Store
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 

@@ -20,11 +20,12 @@ from executor.workspace.journal.baseline import Baseline, Recorder
 from executor.workspace.journal.capture import Progress
 from executor.workspace.journal.failures import explained
 from executor.workspace.journal.jobs import NO_JOBS, Jobs
+from executor.workspace.journal.leftovers import deleted_by_jobs
 from executor.workspace.journal.lock import Pending, WorkspaceLock
-from executor.workspace.journal.log import Found, Log, is_quiet
+from executor.workspace.journal.log import Log, is_quiet
 from executor.workspace.journal.plan import Plan
 from executor.workspace.journal.restore import Restore, remaining
-from executor.workspace.journal.store import Store
+from executor.workspace.journal.store import Found, Store
 from executor.workspace.journal.version import Delta, changes_of, is_folder, same
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
@@ -45,7 +46,7 @@ class Journal:
 
     def __init__(self, tree: Tree, limits: JournalLimits = _DEFAULT_LIMITS, progress: Progress | None = None):
         self.folder = workspace_state(tree.root)
-        self._tree = tree
+        self.tree = tree
         self._limits = limits
         self._store = Store(self.folder)
         with explained(self.folder):
@@ -54,6 +55,8 @@ class Journal:
         self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
         self._log = Log(self._store, self._lock)
         self._earlier_jobs = NO_JOBS
+        # Job number -> the action that started it.
+        self._starters: dict[int, str] = {}
         self._mapped: set[bytes] = set()
         self._upkeep_due = 0.0
         self._closed = False
@@ -122,7 +125,14 @@ class Journal:
         with explained(self.folder):
             if jobs.running:
                 self._lock.note_jobs(own=True)
+            self._note_starters({number: self._starters.get(number, action_id) for number in jobs.numbers})
             return self._record(pending, jobs, interrupted=False)
+
+    def _note_starters(self, starters: dict[int, str]) -> None:
+        if starters != self._starters:
+            others = set(self._lock.job_starters).difference(self._starters.values())
+            self._lock.note_job_starters(others.union(starters.values()))
+            self._starters = starters
 
     def _require_lock(self) -> None:
         if not self._lock.held:
@@ -134,9 +144,15 @@ class Journal:
             self._recover(pending, jobs)
         if jobs.running:
             self._lock.note_jobs(own=True)
+        had_jobs = self._lock.has_own_jobs
         # Asked before the look at the files: jobs that are gone by now can write nothing after it.
         others = self._lock.jobs_noted and not jobs.running and self._lock.others_have_jobs()
+        if self._lock.jobs_noted and not (had_jobs or others):
+            # Their owner died, perhaps long ago, so most of what changed since is a person's.
+            self._lock.note_job_starters(())
         self._update(self._between_actions(), jobs, tolerate_full_disk=tolerate_full_disk)
+        if not jobs.running:
+            self._note_starters({})
         self._lock.note_jobs(own=jobs.running, others=others)
         self._earlier_jobs = jobs
 
@@ -146,7 +162,7 @@ class Journal:
     def _update(self, recorder: Recorder | None, jobs: Jobs, *, tolerate_full_disk: bool) -> None:
         suspects = self._mapped
         if jobs.pids or suspects:
-            self._mapped = mapped_files(self._tree, jobs.pids)
+            self._mapped = mapped_files(self.tree, jobs.pids)
             suspects = suspects | self._mapped
         try:
             self._baseline.update(recorder, suspects)
@@ -174,18 +190,26 @@ class Journal:
 
         self._update(log_action, jobs, tolerate_full_disk=True)
         if not own:
-            self._lock.note_quiet(pending.id, self._baseline.last_position)
+            self._record_unchanged(pending)
         self._lock.clear_pending()
         return changes_of(own) if own else ()
+
+    def _record_unchanged(self, pending: Pending) -> None:
+        """An action that left a job gets an entry all the same, as there may yet be something to take back."""
+        if pending.id in self._starters.values() and not disk.is_full(self.folder):
+            with self._baseline.writing():
+                self._store.save_entry(LogEntry(pending.id, pending.kind, pending.time, pending.text), ())
+        else:
+            self._lock.note_quiet(pending.id, self._baseline.last_position)
 
     def _written_after_crash(self, deltas: list[Delta]) -> set[bytes]:
         """A deletion bears no time, so it stays with the action. Undoing one overwrites nothing."""
         late = set()
-        with self._tree.folders() as folders:
+        with self.tree.folders() as folders:
             for path, before, after in deltas:
                 if after and not (is_folder(before) and is_folder(after)):
                     with suppress(OSError):
-                        entry = self._tree.get(path)
+                        entry = self.tree.get(path)
                         # The index keeps no time for a folder, and reading a mode-000 file moves a file's.
                         changed = (entry and entry.ctime_ns) or folders.lstat(path).st_ctime_ns
                         if changed > self._lock.last_holder_gone_ns:
@@ -194,14 +218,17 @@ class Journal:
 
     def _appended_by_jobs(self, deltas: list[Delta]) -> set[bytes]:
         """Logs that grew meanwhile. Only appends: a command that overwrites such a file answers for it."""
-        held = files_open_for_writing(self._tree, self._earlier_jobs.pids) if deltas else ()
+        held = files_open_for_writing(self.tree, self._earlier_jobs.pids) if deltas else ()
         return {
             path for path, before, after in deltas if path in held and self._store.only_grew(before, after)
         }
 
     def _log_background(self, deltas: list[Delta], text: str = _BY_JOBS) -> None:
         if deltas:
-            self._store.save_entry(LogEntry(_new_id(), EntryKind.BACKGROUND, time.time(), text), deltas)
+            entry = LogEntry(
+                _new_id(), EntryKind.BACKGROUND, time.time(), text, jobs_of=self._lock.job_starters
+            )
+            self._store.save_entry(entry, deltas)
 
     def _recover(self, pending: Pending, jobs: Jobs) -> None:
         newest = next(self._store.entries(), None) if self._store.exists else None
@@ -232,7 +259,7 @@ class Journal:
             if first is None:
                 nothing = "nothing to undo: no action in this workspace has changes that are in effect"
                 raise JournalError(". ".join((nothing, *self._log.left_by_jobs(after=0))))
-            named, left_by_jobs = first[1], self._log.left_by_jobs(after=first[0])
+            named = first[1]
             text = f"undo {'back to ' * back_to}{named.id}" + f": {named.text}" * bool(named.text)
             entry = LogEntry(_new_id(), EntryKind.UNDO, time.time(), text)
             alone = [] if is_quiet(named) or named.undone else [first]
@@ -240,20 +267,14 @@ class Journal:
             if not targets:
                 self._lock.note_quiet(entry.id, self._baseline.last_position)
                 reason = "is undone already" if named.undone else "changed nothing"
-                return replace(entry, notes=(f"{named.id} {reason}", *left_by_jobs))
-            plan = Plan(
-                self._tree,
-                self._store,
-                (delta for position, _ in targets for delta in self._store.deltas(position)),
-                entry.id,
-                lambda: self._log.paths_changed_in_background(after=first[0]),
-            )
+                return replace(entry, notes=(f"{named.id} {reason}", *self._log.left_by_jobs(after=first[0])))
+            plan, undoes = self._plan(targets, entry.id, after=first[0])
             if plan.conflicts and not skip_conflicts:
                 raise _conflict(named.id, plan.conflicts, self._log.later_changing(first[0], plan.conflicts))
             skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
             entry = replace(
                 entry,
-                undoes=tuple(target.id for _, target in targets),
+                undoes=undoes,
                 interrupted=True,
                 notes=_sentences(plan.notes | skipped),
             )
@@ -262,6 +283,7 @@ class Journal:
             with self._baseline.writing():
                 position = self._store.save_entry(entry, steps)
             entry = self._carry_out((position, entry), steps, steps, jobs)
+            left_by_jobs = self._log.left_by_jobs(after=first[0])
         if entry.interrupted:
             raise JournalError(
                 f"the undo of {named.id} is incomplete, and is logged as {entry.id}. Nothing is lost: remove "
@@ -269,10 +291,32 @@ class Journal:
             )
         return replace(entry, notes=(*entry.notes, *left_by_jobs))
 
+    def _plan(self, targets: list[Found], undo_id: str, after: int) -> tuple[Plan, tuple[str, ...]]:
+        """Also gives the ids of the entries that it takes back whole."""
+        own = {found: self._store.deltas(found[0]) for found in targets}
+        deleted = deleted_by_jobs(self._store, targets)
+        while True:
+            wanted = own | deleted
+            newest_first = sorted(wanted, key=lambda found: -found[0])
+            deltas = (delta for found in newest_first for delta in wanted[found])
+            plan = Plan(
+                self.tree, self._store, deltas, undo_id, lambda: self._log.paths_changed_in_background(after)
+            )
+            # What cannot come back must not block the rest.
+            free = {
+                found: [delta for delta in deletions if delta.path not in plan.conflicts]
+                for found, deletions in deleted.items()
+            }
+            if free == deleted:
+                break
+            deleted = free
+        whole = [found for found in deleted if len(deleted[found]) == len(self._store.deltas(found[0]))]
+        return plan, tuple(entry.id for _, entry in (*targets, *whole))
+
     def _carry_out(self, logged: Found, planned: list[Delta], steps: list[Delta], jobs: Jobs) -> LogEntry:
         """Take the steps, and then replace the plan in the log by what was done."""
         position, entry = logged
-        restore = Restore(self._tree, self._store, self._permissions)
+        restore = Restore(self.tree, self._store, self._permissions)
         restore.run(steps, planned)
         self._take_in_undo(planned, jobs)
         done = []

@@ -9,6 +9,7 @@ import os
 import struct
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -148,6 +149,17 @@ class WorkspaceLock:
             self.jobs_noted = own or others
             self._save()
 
+    @property
+    def job_starters(self) -> tuple[str, ...]:
+        """The ids of the actions, in any process, whose jobs may be running."""
+        return tuple(os.pread(self._jobs, os.fstat(self._jobs).st_size, 0).decode(errors="replace").split())
+
+    def note_job_starters(self, action_ids: Iterable[str]) -> None:
+        # On a full disk their jobs' deletions are still logged, and take an undo of their own.
+        with suppress(OSError):
+            os.ftruncate(self._jobs, 0)
+            os.pwrite(self._jobs, " ".join(action_ids).encode(), 0)
+
     def mark_open(self) -> None:
         """A power cut may lose the note of an action, but not this file's name, which outlives only a crash.
 
@@ -155,7 +167,7 @@ class WorkspaceLock:
         """
         if self._marker:
             return
-        prefix = f"journal.open-{_boot()}-"
+        prefix = f"journal.open-{boot_id()}-"
         for name in os.listdir(self._folder):
             if name.startswith("journal.open-") and not name.startswith(prefix):
                 self.note_jobs(own=False, others=True)
@@ -198,7 +210,7 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _boot() -> str:
+def boot_id() -> str:
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
             return boot.read(8).decode()

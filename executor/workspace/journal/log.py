@@ -7,13 +7,11 @@ from itertools import takewhile
 
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError
+from executor.workspace.journal.leftovers import deleted_by_jobs
 from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.journal.plan import is_git_bookkeeping
-from executor.workspace.journal.store import Store
+from executor.workspace.journal.store import Found, Store
 from executor.workspace.journal.version import changes_of
-
-# The position of an action that changed nothing is that of the entry before it.
-Found = tuple[int, LogEntry]
 
 
 class Log:
@@ -45,11 +43,15 @@ class Log:
         return _unexpired(matches[0])
 
     def last_action(self) -> Found | None:
-        """The newest action that is in effect and changed something that a person would miss."""
+        """The newest action in effect that, itself or by its jobs, changed something that a person would miss."""
+        had_jobs: set[str] = set()
         for position, entry in self._store.entries():
+            had_jobs.update(entry.jobs_of)
             if entry.kind == EntryKind.ACTION and not entry.undone:
                 _unexpired((position, entry))
-                if not is_git_bookkeeping(self._store, self._store.deltas(position)):
+                if not is_git_bookkeeping(self._store, self._store.deltas(position)) or (
+                    entry.id in had_jobs and deleted_by_jobs(self._store, [(position, entry)])
+                ):
                     return position, entry
         return None
 

@@ -58,6 +58,9 @@ CREATE TABLE deltas (
 ) WITHOUT ROWID;
 """
 
+# An entry and its position. That of an action that changed nothing is the position of the entry before it.
+Found = tuple[int, LogEntry]
+
 
 class Store:
     def __init__(self, folder: str) -> None:
@@ -297,7 +300,9 @@ class Store:
     def save_entry(self, entry: LogEntry, deltas: Iterable[Delta], position: int | None = None) -> int:
         """Add an entry, or replace the one at `position`."""
         position = position or self.last_position() + 1
-        details = json.dumps([entry.kind, entry.text, entry.undoes, entry.interrupted, entry.notes])
+        details = json.dumps(
+            [entry.kind, entry.text, entry.undoes, entry.interrupted, entry.notes, entry.jobs_of]
+        )
         self._db.execute(
             "REPLACE INTO entries VALUES (?, ?, ?, 0, ?)", (position, entry.id, entry.time, details)
         )
@@ -308,12 +313,12 @@ class Store:
         )
         return position
 
-    def entries(self) -> Iterator[tuple[int, LogEntry]]:
+    def entries(self) -> Iterator[Found]:
         """Positions and entries, newest first, without their changes."""
         undone: set[str] = set()
         rows = self._db.execute("SELECT * FROM entries ORDER BY position DESC").fetchall()
         for position, entry_id, time, expired, details in rows:
-            kind, text, undoes, interrupted, notes = json.loads(details)
+            kind, text, undoes, interrupted, notes, jobs_of = json.loads(details)
             if entry_id not in undone and not interrupted:
                 undone.update(undoes)
             yield (
@@ -328,6 +333,7 @@ class Store:
                     interrupted=interrupted,
                     expired=bool(expired),
                     notes=tuple(notes),
+                    jobs_of=tuple(jobs_of),
                 ),
             )
 
@@ -347,10 +353,10 @@ class Store:
         self._db.execute(f"DELETE FROM deltas WHERE position IN (SELECT position {chosen})", (until,))
         rows = self._db.execute(f"SELECT position, details {chosen}", (until,)).fetchall()
         for position, details in rows:
-            kind, _, undoes, interrupted, _ = json.loads(details)
+            kind, _, undoes, interrupted, *_ = json.loads(details)
             self._db.execute(
                 "UPDATE entries SET expired = 1, details = ? WHERE position = ?",
-                (json.dumps([kind, "", undoes, interrupted, []]), position),
+                (json.dumps([kind, "", undoes, interrupted, [], []]), position),
             )
         return len(rows)
 

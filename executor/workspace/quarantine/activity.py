@@ -9,7 +9,7 @@ import os
 from contextlib import suppress
 
 from executor.model.files import sync_folder
-from executor.workspace.journal.lock import _boot as boot_id
+from executor.workspace.journal.lock import boot_id
 
 _PREFIX = "armed-"
 _ARMED, _DISARMED = b"1", b"0"

@@ -6,9 +6,11 @@ Invariant: a version is in the store before it leaves the workspace. The caller 
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from executor.model.changes import LogEntry
 from executor.model.errors import InputError, WorkspaceError
 from executor.workspace.quarantine.activity import Activity
 from executor.workspace.quarantine.branches import branch_tips
@@ -67,6 +69,19 @@ class Quarantine:
             self._versions.clear()
             self._survey = None
         return self._settle(suspect=True)
+
+    def judge_undo(self, undo: Callable[[], LogEntry]) -> LogEntry:
+        """Treat an undo as a command: by bringing back a HEAD file, it can complete what another planted."""
+        held = self.accept_outside_edits()
+        was_armed = self._activity.armed
+        self.arm()
+        try:
+            entry = undo()
+        finally:
+            held += self.sweep()
+            if not was_armed:
+                self.disarm()
+        return replace(entry, notes=(*entry.notes, *dict.fromkeys(item.notice for item in held)))
 
     def release(self, item: Quarantined) -> tuple[Quarantined, ...]:
         """Apply a held change and trust it. Returns what that displaced or brought into use, now held."""

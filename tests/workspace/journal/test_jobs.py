@@ -8,7 +8,7 @@ import pytest
 
 from executor import History, UndoConflict
 from executor.workspace.journal import Jobs
-from tests.workspace.journal.harness import kinds, shell
+from tests.workspace.journal.harness import kinds, shell, snapshot
 
 THIS_PROCESS = Jobs(True, (os.getpid(),))
 
@@ -117,3 +117,100 @@ def test_a_write_through_a_mapping_that_is_closed_again_is_seen(root, start):
     with session.action(), open(root / "db", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
         mapping[0:1] = b"1"
     assert kinds(session.changes) == {"db": "modified"}
+
+
+def start_job(session, number=1, command="true"):
+    with session.action() as action_id:
+        shell(session.root, command)
+        session.jobs = Jobs(True, numbers=session.jobs.numbers | {number})
+    return action_id
+
+
+def test_one_undo_brings_back_what_the_actions_job_deleted_later(root, start):
+    shell(root, "mkdir d; echo 1 > d/a; echo 1 > b; echo 1 > c")
+    before = snapshot(root)
+    session = start()
+    start_job(session, command="echo 2 > b; touch temporary")
+    shell(root, "rm -r d b temporary")
+    session.sync()
+    shell(root, "rm c")
+    undo = History(root).undo()
+    assert snapshot(root) == before and not undo.notes
+    assert all(entry.undone for entry in background(root))
+    History(root).undo(undo.id)
+    assert shell(root, "ls") == "" and not any(entry.undone for entry in background(root))
+
+
+def test_a_plain_undo_finds_an_action_that_only_its_job_gave_an_effect(root, start):
+    shell(root, "echo 1 > a")
+    session = start()
+    session.run("touch earlier")
+    start_job(session)
+    shell(root, "rm a")
+    session.jobs = Jobs()
+    start_job(session, 2)
+    assert kinds(session.undo(jobs=session.jobs).changes) == {"a": "created"}
+    assert kinds(session.undo(jobs=session.jobs).changes) == {"earlier": "deleted"}
+
+
+def test_undoing_a_jobs_action_overwrites_and_removes_nothing_that_may_be_a_persons(root, start):
+    shell(root, "mkdir old; for f in gone edited replaced late old/moved; do echo $f > $f; done")
+    session = start()
+    starter = start_job(session)
+    shell(root, "rm gone replaced late; echo mine > edited; echo mine > new; mv old renamed")
+    session.sync()
+    shell(root, "echo mine > replaced")
+    session.jobs = Jobs()
+    session.sync()
+    shell(root, "echo mine > late")
+    undo = session.undo(starter)
+    assert kinds(undo.changes) == {"gone": "created"}
+    assert shell(root, "cat edited new replaced late") == "mine\n" * 4
+    assert all(entry.id in undo.notes[-1] for entry in background(root))
+
+
+def test_a_deletion_is_put_down_only_to_the_jobs_that_were_running(root, start):
+    shell(root, "touch a b c")
+    session = start()
+    first = start_job(session)
+    bystander = session.run("touch made")
+    shell(root, "rm a")
+    second = start_job(session, 2)
+    session.jobs = Jobs(True, numbers=frozenset({2}))
+    session.run("true")
+    shell(root, "rm b")
+    session.jobs = Jobs()
+    session.sync()
+    shell(root, "rm c")
+    undone = [kinds(session.undo(action).changes) for action in (bystander, first, second)]
+    assert undone == [{"made": "deleted"}, {"a": "created"}, {"b": "created"}]
+
+
+def test_going_back_takes_a_jobs_deletion_in_its_turn(root, start):
+    shell(root, "echo first > a")
+    session = start()
+    starter = start_job(session)
+    shell(root, "rm a")
+    session.run("echo second > a")
+    session.undo(starter, back_to=True, jobs=session.jobs)
+    assert (root / "a").read_text() == "first\n"
+
+
+def test_a_checkout_made_while_a_job_ran_is_left_whole(root, start):
+    shell(root, "git init -qb main; git commit -qm 1 --allow-empty; git switch -qc other; touch a; git add a")
+    shell(root, "git commit -qm 2")
+    session = start()
+    starter = start_job(session)
+    shell(root, "git switch -q main")
+    assert session.undo(starter, jobs=session.jobs).changes == ()
+
+
+def test_deletions_after_the_owner_of_a_job_died_stay(root, start):
+    shell(root, "touch a")
+    session = start()
+    starter = start_job(session)
+    # As a kill would: the claim goes, and nothing is recorded.
+    session.journal._lock.has_own_jobs = False
+    session.close()
+    shell(root, "rm a")
+    assert History(root).undo(starter).changes == ()
