@@ -38,6 +38,13 @@ _INCIDENTAL_HEADER = re.compile(
     r"|(?:x-)?idempotency-key|sec-websocket-key|amz-sdk-.*|x-amzn-trace-id|x-stainless-.*"
     r"|x-amz-(?:date|security-token|content-sha256|user-agent)"
 )
+# Some servers take an order by GET: /users/7/delete, /chat.postMessage, /sendMessage, ?action=remove.
+_ORDER = re.compile(
+    r"(?:\w+\.)*(?:do)?(?i:delete|remove|destroy|purge|revoke|cancel|unsubscribe|terminate|shutdown|reboot"
+    r"|restart|reset|disable|enable|approve|create|update|send|post(?=[a-z_-]*message))"
+    r"(?:(?:[_-]|[A-Z][a-z])[A-Za-z_-]*)?(?:\.(?:php|aspx?|cgi|do))?"
+)
+_ORDER_PARAMETERS = frozenset({"action", "cmd", "command", "do", "method", "op"})
 _FRESH_TOKEN = re.compile(rb'(?i)((?:client(?:request)?|idempotency)token(?:=|": ?"))[0-9a-f-]{36}')
 _GRAPHQL_PARAMETERS = frozenset({"query", "extensions", "documentid", "doc_id", "id"})
 _UPLOAD_STEPS = ("s3:CreateMultipartUpload", "s3:UploadPart", "s3:AbortMultipartUpload")
@@ -118,7 +125,7 @@ class Inspection:
             if method == request.method and all(fnmatchcase(path, pattern) for path in self._paths()):
                 return True
         if request.method in _READING_METHODS and not self.body.data:
-            return not query or self._query_only_reads(query)
+            return not self._gives_an_order(query) and (not query or self._query_only_reads(query))
         if request.method != "POST" or request.media_type != "application/json" or "?" in request.target:
             return False
         if host.preset == NPM_REGISTRY and _NPM_AUDIT.fullmatch(request.target):
@@ -135,6 +142,15 @@ class Inspection:
         from executor.egress import graphql
 
         return graphql.is_read(self._json())
+
+    def _gives_an_order(self, query: list[tuple[str, str]]) -> bool:
+        """Only where we have standing to give one. Elsewhere, and under a preset, such a word names a page or file."""
+        host = self.route.host
+        if host.preset or not (host.credential or host.private):
+            return False
+        words = [segment for segments in readings(self.request.target) for segment in segments[-1:]]
+        words += [value for name, value in query if name.lower() in _ORDER_PARAMETERS]
+        return any(map(_ORDER.fullmatch, words))
 
     def _query_only_reads(self, query: list[tuple[str, str]]) -> bool:
         if self.route.is_aws and any(name.lower() == "action" for name, _ in query):

@@ -125,6 +125,13 @@ class Predictor:
     def words(self, effect: Effect) -> tuple[Word, ...]:
         return next((call.words for call in self._calls.get(effect, ())), ())
 
+    def origin(self, host: str) -> str:
+        """For a URL that is computed: the scheme and port that the text or a variable gives its host."""
+        spelled = re.compile(rf"(?i)https?://{re.escape(host)}(?::\d+)?(?![\w.:@-])")
+        texts = (self._text, *self._context.variables.values())
+        place = next((split_url(found[0]) for text in texts if (found := spelled.search(text))), None)
+        return str(place[0]) if place else ""
+
     def aims(self, effect: Effect) -> list[Aim]:
         calls = self._calls.get(effect)
         if calls:

@@ -110,6 +110,8 @@ class Scout:
         usual = Origin("tcp" if aim.port else "https", host or "", aim.port or 443)
         url = aim.url or (str(usual) if host else "")
         if not routes and not indexes:
+            if host and not aim.url and not aim.port:
+                url = self._predictor.origin(host) or url
             return replace(fact, reach=Reach(url=url, preset=aim.preset))
         reach = Reach(
             routes[0].profile if routes else NETWORKED,

@@ -49,18 +49,26 @@ def _decide(fact: Fact, policy: Policy) -> tuple[Decision, str]:
     return Decision(setting), "" if setting == Decision.DENY else profile
 
 
+def _unlisted_origin(fact: Fact) -> str:
+    return fact.reach.origin if fact.reach and not fact.reach.profile else ""
+
+
 def _unlisted(deciding: list[Fact], policy: Policy) -> list[str]:
-    urls = {
-        fact.reach.origin: None
-        for fact in deciding
-        if fact.reach and not fact.reach.profile and fact.reach.origin
-    }
+    urls = dict.fromkeys(filter(None, map(_unlisted_origin, deciding)))
     return [
         printable(
             f"{url} is not listed, so even an approved command cannot reach it. {allow_line(url, policy.name)}"
         )
         for url in list(urls)[:_FINDINGS_SHOWN]
     ]
+
+
+def approval_is_futile(plan: Plan) -> bool:
+    """Whether all that the plan does, reading aside, is to write to hosts that it cannot reach."""
+    doings = [finding.fact for finding in plan.findings if finding.fact.rule is not Rule.LOCAL_READ]
+    return bool(doings) and all(
+        fact.rule is Rule.EXTERNAL_WRITE and _unlisted_origin(fact) for fact in doings
+    )
 
 
 def _is_undoable(fact: Fact) -> bool:

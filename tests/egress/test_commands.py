@@ -54,6 +54,14 @@ def test_the_line_in_a_refusal_lists_the_host(cli, project, rig):
     assert (explained["profile"], explained["effects"][0]["setting"]) == ("networked", "gate.external_read")
 
 
+@pytest.mark.parametrize(
+    "command",
+    ['curl -d x "http://api.test:8080/$(cat id)"', 'a=http://api.test:8080; curl -d x "$a/$(date)"'],
+)
+def test_the_line_for_a_computed_url_keeps_its_scheme_and_port(rig, command):
+    assert "executor policy allow http://api.test:8080 " in rig().plan(command).reason
+
+
 def test_allow_keeps_the_file_and_never_trusts_what_another_wrote(cli, project):
     cli("policy allow a.test")
     cli("policy allow https://b.test/v1/ --credential-env B_TOKEN --preset git-forge")

@@ -9,6 +9,7 @@ import pytest
 from executor import InputError
 from executor.egress import messages
 from executor.model.network import Permit
+from tests.egress.fixtures import BEARER
 
 JSON = {"Content-Type": "application/json"}
 URL = "http://api.test"
@@ -67,6 +68,28 @@ def test_reads_pass_and_all_else_is_held(made, server):
     for method, path, body, headers in READS:
         assert client.status(method, URL + path, body, headers) == 200, (method, path, body)
         assert not client.last.writes
+
+
+ORDERS = (
+    *("/users/7/delete", "/users/7/%72emove/", "/job/a/doDelete", "/api/chat.postMessage?text=a"),
+    *("/bot/sendMessage", "/Delete_User.php?id=7", "/api.php?id=7&action=purge"),
+)
+LOOKALIKES = ("/posts", "/updates", "/deleted", "/delete/7/log", "/icons/delete.png", "/search?q=delete")
+
+
+@pytest.mark.parametrize("standing", [BEARER, "private = true"])
+def test_a_get_that_gives_an_order_is_a_write(rig, entry, server, standing):
+    made = rig(entry(URL, server, standing, 'reads = ["GET /manual/*"]'))
+    client = made.grant(f"curl {URL}")
+    assert {client.status("GET", URL + path) for path in ORDERS} == {403} and not server.connections
+    made.network.approve(client.last)
+    assert [client.status("GET", URL + ORDERS[-1]) for _ in range(2)] == [200, 403]
+    assert {client.status("GET", URL + path) for path in (*LOOKALIKES, "/manual/delete")} == {200}
+
+
+@pytest.mark.parametrize("lines", [(), (BEARER, 'preset = "npm-registry"')])
+def test_a_public_page_or_a_package_may_be_named_like_an_order(rig, entry, server, lines):
+    assert rig(entry(URL, server, *lines)).grant().status("GET", f"{URL}/destroy") == 200
 
 
 def test_an_approval_is_for_that_request_alone_and_survives_being_saved(made, server):
