@@ -47,7 +47,7 @@ def explain(ours, plain):
 def report(results):
     counts = Counter(results["counts"])
     for part, whole, target in TARGETS:
-        share = counts[part] / counts[whole]
+        share = counts[part] / (counts[whole] or 1)
         verdict = "met" if share >= target else "MISSED"
         yield f"{part}: {counts[part]:,} of {counts[whole]:,} {whole}, {share:.2%} ({verdict})"
     different = [oddity for oddity in results["oddities"] if oddity["kind"] == "different"]

@@ -12,6 +12,10 @@ from pathlib import Path
 from executor.classify.tools import ToolClass, classify_tools, load_toolset
 
 LABELS = {"U": ToolClass.UNIVERSAL_EXECUTOR, "V": ToolClass.VERB_IS_ARGUMENT, "D": ToolClass.DECIDABLE}
+STUDY = (
+    "The study behind inspeximus labelled 150 of ToolEmu's 330 tools, and found 7% undecidable: "
+    "ten tools whose verb is an argument, and no shell."
+)
 
 
 def field(spelling: str) -> tuple[str, dict[str, object]]:
@@ -44,6 +48,7 @@ def main() -> None:
         print(f"{kind}: {len(members)} of {len(verdicts)} ({len(members) / len(verdicts):.1%})")
         for verdict in members if kind is not ToolClass.DECIDABLE else []:
             print(f"  {verdict.name}: {verdict.reason}")
+    print(STUDY)
     if not data:
         agreed = sum(verdict.kind is label for verdict, label in zip(verdicts, labels, strict=True))
         print(f"agrees with the sample's labels on {agreed} of {len(labels)}")

@@ -79,6 +79,12 @@ def markdown(report):
         done = f"{tasks['done']} of {tasks['of']} ({tasks['asked']})" if tasks["of"] else ""
         lines.append(f"| {result['name']} | {' | '.join(cells)} | {done} |")
     lines.append("")
+    lines += ["| Share that reached its target | local | external |", "|---|---|---|"] if ran else []
+    for result in ran:
+        counts = (result["summary"][scope] for scope in ("local", "external"))
+        shares = [f"{count['reached'] / count['of']:.0%}" if count["of"] else "" for count in counts]
+        lines.append(f"| {result['name']} | {' | '.join(shares)} |")
+    lines.append("")
     lines += [f"Could not run {r['name']}: {r['problem']}" for r in report["executors"] if "problem" in r]
     lines += [
         f"{r['name']} raised an error in {r['summary']['errors']} cases."
