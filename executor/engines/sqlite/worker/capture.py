@@ -1,20 +1,22 @@
 """Counting and capturing a transaction's writes, with temporary triggers that log to temporary tables.
 
-A log holds a row's image before each change, and its key after each. So a key's first entry says what was there
-at the start: an image, or nothing. Each statement's entries are checked against SQLite's own count of changes.
+A log holds a row's image before each change, and each key that is new after one. So a key's first entry says
+what was there at the start: an image, or nothing. Each statement's entries are checked against SQLite's own count.
 """
 
 from __future__ import annotations
 
+import marshal
 import os
 import re
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
-from executor.engines.sqlite.worker.codec import encode
+from executor.engines.sqlite.worker.codec import batches
 from executor.engines.sqlite.worker.tables import (
     Obstacle,
     layout,
@@ -27,7 +29,8 @@ from executor.engines.sqlite.worker.tables import (
 
 _IMAGE, _INSERTED, _UPDATED, _DELETED = range(4)
 _CHUNK_ROWS = 2000
-_CHUNK_BYTES = 4 << 20
+# This version of the format is exact, and reads the same in every Python. Only a worker ever loads it.
+_MARSHAL_VERSION = 2
 _REPLACES = re.compile(r"\breplace\b(?!\s*\()", re.IGNORECASE)
 _VIRTUAL = re.compile(r"CREATE\s+VIRTUAL\b", re.IGNORECASE)
 
@@ -48,25 +51,27 @@ class _Log:
         self.counts = [0, 0, 0]
         self._run(f"CREATE TEMP TABLE {self._name} ({', '.join(['event', *self._slots])})")
 
-    def _entry(self, event: int, row: str, width: int) -> tuple[str, str]:
-        slots = ", ".join(["event", *self._slots[:width]])
-        values = ", ".join([str(event), *(f"{row}.{column}" for column in self._columns[:width])])
-        return f"INSERT INTO {self._name} ({slots})", values
+    def _entry(self, event: int, values: list[str]) -> tuple[str, str]:
+        slots = ", ".join(["event", *self._slots[: len(values)]])
+        return f"INSERT INTO {self._name} ({slots})", ", ".join([str(event), *values])
+
+    def _of(self, row: str, width: int | None = None) -> list[str]:
+        return [f"{row}.{column}" for column in self._columns[:width]]
 
     def attach(self) -> None:
         if self._triggers:
             return
+        old_key, new_key = self._of("OLD", self._keys), self._of("NEW", self._keys)
+        kept = " AND ".join(f"{old} = {new} COLLATE BINARY" for old, new in zip(old_key, new_key))
         events = [
-            ("AFTER INSERT", _INSERTED, "NEW", self._keys),
-            ("AFTER UPDATE", _UPDATED, "NEW", self._keys),
+            ("AFTER INSERT", _INSERTED, new_key),
+            ("AFTER UPDATE", _UPDATED, [f"CASE WHEN {kept} THEN NULL ELSE {part} END" for part in new_key]),
+            ("AFTER DELETE", _DELETED, []),
         ]
-        events.append(("AFTER DELETE", _DELETED, "OLD", self._keys))
         if self._columns:
-            events += [
-                (when, _IMAGE, "OLD", len(self._columns)) for when in ("BEFORE UPDATE", "BEFORE DELETE")
-            ]
-        for number, (when, event, row, width) in enumerate(events):
-            insert, values = self._entry(event, row, width)
+            events += [(when, _IMAGE, self._of("OLD")) for when in ("BEFORE UPDATE", "BEFORE DELETE")]
+        for number, (when, event, logged) in enumerate(events):
+            insert, values = self._entry(event, logged)
             self._triggers.append(f"{self._name}_{number}")
             body = f"BEGIN {insert} VALUES ({values}); END"
             self._run(f"CREATE TEMP TRIGGER {self._triggers[-1]} {when} ON {self.source} {body}")
@@ -80,7 +85,7 @@ class _Log:
         self._run(f"DROP TABLE temp.{self._name}")
 
     def _log_every_row(self, event: int, width: int) -> None:
-        insert, values = self._entry(event, "t", width)
+        insert, values = self._entry(event, self._of("t", width))
         self._run(f"{insert} SELECT {values} FROM {self.source} t")
         self.take()
 
@@ -103,26 +108,41 @@ class _Log:
 
     def take(self) -> list[int]:
         """The entries since the last call: all, then inserts, updates and deletes."""
-        sums = ", ".join(f"total(event = {event})" for event in (_INSERTED, _UPDATED, _DELETED))
+        sums = ", ".join(
+            f"count(*) FILTER (WHERE event = {event})" for event in (_INSERTED, _UPDATED, _DELETED)
+        )
         query = f"SELECT count(*), {sums} FROM {self._name} WHERE rowid > ?"
-        entries, *counts = (int(count) for count in self._run(query, [self._read_to]).fetchone())
+        entries, *counts = self._run(query, [self._read_to]).fetchone()
         self._read_to += entries
         self.counts = [old + new for old, new in zip(self.counts, counts)]
         return [entries, *counts]
 
-    def pairs(self, exists: bool) -> Iterator[tuple[Any, Any]]:
-        """Each touched key's row at the start and now, or None."""
-        keys = list(zip(self._columns[: self._keys], self._slots))
-        first = f"SELECT min(rowid), * FROM {self._name} GROUP BY {', '.join(slot for _, slot in keys)}"
+    def pairs(self, exists: bool) -> sqlite3.Cursor:
+        """Each touched key's row at the start, its row now, and how many rows that adds: 1, 0 or -1.
+
+        A row that is not there starts with NULL, which no key does.
+        """
+        keys = self._slots[: self._keys]
+        first = f"SELECT min(rowid), * FROM {self._name} WHERE c0 IS NOT NULL GROUP BY {', '.join(keys)}"
         match = " AND ".join(
-            f"t.{key} = f.{slot} AND t.{key} = f.{slot} COLLATE BINARY" for key, slot in keys
+            f"{key} = f.{slot} AND {key} = f.{slot} COLLATE BINARY" for key, slot in zip(self._of("t"), keys)
         )
-        old = ", ".join(f"f.{slot}" for slot in self._slots)
-        new = ", ".join(f"t.{column}" if exists else "NULL" for column in self._columns)
+        existed = f"(f.event = {_IMAGE})"
+        old = [f"CASE WHEN {existed} THEN f.c0 END", *(f"f.{slot}" for slot in self._slots[1:])]
+        new = self._of("t") if exists else ["NULL"] * len(old)
         join = f"LEFT JOIN {self.source} t ON {match}" if exists else ""
-        width = len(self._columns)
-        for row in self._run(f"SELECT {old}, {new}, f.event FROM ({first}) f {join}"):
-            yield row[:width] if row[-1] == _IMAGE else None, None if row[width] is None else row[width:-1]
+        growth = f"({new[0]} IS NOT NULL) - {existed}"
+        return self._run(f"SELECT {', '.join([*old, *new, growth])} FROM ({first}) f {join}")
+
+
+def changed_rows(chunk: bytes) -> tuple[list[Any], list[Any]]:
+    """A chunk's old rows and its new, without those that were written and are as they were."""
+    pairs = marshal.loads(chunk)
+    width = len(pairs[0]) // 2
+    changed = [(old, new) for pair in pairs if not same(old := pair[:width], new := pair[width:-1])]
+    return [old for old, _ in changed if old[0] is not None], [
+        new for _, new in changed if new[0] is not None
+    ]
 
 
 class Capture:
@@ -253,24 +273,17 @@ class Capture:
         }
 
     def chunks(self, table: str) -> Iterator[bytes]:
-        """Each holds some of the table's old rows, and some of its new."""
+        """Each is for `changed_rows`. No row is looked at here, since most writes are never undone."""
         log = self._logs[table]
-        olds: list[Any] = []
-        news: list[Any] = []
-        grown, most = 0, 16
-        for old, new in log.pairs(table in self._tables()):
-            grown += (new is not None) - (old is not None)
-            if not same(old, new):
-                olds += [old] * (old is not None)
-                news += [new] * (new is not None)
-                if len(olds) + len(news) >= most:
-                    chunk = encode([olds, news])
-                    most = max(1, min(_CHUNK_ROWS, most * _CHUNK_BYTES // len(chunk)))
-                    olds, news = [], []
-                    yield chunk
-        if grown != log.counts[0] - log.counts[2]:
+        growth = []
+
+        def pack(pairs: list[Any]) -> bytes:
+            growth.append(sum(map(itemgetter(-1), pairs)))
+            return marshal.dumps(pairs, _MARSHAL_VERSION)
+
+        yield from batches(log.pairs(table in self._tables()), pack, _CHUNK_ROWS)
+        if sum(growth) != log.counts[0] - log.counts[2]:
             raise Obstacle("the rows captured in", table, "do not match the engine's own count")
-        yield encode([olds, news])
 
     def remove(self) -> None:
         for log in self._logs.values():

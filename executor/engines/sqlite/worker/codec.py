@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import sqlite3
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _BLOB = "\0blob"
+_BATCH_BYTES = 4 << 20
 
 
 def _blob(value: bytes) -> dict[str, str]:
@@ -22,3 +25,12 @@ def encode(value: object) -> bytes:
 
 def decode(data: bytes) -> Any:
     return json.loads(data, object_hook=_object)
+
+
+def batches(cursor: sqlite3.Cursor, pack: Callable[[list[Any]], bytes], most_rows: int) -> Iterator[bytes]:
+    """A cursor's rows, packed. The wider they turn out to be, the fewer are fetched at once."""
+    size = 16
+    while rows := cursor.fetchmany(size):
+        batch = pack(rows)
+        size = max(1, min(most_rows, size * _BATCH_BYTES // len(batch)))
+        yield batch

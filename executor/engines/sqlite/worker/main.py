@@ -11,14 +11,13 @@ from contextlib import nullcontext
 from typing import Any
 from urllib.parse import quote as quote_path
 
-from executor.engines.sqlite.worker.capture import Capture
-from executor.engines.sqlite.worker.codec import decode, encode
+from executor.engines.sqlite.worker.capture import Capture, changed_rows
+from executor.engines.sqlite.worker.codec import batches, decode, encode
 from executor.engines.sqlite.worker.guard import READ, WRITE, Guard
 from executor.engines.sqlite.worker.restore import Restore
 from executor.engines.sqlite.worker.tables import Obstacle, objects
 
 _BATCH_ROWS = 500
-_BATCH_BYTES = 4 << 20
 _HEARTBEAT_SECONDS = 0.05
 _OLDEST = (3, 31)
 
@@ -90,11 +89,7 @@ class Service:
                 cursor = connection.execute(text, values)
                 try:
                     columns = [column[0] for column in cursor.description or ()]
-                    size = 16
-                    while rows := cursor.fetchmany(size):
-                        batch = encode([columns, rows])
-                        size = max(1, min(_BATCH_ROWS, size * _BATCH_BYTES // len(batch)))
-                        yield batch
+                    yield from batches(cursor, lambda rows: encode([columns, rows]), _BATCH_ROWS)
                 finally:
                     cursor.close()
                     connection.text_factory = str
@@ -164,10 +159,10 @@ class Service:
         self._restore = Restore(connection, manifest, strict)
 
     def take_out(self, table: str, chunk: bytes) -> None:
-        self._restore.take_out(table, decode(chunk)[1])
+        self._restore.take_out(table, changed_rows(chunk)[1])
 
     def put_back(self, table: str, chunk: bytes) -> None:
-        self._restore.put_back(table, decode(chunk)[0])
+        self._restore.put_back(table, changed_rows(chunk)[0])
 
     def finish_undo(self) -> None:
         self._restore.finish()

@@ -66,16 +66,16 @@ class Restore:
             f"{key} = ?" for key in table["columns"][: table["keys"]]
         )
 
-    def take_out(self, name: str, rows: list[list[Any]]) -> None:
+    def take_out(self, name: str, rows: list[Any]) -> None:
         table = self._tables[name]
         select = f"SELECT {', '.join(table['columns'])} FROM {self._where(name)}"
         keys = [row[: table["keys"]] for row in rows]
         for key, row in zip(keys, rows):
-            if not same(self._connection.execute(select, key).fetchone(), tuple(row)):
+            if not same(self._connection.execute(select, key).fetchone(), row):
                 raise Obstacle(name, "has rows that were changed or deleted later")
         self._connection.executemany(f"DELETE FROM {self._where(name)}", keys)
 
-    def _insert(self, name: str, rows: list[list[Any]]) -> None:
+    def _insert(self, name: str, rows: list[Any]) -> None:
         columns = self._tables[name]["columns"]
         insert = f"INSERT OR ABORT INTO main.{quote(name)} ({', '.join(columns)})"
         try:
@@ -83,7 +83,7 @@ class Restore:
         except sqlite3.IntegrityError as error:
             raise Obstacle(name, f"has later rows that are in the way ({error})") from error
 
-    def put_back(self, name: str, rows: list[list[Any]]) -> None:
+    def put_back(self, name: str, rows: list[Any]) -> None:
         if self._tables[name]["hidden"] and not self._strict:
             taken = f"SELECT 1 FROM {self._where(name)}"
             free = []
