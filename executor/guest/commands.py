@@ -20,6 +20,7 @@ _SAVE_AND_EXIT = signal.SIGVTALRM
 _MOMENT = 0.003
 _SHELL_GRACE = 0.2
 _PYTHON_GRACE = 1.0
+_SET_STATUS = b"\n__executor_status() { \\builtin unset -f __executor_status; return %d; }; __executor_status"
 
 
 class Request:
@@ -44,12 +45,14 @@ class Runner:
         self._python_backlog = supervisor.jobs.new_backlog()
 
     def _relay(self, shell: Shell, timeout: float, watch_control: bool) -> bytes:
-        """Pass output on until the process exits or answers, time is up, or the host cancels."""
+        """Pass output on until the process exits, parks or answers, time is up, or the host cancels."""
         supervisor = self._supervisor
         streams = {shell.stdout: b"out", shell.stderr: b"err"}
         control = [shell.control.fileno()] * watch_control
         started = time.monotonic()
         while shell.pid not in supervisor.exits:
+            if not watch_control and self._has_parked(shell):
+                break
             elapsed = time.monotonic() - started
             if supervisor.channel.next() is not None:
                 return CANCELLED
@@ -68,6 +71,20 @@ class Runner:
                 else:
                     del streams[fd]
         return EXITED
+
+    def _has_parked(self, shell: Shell) -> bool:
+        supervisor = self._supervisor
+        if shell.pid not in supervisor.stopped:
+            return False
+        supervisor.stopped.clear()
+        if (status := shell.parting_status()) is None:
+            return False
+        supervisor.parked = shell.pid
+        # It may stay only while nothing could wake it, and no grant waits for its end.
+        if supervisor.doorway.sessions or self._python or processes.pids() - self._own_pids() != {shell.pid}:
+            supervisor.retire_parked()
+        supervisor.exits[shell.pid] = status
+        return True
 
     def _flush(self, shell: Shell) -> None:
         """Send what is in the pipes now. A job may hold them open, and write for ever."""
@@ -103,14 +120,12 @@ class Runner:
     def _start(self, command: bytes, setup: bytes, request: Request | None = None) -> Shell:
         shell, shopts = self._supervisor.take_shell()
         self._supervisor.exits.clear()
+        self._supervisor.stopped.clear()
         if self._supervisor.jobs.jobs or self._python:
             self._note_limits(b"job ")
         stdin, merge, lent = (request.stdin, request.merge, request.lent) if request else (b"", False, {})
-        load = (
-            self.state.loader(shopts, lent, shell.preloaded)
-            + b"\n__executor_status() { \\builtin unset -f __executor_status; "
-        )
-        load += b"return %d; }; __executor_status" % self._last_status
+        load = self.state.loader(shopts, lent, shell.preloaded)
+        load += _SET_STATUS % self._last_status if self._last_status else b"\n\\builtin :"
         shell.start(load, self.state, command, setup, stdin, merge)
         return shell
 
@@ -260,6 +275,8 @@ class Runner:
 
     def is_busy(self) -> bool:
         """Whether any sandboxed code could be running. A dead child stays listed until it is reaped."""
+        if self._supervisor.parked:
+            return False
         self._supervisor.reap()
         others = processes.pids() - self._own_pids()
         if self._python is None:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import time
 
 from executor.guest import files
+
+_MADV_POPULATE_WRITE = 23
+_LARGEST_RECLAIMED = 4 << 20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 
 class Process:
@@ -50,6 +56,21 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
     except ProcessLookupError:
         pass
+
+
+def kill_child(pid: int) -> None:
+    send(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def reclaim_pages() -> None:
+    """After a fork, the first write to each of our pages is a fault. Take them all now, where the kernel can."""
+    for line in files.read_or_empty("/proc/self/maps").splitlines():
+        place, _, rest = line.partition(b" ")
+        if rest.startswith(b"rw-p"):
+            start, end = (int(edge, 16) for edge in place.split(b"-"))
+            if end - start <= _LARGEST_RECLAIMED:
+                _madvise(start, end - start, _MADV_POPULATE_WRITE)
 
 
 def kill_descendants(root: int, spared: set[int]) -> None:

@@ -14,10 +14,17 @@ from executor.guest.protocol import RUN_FOLDER
 from executor.guest.state import SAVE_FUNCTION, State, quote
 
 CONTROL_FD, _TEXT_FD, _STDIN_FD = 60, 61, 62
+_STATUS_PATH = f"{RUN_FOLDER}/status"
 
 # So that bash loads its locale while it waits, and looks up no account.
 _ENVIRONMENT = {"LANG": "C.UTF-8", "SHELL": "/bin/bash"}
 _SAVE = r"[[ ${__executor_saved+set} ]] || __executor_save"
+# Taking a process apart is half of a short command's time. So a shell with nothing left to do leaves its status
+# and stops, and is killed once the host has its answer. One that has started jobs exits, and hands them over.
+_PARK = (
+    r"[[ ! ${__executor_ended+set} || $! ]] || "
+    rf'! \builtin echo "$$ $__executor_ended" >|{_STATUS_PATH} || \builtin kill -STOP "$$"'
+)
 _PROGRAM = "; ".join(
     [
         SAVE_FUNCTION,
@@ -25,7 +32,7 @@ _PROGRAM = "; ".join(
         "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null",
         'eval "$1"; shift',
         f'echo "$BASHOPTS" >&{CONTROL_FD}',
-        f"trap '{{ {_SAVE}; }} >/dev/null 2>&1' EXIT",
+        f"trap '{{ {_SAVE}; {_PARK}; }} >/dev/null 2>&1' EXIT",
         f"read -u {CONTROL_FD} __executor_go || {{ trap - EXIT; exit; }}",
         f"IFS= read -r -d '' -u {_TEXT_FD} __executor_setup",
         f"IFS= read -r -d '' -u {_TEXT_FD} __executor_load",
@@ -34,7 +41,7 @@ _PROGRAM = "; ".join(
         'eval "$__executor_load" >/dev/null 2>&1 && :',
         r'\builtin eval -- "$__executor_command"',
         # A command's own EXIT trap replaces ours, so an ordinary end saves here.
-        rf'{{ __executor_status=$?; {_SAVE}; }} >/dev/null 2>&1; \builtin exit "$__executor_status"',
+        rf'{{ __executor_ended=$?; {_SAVE}; }} >/dev/null 2>&1; \builtin exit "$__executor_ended"',
     ]
 )
 _CHAINING_TRAP = (
@@ -130,6 +137,12 @@ class Shell:
         self.control.send(b"\n", socket.MSG_NOSIGNAL)
         os.close(self._text)
         os.close(self._stdin)
+
+    def parting_status(self) -> int | None:
+        """Of a shell that has stopped. None if it was stopped in the middle of its command."""
+        pid, _, status = files.read_or_empty(_STATUS_PATH, 32).strip().partition(b" ")
+        files.remove(_STATUS_PATH)
+        return int(status) if pid == b"%d" % self.pid and status.isdigit() else None
 
     def discard(self) -> None:
         """Closing the control socket ends a shell that was never started."""

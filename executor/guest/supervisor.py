@@ -28,6 +28,10 @@ class Supervisor:
         self.limits = limits
         # Statuses of the children reaped since the current command started.
         self.exits: dict[int, int] = {}
+        # Children that have stopped since they were last looked for here.
+        self.stopped: set[int] = set()
+        # A shell that has finished its command, and stays stopped until it is killed.
+        self.parked: int | None = None
         self.notices: list[bytes] = []
         self.spare: Shell | None = None
         # What the next shell loads while it waits.
@@ -36,6 +40,7 @@ class Supervisor:
         self._bash = find_bash()
         self._keep_apart = keep_apart
         self._next_drain = 0.0
+        self._has_forked = False
         self._wakeup, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(signalled, warn_on_full_buffer=False)
@@ -43,17 +48,22 @@ class Supervisor:
     def reap(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
             except ChildProcessError:
                 return
             if pid == 0:
                 return
+            if os.WIFSTOPPED(status):
+                self.stopped.add(pid)
+                continue
             code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
             self.exits[pid] = code
             self.jobs.note_exit(pid, code)
             if self.spare and pid == self.spare.pid:
                 self.spare.discard()
                 self.spare = None
+            elif pid == self.parked:
+                self.parked = None
 
     def wait(self, fds: list[int], timeout: float | None, watch: bool) -> list[int]:
         """Wait for one event, do the chores, and give back which of `fds` can be read."""
@@ -65,12 +75,22 @@ class Supervisor:
             poller.register(fd, select.POLLIN)
         for fd, events in self.doorway.interest():
             poller.register(fd, events)
+        # With nothing to do, the guest gets ready for the next command as soon as its shell has.
+        greeting = (
+            self.spare.control.fileno() if self.spare and self._has_forked and timeout is None else None
+        )
+        if greeting is not None:
+            poller.register(greeting, select.POLLIN)
         ready = [fd for fd, _ in poller.poll(max(0, min(*waits, 3600)) * 1000 if waits else None)]
         for fd in ready:
             if fd == self._wakeup:
                 os.read(fd, 4096)
                 self.reap()
                 self.doorway.forget_ended()
+            elif fd == greeting:
+                self._has_forked = False
+                if ready == [greeting]:
+                    processes.reclaim_pages()
             elif fd == self.channel.fd:
                 self.channel.fill()
             elif fd in self.jobs.pipes:
@@ -85,15 +105,20 @@ class Supervisor:
     def prepare_shell(self) -> None:
         if self.spare is None:
             try:  # noqa: SIM105 - with a full process table, the next command makes room
-                self.spare = Shell(self._bash, self._keep_apart, self.preload)
+                self.spare, self._has_forked = Shell(self._bash, self._keep_apart, self.preload), True
             except OSError:
                 pass
+        self.retire_parked()
+
+    def retire_parked(self) -> None:
+        if self.parked:
+            processes.kill_child(self.parked)
+            self.parked = None
 
     def retire_spare(self) -> None:
         if self.spare:
             spare, self.spare = self.spare, None
-            processes.send(spare.pid, signal.SIGKILL)
-            os.waitpid(spare.pid, 0)
+            processes.kill_child(spare.pid)
             spare.discard()
 
     def take_shell(self) -> tuple[Shell, bytes]:
