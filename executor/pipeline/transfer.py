@@ -1,7 +1,8 @@
 """Reading and writing one file as an action: gated, verified and journalled, and opened only by the sandbox.
 
-The action's text is a verb and a path. A fresh interpreter with an empty environment does the work, so the
-shell lends it nothing but its working folder and umask.
+The action's text is a verb and a path. A fresh program with an empty environment does the work, so the shell
+lends it nothing but its working folder and umask. That is `head` or `cat` where they will do, and otherwise Python,
+which takes several times as long to start, and can say what went wrong.
 """
 
 import errno
@@ -21,10 +22,10 @@ READ, WRITE = "read_file", "write_file"
 
 _MAX_PATH_BYTES = 4095
 _DONE = "done"
-# Errors travel by name, because a macOS host numbers them differently. The status is the shell's last one.
+# Errors travel by name, because a macOS host numbers them differently.
 _PROGRAM = f"""
 import errno, os, stat, sys
-status, verb, path, limit = int(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
+verb, path, limit = sys.argv[1], sys.argv[2], int(sys.argv[3])
 
 def fail(number):
     raise OSError(number, "")
@@ -60,13 +61,21 @@ try:
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
             fd = open_regular(os.O_WRONLY | os.O_CREAT)
         os.ftruncate(fd, 0)
+        os.lseek(0, 0, os.SEEK_SET)  # cat may have read some
         copy(0, fd)
     ending = "{_DONE}"
 except OSError as error:
     ending = errno.errorcode[error.errno]
 os.write(2, b"\\0%s\\0" % ending.encode())
-os._exit(status)
+os._exit(0)
 """
+_SAY_DONE = rf"\builtin printf '\0{_DONE}\0' >&2"
+# A write may start again. A read may not, since part of it may have been sent.
+_COMMANDS = {
+    READ: r"if [[ -f {path} && -r {path} && -x /usr/bin/head ]]; "
+    r"then ( \builtin exec -c /usr/bin/head -c {most} <{path} ) && {done}; else {python}; fi",
+    WRITE: r"[[ -f {path} || ! -e {path} ]] && ( \builtin exec -c /bin/cat >|{path} ) && {done} || {python}",
+}
 
 
 class FileError(ExecutorError, OSError):
@@ -126,7 +135,8 @@ class Reader:
     def __call__(self, stream: str, chunk: bytes) -> None:
         if stream == "stdout":
             self._data += chunk
-        if len(self._data) > self.limit:
+        # One byte more shows that the file is too large.
+        if len(self._data) > self.limit + 1:
             raise SandboxLost("the sandbox broke the protocol: it sent more of a file than was asked for")
 
     def content(self, result: Result) -> bytes:
@@ -158,27 +168,40 @@ def classify(text: str) -> Classification:
     return Classification(text, (Effect(kind, target, (len(verb) + 1, len(text)), f"{kind} {path}"),))
 
 
+def _limit(action: Action) -> int:
+    (limit,) = action.parameters
+    assert isinstance(limit, int)
+    return limit
+
+
 def _as_command(action: Action, system_path: str) -> Action:
     verb, _, path = action.text.partition(" ")
-    (limit,) = action.parameters
-    python = shlex.join([system_path, "python3", "-I", "-S", "-c", _PROGRAM])
+    limit = _limit(action)
     # The first word is quoted, so that `set -k` does not take it for an assignment.
-    text = (
-        rf"""( \builtin exec -c /usr/bin/env 'PATH='{python} "$?" {shlex.join([verb, path, str(limit)])} )"""
+    arguments = shlex.join([system_path, "python3", "-I", "-S", "-c", _PROGRAM, verb, path, str(limit)])
+    transfer = _COMMANDS[verb].format(
+        # With a dot in it, no path is one of bash's own, such as /dev/tcp/HOST/PORT.
+        path=shlex.quote(f"/.{path}" if path.startswith("/") else f"./{path}"),
+        most=limit + 1,
+        done=_SAY_DONE,
+        python=rf"( \builtin exec -c /usr/bin/env 'PATH='{arguments} )",
     )
+    # The shell's last status is left as it was.
+    text = rf"""\builtin set -- "$?"; {transfer}; [[ $1 == 0 ]] || \builtin exit "$1" """
     return replace(action, language="shell", text=text)
 
 
-def _ending(action: Action, status: int, err: Output) -> tuple[int, Output]:
+def _ending(action: Action, out: Output, err: Output) -> tuple[int, Output]:
     """0 or an errno, and the message for it."""
     verb, _, path = action.text.partition(" ")
-    (limit,) = action.parameters
+    limit = _limit(action)
     report = re.search(r"\0(\w+)\0", err.text())
-    if report and report[1] == _DONE:
+    ending = "EFBIG" if out.size > limit else report and report[1]
+    if ending == _DONE:
         return 0, NO_OUTPUT
-    number = getattr(errno, report[1], errno.EIO) if report else errno.EIO
-    if not report:
-        cause = f"the transfer ended with status {status}. {err.text()}".strip(" .\n")
+    number = getattr(errno, ending, errno.EIO) if ending else errno.EIO
+    if not ending:
+        cause = f"the transfer broke off. {err.text()}".strip(" .\n")
     elif number == errno.EFBIG:
         cause = f"it is larger than {limit:,} bytes (max_bytes, or the policy's limits.stdin_bytes)"
     else:
@@ -190,16 +213,16 @@ def _ending(action: Action, status: int, err: Output) -> tuple[int, Output]:
 def perform(action: Action, system_path: str, run: Callable[[Action], Execution]) -> Execution:
     """What was read goes to the action's listener alone."""
     execution = run(_as_command(action, system_path))
-    execution.out = NO_OUTPUT
     if execution.ending == "exited":
-        execution.status, execution.err = _ending(action, execution.status, execution.err)
+        execution.status, execution.err = _ending(action, execution.out, execution.err)
+    execution.out = NO_OUTPUT
     return execution
 
 
 def rehearse(action: Action, system_path: str, run: Callable[[Action], Result]) -> Result:
     """For a policy that demands a dry run."""
-    result = replace(run(_as_command(action, system_path)), out=NO_OUTPUT)
+    result = run(_as_command(action, system_path))
     if result.reason:
-        return result
-    status, err = _ending(action, result.status, result.err)
-    return replace(result, exit_code=status, err=err)
+        return replace(result, out=NO_OUTPUT)
+    status, err = _ending(action, result.out, result.err)
+    return replace(result, exit_code=status, out=NO_OUTPUT, err=err)

@@ -85,6 +85,7 @@ def test_errors_name_the_path_and_the_cause(open_box, project):
         ("large/x", NotADirectoryError, "Not a directory"),
         ("locked", PermissionError, "Permission denied"),
         ("pipe", FileError, "not a regular file"),
+        ("/dev/tcp/127.0.0.1/9", FileNotFoundError, "No such file"),
         ("/dev/zero", FileError, "not a regular file"),
         ("large", FileError, "larger than 100 bytes .*limits.stdin_bytes"),
         ("/proc/self/status", FileError, "larger than 100 bytes"),
