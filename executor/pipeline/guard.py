@@ -141,7 +141,7 @@ class WriteGuard(Guard):
                         self._sweep()
 
     def wind_up(self) -> None:
-        if self._armed and self._keeper.enclosure and self._keeper.enclosure.mirror:
+        if self._armed and self._keeper.has_copy:
             with self._journal.lock(self._patience):
                 self._keeper.take_changes(at_rest=True)
 
@@ -260,11 +260,12 @@ class WriteGuard(Guard):
             if jobs_ended:
                 self._keeper.note_idle()
             self._sweep()
-            if self._keeper.busy:
-                self._keeper.give_changes()
-            else:
+            if not self._keeper.busy:
                 # From here on, a change is a person's.
                 self._catch_up()
+            elif self._keeper.has_copy:
+                self.look()
+                self._keeper.give_changes()
 
     def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
         with self.holding():

@@ -46,6 +46,10 @@ class Keeper:
     def busy(self) -> bool:
         return self.enclosure is not None and self.enclosure.busy
 
+    @property
+    def has_copy(self) -> bool:
+        return self.enclosure is not None and self.enclosure.mirror is not None
+
     def _launch(self, shape: Shape, meanwhile: Callable[[], None]) -> Enclosure:
         mounts = self._layout.mounts(shape, self._hider)
         self._layout.prepare_mount_points(mounts)
@@ -201,7 +205,7 @@ class Keeper:
 
     def abandon(self, why: str) -> None:
         """Stop a sandbox that can no longer be asked for anything."""
-        self.notices += [notices.COPY_LOST] * bool(self.enclosure and self.enclosure.mirror)
+        self.notices += [notices.COPY_LOST] * self.has_copy
         self._end(why)
 
     def _end(self, why: str) -> None:

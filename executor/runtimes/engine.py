@@ -72,11 +72,26 @@ def connect(workspace: str | None = None) -> docker.APIClient:
         raise RuntimeUnavailable(f"{problem}. Start one, or use the bubblewrap runtime.")
     import docker
 
-    if address().startswith("ssh://"):
-        from executor.runtimes import ssh
+    from executor.runtimes.ssh import SshAdapter
 
-        return ssh.connect(address(), workspace)
+    tunnel = SshAdapter(address(), workspace) if address().startswith("ssh://") else None
+
+    def client(version: str) -> docker.APIClient:
+        if tunnel:
+            api = docker.APIClient("unix://ssh", version)
+            api.mount("http+docker://", tunnel)
+        else:
+            api = docker.APIClient(address(), version, tls=is_remote() and _verified_tls())
+        # REQUESTS_CA_BUNDLE would take the place of the engine's own authority.
+        api.trust_env = False
+        return api
+
     try:
-        return docker.APIClient(address(), version="auto", tls=is_remote() and _verified_tls())
-    except docker.errors.DockerException as error:
-        raise RuntimeUnavailable(f"the Docker engine at {address()} does not respond: {error}") from error
+        if not is_remote():
+            return client("auto")
+        return client(
+            client(docker.constants.MINIMUM_DOCKER_API_VERSION).version(api_version=False)["ApiVersion"]
+        )
+    except (docker.errors.DockerException, OSError) as error:
+        cause = (tunnel and tunnel.complaints()) or error
+        raise RuntimeUnavailable(f"the Docker engine at {address()} does not respond: {cause}") from error

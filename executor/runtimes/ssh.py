@@ -3,13 +3,12 @@
 import shlex
 import socket
 import subprocess
-import tempfile
 import threading
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-import docker
-from docker.constants import DEFAULT_TIMEOUT_SECONDS, MINIMUM_DOCKER_API_VERSION
+from docker.constants import DEFAULT_TIMEOUT_SECONDS
 from docker.transport.unixconn import UnixHTTPAdapter, UnixHTTPConnection, UnixHTTPConnectionPool
 
 from executor.model.errors import RuntimeUnavailable
@@ -17,84 +16,70 @@ from executor.model.programs import host_program
 from executor.runtimes.channel import close_on_fork
 
 
-class _Dialer:
-    def __init__(self, address: str, workspace: str | None) -> None:
-        program = host_program("ssh", workspace)
-        if program is None:
-            raise RuntimeUnavailable(f"the Docker engine at {address} needs ssh, which is not installed.")
-        parts = urlsplit(address)
-        remote = [
-            "docker",
-            *["--host", f"unix://{parts.path}"] * bool(parts.path.strip("/")),
-            "system",
-            "dial-stdio",
-        ]
-        options = ["-T", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=30"]
-        self._command = [program, *options, "--", f"ssh://{parts.netloc}", shlex.join(remote)]
-        self.complaints = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the adapter
-
-    def dial(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # Its own session spares it the Ctrl-C that is meant for a command.
-            process = subprocess.Popen(
-                self._command,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=self.complaints,
-                start_new_session=True,
-            )
-        threading.Thread(target=process.wait, name="executor-ssh", daemon=True).start()
-        close_on_fork(ours)
-        return ours
-
-
 class _Connection(UnixHTTPConnection):
-    dialer: _Dialer
+    dial: Callable[[], socket.socket]
 
     def connect(self) -> None:
-        self.sock = self.dialer.dial()
+        self.sock = self.dial()
         self.sock.settimeout(self.timeout)
 
 
 class _Pool(UnixHTTPConnectionPool):
-    dialer: _Dialer
+    dial: Callable[[], socket.socket]
 
     def _new_conn(self) -> Any:
         connection = _Connection(self.base_url, "", DEFAULT_TIMEOUT_SECONDS)
-        connection.dialer = self.dialer
+        connection.dial = self.dial
         return connection
 
 
-class _Adapter(UnixHTTPAdapter):
+class SshAdapter(UnixHTTPAdapter):
     """One pool for all requests, since each new connection costs a login."""
 
-    def __init__(self, dialer: _Dialer) -> None:
+    def __init__(self, address: str, workspace: str | None) -> None:
         super().__init__("")
+        program = host_program("ssh", workspace)
+        if program is None:
+            raise RuntimeUnavailable(f"the Docker engine at {address} needs ssh, which is not installed.")
+        parts = urlsplit(address)
+        engine = ["--host", f"unix://{parts.path}"] if parts.path.strip("/") else []
+        remote = shlex.join(["docker", *engine, "system", "dial-stdio"])
+        options = ["-T", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=30"]
+        self._command = [program, *options, "--", f"ssh://{parts.netloc}", remote]
         self._pool = _Pool("", "")
-        self._pool.dialer = dialer
+        self._pool.dial = self._dial
+        self._said = b""
+        self._last_login: threading.Thread | None = None
+
+    def _dial(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # A session of its own spares it the Ctrl-C that is meant for a command.
+            process = subprocess.Popen(
+                self._command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        self._last_login = threading.Thread(
+            target=self._await_end, args=[process], name="executor-ssh", daemon=True
+        )
+        self._last_login.start()
+        close_on_fork(ours)
+        return ours
+
+    def _await_end(self, process: "subprocess.Popen[bytes]") -> None:
+        self._said = process.communicate()[1]
+
+    def complaints(self) -> str:
+        """What ssh, or the docker command behind it, said as it ended."""
+        if self._last_login:
+            self._last_login.join(2)
+        return self._said[-2000:].decode(errors="replace").strip()
 
     def get_connection(self, url: Any, proxies: Any = None) -> _Pool:
         return self._pool
 
     def close(self) -> None:
         self._pool.close()
-        self._pool.dialer.complaints.close()
-
-
-def connect(address: str, workspace: str | None) -> docker.APIClient:
-    dialer = _Dialer(address, workspace)
-
-    def client(version: str) -> docker.APIClient:
-        api = docker.APIClient("unix://ssh", version=version)
-        api.mount("http+docker://", adapter)
-        return api
-
-    adapter = _Adapter(dialer)
-    try:
-        return client(client(MINIMUM_DOCKER_API_VERSION).version(api_version=False)["ApiVersion"])
-    except (docker.errors.DockerException, OSError) as error:
-        dialer.complaints.seek(0)
-        cause = dialer.complaints.read(2000).decode(errors="replace").strip() or error
-        adapter.close()
-        raise RuntimeUnavailable(f"the Docker engine at {address} does not respond: {cause}") from error

@@ -75,7 +75,10 @@ class End:
         return stamp if kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO) else None
 
     def outgoing(self) -> Iterator[Record]:
-        """What changed since the last call. Deletions come last, so that a move finds its source."""
+        """What changed since the last call, by a freshly refreshed tree.
+
+        Deletions come last, so that a move finds its source.
+        """
         resend, self.resend = self.resend, set()
         changed, gone = [], []
         for path in sorted(self._cursor.take() | resend):
@@ -225,6 +228,8 @@ class End:
         self._agreed[path] = stamp_of(self._writer.folders.lstat(path))
         # Its mtime is the other end's, so any write here changes it.
         self._in_doubt.discard(path)
+        # If it goes before the tree has seen it, the tree would never report it.
+        self._cursor.pending.add(path)
 
     def _remove(self, path: bytes, found: Entry | None) -> None:
         if found and found.is_folder:
