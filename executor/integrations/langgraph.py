@@ -67,7 +67,7 @@ class _Calls:
         while self._ledger.claim(key):
             fields = self._try(perform)
             about = fields.get("artifact", {})
-            if about.get("outcome") != Outcome.HELD:
+            if about.get("outcome") != Outcome.HELD or not about["approval_id"]:
                 self._ledger.put(key, fields)
                 return fields
             self._ledger.release(key)

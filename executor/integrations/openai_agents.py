@@ -86,8 +86,8 @@ class SandboxShellTool(ShellTool):
         results = []
         for command in action.commands:
             result = await self._box.run(command, timeout)
-            if result.outcome is Outcome.HELD and approved >= {fact.rule for fact in result.plan.questions()}:
-                assert result.approval_id
+            asked = {fact.rule for fact in result.plan.questions()}
+            if result.outcome is Outcome.HELD and result.approval_id and approved >= asked:
                 await asyncio.to_thread(Approvals().approve, result.approval_id, note="OpenAI Agents SDK")
                 result = await self._box.run(command, timeout)
             results.append(result)

@@ -11,6 +11,7 @@ from executor.model.result import Action, ApprovalRequest, Approver, Outcome, Re
 from executor.pipeline.binding import Binding
 from executor.pipeline.queue import REJECTED, Approvals, Ticket
 from executor.pipeline.recording import Recorder
+from executor.policy.gate import approval_is_futile
 
 _PREVIEW = 2000
 # Far past the preview, so that no secret in it is cut before it is recognised.
@@ -135,6 +136,8 @@ class Asker:
         rehearse: Callable[[], Result],
     ) -> Result | None:
         """None once `clearance` has the approval; else the action's result."""
+        if approval_is_futile(plan):
+            return not_run(action, plan, Outcome.HELD, plan.reason, "Run it again once the host is listed.")
         answer = self.look_in_queue(plan, clearance)
         if answer is None and not clearance.lacks_approval(plan):
             return None

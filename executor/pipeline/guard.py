@@ -155,7 +155,8 @@ class WriteGuard(Guard):
         keeper = self._keeper
         # A paused Python session runs nothing, but its next call may write through a file that it has mapped.
         if keeper.enclosure and (keeper.busy or keeper.has_python):
-            return Jobs(keeper.busy, keeper.enclosure.host_pids())
+            numbers = frozenset(job.id for job in keeper.running_jobs if keeper.busy)
+            return Jobs(keeper.busy, keeper.enclosure.host_pids(), numbers)
         return Jobs()
 
     def _hold_back(self) -> tuple[Quarantined, ...]:
@@ -269,6 +270,8 @@ class WriteGuard(Guard):
 
     def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
         with self.holding():
-            return self._journal.undo(
-                action_id, back_to=back_to, skip_conflicts=skip_conflicts, jobs=self._jobs()
+            return self._quarantine.judge_undo(
+                lambda: self._journal.undo(
+                    action_id, back_to=back_to, skip_conflicts=skip_conflicts, jobs=self._jobs()
+                )
             )

@@ -37,7 +37,7 @@ class Keeper:
         # To be told with the next result.
         self.notices: list[str] = []
         self._next_job = 1
-        self._running_jobs: list[Job] = []
+        self.running_jobs: list[Job] = []
         self.has_python = False
         # Why the last action's changes did not all come back from a remote sandbox.
         self.copy_trouble = ""
@@ -183,7 +183,7 @@ class Keeper:
             self.has_python or language == "python"
         ) and "namespace lost" not in execution.events
         try:
-            self._running_jobs = [job for job in self.enclosure.jobs() if job.running] if self.busy else []
+            self.running_jobs = [job for job in self.enclosure.jobs() if job.running] if self.busy else []
         except SandboxLost:
             self.abandon("it died")
 
@@ -210,9 +210,9 @@ class Keeper:
 
     def _end(self, why: str) -> None:
         if self.enclosure is not None:
-            jobs = self._running_jobs if self.busy else []
+            jobs = self.running_jobs if self.busy else []
             enclosure, self.enclosure, self.shape = self.enclosure, None, None
             enclosure.stop()
             self.note_idle()
             self.notices += notices.restart(why, jobs, self.has_python)
-            self._running_jobs, self.has_python, self.rebound_builtins = [], False, frozenset()
+            self.running_jobs, self.has_python, self.rebound_builtins = [], False, frozenset()

@@ -91,6 +91,16 @@ def test_an_unlisted_host_gets_the_line_that_lists_it(api_box, outside):
 
 
 @on_the_host
+def test_nobody_is_asked_about_a_write_that_could_not_be_sent(api_box, person):
+    result = api_box.run("curl -d x https://other.test/x")
+    assert (result.outcome, result.approval_id, person.questions) == ("held", None, [])
+    assert "executor policy allow https://other.test" in result.reason
+    # Here a yes lets the rest run.
+    assert api_box.run("touch a; false && curl -d x https://other.test/x").changes
+    assert len(person.questions) == 1
+
+
+@on_the_host
 def test_python_requests(api_box, api, project, person):
     for name in ("requests", "urllib3", "idna", "certifi"):
         shutil.copytree(Path(__import__(name).__file__).parent, project / "lib" / name)

@@ -96,6 +96,19 @@ def test_a_background_writer_is_not_blamed_on_the_next_command(box, project):
     assert (project / "a").read_text() == "precious"
 
 
+def test_one_undo_brings_back_what_a_job_deleted_later(box, project):
+    (project / "a").write_text("precious")
+    server = box.run("sleep 60 &")
+    starter = box.run("(until [ -e go ]; do sleep 0.01; done; rm a) &")
+    bystander = box.run("touch b")
+    (project / "go").touch()
+    eventually(lambda: not (project / "a").exists())
+    assert kinds(box.undo(bystander.id)) == {"b": "deleted"}
+    assert kinds(box.undo(starter.id)) == {"a": "created"}
+    assert box.undo(server.id).changes == ()
+    assert (project / "a").read_text() == "precious" and (project / "go").exists()
+
+
 def test_a_write_through_a_live_mapping_is_recorded(box, project):
     (project / "data").write_bytes(b"0" * 100)
     box.run_python(

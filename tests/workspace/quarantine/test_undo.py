@@ -14,7 +14,7 @@ def box(project):
         yield box
 
 
-@pytest.fixture(params=["History"])
+@pytest.fixture(params=["Sandbox", "History"])
 def undo(request, box, project):
     def without_a_sandbox(action_id):
         box.close()
