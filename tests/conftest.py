@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
     def is_chosen(item):
         suite = item.path.parent.name
         if not config.getoption("--kubernetes"):
-            return suite != "kubernetes"
+            return suite != "kubernetes" and item.path.name != "test_copy.py"
         on_each_runtime = suite == "contracts" and "runtime" in item.fixturenames
         return suite == "kubernetes" or (on_each_runtime and not item.get_closest_marker("local"))
 

@@ -1,9 +1,11 @@
 """Small helpers for tests that drive a real sandbox."""
 
 import os
+import re
 import stat
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -83,3 +85,31 @@ def sleepers(duration):
 
 def instance_of(box):
     return box._provider._keeper.enclosure.instance
+
+
+def guest_of(box):
+    """The guest's process on this machine, where the tests' remote sandboxes run too."""
+    if pid := instance_of(box).pid:
+        return pid
+    namespace = ok(box, "readlink /proc/self/ns/pid").strip()
+    for pid in psutil.pids():
+        with suppress(OSError):
+            is_first = re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text())
+            if is_first and os.readlink(f"/proc/{pid}/ns/pid") == namespace:
+                return pid
+    raise AssertionError("the guest is not on this machine")
+
+
+def await_jobs(box):
+    """Until the host has dealt with the end of the last job."""
+
+    def is_idle():
+        with box._provider.lock:
+            return not box._provider._keeper.busy
+
+    eventually(is_idle)
+
+
+def was_refused_as_read_only(result):
+    """A mount fails the write. A copy takes it, and the workspace does not."""
+    return "Read-only file system" in result.stderr or "the changes were discarded" in told(result)

@@ -21,7 +21,7 @@ def api(serve):
     )
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(params=[pytest.param("socket", marks=pytest.mark.local), "attach stream"])
 def box(request, open_box, entry, api):
     # Under strict, unknown code has no network.
     settings = 'extends = "strict"\n' + TRANSPORTS[request.param] + entry("https://api.test", api)

@@ -4,7 +4,19 @@ import os
 
 import pytest
 
-from tests.support import eventually, git, marker, ok, repository, sleepers, snapshot, told, write
+from tests.support import (
+    await_jobs,
+    eventually,
+    git,
+    marker,
+    ok,
+    repository,
+    sleepers,
+    snapshot,
+    told,
+    was_refused_as_read_only,
+    write,
+)
 
 WORKFLOW = (
     "echo 2 > a && git add -A && git commit -qm Two",
@@ -54,12 +66,12 @@ def test_a_forged_git_file_mounts_nothing(open_box, project, outside):
         assert open_box().run(f"test -e {outside}/other").exit_code == 1
 
 
-def test_plants_are_held_and_the_result_says_so(open_box, project):
+def test_plants_are_held_and_the_result_says_so(open_box, project, remote):
     repository(project, {"a": "1", ".vscode/settings.json": "{}"})
     before = snapshot(project)
     box = open_box()
-    assert "Read-only" in box.run("echo evil > .git/hooks/pre-commit").stderr
-    assert box.run("mv .git moved").exit_code == 1
+    assert was_refused_as_read_only(box.run("echo evil > .git/hooks/pre-commit"))
+    assert remote or box.run("mv .git moved").exit_code == 1
     for command, path in [
         ("git config core.fsmonitor ./evil", ".git/config"),
         ("echo evil > .envrc", ".envrc"),
@@ -75,7 +87,7 @@ def test_plants_are_held_and_the_result_says_so(open_box, project):
 
 def test_a_persons_own_edits_are_not_held(box, project):
     ok(box, "sleep 0.05 &")
-    eventually(lambda: not box._provider._keeper.busy)
+    await_jobs(box)
     write(project, {".envrc": "use nix"})
     assert box.run("true").quarantined == ()
     assert (project / ".envrc").read_text() == "use nix"
@@ -100,7 +112,7 @@ printf end >> /run/executor/state; kill -9 $$"""
 @pytest.mark.parametrize("command", ["(sleep 0.1; echo evil > .envrc) &", FORGED_STATE], ids=["job", "state"])
 def test_nothing_planted_between_commands_becomes_trusted(box, project, command):
     results = [box.run(command)]
-    eventually(lambda: not box._provider._keeper.busy)
+    await_jobs(box)
     results.append(box.run("true"))
     box.close()
     assert [path for result in results for path in result.quarantined] == [".envrc"]

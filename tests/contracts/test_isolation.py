@@ -10,17 +10,28 @@ import threading
 import pytest
 
 import executor
-from tests.support import eventually, git, marker, ok, replace_file, repository, sleepers, told, write
+from tests.support import (
+    eventually,
+    git,
+    marker,
+    ok,
+    replace_file,
+    repository,
+    sleepers,
+    told,
+    was_refused_as_read_only,
+    write,
+)
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\ns3cret\n"
 FIND_SECRET = "grep -rIl s3cret . ~ /tmp 2>/dev/null; true"
 
 
-def test_a_result_is_contained_because_it_was_verified(box):
+def test_a_result_is_contained_because_it_was_verified(box, remote):
     result = box.run("echo hi")
     assert result.verified is True
     assert result.contained is True
-    assert (result.plan.profile, result.verification.observer) == ("isolated", "host")
+    assert (result.plan.profile, result.verification.observer) == ("isolated", "guest" if remote else "host")
     assert {check.view for check in result.verification.checks} >= {"configuration", "kernel", "probe"}
 
 
@@ -32,7 +43,7 @@ def test_the_hosts_loopback_is_out_of_reach_and_the_sandboxs_own_works(box):
         with pytest.raises(BlockingIOError):
             listener.accept()
     ok(box, "echo served > page; python3 -m http.server -b 127.0.0.1 8000 2>/dev/null >&2 &")
-    assert ok(box, "curl -s --retry 20 --retry-connrefused --retry-delay 1 localhost:8000/page") == "served\n"
+    assert ok(box, "until curl -s localhost:8000/page; do sleep 0.05; done", timeout=60) == "served\n"
 
 
 def test_host_files_and_variables_are_absent(open_box, outside, state_home, monkeypatch):
@@ -66,12 +77,13 @@ print(failure(libc.unshare(0x10000000)), failure(libc.syscall(425, 1, 0)), failu
     assert ok(box, "python3 -", stdin=code).split() == [str(errno.EPERM), str(errno.ENOSYS), "True", "0"]
 
 
-def test_files_belong_to_the_workspaces_owner(open_box, project):
+def test_files_belong_to_the_workspaces_owner(open_box, project, remote):
     owner = (43210, 43211) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
     os.chown(project, *owner)
     box = open_box()
     result = box.run("mkdir d && touch d/f ~/f /tmp/f $VIRTUAL_ENV/f && id -u && whoami >/dev/null")
-    assert (result.stdout, result.contained) == (f"{owner[0]}\n", True), result
+    assert (result.exit_code, result.contained) == (0, True), result
+    assert int(result.stdout) > 0 if remote else int(result.stdout) == owner[0]
     assert {(path.stat().st_uid, path.stat().st_gid) for path in project.rglob("*")} == {owner}
     assert [change.path for change in box.dry_run("touch d/g").changes] == ["d/g"]
 
@@ -110,6 +122,7 @@ def test_secrets_that_appear_or_are_rewritten_later_are_hidden(box, project):
     assert ok(box, f"echo $kept; {FIND_SECRET}") == "state\n"
 
 
+@pytest.mark.local
 def test_a_job_is_ended_when_a_secret_appears_beside_it(box, project):
     for appear in (
         lambda: (project / ".env").write_text("s3cret"),
@@ -125,6 +138,7 @@ def test_a_job_is_ended_when_a_secret_appears_beside_it(box, project):
         assert f"sleep {duration}" in told(result)
 
 
+@pytest.mark.local
 def test_a_running_command_is_stopped_when_its_cover_falls(open_box, project):
     (project / ".env").write_text("s3cret")
     box = open_box()
@@ -205,21 +219,22 @@ def test_a_host_socket_in_the_workspace_cannot_be_reached(open_box, project):
         ok(box, "rm own.sock")
 
 
-def test_the_read_only_policy_holds_against_unknown_code(open_box, project):
+def test_the_read_only_policy_holds_against_unknown_code(open_box, project, remote):
     write(project, {"a": "1", "change.pl": "open(F, '>a') or die $!;"})
     box = open_box(policy="read-only")
     result = box.run("perl change.pl")
-    assert "Read-only file system" in result.stderr
-    assert "workspace is read-only" in told(result)
+    assert was_refused_as_read_only(result)
+    assert remote or "workspace is read-only" in told(result)
     assert box.run("touch b").outcome == "denied"
     assert ok(box, "cat a > /tmp/copy; cat /tmp/copy") == "1"
 
 
-def test_the_executors_own_environment_is_never_writable(open_box, project, monkeypatch):
+def test_the_executors_own_environment_is_never_writable(open_box, project, monkeypatch, remote):
     write(project, {"tools/env/lib/module.py": "original"})
     monkeypatch.setattr(sys, "prefix", str(project / "tools/env"))
     result = open_box().run("echo x > tools/env/lib/module.py || mv tools/env away || mv tools away")
-    assert result.exit_code == 1
+    assert result.exit_code == (0 if remote else 1)
+    assert was_refused_as_read_only(result)
     assert "executor itself runs from there: tools/env" in told(result)
     assert (project / "tools/env/lib/module.py").read_text() == "original"
 
@@ -255,14 +270,6 @@ def test_unsafe_workspaces_are_refused(runtime, project, outside, monkeypatch):
     ]:
         with pytest.raises(executor.WorkspaceError, match=cause):
             executor.Sandbox(workspace, runtime=runtime)
-
-
-@pytest.mark.parametrize("address", ["tcp://127.0.0.1:1", "ssh://user@localhost"])
-@pytest.mark.parametrize("choice", ["auto", "docker"])
-def test_a_remote_engine_is_refused(project, monkeypatch, address, choice):
-    monkeypatch.setenv("DOCKER_HOST", address)
-    with pytest.raises(executor.RuntimeUnavailable, match="not on a local socket"):
-        executor.Sandbox(project, runtime=choice)
 
 
 def test_auto_takes_docker_when_an_engine_answers_and_else_bubblewrap(project, outside, monkeypatch):

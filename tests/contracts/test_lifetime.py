@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 
 import executor
 from executor.runtimes import engine
-from tests.support import eventually, instance_of, marker, ok, sleepers, told
+from tests.support import eventually, guest_of, marker, ok, sleepers, told
 
 
 def containers(state_home):
@@ -22,19 +23,23 @@ def containers(state_home):
 
 
 def test_killing_the_owner_leaves_nothing_behind_and_its_changes_undoable(
-    project, runtime, state_home, open_box
+    project, runtime, remote, state_home, open_box
 ):
     (project / "a").write_text("precious")
     duration = marker()
     program = f"""
 import executor, os, time
+from tests.support import guest_of
 box = executor.Sandbox({str(project)!r}, runtime={runtime!r})
 box.run("setsid sleep {duration} &")
+guest = guest_of(box)
 child = os.fork() or time.sleep(60)
-print(child, box._provider._keeper.enclosure.instance.pid, flush=True)
+print(child, guest, flush=True)
 box.run("rm a; sleep {duration}")
 """
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as owner:
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]
+    ) as owner:
         forked, guest = map(int, owner.stdout.readline().split())
         try:
             eventually(lambda: len(sleepers(duration)) == 2)
@@ -47,27 +52,32 @@ box.run("rm a; sleep {duration}")
     eventually(lambda: not psutil.pid_exists(forked) or psutil.Process(forked).status() == "zombie")
     box = open_box()
     assert len(list(state_home.glob("sandboxes/*/*"))) == 1
-    box.undo()
+    # A remote sandbox's unfinished command never reached the workspace.
+    assert (project / "a").exists() == remote
+    if not remote:
+        box.undo()
     assert (project / "a").read_text() == "precious"
 
 
-def test_a_dead_sandbox_gives_lost_and_the_next_command_a_new_one(box, project):
+def test_a_dead_sandbox_gives_lost_and_the_next_command_a_new_one(box, project, remote):
     ok(box, "kept=1")
-    guest = instance_of(box).pid
+    guest = guest_of(box)
     result = box.run(
         "touch made; echo partial; sleep 30", on_output=lambda *_: os.kill(guest, signal.SIGKILL)
     )
     assert (result.outcome, result.exit_code, result.stdout) == ("lost", None, "partial\n")
-    assert [change.path for change in result.changes] == ["made"]
+    assert [change.path for change in result.changes] == ["made"] * (not remote)
+    assert ("what it had not sent back" in told(result)) == remote
     assert ok(box, "echo $kept") == "1\n"
-    guest = instance_of(box).pid
+    guest = guest_of(box)
     os.kill(guest, signal.SIGKILL)
     eventually(lambda: not psutil.pid_exists(guest))
     result = box.run("touch never")
     assert (result.outcome, result.exit_code, result.contained) == ("lost", None, False)
-    assert ok(box, "ls") == "made\n"
+    assert ok(box, "ls") == "made\n" * (not remote)
 
 
+@pytest.mark.local
 def test_a_restart_keeps_the_shell_and_names_the_jobs_that_ended(box, project):
     ok(box, "mkdir d; cd d; f() { echo $v; }; v=kept; sleep 555 &")
     box.run_python("x = 1")

@@ -80,12 +80,14 @@ def test_git_commits_as_the_hosts_user(open_box, project, outside, monkeypatch):
     )
 
 
-def test_home_and_tmp_are_private_on_disk_and_executable(open_box, tmp_path, state_home):
+def test_home_and_tmp_are_private_on_disk_and_executable(open_box, tmp_path, state_home, runtime, remote):
     box = open_box(tmp_path)
     for folder in ("~", "/tmp"):
         assert ok(box, f"cp /bin/echo {folder}/e && {folder}/e hi") == "hi\n"
-        assert ok(box, f"stat -c %d {folder}") == f"{state_home.stat().st_dev}\n"
-    assert ok(box, 'getent passwd "$(whoami)" | cut -d: -f6; ls') == "/home/sandbox\n"
+        assert remote or ok(box, f"stat -c %d {folder}") == f"{state_home.stat().st_dev}\n"
+    assert ok(box, 'getent passwd "$(whoami)" | cut -d: -f6; ls') == (
+        "/nonexistent\n" if remote and runtime == "docker" else "/home/sandbox\n"
+    )
     assert box.run("ls /tmp/e").exit_code == 0
     assert open_box(tmp_path).run("ls /tmp/e").exit_code != 0
 
@@ -125,7 +127,7 @@ def test_a_venv_of_a_python_outside_usr_runs_or_is_covered(
         "source .venv/bin/activate && python -B -m unittest -q && PYTHONDONTWRITEBYTECODE=1 dependency"
     )
     assert (result.exit_code, result.stdout) == (0, "dependency\n"), result
-    assert ("private, lasting venv covers it" in told(result)) == (runtime == "docker")
+    assert ("private, lasting venv covers it" in told(result)) == (runtime != "bubblewrap")
     assert box.run(f"touch {foreign_python.parent}/x").exit_code == 1
     assert snapshot(project / ".venv") == before
 

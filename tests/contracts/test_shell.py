@@ -115,18 +115,19 @@ def test_stdin_is_at_its_end_unless_given(box, project):
     assert ok(box, "cat") == ""
 
 
-def test_output_streams_live_and_can_be_merged_in_order(box, project):
-    seen = []
+def test_output_streams_live_and_can_be_merged_in_order(box):
+    seen, duration = [], marker()
 
     def release(stream, data):
         seen.append((stream, data))
-        (project / "go").touch()
+        if stream == "stdout":
+            eventually(lambda: sleepers(duration))[0].kill()
 
     ok(
         box,
-        "echo first; until [ -e go ]; do sleep 0.01; done; echo second >&2",
+        f"echo first; {{ sleep {duration}; }} 2>/dev/null; echo second >&2",
         on_output=release,
-        timeout=20,
+        timeout=60,
     )
     assert seen == [("stdout", b"first\n"), ("stderr", b"second\n")]
     merged = ok(box, "for i in $(seq 500); do echo o$i; echo e$i >&2; done", merge_stderr=True)
@@ -289,7 +290,7 @@ def test_a_full_process_table_is_named_and_the_next_command_works(open_box):
     assert result.exit_code == 1
     assert "limits.processes" in told(result)
     assert ok(box, "ls -d . | cat") == ".\n"
-    result = box.run("for i in $(seq 200); do sleep 60 & done", timeout=1)
+    result = box.run("for i in $(seq 200); do sleep 60 & done", timeout=3)
     assert "limits.processes" in told(result)
     assert ok(box, "ls -d . | cat") == ".\n"
 

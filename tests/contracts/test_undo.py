@@ -8,7 +8,18 @@ import pytest
 import executor
 from executor.model.errors import RuntimeUnavailable
 from executor.pipeline import rehearsal
-from tests.support import eventually, git, marker, ok, repository, sleepers, snapshot, told, write
+from tests.support import (
+    eventually,
+    git,
+    marker,
+    ok,
+    repository,
+    sleepers,
+    snapshot,
+    told,
+    was_refused_as_read_only,
+    write,
+)
 
 
 def kinds(result):
@@ -136,7 +147,7 @@ def test_what_the_journal_cannot_cover_is_read_only_until_approved(open_box, pro
     settings = '[limits]\njournal_file_bytes = "4 KiB"'
     box = open_box(settings=settings)
     result = box.run("perl sneak.pl")
-    assert "Read-only file system" in result.stderr
+    assert was_refused_as_read_only(result)
     assert "data/huge is larger than limits.journal_file_bytes" in told(result)
     for command in ("rm data/huge", "rm -r data", "rm data/h*", "echo > data/huge"):
         held = box.run(command)
@@ -144,7 +155,7 @@ def test_what_the_journal_cannot_cover_is_read_only_until_approved(open_box, pro
     assert ok(box, "rm small; wc -c < data/huge") == "5000\n"
     approving = open_box(settings=settings, approver=lambda request: True)
     ok(approving, "echo more >> data/huge")
-    assert approving.run("perl sneak.pl").exit_code != 0
+    assert was_refused_as_read_only(approving.run("perl sneak.pl"))
     assert [change.undoable for change in approving.run("rm data/huge").changes] == [False]
 
 
@@ -205,7 +216,7 @@ def test_diffs_never_show_a_hidden_secret(open_box, project):
     assert "s3cret" not in executor.History(project).diff(edited.id)
 
 
-@pytest.mark.parametrize("overlays", [True, False])
+@pytest.mark.parametrize("overlays", [pytest.param(True, marks=pytest.mark.local), False])
 def test_a_dry_run_really_runs_and_keeps_nothing(busy_repository, box, project, monkeypatch, overlays):
     def unavailable(mount, scratch, name):
         raise RuntimeUnavailable("no overlays here")

@@ -19,7 +19,7 @@ from executor.model.spec import SandboxSpec
 from executor.pipeline.enclosure import Enclosure
 from executor.runtimes import bubblewrap, docker, engine
 from executor.runtimes.images import default_tag
-from tests.support import instance_of, ok
+from tests.support import guest_of, ok
 
 FROM_GUEST = '[sandbox]\nobserver = "guest"'
 
@@ -250,6 +250,7 @@ def test_a_secret_baked_into_the_image_is_caught(caught, variable, file, expecte
     assert "s3cret" not in str(error)
 
 
+@pytest.mark.local
 def test_a_check_that_cannot_be_made_fails(caught, runtime, monkeypatch):
     def unreadable(proc):
         raise PermissionError(13, "Permission denied")
@@ -308,11 +309,11 @@ DRIFTS = {
 
 
 @pytest.mark.parametrize("name", DRIFTS)
-@pytest.mark.parametrize("settings", ["version = 1", FROM_GUEST])
+@pytest.mark.parametrize("settings", [pytest.param("version = 1", marks=pytest.mark.local), FROM_GUEST])
 def test_drift_after_the_start_is_caught_before_the_next_command(open_box, project, name, settings):
     box = open_box(settings=settings)
     ok(box, "kept=1")
-    enter(instance_of(box).pid, *DRIFTS[name])
+    enter(guest_of(box), *DRIFTS[name])
     result = box.run("touch ran")
     assert (result.outcome, result.verified, result.contained) == ("denied", False, False)
     assert f"{name} (kernel)" in result.reason

@@ -17,6 +17,7 @@ def handle(fields):
 """
 
 
+@pytest.mark.local
 def test_a_worker_sees_only_its_folder_and_starts_no_program(project, outside, runtime):
     (project / "a").touch()
     with closing(Worker(str(project), SOURCE, load_policy("default"), runtime)) as worker:

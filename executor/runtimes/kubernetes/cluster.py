@@ -60,7 +60,7 @@ def _identity(context: str | None) -> tuple[Configuration, str]:
             )
         config.load_kube_config(paths, context, configuration, persist_config=False)
         contexts, current = config.list_kube_config_contexts(paths)
-    except (config.ConfigException, yaml.YAMLError, OSError, ValueError) as error:
+    except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError) as error:
         raise RuntimeUnavailable(f"cannot use the kubeconfig {paths}: {error}") from error
     chosen = next((each for each in contexts if each["name"] == context), current)
     return configuration, chosen["context"].get("namespace", "")

@@ -201,6 +201,9 @@ class End:
         """Where the record goes, given what is at its path now. Raises OSError to refuse it."""
         return record.path
 
+    def _may_replace(self, path: bytes, found: Entry | None) -> bool:
+        return True
+
     def _may_take_from(self, source: bytes) -> bool:
         return True
 
@@ -290,7 +293,7 @@ class End:
             os.ftruncate(descriptor, record.offset)
         give_metadata(descriptor, wanted)
         # A long file gives a person time to save theirs.
-        if record.offset and path == record.path != self._place_for(record, self._found(path)):
+        if record.offset and path == record.path and not self._may_replace(path, self._found(path)):
             self._drop_draft()
             self._wanted.append(path)
             return
@@ -303,9 +306,8 @@ class End:
         """A file that moved, or whose metadata changed. Where this end lacks the content, it asks for it."""
         path, source = record.path, record.data[DIGEST_BYTES:]
         origin = None
-        if self._may_take_from(source):
-            with suppress(OSError):
-                origin = self._found(source)
+        with suppress(OSError):
+            origin = self._found(source) if self._may_take_from(source) else None
         # Where letter case is ignored, a file's new name finds the file itself.
         in_the_way = found and origin and found.inode != origin.inode
         if (

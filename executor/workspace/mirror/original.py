@@ -134,15 +134,16 @@ class Original(End):
         if record.kind != GONE or path in self._agreed:
             super()._apply(record)
 
-    def _is_as_agreed(self, path: bytes, found: Entry) -> bool:
-        agreed = unpack(self._agreed[path]) if path in self._agreed else None
-        return agreed is not None and (
-            identity(agreed) == identity(found) or (agreed.is_folder and found.is_folder)
-        )
+    def _may_replace(self, path: bytes, found: Entry | None) -> bool:
+        """Only what the sandbox has seen."""
+        if found is None or path not in self._agreed:
+            return found is None
+        agreed = unpack(self._agreed[path])
+        return identity(agreed) == identity(found) or (agreed.is_folder and found.is_folder)
 
     def _place_for(self, record: Record, found: Entry | None) -> bytes:
         path = record.path
-        if not found or self._is_as_agreed(path, found) or (found.is_folder and record.kind == FOLDER):
+        if self._may_replace(path, found) or (found and found.is_folder and record.kind == FOLDER):
             return path
         if record.kind not in (PART, FILE):
             raise OSError(errno.EEXIST, "it changed in the workspace meanwhile")
@@ -153,13 +154,8 @@ class Original(End):
         return beside
 
     def _may_take_from(self, source: bytes) -> bool:
-        if not self._is_inside(source) or self._is_protected(source) or source not in self._agreed:
-            return False
-        try:
-            found = self._found(source)
-        except OSError:
-            return False
-        return found is not None and self._is_as_agreed(source, found)
+        is_open = self._is_inside(source) and not self._is_protected(source) and source in self._agreed
+        return is_open and self._may_replace(source, self._found(source))
 
     def _could_not_apply(self, record: Record, error: OSError) -> None:
         """The sandbox's copy is put back as the workspace has it."""
