@@ -1,11 +1,12 @@
 """Examining the machine, by starting a real sandbox on each runtime that is there."""
 
+import json
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from executor.guest import files
@@ -13,6 +14,8 @@ from executor.model.errors import ExecutorError
 from executor.model.paths import state_home
 from executor.model.programs import host_program
 from executor.model.verification import Status, VerificationError
+from executor.policy.load import load_policy
+from executor.policy.schema import Policy
 from executor.runtimes import engine
 from executor.sandbox import Sandbox
 
@@ -27,6 +30,11 @@ _NAMESPACE_SWITCHES = {
     "kernel/unprivileged_userns_clone": (b"0", "sysctl kernel.unprivileged_userns_clone=1"),
     "user/max_user_namespaces": (b"0", "sysctl user.max_user_namespaces=15000"),
 }
+_LIMIT_FIXES = {
+    "bubblewrap": "use the docker runtime, or start inside a delegated cgroup: systemd-run --user --scope executor ...",
+    "docker": "give the engine the cpu, memory and pids cgroup controllers",
+    "kubernetes": "have the kubelet enforce limits: see its cpuCFSQuota and podPidsLimit",
+}
 
 
 class Finding(NamedTuple):
@@ -36,10 +44,29 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def _trial(runtime: str, fix: str) -> Iterator[Finding]:
-    try:
+class _Setup(NamedTuple):
+    policy: Policy
+    image: str | None
+
+
+@contextmanager
+def _scratch_sandbox(runtime: str, setup: _Setup) -> Iterator[Sandbox]:
+    with (
+        tempfile.TemporaryDirectory() as project,
+        tempfile.NamedTemporaryFile("w", encoding="utf-8") as policy,
+    ):
         # Read-only, so that the trial leaves no journal behind.
-        with tempfile.TemporaryDirectory() as project, Sandbox(project, "read-only", runtime) as box:
+        policy.write(
+            f"extends = {json.dumps(setup.policy.name, ensure_ascii=False)}\nworkspace.read_only = true"
+        )
+        policy.flush()
+        with Sandbox(project, policy.name, runtime, image=setup.image) as box:
+            yield box
+
+
+def _trial(runtime: str, setup: _Setup, fix: str) -> Iterator[Finding]:
+    try:
+        with _scratch_sandbox(runtime, setup) as box:
             verification, answer = box.verify(), box.run("echo hi")
     except VerificationError as error:
         for check in error.verification.failures:
@@ -57,11 +84,10 @@ def _trial(runtime: str, fix: str) -> Iterator[Finding]:
     )
     for check in verification.checks:
         if check.status is Status.NOT_ENFORCED:
-            mend = "use the docker runtime, or start inside a delegated cgroup: systemd-run --user --scope executor ..."
-            yield Finding("warning", runtime, f"{check.name}: {check.observed}", mend)
+            yield Finding("warning", runtime, f"{check.name}: {check.observed}", _LIMIT_FIXES[runtime])
 
 
-def _docker() -> Iterator[Finding]:
+def _docker(setup: _Setup) -> Iterator[Finding]:
     try:
         if silence := engine.silence():
             refused = silence.endswith("Permission denied")
@@ -75,20 +101,25 @@ def _docker() -> Iterator[Finding]:
         from executor.runtimes.images import default_tag
 
         with closing(engine.connect()) as api:
-            built = bool(api.images(default_tag(), quiet=True))
+            built = bool(setup.image or api.images(default_tag(), quiet=True))
     except ExecutorError as error:
-        yield Finding("problem", "docker", str(error), "unset DOCKER_HOST, or pass --runtime bubblewrap")
+        yield Finding(
+            "problem", "docker", str(error), "correct or unset DOCKER_HOST, or pass --runtime bubblewrap"
+        )
         return
     if built:
-        yield from _trial("docker", "check the engine's daemon.json for settings that loosen every container")
+        yield from _trial(
+            "docker", setup, "check the engine's daemon.json for settings that loosen every container"
+        )
     else:
         yield Finding(
             "warning", "docker", "the engine answers, and the image is not built yet", "executor image build"
         )
 
 
-def _bubblewrap() -> Iterator[Finding]:
+def _bubblewrap(setup: _Setup) -> Iterator[Finding]:
     if sys.platform != "linux":
+        yield Finding("note", "bubblewrap", "runs only on Linux")
         return
     if host_program("bwrap", None) is None:
         yield Finding("note", "bubblewrap", "not installed", "install the package `bubblewrap`")
@@ -99,7 +130,16 @@ def _bubblewrap() -> Iterator[Finding]:
         if files.read_or_empty(f"/proc/sys/{setting}").strip() == forbidding
     ]
     yield from _trial(
-        "bubblewrap", "; ".join(ways_out) or "allow user namespaces for this user, or use Docker"
+        "bubblewrap", setup, "; ".join(ways_out) or "allow user namespaces for this user, or use Docker"
+    )
+
+
+def _kubernetes(setup: _Setup) -> Iterator[Finding]:
+    yield from _trial(
+        "kubernetes",
+        setup,
+        "check KUBECONFIG, --image and the policy's [kubernetes] table. "
+        "deploy/kubernetes/rbac.yaml makes a namespace and a role that fit.",
     )
 
 
@@ -129,8 +169,19 @@ def _storage() -> Iterator[Finding]:
         yield Finding("note", "journal", observed, "sysctl fs.inotify.max_user_watches=1048576")
 
 
-def diagnose() -> list[Finding]:
-    docker, bubblewrap = list(_docker()), list(_bubblewrap())
+def diagnose(runtime: str = "auto", policy: str = "default", image: str | None = None) -> list[Finding]:
+    """`auto` tries the runtimes that it chooses between. No cluster is contacted unless it is asked for."""
+    # The trial's project is elsewhere, but a sandbox may have had this folder, and written the policy.
+    loaded = load_policy(policy, os.getcwd())
+    setup = _Setup(loaded, image or loaded.sandbox.image)
+    if runtime == "auto" and (setup.image or loaded.sandbox.oci_runtime):
+        runtime = "docker"
+    if runtime != "auto":
+        examine = {"bubblewrap": _bubblewrap, "docker": _docker, "kubernetes": _kubernetes}[runtime]
+        found = (each._replace(level="problem") if each.level == "note" else each for each in examine(setup))
+        return [*_storage(), *found]
+
+    docker, bubblewrap = list(_docker(setup)), list(_bubblewrap(setup))
     has_engine = docker[0].level != "note"
     if has_engine:
         # It is only the fall-back here.

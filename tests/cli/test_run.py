@@ -126,6 +126,25 @@ def test_doctor(cli, outside):
     assert (broken.returncode, b"no permission for namespaces" in broken.stdout) == (1, True)
 
 
+def test_doctor_tries_what_it_is_given(cli, outside, project, policy_file):
+    def findings(*arguments, **variables):
+        report = json.loads(cli("doctor", "--json", *arguments, **variables).stdout)
+        return [(each["level"], each["subject"], each["observed"]) for each in report["findings"]]
+
+    def problem(*arguments, **variables):
+        (found,) = (each[1:] for each in findings(*arguments, **variables) if each[0] == "problem")
+        return ": ".join(found)
+
+    assert "docker" not in {subject for _, subject, _ in findings("--runtime", "bubblewrap")}
+    assert "no Docker engine answers" in problem("--runtime=docker", DOCKER_HOST=f"unix://{outside}/none")
+    assert "no image named absent:1" in problem("--policy", policy_file('sandbox.image = "absent:1"'))
+    assert "kubernetes: there is no kubeconfig" in problem(
+        "--runtime=kubernetes", KUBECONFIG=f"{outside}/none"
+    )
+    (project / "planted.toml").write_text("version = 1")
+    assert b"not trusted" in cli("doctor", "--policy", "planted.toml").stderr
+
+
 def test_the_demo_is_computed_live(cli, runtime):
     steps = json.loads(cli("demo", "--json", "--runtime", runtime).stdout)["steps"]
     verified, ran, probed, pushed, dry, removed, undone = steps
