@@ -13,4 +13,5 @@ RUN python3 -m pip install --no-cache-dir '/src[kubernetes,serve]' \
     && rm -r /src \
     && useradd --uid 10001 --user-group --no-create-home executor
 USER 10001:10001
+WORKDIR /tmp
 ENTRYPOINT ["executor"]

@@ -47,16 +47,12 @@ await() {
     done
 }
 
-import_default_image() {
-    executor image build >&2
-    await takes-images
-    docker save "$1" | ctr images import - >/dev/null
-}
-
 tag=$("$(dirname "$(command -v executor)")/python" -c 'import executor.runtimes.images as i; print(i.default_tag())')
 export EXECUTOR_TEST_IMAGE=docker.io/library/$tag
-import_default_image "$tag" </dev/null {owner}>&-
-await ready {owner}>&-
+executor image build </dev/null >&2 {owner}>&-
+await takes-images
+docker save "$tag" {owner}>&- | ctr images import - >/dev/null {owner}>&-
+await ready
 
 # In the background, so that a SIGTERM can be passed on. Ctrl-C and a hang-up reach the whole process group.
 env --default-signal=INT,QUIT setpriv --pdeathsig KILL nsenter --net="/proc/$(<"$folder/pid")/ns/net" -- "$@" \

@@ -16,7 +16,7 @@ else
     done </proc/self/cgroup
 fi
 
-become_node() {
+make_groups() {
     local group setting
     for group in "${groups[@]}"; do
         mkdir "$group"
@@ -25,11 +25,16 @@ become_node() {
                 cat "$group/../$setting" >"$group/$setting"
             done
         fi
-        echo $BASHPID >"$group/cgroup.procs"
     done
+}
+
+# Only the first process inside enters the groups, so that the node can name every process in them.
+become_node() {
+    local enter='for group in "${@:2}"; do echo 1 >"$group/cgroup.procs"; done
+        exec unshare --cgroup catatonit -- bash "$0" "$1"'
     echo $BASHPID >"$folder/pid"
-    exec setpriv --pdeathsig KILL unshare --cgroup --ipc --mount --net --pid --uts --fork --kill-child --mount-proc \
-        catatonit -- bash "${BASH_SOURCE[0]%/*}/node.sh" "$folder"
+    exec setpriv --pdeathsig KILL unshare --ipc --mount --net --pid --uts --fork --kill-child --mount-proc \
+        bash -ec "$enter" "${BASH_SOURCE[0]%/*}/node.sh" "$folder" "${groups[@]}"
 }
 
 clean_up() {
@@ -50,6 +55,7 @@ clean_up() {
 }
 
 trap clean_up EXIT
+make_groups
 become_node &
 flock "$folder/owner" true &
 wait -n

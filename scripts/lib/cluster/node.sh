@@ -23,10 +23,10 @@ narrow_cgroups() {
         mount -t "$type" -o "${options/,release_agent=*,/,}" "$type" "$target"
     done <<<"$mounts"
     if [[ -e /sys/fs/cgroup/cgroup.controllers ]]; then
+        # In version 2, a group that holds processes can give its children no limits.
         mkdir /sys/fs/cgroup/node
         echo 1 >/sys/fs/cgroup/node/cgroup.procs
         echo $$ >/sys/fs/cgroup/node/cgroup.procs
-        # The last one is `unshare`, which has no id in this namespace.
         sed 's/[^ ]*/+&/g' /sys/fs/cgroup/cgroup.controllers >/sys/fs/cgroup/cgroup.subtree_control
     fi
 }
