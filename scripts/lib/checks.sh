@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The checks of scripts/test, once an engine answers. A failed check does not stop the later ones.
+# checks.sh KUBERNETES(0|1) [PYTEST ARGUMENT...]: the checks of scripts/test, once an engine answers.
+# A failed check does not stop the later ones.
 set -euo pipefail
 source "${BASH_SOURCE[0]%/*}/setup.sh"
 
@@ -8,6 +9,9 @@ ORDINARY_UID=54321
 WORKERS=4
 ORDINARY_USER_SUITES=(tests/contracts tests/workspace)
 SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
+
+kubernetes=$1
+shift
 
 export PATH=$venv/bin:$PATH:/usr/sbin:/sbin
 scratch=$(mktemp -d /tmp/executor-test.XXXXXX)
@@ -37,7 +41,8 @@ pytest_as_ordinary_user() {
     mkdir "$copy" "$scratch/home" "$scratch/tmp"
     quietly cp -R "$root"/* "$copy"
     quietly "$python" -I -m venv --without-pip "$copy/.venv"
-    quietly pip --python "$copy/.venv/bin/python" install --no-compile --editable "${copy}[dev]"
+    # Links would hand the user the files of uv's cache.
+    UV_LINK_MODE=copy uv_install "$copy/.venv" "${copy}[dev]"
     quietly chown -hR $ORDINARY_UID:$ORDINARY_UID "$scratch"
 
     cd "$copy"
@@ -47,27 +52,38 @@ pytest_as_ordinary_user() {
 }
 
 # The frameworks have a venv of their own, and one process, since importing them is much of the cost.
-pytest_with_frameworks() {
-    local venv=$root/.venv-frameworks
-    unset PYTHONDONTWRITEBYTECODE
-    PIP_COMPILE=false need_venv frameworks
-    "$venv/bin/pytest" -q -p no:asyncio tests/integrations/frameworks
+install_frameworks() { venv=$root/.venv-frameworks need_venv frameworks; }
+pytest_with_frameworks() { .venv-frameworks/bin/pytest -q -p no:asyncio tests/integrations/frameworks; }
+
+pytest_on_kubernetes() {
+    "$root/scripts/lib/cluster.sh" pytest -q -n $WORKERS --kubernetes "$@"
 }
 
 in_root() (cd "$root" && "$@")
 
-EXECUTOR_HOME=$scratch/state executor image build
+# The image takes one core, and these steps take the other.
+EXECUTOR_HOME=$scratch/state executor image build >"$scratch/image.log" 2>&1 &
+image_build=$!
 check "ruff check" in_root ruff check
 check "ruff format" in_root ruff format --check
 check mypy in_root mypy
 check import-linter in_root lint-imports
-if (($#)); then
-    # Paths among the arguments are relative to the caller's folder.
+(($#)) || check "installing the frameworks" in_root install_frameworks
+if ! wait $image_build; then
+    cat "$scratch/image.log" >&2
+    fail "the default image could not be built."
+fi
+
+# Paths among the arguments are relative to the caller's folder.
+if (($# && kubernetes)); then
+    check "pytest on Kubernetes" pytest_on_kubernetes -c "$root/pyproject.toml" "$@"
+elif (($#)); then
     check pytest pytest -q -n $WORKERS -c "$root/pyproject.toml" "$@"
 else
     check pytest in_root pytest -q -n $WORKERS
     check "pytest with the frameworks" in_root pytest_with_frameworks
     ((EUID)) || check "pytest as an ordinary user" in_root pytest_as_ordinary_user
+    ((!kubernetes)) || check "pytest on Kubernetes" in_root pytest_on_kubernetes
 fi
 
 if ((${#failed[@]})); then

@@ -81,11 +81,26 @@ need_venv() {
     fi
     say "installing Python packages in $venv"
     "$venv/bin/python" -I -m pip --version >/dev/null 2>&1 || make_venv
-    quietly "$venv/bin/python" -I -m pip install --disable-pip-version-check --editable "$root${1:+[$1]}"
+    if (($#)); then
+        uv_install "$venv" "${root}[$1]"
+    else
+        pip_install "$venv" --editable "$root"
+    fi
     # Where PYTHONDONTWRITEBYTECODE is set, every start would compile the package again.
     quietly "$venv/bin/python" -I -m compileall -q "$root/executor"
     printf '%s' "$wanted" >"$venv/installed"
     printf '%s' "$wanted" >"$stamp"
+}
+
+pip_install() { quietly "$1/bin/python" -I -m pip install --disable-pip-version-check "${@:2}"; }
+
+# uv_install VENV PROJECT: the tests' hundreds of packages would take pip minutes. It uses pip's index.
+uv_install() {
+    local own=$root/.venv index
+    [[ -x $own/bin/uv ]] || pip_install "$own" uv
+    index=${PIP_INDEX_URL:-$("$own/bin/python" -I -m pip config get global.index-url 2>/dev/null || true)}
+    [[ -z $index ]] || local -x UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
+    quietly "$own/bin/uv" pip install --python "$1/bin/python" --editable "$2"
 }
 
 make_venv() {
@@ -97,7 +112,7 @@ make_venv() {
     quietly "$python" -I -m venv "$venv"
 }
 
-# A remote engine counts as one: the product refuses it, with its reason.
+# A remote engine was asked for by name, so it counts as one.
 engine_answers() {
     [[ ${DOCKER_HOST:-unix://} != unix://* ]] ||
         "$venv/bin/python" -I -c 'from executor.runtimes.engine import silence; exit(bool(silence()))' 2>/dev/null
