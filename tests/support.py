@@ -112,4 +112,6 @@ def await_jobs(box):
 
 def was_refused_as_read_only(result):
     """A mount fails the write. A copy takes it, and the workspace does not."""
-    return "Read-only file system" in result.stderr or "the changes were discarded" in told(result)
+    return "Read-only file system" in result.stderr or (
+        bool(result.discarded) and "Read-only, so" in told(result)
+    )

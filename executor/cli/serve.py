@@ -5,6 +5,7 @@ import glob
 import json
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import click
@@ -16,7 +17,7 @@ from executor.model.text import printable
 from executor.service import client, places
 
 
-def _serve(options: dict[str, Any]) -> None:
+def _serve(options: dict[str, Any], stack: ExitStack) -> None:
     from executor.service.access import Tokens, token_path
     from executor.service.databases import Databases
     from executor.service.listening import Listener
@@ -27,6 +28,8 @@ def _serve(options: dict[str, Any]) -> None:
     offer = Offer.checked(
         *(options[name] for name in ("workspaces", "roots", "policies", "runtime", "image"))
     )
+    if options["warm"]:
+        offer = stack.enter_context(offer.warmed(options["warm"]))
     databases = Databases(options["databases"], offer.policies[0], offer.runtime)
     Tokens.load()
     if options["http"]:
@@ -64,7 +67,10 @@ def _serve(options: dict[str, Any]) -> None:
     help="A policy that callers may pick. Repeatable; the first is their default.",
 )
 @runtime_option
-@click.option("--image", metavar="IMAGE", help="A Docker image with bash and python3.")
+@click.option("--image", metavar="IMAGE", help="A container image with bash and python3.")
+@click.option(
+    "--warm", type=click.IntRange(0), default=0, metavar="N", help="On Kubernetes, keep N pods ready."
+)
 @database_option
 @click.option("--socket", metavar="PATH", help="Default: $EXECUTOR_SOCKET, or one in the state folder.")
 @tcp_options
@@ -94,7 +100,8 @@ def serve_command(context: click.Context, /, **options: Any) -> None:
         if options["http"] and options["socket"]:
             raise click.UsageError("give --http or --socket, not both")
         need_extra("serve")
-        _serve(options)
+        with ExitStack() as stack:
+            _serve(options, stack)
 
 
 def _open_sandboxes() -> Iterator[dict[str, Any]]:

@@ -76,6 +76,8 @@ class Result:
     verification: Verification | None = None
     changes: tuple[Change, ...] = ()
     quarantined: tuple[str, ...] = ()
+    # Paths whose change in a remote sandbox's copy the workspace did not take.
+    discarded: tuple[str, ...] = ()
     requests: tuple[Request, ...] = ()
     # Whether the action, or a job still running beside it, had a network grant.
     egress_open: bool = False
@@ -146,7 +148,15 @@ class Result:
         return {name: getattr(self, name) for name in names}
 
     def to_dict(self) -> dict[str, object]:
-        names = ("stdout_size", "stderr_size", "truncated", "interrupted", "quarantined", "diff", "seconds")
+        names: tuple[str, ...] = (
+            "stdout_size",
+            "stderr_size",
+            "truncated",
+            "interrupted",
+            "quarantined",
+            "discarded",
+        )
+        names += ("diff", "seconds")
         return {
             **self._summary(),
             **{name: getattr(self, name) for name in names},

@@ -36,6 +36,8 @@ class Keeper:
         self.rebound_builtins: frozenset[str] = frozenset()
         # To be told with the next result.
         self.notices: list[str] = []
+        # (why, path) for each change in a remote sandbox that the workspace did not take as it was.
+        self.refusals: set[tuple[str, str]] = set()
         self._next_job = 1
         self.running_jobs: list[Job] = []
         self.has_python = False
@@ -148,7 +150,7 @@ class Keeper:
             with self._copying():
                 if at_rest and self.busy:
                     self.enclosure.end_processes()
-                self.notices += notices.about_copy(mirror.pull(reread=self.busy or self.has_python))
+                self.refusals.update(mirror.pull(reread=self.busy or self.has_python))
 
     def give_changes(self) -> None:
         """For the jobs of a remote sandbox. A command gets them when it starts."""

@@ -58,12 +58,16 @@ def about_copy(refusals: Iterable[tuple[str, str]]) -> list[str]:
         CONFLICT: "Someone changed the same files meanwhile. Theirs stay, and the sandbox's are beside them: {}.",
     }
     paths: dict[str, set[str]] = {}
-    for why, path in refusals:
+    for why, path in sorted(refusals):
         paths.setdefault(why, set()).add(path)
     return [
         sentences[why].format(listed(names)) if why in sentences else f"Discarded ({why}): {listed(names)}."
         for why, names in paths.items()
     ]
+
+
+def discarded(refusals: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+    return tuple(sorted({path for why, path in refusals if why != CONFLICT}))
 
 
 def about_events(events: Iterable[str], policy: Policy) -> list[str]:

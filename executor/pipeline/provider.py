@@ -218,13 +218,15 @@ class SandboxProvider:
         told = self._notices(plan, execution, requests) + list(
             dict.fromkeys(item.notice for item in quarantined)
         )
+        refusals, keeper.refusals = keeper.refusals, set()
         return result_of(
             action,
             plan,
             verification,
             execution,
             changes=changes,
-            notices=tuple(told),
+            notices=(*told, *notices.about_copy(refusals)),
+            discarded=notices.discarded(refusals),
             quarantined=tuple(dict.fromkeys(item.path for item in quarantined)),
             requests=requests,
             egress_open=egress_open,

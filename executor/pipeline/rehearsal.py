@@ -127,4 +127,5 @@ class Rehearsal:
             changes=preview.changes,
             diff=preview.diff,
             notices=tuple(told),
+            discarded=notices.discarded(refusals),
         )

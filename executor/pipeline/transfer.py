@@ -96,7 +96,9 @@ class FileError(ExecutorError, OSError):
             number, message = errno.EIO, result.reason
         elif result.status:
             number, message = result.status, result.stderr.strip()
-        elif verb == WRITE and any(_is_named(path, held) for held in result.quarantined):
+        elif verb == WRITE and any(
+            _is_named(path, held) for held in (*result.quarantined, *result.discarded)
+        ):
             number, message = errno.EACCES, "\n".join(result.notices)
         else:
             return None

@@ -2,10 +2,11 @@
 
 import os
 import sys
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
-from executor import ExecutorError, InputError
+from executor import ExecutorError, InputError, PodPool
 from executor.model.spec import is_within
 from executor.policy.load import SHIPPED, load_policy
 from executor.service.shapes import Opening
@@ -39,6 +40,7 @@ class Offer:
     policies: tuple[str, ...]
     runtime: str
     image: str | None
+    warm_pods: PodPool | None = None
 
     @classmethod
     def checked(
@@ -62,6 +64,18 @@ class Offer:
                 )
             offer.check_trust(policy)
         return offer
+
+    @contextmanager
+    def warmed(self, size: int) -> Iterator["Offer"]:
+        """The same offer, with `size` pods kept ready for sandboxes under the first policy."""
+        if self.runtime != "kubernetes":
+            raise InputError("--warm keeps pods ready, so it needs --runtime kubernetes.")
+        under = os.path.commonpath([*self.workspaces, *self.roots])
+        with PodPool(size, under, self.policies[0], image=self.image) as pool:
+            yield replace(self, warm_pods=pool)
+
+    def runtime_for(self, policy: str) -> str | PodPool:
+        return self.warm_pods if self.warm_pods and policy == self.policies[0] else self.runtime
 
     def check_trust(self, policy: str) -> None:
         for place in (*self.workspaces, *self.roots):

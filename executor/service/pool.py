@@ -83,7 +83,9 @@ class Slot:
         self.runtime: str | None = None
         self._offer = offer
         self._loop = asyncio.get_running_loop()
-        self.box = AsyncSandbox(workspace, policy, offer.runtime, image=offer.image, progress=self._progress)
+        self.box = AsyncSandbox(
+            workspace, policy, offer.runtime_for(policy), image=offer.image, progress=self._progress
+        )
         self.opened: asyncio.Task[None]
 
     def _progress(self, line: str) -> None:

@@ -154,6 +154,7 @@ class Result(BaseModel):
     changes: list[Change]
     summary: str = Field(description="The changes, in a few words.")
     quarantined: list[str]
+    discarded: list[str]
     requests: list[dict[str, Any]]
     diff: str | None
     seconds: float

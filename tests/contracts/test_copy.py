@@ -19,6 +19,7 @@ def test_a_secret_never_leaves_this_machine_and_costs_no_job_its_life(box, proje
     result = box.run("grep -rs s3cret . /tmp ~ /opt; echo x > .env; mv .env moved")
     assert (result.stdout, (project / ".env").read_text()) == ("", "TOKEN=s3cret")
     assert "executor hides" in ok(box, "cat .env")
+    assert isinstance(executor.FileError.of(box.write_file(".env", "x")), PermissionError)
     assert sleepers(duration)
 
 

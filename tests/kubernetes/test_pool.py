@@ -1,6 +1,8 @@
 """Warm pods."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -79,3 +81,22 @@ def test_a_pool_that_cannot_fill_says_why_and_leaves_nothing(namespace, policy):
         executor.PodPool(0)
     with pytest.raises(executor.WorkspaceError, match="system folder"):
         executor.PodPool(1, "/usr")
+
+
+def test_the_service_keeps_pods_warm(namespace, policy, outside, project, state_home):
+    write(project, {"a": "1"})
+    cli = [sys.executable, "-m", "executor"]
+    options = ["--root", outside, "--policy", policy, "--runtime", "kubernetes", "--warm", "1", "--json"]
+    with subprocess.Popen([*cli, "serve", *options], stdout=subprocess.PIPE) as service:
+        try:
+            assert service.stdout.readline()
+            [warm] = namespace.pods()
+            run = [*cli, "run", "--name", "one", "id -u; cat a"]
+            user, content = subprocess.run(run, cwd=project, check=True, capture_output=True).stdout.split()
+            assert (int(user), content) == (
+                namespace.pods()[warm]["spec"]["securityContext"]["runAsUser"],
+                b"1",
+            )
+        finally:
+            service.terminate()
+    assert namespace.pods() == {}
