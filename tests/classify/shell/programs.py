@@ -1,18 +1,22 @@
 """Random bash programs that call MARK, and the means to compare the classifier with what bash really does.
 
-The programs use builtins only, and run with no PATH in a scratch folder.
+The programs use builtins only, and run with no PATH in a scratch folder, under a process limit of their own.
 """
 
 import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from contextlib import suppress
 
 from executor.classify.shell import classify_with
 from executor.classify.shell.rulebook import Rulebook
 
 BASH = shutil.which("bash")
+UNSHARE = shutil.which("unshare")
+MOST_PROCESSES = 200
+_NOBODY = 65534
 MARK_RULE = 'flag_style = "none"\neffects = "control"\noperands = ["create*"]\n'
 _PRELUDE = (
     'MARK() { local a; for a; do [[ $a == /* ]] || a=$PWD/$a; printf "%s\\0" "$a" >&9; done; }; eval "$1"'
@@ -25,24 +29,33 @@ def marking_rulebook(folder):
 
 
 def marked_by_bash(program, folder):
-    """The arguments that MARK really gets, as paths from `folder`."""
-    folder = os.path.realpath(folder)
-    # A random program may call itself in a pipeline. FUNCNEST bounds that, and no child outlives the run.
-    with subprocess.Popen(
-        [BASH, "-c", f"exec 9>&1 >/dev/null; {_PRELUDE}", "bash", program],
-        cwd=folder,
-        env={"PATH": "/nonexistent", "FUNCNEST": "5"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    ) as bash:
-        try:
-            output = bash.communicate(timeout=10)[0]
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(bash.pid, signal.SIGKILL)
-    return {os.path.relpath(path, folder) for path in os.fsdecode(output).split("\0") if path}
+    """The arguments that MARK really gets, as paths from a copy of `folder`."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+        # As deep as the original, so that no run of `cd ..` leaves it.
+        copy = os.path.realpath(shutil.copytree(folder, scratch + os.path.abspath(folder)))
+        # The limit on processes does not bind root.
+        identity = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+        for place, _, _ in os.walk(scratch) if identity else ():
+            os.chown(place, _NOBODY, _NOBODY)
+        # A random program may call itself in a pipeline. In a user namespace, the limit counts only its processes.
+        start = f"ulimit -u {MOST_PROCESSES} && echo started || exit; exec 9>&1 >/dev/null; {_PRELUDE}"
+        with subprocess.Popen(
+            [UNSHARE, "--map-current-user", BASH, "-c", start, "bash", program],
+            cwd=copy,
+            env={"PATH": "/nonexistent", "FUNCNEST": "5"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            **identity,
+        ) as bash:
+            try:
+                greeting, _, output = bash.communicate(timeout=10)[0].partition(b"\n")
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(bash.pid, signal.SIGKILL)
+    assert greeting == b"started", "bash could not be started in a user namespace"
+    return {os.path.relpath(path, copy) for path in os.fsdecode(output).split("\0") if path}
 
 
 def predicted(rulebook, program):

@@ -12,6 +12,7 @@ import pytest
 from executor.classify.shell import classify_with
 from tests.classify.shell.programs import (
     BASH,
+    MOST_PROCESSES,
     marked_by_bash,
     marking_rulebook,
     mutated,
@@ -51,6 +52,12 @@ def test_hard_case_finds_exactly_the_calls_that_bash_makes(book, case):
             counts[-1] += 1
     assert counts == case["mark_argc"]
     assert result.syntax_error is None
+
+
+def test_a_generated_program_cannot_fill_the_process_table(folder):
+    # Each child waits on a pipe for ever. The first complaint of bash, that it cannot fork, ends them all.
+    program = "exec 8<> <(:) 2> >(read; kill -9 0); for ((n = 0; n < 400; n++)); do read -u 8 9>&- & MARK $n; done"
+    assert 10 < len(marked_by_bash(program, folder)) < MOST_PROCESSES
 
 
 def test_every_call_that_bash_makes_is_found_and_data_is_never_code(book, folder):
