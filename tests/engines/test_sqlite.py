@@ -141,3 +141,15 @@ def test_a_file_that_was_replaced_is_opened_anew(sqlite, connect):
     done(connect(sqlite.folder / "backup?#%.db").run("DELETE FROM notes WHERE about = 3"))
     (sqlite.folder / "backup?#%.db").replace(sqlite.path)
     assert done(db.run("SELECT count(*) FROM notes")).rows == [(2,)]
+
+
+def test_a_key_that_is_written_and_stays_or_changes_only_its_form_is_undone(sqlite, connect):
+    sqlite.script("""
+        CREATE TABLE pairs (a, b TEXT COLLATE NOCASE, v, PRIMARY KEY (a, b)) WITHOUT ROWID;
+        INSERT INTO pairs VALUES (1, 'x', 0), (2, 'x', 0), (3, 'y', 0)""")
+    db = connect(sqlite.url)
+    for sql in [
+        *("UPDATE pairs SET a = a, b = b, v = 1", "UPDATE pairs SET a = a * 1.0", "UPDATE pairs SET b = 'X'"),
+        "UPDATE pairs SET a = 9 WHERE a = 1; UPDATE pairs SET a = 1 WHERE a = 2; DELETE FROM pairs WHERE a = 9",
+    ]:
+        round_trip(sqlite, db, sql)

@@ -35,6 +35,10 @@ _REPLACES = re.compile(r"\breplace\b(?!\s*\()", re.IGNORECASE)
 _VIRTUAL = re.compile(r"CREATE\s+VIRTUAL\b", re.IGNORECASE)
 
 
+def _may_replace(sql: str) -> bool:
+    return "replace" in sql.lower() and _REPLACES.search(sql) is not None
+
+
 class _Log:
     def __init__(self, connection: sqlite3.Connection, table: str, capturing: bool) -> None:
         self._run = connection.execute
@@ -151,7 +155,8 @@ class Capture:
     def __init__(self, connection: sqlite3.Connection, capturing: bool, without_orphans: set[str]) -> None:
         self._connection, self._capturing, self._without_orphans = connection, capturing, without_orphans
         self._logs: dict[str, _Log] = {}
-        self._at_start = self._objects = objects(connection)
+        self._read_catalogue()
+        self._at_start = self._objects
         self._dropped: set[str] = set()
         self._orphans: Counter[str] = Counter()
         self._counters = self._read_counters()
@@ -163,8 +168,12 @@ class Capture:
         exists = run("SELECT 1 FROM main.sqlite_master WHERE name = 'sqlite_sequence'").fetchall()
         return dict(run("SELECT name, seq FROM main.sqlite_sequence")) if exists else {}
 
-    def _tables(self) -> dict[str, str]:
-        return {name: sql for kind, name, _, sql in self._objects if kind == "table"}
+    def _read_catalogue(self) -> None:
+        self._objects = objects(self._connection)
+        self._tables = {name: sql for kind, name, _, sql in self._objects if kind == "table"}
+        self._virtual = [name for name, sql in self._tables.items() if _VIRTUAL.match(sql)]
+        self._has_triggers = any(kind == "trigger" for kind, *_ in self._objects)
+        self._declares_replace = _may_replace(";".join(sql for *_, sql in self._objects))
 
     def _log_of(self, table: str) -> _Log:
         if table not in self._logs:
@@ -181,8 +190,7 @@ class Capture:
         return self._logs[table]
 
     def _logs_for(self, written: set[str], is_row_write: bool) -> list[_Log]:
-        tables = self._tables()
-        virtual = [name for name, sql in tables.items() if _VIRTUAL.match(sql)]
+        tables, virtual = self._tables, self._virtual
         logs = []
         for table in sorted(written):
             if any(table == name or table.startswith(f"{name}_") for name in virtual) and (
@@ -201,10 +209,8 @@ class Capture:
         connection = self._connection
         logs = self._logs_for(written, is_row_write)
         # The rows that REPLACE deletes fire triggers only if triggers may recurse, which would change the user's.
-        replaces = is_row_write and any(
-            _REPLACES.search(sql) for sql in (text, *(o[3] for o in self._objects))
-        )
-        recursive = replaces and not any(kind == "trigger" for kind, *_ in self._objects)
+        replaces = is_row_write and (self._declares_replace or _may_replace(text))
+        recursive = replaces and not self._has_triggers
         connection.execute(f"PRAGMA recursive_triggers = {int(recursive)}")
         unseen_deletes = not is_row_write or (replaces and not recursive)
         if not is_row_write:
@@ -231,9 +237,9 @@ class Capture:
             self.gap = self.gap or "the rows captured do not match the engine's own count"
 
     def _note_definitions(self) -> None:
-        before = self._tables()
-        self._objects = objects(self._connection)
-        now = self._tables()
+        before = self._tables
+        self._read_catalogue()
+        now = self._tables
         self._without_orphans.clear()
         self._dropped |= before.keys() - now.keys()
         for table in before.keys() - now.keys():
@@ -281,7 +287,7 @@ class Capture:
             growth.append(sum(map(itemgetter(-1), pairs)))
             return marshal.dumps(pairs, _MARSHAL_VERSION)
 
-        yield from batches(log.pairs(table in self._tables()), pack, _CHUNK_ROWS)
+        yield from batches(log.pairs(table in self._tables), pack, _CHUNK_ROWS)
         if sum(growth) != log.counts[0] - log.counts[2]:
             raise Obstacle("the rows captured in", table, "do not match the engine's own count")
 

@@ -19,12 +19,16 @@ def _object(fields: dict[str, Any]) -> Any:
     return bytes.fromhex(fields[_BLOB]) if _BLOB in fields else fields
 
 
+_ENCODER = json.JSONEncoder(default=_blob, separators=(",", ":"), check_circular=False)
+_DECODER = json.JSONDecoder(object_hook=_object)
+
+
 def encode(value: object) -> bytes:
-    return json.dumps(value, default=_blob, separators=(",", ":"), check_circular=False).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def decode(data: bytes) -> Any:
-    return json.loads(data, object_hook=_object)
+    return _DECODER.decode(data.decode())
 
 
 def batches(cursor: sqlite3.Cursor, pack: Callable[[list[Any]], bytes], most_rows: int) -> Iterator[bytes]:

@@ -51,6 +51,8 @@ class Service:
             connection = sqlite3.connect(address, self._lock_seconds, isolation_level=None, uri=True)
             connection.set_progress_handler(lambda: self.stopping, 20_000)
             connection.execute("PRAGMA foreign_keys = ON")
+            # Some builds would write zeros over capture's log, which is in a file that has no name.
+            connection.execute("PRAGMA temp.secure_delete = OFF")
             self._guards[connection] = Guard(connection)
             self._connections[mode] = connection
         self._connection = self._connections[mode]

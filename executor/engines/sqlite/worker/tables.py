@@ -52,7 +52,7 @@ def with_children(connection: sqlite3.Connection, table: str) -> list[str]:
     """The table, and those whose foreign keys refer to it."""
     children = connection.execute(
         "SELECT DISTINCT m.name FROM main.sqlite_master m, pragma_foreign_key_list(m.name, 'main') f "
-        "WHERE m.type = 'table' AND f.\"table\" = ? COLLATE NOCASE",
+        "WHERE m.type = 'table' AND instr(lower(m.sql), 'references') AND f.\"table\" = ? COLLATE NOCASE",
         [table],
     )
     return [table, *(name for (name,) in children)]
