@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from executor.model.changes import EntryKind, JournalLimits, LogEntry
 from executor.model.errors import JournalError
-from executor.model.files import sync_folder
+from executor.model.files import private_opener, sync_folder
 from executor.model.paths import state_home
 from executor.model.rows import TableCount
 
@@ -43,10 +43,6 @@ def _reporting(doing: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise JournalError(f"cannot {doing}: {error.strerror} ({error.filename or state_home()}).") from error
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _chunks(file: BinaryIO, section: Section) -> Iterator[bytes]:
@@ -94,7 +90,7 @@ class Record:
     def begin_undo(self, token: str) -> None:
         """Call just before the undo commits."""
         with _reporting(f"update the record of {self.id}"):
-            with open(f"{self._stem}.token", "w", opener=_private) as file:
+            with open(f"{self._stem}.token", "w", opener=private_opener) as file:
                 file.write(token)
                 file.flush()
                 os.fsync(file.fileno())
@@ -128,7 +124,7 @@ class Recorder:
         self.token = ""
         self.size = 0
         with _reporting("start a record for undo"):
-            self._file = open(f"{stem}.partial", "w+b", opener=_private)  # noqa: SIM115
+            self._file = open(f"{stem}.partial", "w+b", opener=private_opener)  # noqa: SIM115
 
     def __enter__(self) -> "Recorder":
         return self
@@ -181,16 +177,16 @@ class Recorder:
                 os.unlink(f"{self._stem}.{PENDING}")
 
 
-def _paths(folder_pattern: str, id: str) -> list[str]:
-    return [path for path in glob.glob(f"{folder_pattern}/{id}.*") if path.endswith(_STATES)]
+def _find(folder_pattern: str, id: str) -> Record | None:
+    if not re.fullmatch(r"[\w-]+", id):
+        return None
+    paths = (path for state in _STATES for path in glob.glob(f"{folder_pattern}/{id}.{state}"))
+    return next(map(Record, paths), None)
 
 
 def find_record(id: str) -> Record | None:
     """The record of this action, whichever database it ran on."""
-    if not re.fullmatch(r"[\w-]+", id):
-        return None
-    paths = _paths(f"{glob.escape(state_home())}/databases/*", id)
-    return Record(paths[0]) if paths else None
+    return _find(f"{glob.escape(state_home())}/databases/*", id)
 
 
 class Ledger:
@@ -233,7 +229,8 @@ class Ledger:
     @contextmanager
     def undoing(self) -> Iterator[None]:
         """Two processes must not both put the same rows back."""
-        self._recount()
+        if time.monotonic() >= self._recount_at:
+            self._recount()
         fd = os.open(self._folder, os.O_RDONLY)
         try:
             try:
@@ -247,14 +244,17 @@ class Ledger:
     def records(self) -> Iterator[Record]:
         """Newest first."""
         with _reporting("read the journal"):
-            paths = sorted(_paths(glob.escape(self._folder), "*"), key=os.path.getmtime, reverse=True)
-        return map(Record, paths)
+            entries = os.scandir(self._folder) if os.path.isdir(self._folder) else ()
+            dated = [
+                (entry.stat().st_mtime_ns, entry.path) for entry in entries if entry.name.endswith(_STATES)
+            ]
+        return (Record(path) for _, path in sorted(dated, reverse=True))
 
     def record(self, id: str) -> Record:
-        paths = _paths(glob.escape(self._folder), id) if re.fullmatch(r"[\w-]+", id) else []
-        if not paths:
+        record = _find(glob.escape(self._folder), id)
+        if record is None:
             raise JournalError(
                 f"no committed write to this database has the id {id}. Records are kept for "
                 f"{self._limits.days:g} days (limits.journal_days)."
             )
-        return Record(paths[0])
+        return record
