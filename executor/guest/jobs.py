@@ -102,8 +102,8 @@ class JobTable:
         """List each daemon that detached itself as a job of its own."""
         known = ours.union(*[job.alive for job in self.jobs.values()])
         backlogs = {job.session: job.backlog for job in self.jobs.values()}
-        for pid, process in processes.snapshot().items():
-            if process.parent == 1 and process.running and pid not in known:
+        for pid, process in processes.snapshot(known).items():
+            if process.parent == 1 and process.running:
                 text = files.read_or_empty(f"/proc/{pid}/cmdline", 400).replace(b"\0", b" ").strip()
                 job = Job([pid], text, process.session, backlogs.get(process.session, backlog))
                 job.waitable = False

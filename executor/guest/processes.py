@@ -31,8 +31,8 @@ def pids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name[0] <= "9"} - {1}
 
 
-def snapshot() -> dict[int, Process]:
-    lines = ((pid, files.read_or_empty(f"/proc/{pid}/stat")) for pid in pids())
+def snapshot(but_for: set[int] | tuple[()] = ()) -> dict[int, Process]:
+    lines = ((pid, files.read_or_empty(f"/proc/{pid}/stat")) for pid in pids().difference(but_for))
     return {pid: Process(pid, line) for pid, line in lines if line}
 
 
