@@ -56,7 +56,9 @@ def test_hard_case_finds_exactly_the_calls_that_bash_makes(book, case):
 
 def test_a_generated_program_cannot_fill_the_process_table(folder):
     # Each child waits on a pipe for ever. The first complaint of bash, that it cannot fork, ends them all.
-    program = "exec 8<> <(:) 2> >(read; kill -9 0); for ((n = 0; n < 400; n++)); do read -u 8 9>&- & MARK $n; done"
+    program = (
+        "exec 8<> <(:) 2> >(read; kill -9 0); for ((n = 0; n < 400; n++)); do read -u 8 9>&- & MARK $n; done"
+    )
     assert 10 < len(marked_by_bash(program, folder)) < MOST_PROCESSES
 
 
