@@ -1,9 +1,10 @@
 """From an action to its plan, and to what an approval of that plan would be bound to. It runs nothing."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from executor.model.governance import digest
-from executor.model.plan import Fact, Plan
+from executor.model.plan import Decision, Fact, Plan
 from executor.model.result import Action
 from executor.pipeline.binding import Binding, bind
 from executor.pipeline.contract import Provider
@@ -19,6 +20,9 @@ class Planner:
         self._provider = provider
         self._registry = Registry()
         self.governor = Governor(policy, provider.touches)
+        # Whether a write touches a tag depends on the files as well.
+        self._facts_decide = not policy.tags
+        self._last: tuple[list[Fact], Actor, Plan] | None = None
         self.policy_digest = digest(policy.model_dump_json(exclude={"name"}))
 
     def actor(self, language: str, limit: frozenset[str] | None = None) -> Actor:
@@ -27,7 +31,14 @@ class Planner:
 
     def plan(self, action: Action, actor: Actor) -> Plan:
         classification = self._provider.classify(action)
-        return self.governor.plan(classification, self._provider.place(classification), actor)
+        facts = list(self._provider.place(classification))
+        # Actions come in runs that differ only in their values. Only a refusal quotes the text.
+        if self._last and self._last[:2] == (facts, actor):
+            return replace(self._last[2], classification=classification)
+        plan = self.governor.plan(classification, facts, actor)
+        if self._facts_decide and plan.decision is Decision.RUN:
+            self._last = (facts, actor, plan)
+        return plan
 
     def extend(self, plan: Plan, found: Iterable[Fact], actor: Actor) -> Plan:
         facts = [*(finding.fact for finding in plan.findings), *found]

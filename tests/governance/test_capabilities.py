@@ -91,6 +91,16 @@ def test_a_tag_is_denied_by_default_and_the_mounts_enforce_it(open_box, project)
     assert ok(box, "rm deploy/notes; mkdir -p deploy/next; cat deploy/live/app") == "1"
 
 
+def test_a_link_that_comes_to_lead_to_a_tag_changes_the_same_commands_plan(open_box, project):
+    write(project, {"deploy/live/app": "1", "other/app": "2"})
+    (project / "link").symlink_to("other")
+    box = open_box(settings=LIVE)
+    assert box.plan("echo x > link/app").decision == "run"
+    (project / "link").unlink()
+    (project / "link").symlink_to("deploy/live")
+    refused(box, project, "echo x > link/app", "capability production")
+
+
 def test_a_tag_can_demand_a_dry_run_and_then_a_person(open_box, project):
     write(project, {"deploy/live/app": "1"})
     asked = []
@@ -135,6 +145,16 @@ def test_a_narrowing_in_the_workspace_must_be_trusted(project, policy_file):
         load_policy(policy, str(project))
     trust_policy(str(project / "team.json"))
     assert load_policy(policy, str(project)).narrow[0].name == "team"
+
+
+def test_the_same_action_again_is_judged_by_what_is_so_now(box, project):
+    for spelling in ("touch a", "touch a # again"):
+        assert box.run(spelling).plan.classification.text == spelling
+    Registry().register(box.stages.providers[0], ["local_read"])
+    try:
+        refused(box, project, "touch a", "is not registered with")
+    finally:
+        Registry().remove("shell")
 
 
 def test_registration(open_box, project, policy_file):

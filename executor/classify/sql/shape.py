@@ -23,18 +23,19 @@ _SPECIAL_FUNCTIONS = words("""
     group_concat json_array json_arrayagg json_object json_objectagg json_query json_table json_value overlay
     position substr substring weight_string
 """)
-_OPERATOR = re.compile(r"[-+*/<>=~!@#%^&|`?]+")
+_OPERATOR_CHARACTERS = "-+*/<>=~!@#%^&|`?"
 _PUNCTUATION = words("( ) , . * = => [ ] : :: := + -")
 _TYPE_WORDS = words("precision varying array year month day hour minute second to")
 _BEFORE_TABLE = words("from join update into table using ,")
 _NOT_A_TYPE = words("at interval uescape")
+_SIMPLIFIED = words(":: array operator only table current overriding using similar variadic") | {STRING}
 _REPEATED_VALUE = re.compile(r"(?<= )(?:1|'1'|null)(?: , (?:- )?(?:1|'1'|null)(?= [,)\]])){4,}")
 _REPEATED_ROW = re.compile(r"(\( (?>(?:[^()\"`]++|\([^()\"`]*+\))*)\))(?: , \1)+")
 _WORTH_FOLDING = 100
 
 
 def is_operator(key: str) -> bool:
-    return _OPERATOR.fullmatch(key) is not None
+    return key != "" and not key.strip(_OPERATOR_CHARACTERS)
 
 
 def shape_of(tokens: Tokens, functions: list[tuple[int, int]], rewrites: dict[int, str]) -> str:
@@ -90,6 +91,8 @@ def _simplify_postgres(tokens: Tokens, parts: list[str]) -> None:
         parts[start:stop] = [text] + [""] * (stop - start - 1)
 
     for index, key in enumerate(keys):
+        if key not in _SIMPLIFIED:
+            continue
         if key == "::" and tokens.is_name(index + 1):
             replace(index, _end_of_type(tokens, index + 1))
         elif key == "array" and keys[index + 1] == "[":
