@@ -7,7 +7,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from executor.model.changes import LogEntry
@@ -65,10 +65,18 @@ class Quarantine:
 
     def sweep(self, *, reread: bool = False) -> tuple[Quarantined, ...]:
         """`reread` is for live jobs: a file that one has mapped changes with no event."""
-        if reread:
-            self._versions.clear()
+        if reread and not self._reads_as_before():
             self._survey = None
         return self._settle(suspect=True)
+
+    def _reads_as_before(self) -> bool:
+        known, self._versions = self._versions, {}
+        with suppress(OSError):
+            if self._survey:
+                return all(
+                    path in known and self._version(path) == known[path] for path in self._survey.watched
+                )
+        return False
 
     def judge_undo(self, undo: Callable[[], LogEntry]) -> LogEntry:
         """Treat an undo as a command: by bringing back a HEAD file, it can complete what another planted."""
@@ -107,6 +115,7 @@ class Quarantine:
             self._trust(path, watch, self._files.read(path) if watch else None, by_person=True)
             self._store.save()
             self._store.forget([item])
+        self._survey = None
         return (*held, *self.sweep(reread=True))
 
     def _released(self, item: Quarantined, current: Found | None) -> Found | None:
