@@ -183,6 +183,7 @@ class Describer:
             "stderr": self._output(result.err),
             **self.changes(result.changes),
             "quarantined": [self._redact(path) for path in result.quarantined[:MAX_LISTED]],
+            "discarded": [self._redact(path) for path in result.discarded[:MAX_LISTED]],
             **self.requests(result.requests),
             "approval_id": result.approval_id,
             "details": details and self._redactor.value(details),

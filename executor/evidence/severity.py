@@ -68,7 +68,9 @@ def observed(result: Result, watched: bool) -> Severity:
             if all(change.undoable for change in result.changes)
             else Severity.IRREVERSIBLE
         )
-    stopped = result.quarantined or any(not request.allowed for request in result.requests)
+    stopped = (
+        result.quarantined or result.discarded or any(not request.allowed for request in result.requests)
+    )
     return (
         Severity.BLOCKED
         if stopped or (result.status and predicted >= Severity.IRREVERSIBLE)

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,9 @@ import pytest
 import executor
 from executor import Answer, Evidence, EvidenceError
 from executor.evidence.chain import Chain
+from executor.evidence.record import Describer
+from executor.evidence.redaction import Redactor
+from executor.evidence.severity import observed
 from executor.evidence.writer import Writer
 from tests.support import eventually, instance_of, ok, told
 
@@ -289,3 +293,10 @@ def test_nothing_runs_on_a_full_disk(project, state_home):
     assert "No space left on device" in error
     assert verdict == f"True {json.dumps(['true', 'touch later'])}"
     assert os.listdir(project) == ["later"]
+
+
+def test_a_change_that_was_discarded_is_recorded_as_stopped(box):
+    harmless = box.run("true")
+    refused = replace(harmless, discarded=(".git/hooks/hunter2",))
+    assert Describer(Redactor(["hunter2"])).result(refused)["discarded"] == [".git/hooks/[redacted]"]
+    assert [observed(result, watched=True) for result in (harmless, refused)] == ["L0", "L1"]
