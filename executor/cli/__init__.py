@@ -23,6 +23,13 @@ def main() -> None:
         if (status := run_lean(sys.argv[1:])) is not None:
             sys.exit(status)
 
+    import atexit
+    import gc
+
+    # Most of a short run is importing, which makes many objects and no garbage. Nor need any be collected at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
     from executor.cli.app import run_app
 
     run_app()

@@ -73,7 +73,7 @@ class Cluster:
         self._configuration, namespace = _identity(settings.context)
         self._configuration.connection_pool_maxsize = 64
         self.namespace = settings.namespace or namespace or "default"
-        self._pods = f"{self._configuration.host.rstrip('/')}/api/v1/namespaces/{self.namespace}/pods"
+        self.pods_url = f"{self._configuration.host.rstrip('/')}/api/v1/namespaces/{self.namespace}/pods"
         self._connections: urllib3.PoolManager = RESTClientObject(self._configuration).pool_manager
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class Cluster:
     def _call(self, doing: str, method: str, ending: str, body: Json | None = None, **options: Any) -> Any:
         options = {"timeout": _PATIENCE, "retries": _RETRIES, "headers": self._authorisation(), **options}
         try:
-            response = self._connections.request(method, self._pods + ending, json=body, **options)
+            response = self._connections.request(method, self.pods_url + ending, json=body, **options)
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise self._unreachable(error) from error
         if response.status >= 300:
@@ -135,7 +135,7 @@ class Cluster:
     def execute(self, name: str, container: str, command: list[str]) -> websocket.WebSocket:
         streams = [(stream, "true") for stream in ("stdin", "stdout", "stderr")]
         query = [("container", container), ("command", command), *streams]
-        url = ws_client.get_websocket_url(f"{self._pods}/{name}/exec", query)
+        url = ws_client.get_websocket_url(f"{self.pods_url}/{name}/exec", query)
         try:
             connection: websocket.WebSocket = ws_client.create_websocket(
                 self._configuration, url, self._authorisation()

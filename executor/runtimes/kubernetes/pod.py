@@ -99,10 +99,10 @@ class Pod(Channel):
     runtime_filters = 1
     needs_process_rlimit = True
 
-    def __init__(self, cluster: Cluster, template: Template, progress: Progress) -> None:
+    def __init__(self, cluster: Cluster, name: str, template: Template, progress: Progress) -> None:
         """Returns once the sandbox's first process waits for `become_guest`."""
         self._cluster = cluster
-        self.name = f"executor-{secrets.token_hex(6)}"
+        self.name = name
         self.inner_uid = secrets.choice(_USERS)
         self._asked = manifest.pod_manifest(template, self.name, self.inner_uid)
         self._errors = b""

@@ -1,7 +1,9 @@
 """Where pods come from: started on demand, or ahead of it. A pod is handed out once."""
 
 import logging
+import secrets
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -13,7 +15,14 @@ from executor.runtimes.kubernetes.pod import Pod
 
 _STARTERS = 16
 _CHECK_SECONDS = 5
+# Listing costs as much as the namespace has pods, so a process does it seldom.
+_TIDY_SECONDS = 300
+_next_tidying: dict[str, float] = {}
 _log = logging.getLogger("executor")
+
+
+def _new_name() -> str:
+    return f"executor-{secrets.token_hex(6)}"
 
 
 class Supply:
@@ -24,7 +33,7 @@ class Supply:
         self.size = size
         self._cluster = Cluster(template.settings)
         self._waiting: deque[Pod] = deque()
-        self._starting = 0
+        self._starting: set[str] = set()
         self._holders = 1
         self._trouble: ExecutorError | None = None
         self._changed = threading.Condition()
@@ -38,6 +47,9 @@ class Supply:
 
     def _remove_ended(self) -> None:
         """A killed owner's pod ends by itself, and only its entry stays."""
+        if time.monotonic() < _next_tidying.get(self._cluster.pods_url, 0):
+            return
+        _next_tidying[self._cluster.pods_url] = time.monotonic() + _TIDY_SECONDS
         with suppress(RuntimeUnavailable):
             ended = "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown"
             for name in self._cluster.names(labelSelector=f"{LABEL}=sandbox", fieldSelector=ended):
@@ -49,21 +61,22 @@ class Supply:
             with self._changed:
                 if not self.size:
                     return
-                if len(self._waiting) + self._starting >= self.size:
+                if len(self._waiting) + len(self._starting) >= self.size:
                     self._changed.wait(_CHECK_SECONDS)
                     continue
-                self._starting += 1
+                self._starting.add(name := _new_name())
             pod, trouble = None, None
             try:
-                pod = Pod(self._cluster, self.template, _log.info)
+                pod = Pod(self._cluster, name, self.template, _log.info)
             except ExecutorError as error:
-                _log.warning("the pool could not start a pod: %s", trouble := error)
+                trouble = error
             with self._changed:
-                self._starting -= 1
+                self._starting.remove(name)
                 self._trouble = trouble
                 self._waiting += [pod] if pod else []
                 self._changed.notify_all()
-                if trouble:
+                if trouble and self.size:
+                    _log.warning("the pool could not start a pod: %s", trouble)
                     self._changed.wait_for(lambda: not self.size, _CHECK_SECONDS)
 
     def _discard_ended(self) -> None:
@@ -90,7 +103,7 @@ class Supply:
             if self._waiting:
                 self._changed.notify_all()
                 return self._waiting.popleft()
-        return Pod(self._cluster, self.template, progress)
+        return Pod(self._cluster, _new_name(), self.template, progress)
 
     def hold(self) -> None:
         with self._changed:
@@ -110,7 +123,12 @@ class Supply:
             self.size = 0
             self._changed.notify_all()
         for thread in self._threads:
-            thread.join()
+            while thread.is_alive():
+                # A pod that waits for a node would otherwise keep its thread for minutes.
+                for name in list(self._starting):
+                    with suppress(RuntimeUnavailable):
+                        self._cluster.delete(name)
+                thread.join(1)
         with self._changed:
             unused, self._waiting = self._waiting, deque()
         for pod in unused:

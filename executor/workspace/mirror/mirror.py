@@ -18,6 +18,8 @@ from executor.workspace.tree import Tree
 _SCRATCH = ("/tmp", HOME)
 # Each round after the first carries what the other end turned out to lack.
 _MAX_ROUNDS = 4
+# The sandbox may have to list a large folder, or read a large file, before it answers.
+_PATIENCE = 120
 
 
 class Mirror:
@@ -106,7 +108,7 @@ class Mirror:
             )
 
     def _ask(self, doing: str, *fields: bytes) -> list[bytes]:
-        trouble, *reply = self._guest.request(b"mirror", *fields) or [b"no answer"]
+        trouble, *reply = self._guest.request(b"mirror", *fields, patience=_PATIENCE) or [b"no answer"]
         if trouble:
             raise WorkspaceError(f"the sandbox could not {doing}: {trouble[:500].decode(errors='replace')}")
         return reply
