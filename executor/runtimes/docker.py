@@ -21,7 +21,7 @@ from executor.runtimes import Needs, engine
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.images import ensure_image
-from executor.runtimes.tls import as_plain_socket
+from executor.runtimes.tls import as_plain_socket, close_connections
 
 _LABEL = "contained-executor"
 _STDERR = 2
@@ -299,4 +299,6 @@ class DockerRuntime:
         _remove(self._api, name)
 
     def close(self) -> None:
+        if over_tls := self._api.adapters.get("https://"):
+            close_connections(over_tls.poolmanager)  # type: ignore[attr-defined]
         self._api.close()

@@ -1,18 +1,27 @@
-"""A TLS connection as a plain socket, which can be polled, and read and written by two threads at once."""
+"""Connections to a remote runtime."""
 
+import os
 import select
 import socket
 import ssl
 import threading
 from contextlib import suppress
 
+import urllib3
+
 from executor.runtimes.channel import close_on_fork
 
 _CHUNK_BYTES = 1 << 17
 
 
+def close_connections(manager: urllib3.PoolManager) -> None:
+    """Its own `clear` leaves that to the garbage collector."""
+    for key in manager.pools.keys():  # noqa: SIM118 - it refuses to be iterated
+        manager.pools[key].close()
+
+
 def as_plain_socket(connection: socket.socket) -> socket.socket:
-    """Closing either one closes the other."""
+    """One that can be polled, and read and written by two threads at once. Closing either closes the other."""
     if not isinstance(connection, ssl.SSLSocket):
         return connection
     ours, theirs = socket.socketpair()
@@ -26,13 +35,13 @@ def as_plain_socket(connection: socket.socket) -> socket.socket:
 def _carry(secure: ssl.SSLSocket, plain: socket.socket) -> None:
     # What was read from the other socket, and waits to be written to this one.
     waiting: dict[socket.socket, bytes] = {secure: b"", plain: b""}
-    with secure, plain, suppress(OSError, ValueError):
+    with plain, suppress(OSError, ValueError):
         while True:
             for source, sink in ((plain, secure), (secure, plain)):
                 with suppress(BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
                     waiting[sink] = waiting[sink] or source.recv(_CHUNK_BYTES)
                     if not waiting[sink]:
-                        return
+                        raise ConnectionResetError
                     waiting[sink] = waiting[sink][sink.send(waiting[sink]) :]
             if secure.pending() and not waiting[plain]:
                 continue
@@ -41,3 +50,5 @@ def _carry(secure: ssl.SSLSocket, plain: socket.socket) -> None:
                 if events := select.POLLIN * (not waiting[other]) | select.POLLOUT * bool(waiting[each]):
                     poller.register(each, events)
             poller.poll()
+    # `close` would wait for an HTTP response that still reads from it.
+    os.close(secure.detach())

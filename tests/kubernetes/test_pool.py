@@ -83,10 +83,10 @@ def test_a_pool_that_cannot_fill_says_why_and_leaves_nothing(namespace, policy):
         executor.PodPool(1, "/usr")
 
 
-def test_the_service_keeps_pods_warm(namespace, policy, outside, project, state_home):
+def test_the_service_keeps_pods_warm(namespace, policy, project):
     write(project, {"a": "1"})
     cli = [sys.executable, "-m", "executor"]
-    options = ["--root", outside, "--policy", policy, "--runtime", "kubernetes", "--warm", "1", "--json"]
+    options = ["--workspace", project, "--policy", policy, "--runtime", "kubernetes", "--warm", "1", "--json"]
     with subprocess.Popen([*cli, "serve", *options], stdout=subprocess.PIPE) as service:
         try:
             assert service.stdout.readline()

@@ -21,6 +21,7 @@ from executor.guest import files
 from executor.model.errors import RuntimeUnavailable
 from executor.policy.schema import KubernetesSettings
 from executor.runtimes.kubernetes.manifest import Json
+from executor.runtimes.tls import close_connections
 
 _OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 _PATIENCE = 30
@@ -77,7 +78,7 @@ class Cluster:
         self._connections: urllib3.PoolManager = RESTClientObject(self._configuration).pool_manager
 
     def close(self) -> None:
-        self._connections.clear()
+        close_connections(self._connections)
 
     def _authorisation(self) -> dict[str, str]:
         """Asked for each time, since that is when the client renews a token."""
