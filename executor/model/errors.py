@@ -1,5 +1,8 @@
 """Exceptions are for bad configuration and broken infrastructure. Held, denied and failed actions are values."""
 
+# A remote sandbox runs this module too, on Python 3.8.
+from __future__ import annotations
+
 
 class ExecutorError(Exception):
     """The base of every exception that this package raises on purpose."""
