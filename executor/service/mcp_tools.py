@@ -12,6 +12,7 @@ from executor.integrations.rendering import MAX_CHARACTERS, clip, followed_by, m
 from executor.model.changes import Change, summarize
 from executor.model.result import OutputListener
 from executor.model.rows import describe_counts
+from executor.model.tabular import as_json_value
 from executor.service.databases import Databases
 from executor.service.pool import Slot
 from executor.service.shapes import Arguments, Parameters, Timeout
@@ -99,9 +100,13 @@ def _changes(changes: tuple[Change, ...]) -> dict[str, Any]:
     return {"changes": shown, "changes_total": len(changes)}
 
 
-def _rows_that_fit(rows: Any) -> list[Any]:
-    room = MAX_CHARACTERS
-    return [row for row in rows if room >= 0 and (room := room - len(str(row))) >= 0]
+def _rows_that_fit(result: SqlResult) -> list[object]:
+    rows, room = [], MAX_CHARACTERS
+    for row in map(as_json_value, result.rows):
+        if (room := room - len(str(row))) < 0:
+            break
+        rows.append(row)
+    return rows
 
 
 def _what_changed(result: Result) -> str:
@@ -126,7 +131,8 @@ def present(outcome: Result | LogEntry | str) -> types.CallToolResult:
         said = f"Took back {', '.join(outcome.undoes) or 'nothing'}: {summarize(outcome.changes)}.\n"
         about = {name: getattr(outcome, name) for name in ("id", "undoes", "notes")}
         return _answer(said + marked(outcome.notes), {**about, **_changes(outcome.changes)})
-    output = outcome.stdout + outcome.stderr
+    # A statement's rows have fields of their own.
+    output = outcome.stderr if isinstance(outcome, SqlResult) else outcome.stdout + outcome.stderr
     structured = {
         **{name: getattr(outcome, name) for name in _RESULT if hasattr(outcome, name)},
         **_changes(outcome.changes),
@@ -139,14 +145,9 @@ def present(outcome: Result | LogEntry | str) -> types.CallToolResult:
         structured["diff"] = clip(outcome.diff, MAX_CHARACTERS)
         text = followed_by(text, structured["diff"])
     if isinstance(outcome, SqlResult):
-        rows = _rows_that_fit(outcome.to_dict()["rows"])
-        structured |= {
-            "output": outcome.stderr,
-            "columns": outcome.columns,
-            "rows": rows,
-            **outcome.details(),
-        }
-        structured["truncated"] = outcome.truncated or len(rows) < len(outcome.rows)
+        rows = _rows_that_fit(outcome)
+        structured |= {"columns": outcome.columns, "rows": rows, **outcome.details()}
+        structured["truncated"] |= len(rows) < len(outcome.rows)
     return _answer(followed_by(text, marked([_what_changed(outcome)])), structured, outcome.status != 0)
 
 
