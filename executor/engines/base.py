@@ -143,6 +143,9 @@ class Transaction(Protocol):
 
     def run(self, query: Query, rows: Rows) -> None: ...
 
+    def run_together(self, queries: Sequence[Query]) -> None:
+        """Run statements that return no rows, in one round trip if the engine can. The first error ends it."""
+
     def count(self) -> tuple[TableCount, ...]:
         """Call once, after the last statement. Deferred constraints and triggers run first."""
 

@@ -112,6 +112,20 @@ def test_a_script_is_all_or_nothing(shop, connect):
     assert done(db.run(script, [11, 1])).rows == [(11,)]
 
 
+def test_a_long_run_of_inserts_keeps_its_order_its_values_and_its_first_error(shop, connect):
+    db, before = connect(shop.url, approver=yes), shop.dump()
+    pair = "INSERT INTO customers VALUES (?, ?); INSERT INTO orders VALUES (?, ?, 0);"
+    values = [value for id in range(10, 130) for value in (id, f"c{id}", id, id)]
+    failed = db.run(f"{pair * 120} INSERT INTO customers VALUES (500, NULL); {pair}", values + values[:4])
+    assert (failed.exit_code, failed.state, "null" in failed.stderr.lower()) == (1, "rolled_back", True)
+    assert shop.dump() == before
+    last = "INSERT INTO customers VALUES (501, 'z') RETURNING name; INSERT INTO notes VALUES (10, 'z')"
+    result = done(db.run(pair * 120 + last, values))
+    assert counts(result) == {"customers": (121, 0, 0), "orders": (120, 0, 0), "notes": (1, 0, 0)}
+    assert result.rows == [("z",)]
+    assert shop.rows("SELECT name FROM customers WHERE id = 129") == [("c129",)]
+
+
 def test_bad_sql_is_a_failed_result(shop, connect):
     db = connect(shop.url)
     for sql in ["SELECT * FROM nowhere", "SELECT FROM WHERE", "SELECT 'open", "SELEC 1"]:

@@ -89,6 +89,10 @@ class _Transaction:
         if table:
             self._counts.setdefault(table, [0, 0, 0])[_PLAIN[statement.kind]] += affected
 
+    def run_together(self, queries: Sequence[Query]) -> None:
+        for query in queries:
+            self.run(query, Rows(0))
+
     def _label(self, table: Name) -> str:
         return table[1] if table[0] == self._database else ".".join(table)
 

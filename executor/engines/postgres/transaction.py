@@ -1,5 +1,6 @@
 """A write: counted by the server, captured for undo, and proven restorable where there is doubt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,6 +125,9 @@ class PostgresTransaction:
 
     def run(self, query: Query, rows: Rows) -> None:
         self._session.send(self._session.streamed(query, rows, to_the_end=True))
+
+    def run_together(self, queries: Sequence[Query]) -> None:
+        self._session.send(*(self._session.streamed(query, Rows(0), to_the_end=True) for query in queries))
 
     def _compare_relations(self) -> None:
         before, now = self._relations, self._list_relations()

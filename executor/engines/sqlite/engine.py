@@ -233,6 +233,9 @@ class SqliteEngine:
     def run(self, query: Query, rows: Rows) -> None:
         self._execute(query, rows, WRITE)
 
+    def run_together(self, queries: Sequence[Query]) -> None:
+        self._ask("write_rows", [(query.text, list(map(_storable, query.values))) for query in queries])
+
     def count(self) -> tuple[TableCount, ...]:
         return tuple(TableCount(*count) for count in self._ask("counts"))
 

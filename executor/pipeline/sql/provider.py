@@ -36,7 +36,7 @@ from executor.pipeline.cancellation import Cancellation
 from executor.pipeline.clearance import not_run
 from executor.pipeline.contract import Consent
 from executor.pipeline.sql.facts import Placement, found_in_transaction, place
-from executor.pipeline.sql.script import Work, read_script
+from executor.pipeline.sql.script import Work, read_script, run_in
 from executor.policy.domains import Tag
 from executor.policy.gate import decide
 from executor.policy.schema import Policy
@@ -189,8 +189,7 @@ class SqlProvider:
             self.ledger.recording(action.id) as recorder,
             self.engine.write(attempt.queries, recorder if plan.undoable else None) as transaction,
         ):
-            for query in attempt.queries:
-                transaction.run(query, rows)
+            run_in(transaction, attempt.queries, rows)
             attempt.counts, gap = transaction.count(), ""
             try:
                 if plan.undoable:

@@ -1,13 +1,17 @@
 """A script as one action: what of it runs, and whether one transaction can hold it."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from executor.classify.sql import analyze_sql
+from executor.engines.base import Query, Rows, Transaction
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.sql import Statement, StatementKind
 
 _CACHED_LENGTH = 10_000
+_MOST_TOGETHER = 100
 _ONE_TRANSACTION = (
     "Each action is one transaction, which is begun and ended for you. Send the statements as one script "
     "with no BEGIN, COMMIT or SAVEPOINT, and use a dry run in place of ROLLBACK."
@@ -67,3 +71,23 @@ _read_long = lru_cache(1)(_read)
 
 def read_script(text: str, dialect: str) -> Work:
     return (_read_short if len(text) < _CACHED_LENGTH else _read_long)(text, dialect)
+
+
+def _only_adds_values(query: Query) -> bool:
+    statement = query.statement
+    if statement.kind is not StatementKind.INSERT or statement.reads:
+        return False
+    text = statement.text.lower()
+    return all(call.pure for call in statement.calls) and "select" not in text and "returning" not in text
+
+
+def run_in(transaction: Transaction, queries: Sequence[Query], rows: Rows) -> None:
+    """Long scripts are mostly inserts, which go in batches. No other statement does, since a server that is
+    interrupted between two may still run all that it was sent."""
+    for are_quick, run in groupby(queries, _only_adds_values):
+        if are_quick:
+            while batch := list(islice(run, _MOST_TOGETHER)):
+                transaction.run_together(batch)
+        else:
+            for query in run:
+                transaction.run(query, rows)

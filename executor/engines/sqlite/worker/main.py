@@ -106,6 +106,13 @@ class Service:
         self._pending = self._batches(text, values, mode, is_row_write)
         return self.more()
 
+    def write_rows(self, statements: list[list[Any]]) -> None:
+        for text, values in statements:
+            if self.stopping:
+                raise sqlite3.OperationalError("interrupted")
+            for _ in self._batches(text, values, WRITE, is_row_write=True):
+                pass
+
     def chunks(self, table: str) -> bytes:
         assert self._capture
         self._pending = self._capture.chunks(table)
