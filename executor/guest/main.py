@@ -17,6 +17,9 @@ from executor.guest.shell import reserve_descriptors, reset_signals
 from executor.guest.state import State
 from executor.guest.supervisor import Supervisor
 
+# The host sends this module only to a remote sandbox.
+_REPLICA = "executor.workspace.mirror.replica"
+
 
 def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
     """Requests that run no sandboxed code."""
@@ -34,8 +37,7 @@ def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
     if name == b"venv runs":
         return [path for path in arguments if venv.runs_here(os.fsdecode(path))]
     if name == b"mirror":
-        # The host sends this module only to a remote sandbox.
-        return list(sys.modules["executor.workspace.mirror.replica"].handle(arguments))
+        return list(sys.modules[_REPLICA].handle(arguments))
     raise ValueError(f"unknown request {name!r}")
 
 
@@ -121,6 +123,8 @@ class Server:
         news = b"" if state == self._host_state else state
         self._host_state = state
         notices, self._supervisor.notices = self._supervisor.notices, []
+        if _REPLICA in sys.modules and sys.modules[_REPLICA].is_unchanged():
+            notices.append(b"copy unchanged")
         busy = b"busy" * self._busy
         next_job = b"%d" % self._jobs.next_number
         grants = b" ".join(self._doorway.sessions)

@@ -43,6 +43,7 @@ class Keeper:
         self.has_python = False
         # Why the last action's changes did not all come back from a remote sandbox.
         self.copy_trouble = ""
+        self._copy_is_unchanged = False
 
     @property
     def busy(self) -> bool:
@@ -146,7 +147,8 @@ class Keeper:
 
     def take_changes(self, at_rest: bool = False) -> None:
         """Put a remote sandbox's changes into the workspace. With `at_rest`, its processes end first."""
-        if self.enclosure and (mirror := self.enclosure.mirror):
+        is_unchanged, self._copy_is_unchanged = self._copy_is_unchanged, False
+        if self.enclosure and (mirror := self.enclosure.mirror) and not is_unchanged:
             with self._copying():
                 if at_rest and self.busy:
                     self.enclosure.end_processes()
@@ -184,6 +186,7 @@ class Keeper:
         self.has_python = (
             self.has_python or language == "python"
         ) and "namespace lost" not in execution.events
+        self._copy_is_unchanged = "copy unchanged" in execution.events and not (self.busy or self.has_python)
         try:
             self.running_jobs = [job for job in self.enclosure.jobs() if job.running] if self.busy else []
         except SandboxLost:

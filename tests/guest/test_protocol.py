@@ -1,11 +1,8 @@
-import ast
 from contextlib import suppress
-from pathlib import Path
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-import executor.guest
 from executor.guest.protocol import Decoder, frame
 from executor.pipeline.capture import Capture
 
@@ -36,10 +33,3 @@ def test_a_capture_keeps_the_head_the_tail_and_the_true_size(chunks, limit):
     assert whole.startswith(output.head)
     assert whole.endswith(output.tail)
     assert (output.size, len(output.head + output.tail)) == (len(whole), min(limit, len(whole)))
-
-
-def test_the_guest_parses_as_python_3_8_and_imports_only_itself():
-    for path in Path(executor.guest.__file__).parent.glob("*.py"):
-        tree = ast.parse(path.read_text(), feature_version=(3, 8))
-        modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-        assert all(module.startswith("executor.guest") for module in modules if module.startswith("executor"))

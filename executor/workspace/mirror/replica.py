@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import shutil
 import stat
 from collections.abc import Iterator
@@ -37,6 +38,15 @@ def _empty(path: bytes) -> None:
 
 
 class Copy(End):
+    def may_have_changed(self) -> bool:
+        tree = self.tree
+        events = tree.fileno()
+        if events is None or tree.polled or self._cursor.pending:
+            return True
+        poller = select.poll()
+        poller.register(events, select.POLLIN)
+        return bool(poller.poll(0))
+
     def _stamp(self, path: bytes) -> bytes | None:
         stamp, loosened = super()._stamp(path), self._permissions.loosened.get(path)
         return pack(unpack(stamp)._replace(mode=loosened[1])) if stamp and loosened else stamp
@@ -76,6 +86,8 @@ class Copy(End):
 
 
 _copies: list[Copy] = []
+# Those whose changes the host fetches after every action.
+_followed: list[Copy] = []
 _leaving: Iterator[tuple[list[bytes], bool]] = iter(())
 
 
@@ -85,6 +97,7 @@ def _open(watch: bytes, roots: bytes, skipped: bytes) -> None:
     first, *others = map(os.fsdecode, split(roots))
     tree = Tree(first, others, watch=bool(watch))
     _copies.append(Copy(len(_copies), tree, set(split(skipped)), (os.getuid(), os.getgid()), RUN_FOLDER))
+    _followed.extend(_copies[-1:] if watch else ())
 
 
 def _put(more: bytes, batch: list[bytes]) -> list[bytes]:
@@ -113,6 +126,11 @@ def _answer(name: bytes, arguments: list[bytes]) -> list[bytes]:
         _leaving = batches(record for number in numbers for record in _copies[number].changes(bool(reread)))
     batch, more = next(_leaving)
     return [b"more" * more, *batch]
+
+
+def is_unchanged() -> bool:
+    """Spares the host a round trip after most commands."""
+    return not any(copy.may_have_changed() for copy in _followed)
 
 
 def handle(fields: list[bytes]) -> list[bytes]:
