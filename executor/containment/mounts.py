@@ -43,6 +43,8 @@ def _is_plumbing(line: MountLine) -> bool:
         return is_cover or (kind in ("proc", "sysfs", "cgroup", "cgroup2") and not writable)
     if target in ("/dev", "/dev/shm", RUN_FOLDER):
         return kind == "tmpfs" and root == "/"
+    if target in ("/run", "/var/tmp"):  # Podman's
+        return kind == "tmpfs" and root == "/" and not writable
     if target in ("/dev/pts", "/dev/mqueue"):
         return kind in ("devpts", "mqueue")
     if os.path.dirname(target) == "/dev":

@@ -17,7 +17,7 @@ from executor.guest import files
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
-from executor.runtimes import Needs, engine
+from executor.runtimes import Needs, engine, podman
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.images import ensure_image
@@ -246,6 +246,26 @@ class DockerInstance(Channel):
         _remove(self._api, self.container)
 
 
+class PodmanInstance(DockerInstance):
+    def __init__(
+        self, api: docker.APIClient, name: str, options: dict[str, Any], inner_uid: int, volumes: list[str]
+    ) -> None:
+        self._name = name
+        try:
+            podman.translate_request(api, name, options)
+            super().__init__(api, name, options, inner_uid, volumes)
+        except BaseException:
+            podman.remove_volumes(api, name)
+            raise
+
+    def configuration(self) -> RuntimeConfig:
+        return _read_configuration(podman.translate_report(self._api, self._inspected))
+
+    def stop(self) -> None:
+        super().stop()
+        podman.remove_volumes(self._api, self._name)
+
+
 class DockerRuntime:
     name = "docker"
     uses_host_programs = False
@@ -257,6 +277,7 @@ class DockerRuntime:
         try:
             with _engine_call("provide the image"):
                 inspected = ensure_image(self._api, needs.image, needs.progress)
+                self._is_podman = podman.is_podman(self._api)
         except BaseException:
             self.close()
             raise
@@ -293,10 +314,13 @@ class DockerRuntime:
                 options["NetworkDisabled"] = False
                 options["HostConfig"]["ExtraHosts"] = [f"{name}:{address}" for name, address in names.items()]
             volumes = [mount.target for mount in spec.mounts if not mount.source]
-            return DockerInstance(self._api, spec.name, options, uid, volumes)
+            kind = PodmanInstance if self._is_podman else DockerInstance
+            return kind(self._api, spec.name, options, uid, volumes)
 
     def clean_up(self, name: str) -> None:
         _remove(self._api, name)
+        if self._is_podman:
+            podman.remove_volumes(self._api, name)
 
     def close(self) -> None:
         if over_tls := self._api.adapters.get("https://"):

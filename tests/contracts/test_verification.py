@@ -80,7 +80,7 @@ DOCKER = {
     "seccomp replaced": (host(SecurityOpt=["no-new-privileges", ALLOW_ALL]), "configuration/seccomp"),
     "new privileges": (host(SecurityOpt=[]), "configuration/no-new-privileges kernel/no-new-privileges"),
     "shared pid": (host(PidMode="host"), "configuration/namespaces kernel/namespaces kernel/processes"),
-    "shared ipc": (host(IpcMode="host"), "configuration/namespaces kernel/namespaces"),
+    "shared ipc": (host(IpcMode="host", ShmSize=0), "configuration/namespaces kernel/namespaces"),
     "shared uts": (host_uts, "configuration/namespaces kernel/namespaces"),
     "engine socket": (bind("dummy.sock", "/run/docker.sock"), "configuration/mounts kernel/mounts"),
     "writable root": (host(ReadonlyRootfs=False), "configuration/read-only root kernel/read-only root"),
