@@ -5,6 +5,12 @@ import { createInterface } from "node:readline";
 const [library, listHosts] = process.argv.slice(2);
 const { SandboxManager } = await import(library);
 
+// The benchmark reports the end of this stream, where a stack trace would push the cause out.
+process.on("uncaughtException", (error) => {
+  console.error(error.message);
+  process.exit(1);
+});
+
 const requests = {
   async open({ workspace, hosts }) {
     process.chdir(workspace);
