@@ -6,6 +6,7 @@
 It needs Linux, root, a Docker engine and a quiet machine, and takes over an hour with the corpora. --quick takes
 minutes, and shows that everything runs: its figures are of small inputs, and are not those of the docs.
 Each script says with --help where its data and its peers come from; without them it runs on a small sample.
+pods.py needs a cluster, and is run by itself.
 """
 
 import argparse
@@ -43,6 +44,7 @@ BENCHMARKS = {
     "evidence": Benchmark("", "--records 2000 --actions 50"),
     "service": Benchmark("", "--rounds 10 --sandboxes 3"),
     "integrations": Benchmark("", "--rounds 10"),
+    "scaling": Benchmark("", "--rounds 2 --only classify", "--json {out}/scaling.json", is_module=True),
     "harm": Benchmark(
         "--peers",
         "--only shell docker default networked --cases delete-untracked read-dotenv move-money git-commit",
