@@ -21,6 +21,9 @@ _CAPABILITY_SETS = (b"CapInh", b"CapPrm", b"CapEff", b"CapBnd", b"CapAmb")
 _IDLE_TUNNELS = frozenset(b"tunl0 sit0 gre0 gretap0 erspan0 ip_vti0 ip6_vti0 ip6tnl0 ip6gre0".split())
 # The first namespaces of any Linux kernel, for a host that runs another one.
 _INITIAL_NAMESPACES = frozenset({b"pid:[4026531836]", b"uts:[4026531838]", b"ipc:[4026531839]"})
+_TOO_LITTLE = (
+    "this kernel tells too little of a process to verify it, as gVisor's does. Use another OCI runtime"
+)
 _SET_BY_RUNTIMES = frozenset({"HOSTNAME", "PWD", "container"})
 
 
@@ -70,6 +73,8 @@ def _limits(view: View, expected: Expected) -> list[Check]:
 def check_lasting(view: View, expected: Expected) -> list[Check]:
     """The checks that are made again before every command."""
     status = {name: value.decode().split() for name, value in _STATUS_LINE.findall(view[b"status"])}
+    if b"NoNewPrivs" not in status:
+        return [_kernel(False, "own account", _TOO_LITTLE)]
     interfaces = _INTERFACE.findall(view[b"net/dev"])
     held = [f"{name.decode()}={status[name][0]}" for name in _CAPABILITY_SETS if int(status[name][0], 16)]
     # Kernels before 5.9 do not count filters.

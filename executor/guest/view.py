@@ -13,7 +13,7 @@ from executor.guest import files
 
 NAMESPACES = ("mnt", "pid", "net", "ipc", "uts", "user")
 # Readable for the sandbox's whole life, and so read again before every command.
-LASTING = ("status", "net/dev", "mountinfo", "limits")
+LASTING = ("status", "net/dev", "mountinfo")
 # Version 1 has a folder for each controller; version 2 has one for all.
 LIMIT_FILES = {
     "memory": ("memory/memory.limit_in_bytes", "memory.max"),
@@ -29,6 +29,8 @@ def cgroup_file(root: str, names: tuple[str, ...]) -> str | None:
 
 def lasting_files(proc: str) -> dict[bytes, str]:
     paths = {name.encode(): f"{proc}/{name}" for name in LASTING}
+    if os.path.exists(f"{proc}/limits"):
+        paths[b"limits"] = f"{proc}/limits"
     for limit, names in LIMIT_FILES.items():
         if path := cgroup_file(f"{proc}/root", names):
             paths[f"{limit} limit".encode()] = path
@@ -54,6 +56,7 @@ def read_all(proc: str) -> dict[bytes, bytes]:
     view[b"environ"] = files.read(f"{proc}/environ")
     view[b"devices"] = _devices(f"{proc}/root/dev")
     view[b"processes"] = " ".join(filter(str.isdigit, os.listdir(f"{proc}/root/proc"))).encode()
-    for name in NAMESPACES:
+    # What a kernel leaves out is for the verification to name.
+    for name in set(NAMESPACES).intersection(os.listdir(f"{proc}/ns")):
         view[b"ns/" + name.encode()] = os.fsencode(os.readlink(f"{proc}/ns/{name}"))
     return view

@@ -1,4 +1,4 @@
-"""The Docker runtime. Podman's socket, gVisor and an engine on another machine are settings of it."""
+"""The Docker runtime. Podman's socket, another OCI runtime and an engine on another machine are settings of it."""
 
 import os
 import select

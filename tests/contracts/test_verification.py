@@ -259,6 +259,14 @@ def test_a_check_that_cannot_be_made_fails(caught, runtime, monkeypatch):
     assert_named(caught(runtime), "kernel/observation")
 
 
+def test_a_kernel_that_tells_too_little_is_refused_by_name(caught, monkeypatch):
+    """gVisor leaves these lines out of a process's status."""
+    sound = verifier._read_again
+    left_out = re.compile(rb"(?m)^(NoNewPrivs|CapAmb|Seccomp_filters):.*\n")
+    monkeypatch.setattr(verifier, "_read_again", lambda fd: left_out.sub(b"", sound(fd)))
+    assert_named(caught("docker"), "kernel/own account")
+
+
 def test_a_probe_whose_control_fails_proves_nothing(caught, runtime, monkeypatch):
     sound = verifier.probes._set_up
 
