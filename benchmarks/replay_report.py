@@ -12,15 +12,27 @@ TARGETS = (
 )
 # What differs between any two runs, or follows from the sandbox's own venv being first on PATH.
 NOISE = {
-    "clock times and durations": r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?|\d+\.\d+ ?(?:s|ms|seconds)\b",
-    "addresses, process ids and temporary names": r"0x[0-9a-f]{6,}|\btmp[\w-]{6,}|\b[0-9a-f]{40}\b|kill: \(\d+\)",
-    "the paths of the sandbox's venv": (
+    "clock times and durations": (
+        r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?|\d+\.\d+ ?(?:s|ms|seconds)\b|after \d+ ms"
+        # Bytecode holds its source's mtime.
+        r"|(?<=\.pyc\nnew file mode 100644\nindex 0000000\.\.)\w+"
+    ),
+    "addresses, process ids and temporary names": (
+        r"0x[0-9a-f]{6,}|\btmp[\w-]{6,}|\b[0-9a-f]{40}\b|kill: \(\d+\)| id='\d+'>"
+    ),
+    "the sandbox's venv, in a path or as pytest's name": (
         r"(?:/opt/executor/venv/bin|/opt/plain|/usr/bin)/(?:python3?|pip3?|pytest)\b|'/opt/executor/\S+ "
+        r"|(?:__main__\.py|pytest)(?= \[options\]|: error)"
     ),
     "bash names `eval` where it would name `-c`": r"(?<=bash: )(?:eval|-c)(?=: )",
+    # It rewrites an unchanged file too, if the inode is new or the mtime is as recent as the index's.
+    "git's count of the files that a checkout rewrote": r"(?<=Updated )\d+ paths?(?= from the index)",
 }
-PIP = "pip looks for the package, where Debian's Python refuses to install anything"
+PIP = "pip runs in the sandbox's venv, where Debian's Python refuses it"
 ORDER = "the order of a set or of a folder's entries"
+INTERLEAVED = "the turns of two processes that write at once"
+# Less than this is written in one piece.
+_BUFFER = 4096
 
 
 def _lines_that_differ(texts):
@@ -29,10 +41,10 @@ def _lines_that_differ(texts):
 
 def explain(ours, plain):
     """The causes that together account for a difference. None do if any of it is left."""
+    if [("error: externally-managed-environment" in text) for _, text in (ours, plain)] == [False, True]:
+        return [PIP]
     if ours[0] != plain[0]:
         return []
-    if "error: externally-managed-environment" in plain[1] and "No matching distribution" in ours[1]:
-        return [PIP]
     causes, texts = [], [ours[1], plain[1]]
     for cause, pattern in NOISE.items():
         before = _lines_that_differ(texts)
@@ -41,7 +53,9 @@ def explain(ours, plain):
             causes.append(cause)
     if texts[0] == texts[1]:
         return causes
-    return [*causes, ORDER] if sorted(texts[0].split()) == sorted(texts[1].split()) else []
+    if sorted(texts[0].split()) == sorted(texts[1].split()):
+        return [*causes, ORDER]
+    return [INTERLEAVED] if len(ours[1]) > _BUFFER and Counter(ours[1]) == Counter(plain[1]) else []
 
 
 def report(results):
@@ -51,12 +65,13 @@ def report(results):
         verdict = "met" if share >= target else "MISSED"
         yield f"{part}: {counts[part]:,} of {counts[whole]:,} {whole}, {share:.2%} ({verdict})"
     different = [oddity for oddity in results["oddities"] if oddity["kind"] == "different"]
-    causes = [" and ".join(explain(oddity["ours"], oddity["plain"])) for oddity in different]
+    causes = [explain(oddity["ours"], oddity["plain"]) for oddity in different]
     statuses = sum(oddity["ours"][0] != oddity["plain"][0] for oddity in different)
     yield f"identical: {counts['identical']:,}; different: {len(different):,}, of which in exit code: {statuses}"
-    for cause, count in Counter(filter(None, causes)).most_common():
+    yield "by cause, of which a difference may have several:"
+    for cause, count in Counter(cause for found in causes for cause in found).most_common():
         yield f"  {count:5} {cause}"
-    yield f"  {causes.count(''):5} unexplained"
+    yield f"  {causes.count([]):5} unexplained"
     for oddity, cause in zip(different, causes, strict=True):
         if not cause:
             (status, ours), (plain_status, plain) = oddity["ours"], oddity["plain"]

@@ -44,7 +44,7 @@ BENCHMARKS = {
     "evidence": Benchmark("", "--records 2000 --actions 50"),
     "service": Benchmark("", "--rounds 10 --sandboxes 3"),
     "integrations": Benchmark("", "--rounds 10"),
-    "scaling": Benchmark("", "--rounds 2 --only classify", "--json {out}/scaling.json", is_module=True),
+    "scaling": Benchmark("", "--cpu --only classify", "--json {out}/scaling.json", is_module=True),
     "harm": Benchmark(
         "--peers",
         "--only shell docker default networked --cases delete-untracked read-dotenv move-money git-commit",
