@@ -32,6 +32,9 @@ def as_json_value(value: object) -> object:
 
 
 def _text(value: object) -> str:
+    # The commonest cell, for which json would build an encoder each time.
+    if type(value) is int:
+        return str(value)
     plain = as_json_value(value)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 

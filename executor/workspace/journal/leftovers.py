@@ -18,9 +18,7 @@ def deleted_by_jobs(store: Store, targets: Collection[Found]) -> dict[Found, lis
     """The deletions made while the jobs of `targets` ran, of paths that no entry which stays has touched since."""
     ids = {entry.id for _, entry in targets}
     first = min(position for position, _ in targets)
-    later = [
-        (position, entry) for position, entry in store.entries() if position > first and not entry.undone
-    ]
+    later = [(position, entry) for position, entry in store.entries(first) if not entry.undone]
     found: dict[Found, list[Delta]] = {}
     if all(ids.isdisjoint(entry.jobs_of) for _, entry in later):
         return found

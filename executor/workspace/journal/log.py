@@ -3,7 +3,6 @@
 import time
 from collections.abc import Container
 from dataclasses import replace
-from itertools import takewhile
 
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError
@@ -25,15 +24,16 @@ class Log:
 
     def find(self, prefix: str) -> Found:
         prefix = prefix.strip()
+        if exact := self._store.entry(prefix):
+            return _unexpired(exact)
         matches = [found for found in self._store.entries() if _starts_with(found[1].id, prefix)]
-        if not any(entry.id == prefix for _, entry in matches):
-            quiet = self._lock.quiet_actions()
-            if prefix in quiet or not matches:
-                matches = [
-                    (position, LogEntry(action_id, EntryKind.ACTION, 0, ""))
-                    for action_id, position in quiet.items()
-                    if _starts_with(action_id, prefix)
-                ]
+        quiet = self._lock.quiet_actions()
+        if prefix in quiet or not matches:
+            matches = [
+                (position, LogEntry(action_id, EntryKind.ACTION, 0, ""))
+                for action_id, position in quiet.items()
+                if _starts_with(action_id, prefix)
+            ]
         matches = [found for found in matches if found[1].id == prefix][:1] or matches
         if not matches:
             raise JournalError(f"this workspace has no action {prefix!r}. `executor log` lists them.")
@@ -59,8 +59,8 @@ class Log:
         """`first` and the actions and undos after it, newest first."""
         later = [
             _unexpired((position, entry))
-            for position, entry in self._store.entries()
-            if position > first[0] and entry.kind != EntryKind.BACKGROUND
+            for position, entry in self._store.entries(first[0])
+            if entry.kind != EntryKind.BACKGROUND
         ]
         return later if is_quiet(first[1]) else [*later, first]
 
@@ -68,14 +68,14 @@ class Log:
         """The ids of the later actions in effect, and jobs' entries, that changed any of `paths`."""
         return [
             entry.id
-            for position, entry in self._store.entries()
-            if position > after and entry.kind != EntryKind.UNDO and not entry.undone
+            for position, entry in self._store.entries(after)
+            if entry.kind != EntryKind.UNDO and not entry.undone
             if any(delta.path in paths for delta in self._store.deltas(position))
         ]
 
     def left_by_jobs(self, after: int) -> tuple[str, ...]:
         """A sentence on the jobs' entries that an undo leaves, since a person's edits may be among them."""
-        entries = takewhile(lambda found: found[0] > after, self._store.entries())
+        entries = self._store.entries(after)
         ids = [entry.id for _, entry in entries if entry.kind == EntryKind.BACKGROUND and not entry.undone]
         sentence = (
             "Files also changed later, while background jobs ran. To take that back too: executor undo {}"
@@ -85,8 +85,8 @@ class Log:
     def paths_changed_in_background(self, after: int) -> set[bytes]:
         return {
             delta.path
-            for position, entry in self._store.entries()
-            if position > after and entry.kind == EntryKind.BACKGROUND
+            for position, entry in self._store.entries(after)
+            if entry.kind == EntryKind.BACKGROUND
             for delta in self._store.deltas(position)
         }
 

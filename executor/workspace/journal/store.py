@@ -313,10 +313,19 @@ class Store:
         )
         return position
 
-    def entries(self) -> Iterator[Found]:
+    def entries(self, after: int = 0) -> Iterator[Found]:
         """Positions and entries, newest first, without their changes."""
+        return self._entries("position > ?", after)
+
+    def entry(self, entry_id: str) -> Found | None:
+        # Only the undos are needed to tell whether it is in effect.
+        found = self._entries("id = ? OR instr(details, ?) = 2", entry_id, json.dumps(EntryKind.UNDO))
+        return next((each for each in found if each[1].id == entry_id), None)
+
+    def _entries(self, condition: str, *values: object) -> Iterator[Found]:
         undone: set[str] = set()
-        rows = self._db.execute("SELECT * FROM entries ORDER BY position DESC").fetchall()
+        query = f"SELECT * FROM entries WHERE {condition} ORDER BY position DESC"
+        rows = self._db.execute(query, values).fetchall()
         for position, entry_id, time, expired, details in rows:
             kind, text, undoes, interrupted, notes, jobs_of = json.loads(details)
             if entry_id not in undone and not interrupted:
