@@ -91,6 +91,7 @@ class Rehearsal:
 
     def run(self, action: Action, plan: Plan, state: State, cancellation: Cancellation) -> Result:
         workspace, refusals = self._layout.workspace, []
+        is_in_series = self._shared is not None
         with ExitStack() as stack:
             scratch = stack.enter_context(self.series())
             stack.callback(self._runtime.clean_up, scratch.name)
@@ -104,7 +105,8 @@ class Rehearsal:
                 if enclosure.mirror and execution.ending != "lost":
                     enclosure.end_processes()
                     refusals = enclosure.mirror.pull()
-                    enclosure.mirror.pull_scratch()
+                    if is_in_series:
+                        enclosure.mirror.pull_scratch()
             finally:
                 enclosure.stop()
             top = next(mount for mount in enclosure.mounts if mount.target == workspace)
