@@ -263,6 +263,8 @@ def test_sandboxes_at_once_keep_apart_and_leave_nothing(server, ground, workspac
         server.run(folder.name, f"X={number}; touch /tmp/mark-$X", open={"workspace": str(folder)})
         return server.run(folder.name, "echo $X $PWD /tmp/mark-*")["stdout"].split()
 
+    # The first flush of a journal comes a moment after its sandbox opens, and SQLite keeps that descriptor.
+    eventually(lambda: sum(file.path.endswith("/journal.db") for file in process.open_files()) > 1)
     children, descriptors, threads = held()
     with ThreadPoolExecutor(3) as callers:
         answers = list(callers.map(use, range(3)))
