@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from executor.containment.probes import plant_variable
 from executor.containment.verifier import Verifier
 from executor.model.errors import RuntimeUnavailable, SandboxLost
-from executor.model.spec import HOME, SETTINGS, Mount, Resources, Runtime, SandboxSpec
+from executor.model.spec import HOME, SETTINGS, Mount, Runtime, SandboxSpec
 from executor.model.verification import VerificationError
 from executor.policy.schema import Policy
 from executor.runtimes.link import GUEST, GUEST_COMMAND, REMOTE_GUEST, Link
@@ -29,7 +29,7 @@ class VerifiedGuest:
         """
         limits = policy.limits
         uid, gid = scratch.owner
-        resources = Resources(limits.memory_bytes, limits.processes, limits.cpus)
+        resources = limits.resources
         mounts = [*runtime.system_mounts(scratch.name, uid, resources), *mounts]
         ordered = tuple(sorted(mounts, key=lambda mount: mount.target.count("/")))
         environment = {"PATH": path, "HOME": HOME, "LANG": "C.UTF-8"}

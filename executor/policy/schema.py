@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from executor.model.governance import Capability
 from executor.model.secrets import variable_holds_secret
+from executor.model.spec import Resources
 from executor.policy.domains import (
     CapabilityName,
     CapabilitySetting,
@@ -112,6 +113,10 @@ class Limits(Table):
     sql_write_rows: Annotated[int, Field(ge=0, strict=True)] = 1_000
     sql_write_share: Annotated[Positive, Field(le=1)] = 0.5
     sql_lock_seconds: Positive = 5
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.memory_bytes, self.processes, self.cpus)
 
 
 class Policy(Table):

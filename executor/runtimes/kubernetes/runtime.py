@@ -29,7 +29,7 @@ def template_for(needs: Needs) -> Template:
         # The default image is in no registry. A node has it only if someone loaded it there.
         may_pull=needs.image is not None,
         volumes=tuple(volumes_for(needs.roots)),
-        resources=Resources(limits.memory_bytes, limits.processes, limits.cpus),
+        resources=limits.resources,
         storage_bytes=limits.copy_bytes,
         host_names=tuple(needs.host_names.items()),
         settings=policy.kubernetes,

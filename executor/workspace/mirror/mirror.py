@@ -34,11 +34,11 @@ class Mirror:
         self._max_bytes = max_bytes
         self._read_only: list[str] = []
         self._covers: Mapping[bytes, Cover] | None = None
-        self._folders = self._whole_folders(mounts)
-        self._ends: list[Original] = []
+        folders = self._whole_folders(mounts)
+        self._ends: dict[Mount, Original] = {}
         descriptions, project = [], (tree.root, *tree.extra_roots)
-        for mount in self._folders:
-            others = (other.target for other in self._folders if other is not mount)
+        for mount in folders:
+            others = (other.target for other in folders if other is not mount)
             skipped = _relative((path for path in others if is_within(path, mount.target)), mount)
             is_live = mount.source == tree.root
             end = Original(
@@ -52,13 +52,13 @@ class Mirror:
             )
             if is_live:
                 end.is_unjudged = hider.is_unjudged
-            self._ends.append(end)
+            self._ends[mount] = end
             roots = map(os.fsencode, (mount.target, *tree.extra_roots * is_live))
             descriptions.append(join(b"watch" * self._is_followed(mount), join(*roots), join(*skipped)))
         self._refuse_if_too_large()
         self.reshape(mounts)
         self._ask("make room for the workspace", b"open", *descriptions)
-        self._push(self._ends)
+        self._push(list(self._ends.values()))
 
     def _whole_folders(self, mounts: Iterable[Mount]) -> list[Mount]:
         """The rest cover a secret, or only pin or protect a part of the workspace."""
@@ -80,7 +80,7 @@ class Mirror:
         return mount.target == self._tree.root or (mount.writable and mount.target not in _SCRATCH)
 
     def _refuse_if_too_large(self) -> None:
-        size = sum(entry.size for end in self._ends for _, entry in end.tree.items())
+        size = sum(entry.size for end in self._ends.values() for _, entry in end.tree.items())
         if size > self._max_bytes:
             raise WorkspaceError(
                 f"{size:,} bytes would have to be copied into the sandbox; "
@@ -88,7 +88,7 @@ class Mirror:
             )
 
     def close(self) -> None:
-        for end in self._ends:
+        for end in self._ends.values():
             end.close()
 
     def reshape(self, mounts: Iterable[Mount]) -> None:
@@ -101,7 +101,7 @@ class Mirror:
             return
         self._covers = self._hider.covers
         places = [os.path.join(self._tree.root, os.fsdecode(path)) for path in self._covers]
-        for mount, end in zip(self._folders, self._ends, strict=True):
+        for mount, end in self._ends.items():
             covers = dict(zip(_relative(places, mount), self._covers.values(), strict=True))
             end.protect(
                 covers, [path for path in _relative(self._read_only, mount) if end.tree.root_of(path)]
@@ -128,13 +128,14 @@ class Mirror:
     def push(self) -> None:
         """Bring the sandbox's copy up to date."""
         ends = []
-        for mount, end in zip(self._folders, self._ends, strict=True):
+        for mount, end in self._ends.items():
             if mount.target == SETTINGS:
                 end.tree.refresh()
             ends += [end] * (mount.target in (SETTINGS, self._tree.root))
         self._push(ends)
 
     def _push(self, ends: list[Original]) -> None:
+        by_number = {end.number: end for end in ends}
         with self._exchange("copy the workspace into the sandbox", ends):
             for _ in range(_MAX_ROUNDS):
                 wanted: list[bytes] = []
@@ -142,18 +143,16 @@ class Mirror:
                     if batch:
                         wanted = self._ask("take its copy of the workspace", b"put", b"more" * more, *batch)
                 for item in wanted:
-                    self._ends[item[0]].resend.add(item[1:])
+                    by_number[item[0]].resend.add(item[1:])
                 if not any(end.resend for end in ends):
                     return
 
     def pull(self, reread: bool = False) -> list[tuple[str, str]]:
         """Take back what changed in the sandbox. Gives (why, path) for each change that was not taken as it is."""
-        pairs = zip(self._folders, self._ends, strict=True)
-        return self._pull([end for mount, end in pairs if self._is_followed(mount)], reread)
+        return self._pull([end for mount, end in self._ends.items() if self._is_followed(mount)], reread)
 
     def pull_scratch(self) -> None:
-        pairs = zip(self._folders, self._ends, strict=True)
-        self._pull([end for mount, end in pairs if mount.target in _SCRATCH], reread=False)
+        self._pull([end for mount, end in self._ends.items() if mount.target in _SCRATCH], reread=False)
 
     def _pull(self, ends: list[Original], reread: bool) -> list[tuple[str, str]]:
         by_number = {end.number: end for end in ends}
