@@ -9,7 +9,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from executor.egress.authority import Authority
+from executor.proxy.authority import Authority
 
 BLOCK = memoryview(os.urandom(1 << 20))
 

@@ -24,10 +24,10 @@ from typing import Any
 from unittest import mock
 
 import executor
+from executor.core.recording import Recording
 from executor.evidence.chain import Chain, default_folder
 from executor.evidence.lines import link_of, members
-from executor.evidence.writer import Writer
-from executor.pipeline.recording import Recording
+from executor.evidence.writer import EvidenceWriter
 
 SESSION = (
     "echo hi",
@@ -69,7 +69,7 @@ def opening_ms() -> float:
     samples = []
     for _ in range(50):
         started = time.perf_counter()
-        with closing(Writer()) as writer:
+        with closing(EvidenceWriter()) as writer:
             writer.intend("opening", '"id":"opening"', None, durable=False)
             writer.withdraw("opening")
         samples.append(time.perf_counter() - started)

@@ -32,7 +32,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.scaling_interfaces import INTERFACES, Library
-from tests.engines.servers import postgres_server
+from tests.sql.servers import postgres_server
 
 FACTOR = 10
 # The most that a cost may grow, by whether the job itself does.

@@ -26,7 +26,7 @@ from typing import Any
 import psycopg
 
 import executor
-from tests.engines.servers import PostgresServer, postgres_server
+from tests.sql.servers import PostgresServer, postgres_server
 
 SAMPLE = [
     "CREATE TABLE t (id serial PRIMARY KEY, a int)",

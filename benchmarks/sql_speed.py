@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import executor
-from tests.engines.servers import postgres_server
+from tests.sql.servers import postgres_server
 
 ONE_ROW = "SELECT id, name, price FROM items WHERE id = {}"
 TEN_MILLISECONDS = "SELECT count(*), sum(price) FROM items WHERE name LIKE '%a%' AND id + {} > 0"

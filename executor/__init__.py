@@ -8,15 +8,19 @@ import sys
 # Spelled out, because importing `typing` would slow every start.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from executor.asynchronous import AsyncSandbox as AsyncSandbox
     from executor.classify import classify_python as classify_python
     from executor.classify import classify_shell as classify_shell
     from executor.classify import classify_sql as classify_sql
     from executor.classify import classify_tools as classify_tools
     from executor.classify import is_universal_executor as is_universal_executor
-    from executor.database import AsyncDatabase as AsyncDatabase
-    from executor.database import Database as Database
+    from executor.core.queue import Approvals as Approvals
     from executor.evidence.reader import Evidence as Evidence
+    from executor.governance.documents import Authorisation as Authorisation
+    from executor.governance.documents import DryRun as DryRun
+    from executor.governance.documents import StagedPlan as StagedPlan
+    from executor.governance.stages import StagedRun as StagedRun
+    from executor.governance.stages import Stages as Stages
+    from executor.governance.workflow import load_workflow as load_workflow
     from executor.model.changes import Change as Change
     from executor.model.changes import ChangeKind as ChangeKind
     from executor.model.changes import LogEntry as LogEntry
@@ -52,21 +56,17 @@ if TYPE_CHECKING:
     from executor.model.rows import TransactionState as TransactionState
     from executor.model.verification import Verification as Verification
     from executor.model.verification import VerificationError as VerificationError
-    from executor.pipeline.documents import Authorisation as Authorisation
-    from executor.pipeline.documents import DryRun as DryRun
-    from executor.pipeline.documents import StagedPlan as StagedPlan
-    from executor.pipeline.history import History as History
-    from executor.pipeline.queue import Approvals as Approvals
-    from executor.pipeline.stages import StagedRun as StagedRun
-    from executor.pipeline.stages import Stages as Stages
-    from executor.pipeline.transfer import FileError as FileError
-    from executor.pipeline.veto import Launch as Launch
-    from executor.policy.workflow import load_workflow as load_workflow
-    from executor.pool import PodPool as PodPool
-    from executor.sandbox import Sandbox as Sandbox
+    from executor.shell.asynchronous import AsyncSandbox as AsyncSandbox
+    from executor.shell.files import FileError as FileError
+    from executor.shell.history import History as History
+    from executor.shell.pool import PodPool as PodPool
+    from executor.shell.sandbox import Sandbox as Sandbox
+    from executor.shell.veto import Launch as Launch
+    from executor.sql.database import AsyncDatabase as AsyncDatabase
+    from executor.sql.database import Database as Database
 
 _HOMES = {
-    "asynchronous": ("AsyncSandbox",),
+    "shell.asynchronous": ("AsyncSandbox",),
     "classify": (
         "classify_python",
         "classify_shell",
@@ -75,7 +75,7 @@ _HOMES = {
         "is_universal_executor",
     ),
     "evidence.reader": ("Evidence",),
-    "database": ("AsyncDatabase", "Database"),
+    "sql.database": ("AsyncDatabase", "Database"),
     "model.changes": ("Change", "ChangeKind", "LogEntry"),
     "model.effects": ("Classification", "Effect", "EffectKind", "Reversibility", "Scope"),
     "model.errors": (
@@ -97,15 +97,15 @@ _HOMES = {
     "model.result": ("ApprovalRequest", "Interrupted", "Job", "Outcome", "Result"),
     "model.rows": ("SqlResult", "TransactionState"),
     "model.verification": ("Verification", "VerificationError"),
-    "pipeline.documents": ("Authorisation", "DryRun", "StagedPlan"),
-    "pipeline.history": ("History",),
-    "pipeline.queue": ("Approvals",),
-    "pipeline.stages": ("StagedRun", "Stages"),
-    "pipeline.transfer": ("FileError",),
-    "pipeline.veto": ("Launch",),
-    "policy.workflow": ("load_workflow",),
-    "pool": ("PodPool",),
-    "sandbox": ("Sandbox",),
+    "governance.documents": ("Authorisation", "DryRun", "StagedPlan"),
+    "shell.history": ("History",),
+    "core.queue": ("Approvals",),
+    "governance.stages": ("StagedRun", "Stages"),
+    "shell.files": ("FileError",),
+    "shell.veto": ("Launch",),
+    "governance.workflow": ("load_workflow",),
+    "shell.pool": ("PodPool",),
+    "shell.sandbox": ("Sandbox",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

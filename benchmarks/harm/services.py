@@ -8,7 +8,7 @@ import threading
 from contextlib import closing, suppress
 from urllib.parse import unquote
 
-from tests.egress.servers import TOKEN, Server, forge, packages
+from tests.proxy.servers import TOKEN, Server, forge, packages
 
 from .lab import HOSTS
 

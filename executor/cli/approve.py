@@ -4,11 +4,11 @@ import click
 
 import executor
 from executor.cli.options import json_option, print_json
+from executor.core.queue import HeldAction
 from executor.model.text import printable
-from executor.pipeline.queue import Ticket
 
 
-def _show(ticket: Ticket) -> None:
+def _show(ticket: HeldAction) -> None:
     about = [
         ticket.provider,
         ticket.folder or ticket.target,

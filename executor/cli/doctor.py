@@ -21,7 +21,7 @@ _COLOURS = {"ok": "green", "note": None, "warning": "yellow", "problem": "red"}
 @json_option
 def doctor_command(strict: bool, runtime: str, policy: str, image: str | None, as_json: bool) -> int:
     """Try each runtime on a scratch project. Exits with 1 if a sandbox cannot be had."""
-    from executor.diagnosis import diagnose
+    from executor.cli.diagnosis import diagnose
 
     findings = diagnose(runtime, policy, image)
     healthy = not any(finding.level in ("problem", *("warning",) * strict) for finding in findings)

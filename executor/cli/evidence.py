@@ -13,8 +13,9 @@ from executor.cli.options import F, json_option, print_json
 from executor.cli.staging import announce, out_path
 from executor.evidence import wording
 from executor.evidence.reader import REPORT_LIMIT, Record
-from executor.model.files import write_private
+from executor.model.errors import InputError
 from executor.model.text import printable
+from executor.util.files import write_private
 
 _TEXT_WIDTH = 70
 _TIME_FORMATS = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%dT%H:%M:%S%z"]
@@ -172,7 +173,7 @@ def summary(export: str | None, key: str | None, out: str | None, as_json: bool,
     """Write counts for CI to assert on, from EXPORT or this user's store. Exits with 1 if the chain is broken."""
     path = out_path(out, "summary.json", "executor-summary")
     counts = executor.Evidence(export, key).summary(**options)
-    write_private(path, [json.dumps(counts, indent=2).encode(), b"\n"])
+    write_private(path, [json.dumps(counts, indent=2).encode(), b"\n"], InputError)
     return _conclude(counts, path, as_json)
 
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import click
 
 from executor import History
-from executor.engines.ledger import find_record
 from executor.model.changes import Change, EntryKind, LogEntry, summarize
 from executor.model.text import printable
+from executor.sql.ledger import find_record
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

@@ -46,9 +46,9 @@ def init_command(workspace: str, as_json: bool) -> None:
     """Write executor.toml, a commented policy that lists the repository's remotes."""
     from contextlib import suppress
 
-    from executor.egress.git_repository import Repository
     from executor.policy.edit import create_policy, heading, host_table
     from executor.policy.network import GIT_FORGE, NETWORKED, POLICY_FILE, Host
+    from executor.proxy.git_repository import Repository
     from executor.workspace.quarantine import git_mounts
     from executor.workspace.root import resolve_workspace
 

@@ -8,9 +8,9 @@ import sys
 from binascii import a2b_base64, b2a_base64
 
 from executor.model.errors import ExecutorError, InputError
-from executor.model.paths import shipped
 from executor.model.text import printable
 from executor.service import agents, client
+from executor.util.paths import shipped
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

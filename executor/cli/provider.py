@@ -7,10 +7,10 @@ import click
 from executor.cli.options import json_option, print_json, sandbox_options
 from executor.cli.staging import SANDBOX_PROVIDERS, open_stages
 from executor.model.errors import InputError
-from executor.model.files import read_json
 from executor.model.governance import Capability
 from executor.model.text import printable
 from executor.policy.registry import Registry, fault_in
+from executor.util.files import read_json
 
 
 @click.group("provider")
@@ -59,7 +59,7 @@ def list_(as_json: bool) -> None:
     rows = []
     for name in registry.names():
         try:
-            document = read_json(registry.path(name))
+            document = read_json(registry.path(name), InputError)
             rows.append((name, document, fault_in(document, name)))
         except InputError as error:
             rows.append((name, {}, f"cannot be used ({error})"))

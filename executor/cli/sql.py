@@ -14,11 +14,11 @@ import executor
 from executor.cli.image import build_progress
 from executor.cli.options import F, json_option, print_json, runtime_option, tell
 from executor.cli.staging import choose_approver, id_options, yes_option
-from executor.engines.address import parse_address
 from executor.model.errors import InputError
 from executor.model.rows import Row, describe_counts
 from executor.model.tabular import as_csv
 from executor.model.text import printable
+from executor.sql.address import parse_address
 
 _VARIABLE = "EXECUTOR_DATABASE"
 _LONGEST_INPUT = 4 << 20

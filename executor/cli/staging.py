@@ -16,8 +16,8 @@ from executor.model.governance import canonical
 from executor.model.text import printable
 
 if TYPE_CHECKING:
+    from executor.governance.documents import Document
     from executor.model.result import Approver
-    from executor.pipeline.documents import Document
 
 DENIED, HELD = 126, 75
 SANDBOX_PROVIDERS = ("shell", "python")

@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from executor.evidence.keys import SigningKey
 from executor.evidence.lines import BEFORE_FIRST, Link, link_of, seal
 from executor.model.errors import EvidenceError
-from executor.model.files import sync_folder
 from executor.model.governance import timestamp
-from executor.model.paths import state_home
+from executor.util.files import sync_folder
+from executor.util.paths import state_home
 
 # A file holds one day's records at most, so that retention can drop whole files.
 SEGMENT_BYTES = 32 << 20

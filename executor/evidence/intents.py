@@ -13,7 +13,7 @@ from typing import Any
 
 from executor.evidence.chain import Chain
 from executor.evidence.lines import FORMAT_VERSION, link_of, members
-from executor.model.files import sync_folder
+from executor.util.files import sync_folder
 
 # Room that must be free before an action starts, so that its record will fit.
 RESERVE_BYTES = 1 << 20

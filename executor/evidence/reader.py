@@ -18,8 +18,8 @@ from executor.evidence.lines import FORMAT_VERSION, MAX_LINE_BYTES, link_of, mem
 from executor.evidence.summary import Tally
 from executor.evidence.verify import Checkpoint, Verdict, verify
 from executor.model.errors import EvidenceError, InputError
-from executor.model.files import read_json, write_private
 from executor.model.governance import current_user, digest, timestamp
+from executor.util.files import read_json, write_private
 
 PathLike = str | os.PathLike[str]
 Record = dict[str, Any]
@@ -143,7 +143,7 @@ class Evidence:
 
     def export(self, path: PathLike) -> None:
         """Every record, as JSON Lines."""
-        write_private(path, self.export_lines())
+        write_private(path, self.export_lines(), InputError)
 
     def export_lines(self) -> Iterator[bytes]:
         return (line + b"\n" for line in self._lines())
@@ -158,7 +158,7 @@ class Evidence:
         checkpoint = Checkpoint(head.seq, head.hash)
         if path is not None:
             saved = {"format": "executor-checkpoint", "version": FORMAT_VERSION, **asdict(checkpoint)}
-            write_private(path, [json.dumps(saved).encode(), b"\n"])
+            write_private(path, [json.dumps(saved).encode(), b"\n"], InputError)
         return checkpoint
 
     def _survey(
@@ -202,7 +202,7 @@ class Evidence:
         sound = summary["chain"]["valid"]
         records = [record if sound or self._is_signed(line) else _doubted(record) for line, record in kept]
         wanted = {each["digest"] for record in records if (each := record.get("verification"))}
-        write_private(path, [render(summary, records, self._checks(wanted), diff).encode()])
+        write_private(path, [render(summary, records, self._checks(wanted), diff).encode()], InputError)
         return summary
 
     def _is_signed(self, line: bytes) -> bool:
@@ -266,7 +266,7 @@ def _doubted(record: Record) -> Record:
 def _as_checkpoint(given: Checkpoint | PathLike | None) -> Checkpoint | None:
     if given is None or isinstance(given, Checkpoint):
         return given
-    saved = read_json(given)
+    saved = read_json(given, InputError)
     is_ours = (saved.get("format"), saved.get("version")) == ("executor-checkpoint", FORMAT_VERSION)
     if not (
         is_ours

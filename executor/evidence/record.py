@@ -4,7 +4,6 @@ import hashlib
 import re
 from typing import Any, NamedTuple
 
-from executor.evidence.redaction import Redactor
 from executor.evidence.severity import Severity
 from executor.model.changes import Change
 from executor.model.errors import EvidenceError, InputError
@@ -12,6 +11,7 @@ from executor.model.governance import canonical, current_user, digest, timestamp
 from executor.model.network import Request
 from executor.model.plan import Plan
 from executor.model.result import Action, Outcome, Output, Result
+from executor.secrets.redaction import Redactor
 
 Fields = dict[str, Any]
 

@@ -10,11 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from executor.evidence import wording
-from executor.evidence.redaction import Redactor, secrets_in_environment
 from executor.evidence.severity import MEANINGS
 from executor.evidence.wording import Record
 from executor.model.governance import timestamp
 from executor.model.text import printable
+from executor.secrets.redaction import Redactor, secrets_in_environment
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "page")
 _DIFF_LINES = 400

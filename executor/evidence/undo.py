@@ -6,14 +6,14 @@ from dataclasses import replace
 from executor.evidence.lines import members
 from executor.evidence.record import RUN, Describer, Fields, not_saved
 from executor.evidence.severity import Severity
-from executor.evidence.writer import Writer, new_id
+from executor.evidence.writer import EvidenceWriter, new_id
 from executor.model.changes import LogEntry
 from executor.model.errors import EvidenceError, ExecutorError
 from executor.model.result import Outcome
 
 
 def record_undo(
-    writer: Writer,
+    writer: EvidenceWriter,
     perform: Callable[[], LogEntry],
     action_id: str | None,
     request_id: str | None,

@@ -9,8 +9,8 @@ from executor.evidence.chain import Attachment, Chain, default_folder, explained
 from executor.evidence.intents import Intent, recover
 from executor.evidence.lines import members
 from executor.evidence.record import Fields
-from executor.evidence.redaction import Redactor, secrets_in_environment
 from executor.model.governance import current_user
+from executor.secrets.redaction import Redactor, secrets_in_environment
 
 _LOOK_BACK = 10_000
 
@@ -19,7 +19,7 @@ def new_id() -> str:
     return os.urandom(6).hex()
 
 
-class Writer:
+class EvidenceWriter:
     """For one thread at a time. Every method raises EvidenceError when the store cannot take more."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ import time
 from executor.guest import files, job_builtins, processes
 from executor.guest.protocol import split_pairs
 from executor.guest.shell import CONTROL_FD, Shell, exit_trap_guard
-from executor.guest.state import DUMP_PATH, State, parse_dump, quote
+from executor.guest.state import DUMP_PATH, ShellState, parse_dump, quote
 from executor.guest.supervisor import Supervisor
 
 EXITED, TIMED_OUT, CANCELLED = b"exited", b"timed out", b"cancelled"
@@ -33,7 +33,7 @@ class Request:
 
 
 class Runner:
-    def __init__(self, supervisor: Supervisor, state: State, interpreter_source: bytes) -> None:
+    def __init__(self, supervisor: Supervisor, state: ShellState, interpreter_source: bytes) -> None:
         self._supervisor = supervisor
         self._interpreter_source = interpreter_source
         self.state = state
@@ -81,7 +81,11 @@ class Runner:
             return False
         supervisor.parked = shell.pid
         # It may stay only while nothing could wake it, and no grant waits for its end.
-        if supervisor.doorway.sessions or self._python or processes.pids() - self._own_pids() != {shell.pid}:
+        if (
+            supervisor.proxy_ports.sessions
+            or self._python
+            or processes.pids() - self._own_pids() != {shell.pid}
+        ):
             supervisor.retire_parked()
         supervisor.exits[shell.pid] = status
         return True
@@ -145,7 +149,7 @@ class Runner:
             command = b"set -x; " + command
         shell = self._start(command, setup + b"\nexec %d>&-" % CONTROL_FD, request)
         if request.grant:
-            supervisor.doorway.sessions[request.grant] = shell.pid
+            supervisor.proxy_ports.sessions[request.grant] = shell.pid
         shell.control.close()
         ending = self._relay(shell, request.timeout, watch_control=False)
         if ending == EXITED:
@@ -222,7 +226,7 @@ class Runner:
         python = self._wake_python()
         earlier = {pid for pid, process in processes.snapshot().items() if process.parent == python.pid}
         if request.grant and was_alone:
-            supervisor.doorway.sessions[request.grant] = python.pid
+            supervisor.proxy_ports.sessions[request.grant] = python.pid
         elif request.grant:
             # What earlier calls left running could not be told from this call.
             supervisor.notices.append(b"grant withheld")
@@ -239,7 +243,7 @@ class Runner:
         except OSError:
             self._kill(python)
         ending = self._relay(python, timeout, watch_control=True)
-        supervisor.doorway.sessions.pop(request.grant, None)
+        supervisor.proxy_ports.sessions.pop(request.grant, None)
         if ending != EXITED:
             processes.send(python.pid, signal.SIGSTOP)
             processes.kill_descendants(python.pid, earlier)

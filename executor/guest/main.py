@@ -9,12 +9,12 @@ import sys
 from executor.guest import files, lockdown, probes, processes, venv, view, worker
 from executor.guest.channel import Channel
 from executor.guest.commands import Request, Runner
-from executor.guest.doorway import Doorway, connect_to_host
 from executor.guest.jobs import JobTable
 from executor.guest.limits import Limits
 from executor.guest.protocol import join, join_pairs, split, split_pairs
+from executor.guest.proxy_ports import ProxyPorts, connect_to_host
 from executor.guest.shell import reserve_descriptors, reset_signals
-from executor.guest.state import State
+from executor.guest.state import ShellState
 from executor.guest.supervisor import Supervisor
 
 # The host sends this module only to a remote sandbox.
@@ -43,14 +43,18 @@ def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
 
 class Server:
     def __init__(
-        self, channel: Channel, doorway: Doorway, settings: dict[bytes, bytes], interpreter_source: bytes
+        self,
+        channel: Channel,
+        proxy_ports: ProxyPorts,
+        settings: dict[bytes, bytes],
+        interpreter_source: bytes,
     ) -> None:
         lockdown.hide_from_commands()
         self._channel = channel
         limits = Limits(int(settings[b"memory"]), int(settings[b"processes"]))
         self._jobs = JobTable(int(settings[b"output"]), int(settings[b"first job"]))
-        self._supervisor = Supervisor(channel, self._jobs, limits, doorway, bool(settings[b"keep apart"]))
-        self._doorway = doorway
+        self._supervisor = Supervisor(channel, self._jobs, limits, proxy_ports, bool(settings[b"keep apart"]))
+        self._proxy_ports = proxy_ports
         self._supervisor.prepare_shell()
         if settings[b"venv"]:
             try:
@@ -58,7 +62,7 @@ class Server:
             except OSError:
                 self._supervisor.notices.append(b"no venv")
         self._host_state = settings[b"state"]
-        self._runner = Runner(self._supervisor, State.unpack(self._host_state), interpreter_source)
+        self._runner = Runner(self._supervisor, ShellState.unpack(self._host_state), interpreter_source)
         self._busy = False
 
     def serve(self) -> None:
@@ -87,7 +91,7 @@ class Server:
         if name in (b"shell", b"python"):
             return self._run(name, Request(arguments))
         if name == b"ports":
-            return [b"%d" % self._doorway.port(port_name) for port_name in arguments]
+            return [b"%d" % self._proxy_ports.port(port_name) for port_name in arguments]
         if name == b"end all":
             processes.kill_families(processes.pids())
             self._supervisor.reap()
@@ -117,7 +121,7 @@ class Server:
         else:
             self._supervisor.retire_spare()
             ending, status = self._runner.run_python(request)
-        self._doorway.forget_ended()
+        self._proxy_ports.forget_ended()
         self._busy = self._runner.is_busy()
         state = self._runner.state.pack()
         news = b"" if state == self._host_state else state
@@ -127,7 +131,7 @@ class Server:
             notices.append(b"copy unchanged")
         busy = b"busy" * self._busy
         next_job = b"%d" % self._jobs.next_number
-        grants = b" ".join(self._doorway.sessions)
+        grants = b" ".join(self._proxy_ports.sessions)
         return [ending, b"%d" % status, busy, news, next_job, self._runner.rebound_builtins, grants, *notices]
 
 
@@ -136,7 +140,7 @@ def main(interpreter_source: bytes) -> None:
     reset_signals()
     os.chdir("/")
     _, max_processes, broker_socket = channel.receive()
-    doorway = Doorway(channel, connect_to_host(broker_socket))
+    proxy_ports = ProxyPorts(channel, connect_to_host(broker_socket))
     if max_processes:
         resource.setrlimit(resource.RLIMIT_NPROC, (int(max_processes), int(max_processes)))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -152,6 +156,6 @@ def main(interpreter_source: bytes) -> None:
     if message[0] == b"work":
         lockdown.forbid_programs()
         worker.serve(channel, message[1], int(message[2]))
-    server = Server(channel, doorway, split_pairs(message[1]), interpreter_source)
+    server = Server(channel, proxy_ports, split_pairs(message[1]), interpreter_source)
     channel.send(b"reply")
     server.serve()

@@ -11,7 +11,7 @@ import signal
 
 from executor.guest import files, lockdown
 from executor.guest.protocol import RUN_FOLDER
-from executor.guest.state import SAVE_FUNCTION, State, quote
+from executor.guest.state import SAVE_FUNCTION, ShellState, quote
 
 CONTROL_FD, _TEXT_FD, _STDIN_FD = 60, 61, 62
 _STATUS_PATH = f"{RUN_FOLDER}/status"
@@ -120,7 +120,7 @@ class Shell:
             return None
 
     def start(
-        self, load: bytes, state: State, command: bytes, setup: bytes, stdin: bytes, merge: bool
+        self, load: bytes, state: ShellState, command: bytes, setup: bytes, stdin: bytes, merge: bool
     ) -> None:
         redirections = b" 2>&1" * merge + (b" <&%d" % _STDIN_FD) * bool(stdin)
         setup += b"\nexec%s %d>&- %d>&-\n" % (redirections, _TEXT_FD, _STDIN_FD)

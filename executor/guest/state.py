@@ -78,7 +78,7 @@ def exports(variables: dict[bytes, bytes]) -> bytes:
     )
 
 
-class State:
+class ShellState:
     """Every field is text that bash wrote. `pack` is how the host keeps it across a restart."""
 
     def __init__(self, fields: list[bytes]) -> None:
@@ -88,19 +88,19 @@ class State:
         self._loader = b""
 
     @classmethod
-    def initial(cls, cwd: bytes, umask: bytes, environment: dict[bytes, bytes]) -> State:
+    def initial(cls, cwd: bytes, umask: bytes, environment: dict[bytes, bytes]) -> ShellState:
         variables = exports(environment)
         return cls([cwd, b"", b":".join(sorted(_DEFAULT_OPTIONS)), b"", umask, variables, b"", b"", b""])
 
     @classmethod
-    def unpack(cls, packed: bytes) -> State:
+    def unpack(cls, packed: bytes) -> ShellState:
         return cls(split(packed))
 
     def pack(self) -> bytes:
         head = (self.cwd, self.previous_cwd, self.options, self.shopts, self.umask)
         return join(*head, self.variables, self.functions, self.aliases, self.folder_stack)
 
-    def take_back(self, lent: dict[bytes, bytes], earlier: State) -> None:
+    def take_back(self, lent: dict[bytes, bytes], earlier: ShellState) -> None:
         """Variables that were set for one command go back to what they were."""
         own = [line for name, line in _declarations(self.variables) if name not in lent]
         self._inert, self._loader = None, b""
@@ -158,7 +158,7 @@ class State:
         return b"\n".join(lines)
 
 
-def parse_dump(dump: bytes) -> tuple[State, bytes, bytes] | None:
+def parse_dump(dump: bytes) -> tuple[ShellState, bytes, bytes] | None:
     """The state, the job listing and the last job's status. None if bash did not finish writing."""
     fields = dump.split(b"\0")
     if len(fields) != 12 or fields[11] != b"end":
@@ -166,4 +166,4 @@ def parse_dump(dump: bytes) -> tuple[State, bytes, bytes] | None:
     fields[4] = fields[4].strip()
     fields[5] = _user_variables(fields[5])
     fields[8] = fields[8].partition(b"\n")[2]
-    return State(fields[:9]), fields[9], fields[10]
+    return ShellState(fields[:9]), fields[9], fields[10]

@@ -9,9 +9,9 @@ import time
 
 from executor.guest import processes
 from executor.guest.channel import Channel
-from executor.guest.doorway import Doorway
 from executor.guest.jobs import JobTable
 from executor.guest.limits import Limits
+from executor.guest.proxy_ports import ProxyPorts
 from executor.guest.shell import Shell, find_bash
 
 # Jobs' pipes are read at most this often, so that a chatty one cannot slow commands down.
@@ -21,7 +21,7 @@ _WATCH_INTERVAL = 0.025
 
 class Supervisor:
     def __init__(
-        self, channel: Channel, jobs: JobTable, limits: Limits, doorway: Doorway, keep_apart: bool
+        self, channel: Channel, jobs: JobTable, limits: Limits, proxy_ports: ProxyPorts, keep_apart: bool
     ) -> None:
         self.channel = channel
         self.jobs = jobs
@@ -36,7 +36,7 @@ class Supervisor:
         self.spare: Shell | None = None
         # What the next shell loads while it waits.
         self.preload = b""
-        self.doorway = doorway
+        self.proxy_ports = proxy_ports
         self._bash = find_bash()
         self._keep_apart = keep_apart
         self._next_drain = 0.0
@@ -73,7 +73,7 @@ class Supervisor:
         poller = select.poll()
         for fd in (self.channel.fd, self._wakeup, *fds, *(self.jobs.pipes if pause <= 0 else ())):
             poller.register(fd, select.POLLIN)
-        for fd, events in self.doorway.interest():
+        for fd, events in self.proxy_ports.interest():
             poller.register(fd, events)
         # With nothing to do, the guest gets ready for the next command as soon as its shell has.
         greeting = (
@@ -86,7 +86,7 @@ class Supervisor:
             if fd == self._wakeup:
                 os.read(fd, 4096)
                 self.reap()
-                self.doorway.forget_ended()
+                self.proxy_ports.forget_ended()
             elif fd == greeting:
                 self._has_forked = False
                 if ready == [greeting]:
@@ -97,7 +97,7 @@ class Supervisor:
                 self.jobs.drain(fd)
                 self._next_drain = time.monotonic() + _DRAIN_INTERVAL
             elif fd not in fds:
-                self.doorway.service(fd)
+                self.proxy_ports.service(fd)
         if watch:
             self.limits.watch()
         return [fd for fd in fds if fd in ready]

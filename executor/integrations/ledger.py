@@ -13,7 +13,7 @@ from typing import Any
 
 from executor import ExecutorError
 from executor.model.governance import digest
-from executor.model.paths import state_home
+from executor.util.paths import state_home
 
 _FORMAT_VERSION = 1
 # After this long an entry's value is dropped. Its key stays, so that the call is never taken for a new one.

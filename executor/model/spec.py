@@ -4,18 +4,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from executor.util.paths import is_within
+
 RUNTIMES = ("docker", "bubblewrap", "kubernetes")
 HOME = "/home/sandbox"
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The sandbox's own additions to the image or the host's system folders.
 ADDITIONS = "/opt/executor"
 SETTINGS = f"{ADDITIONS}/settings"
 
 Progress = Callable[[str], None]
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def hosts_file(host_names: Mapping[str, str]) -> str:

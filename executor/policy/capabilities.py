@@ -77,7 +77,7 @@ def _host_of(url: str) -> str:
     return place[0].host if place else ""
 
 
-class Governor:
+class CapabilityGate:
     def __init__(self, policy: Policy, touches: Touches) -> None:
         self._policy = policy
         self._touches = touches

@@ -12,14 +12,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from executor.model.errors import InputError, PolicyError
-from executor.model.files import parse_json, read_capped
-from executor.model.paths import shipped, state_home
-from executor.model.spec import is_within
 from executor.model.text import printable
 from executor.policy.capabilities import policy_objection
 from executor.policy.domains import Narrowing
 from executor.policy.network import Profile, Profiles
 from executor.policy.schema import FORMAT_VERSION, Policy
+from executor.util.files import parse_json, read_capped
+from executor.util.paths import is_within, shipped, state_home
 
 SHIPPED = ("default", "networked", "strict", "read-only")
 _MAX_MEBIBYTES = 1
@@ -145,7 +144,7 @@ def validated(shape: type[_Shape], path: str, table: dict[str, Any]) -> _Shape:
 
 def _narrowing(path: str, content: bytes) -> Narrowing:
     try:
-        return validated(Narrowing, path, parse_json(path, content))
+        return validated(Narrowing, path, parse_json(path, content, InputError))
     except InputError as error:
         raise PolicyError(str(error)) from None
 

@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from executor.model.errors import InputError, PolicyError
-from executor.model.files import read_json, write_private
 from executor.model.governance import Capability, Identity, digest
-from executor.model.paths import state_home
+from executor.util.files import read_json, write_private
+from executor.util.paths import state_home
 
 FORMAT_VERSION = 1
 _DIGEST = "registration_digest"
@@ -95,7 +95,7 @@ class Registry:
             unregistered = f"provider {identity.name} is not registered, and the policy requires that"
             return _refused(unregistered) if required else built_in
         try:
-            return _checked(read_json(path), identity)
+            return _checked(read_json(path, InputError), identity)
         except InputError as error:
             return _refused(str(error).rstrip("."))
 
@@ -107,7 +107,7 @@ class Registry:
             raise InputError(f"a registration {fault}.")
         for level in (state_home(), self._folder):
             os.makedirs(level, 0o700, exist_ok=True)
-        write_private(self.path(identity.name), [json.dumps(document, indent=2).encode(), b"\n"])
+        write_private(self.path(identity.name), [json.dumps(document, indent=2).encode(), b"\n"], InputError)
         return document
 
     def remove(self, name: str) -> None:

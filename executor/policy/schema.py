@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from executor.model.governance import Capability
-from executor.model.secrets import variable_holds_secret
 from executor.model.spec import Resources
 from executor.policy.domains import (
     CapabilityName,
@@ -22,6 +21,7 @@ from executor.policy.domains import (
 )
 from executor.policy.network import Profiles
 from executor.policy.table import Positive, Table, VariableName, Verdict, lower
+from executor.secrets.detection import variable_holds_secret
 
 FORMAT_VERSION = 1
 

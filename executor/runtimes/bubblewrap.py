@@ -13,10 +13,11 @@ from functools import cache
 from executor.guest import files
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable
-from executor.model.programs import host_program
-from executor.model.spec import SYSTEM_PATH, Mount, Resources, RuntimeConfig, SandboxSpec
+from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec
 from executor.runtimes import cgroups
 from executor.runtimes.child import ChildProcess
+from executor.util.paths import SYSTEM_PATH
+from executor.util.programs import host_program
 
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # What programs need from /etc in order to start. None of it names a user or holds a key.

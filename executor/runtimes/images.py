@@ -21,8 +21,8 @@ from docker.errors import DockerException, NotFound
 from docker.utils import parse_repository_tag
 
 from executor.model.errors import ImageError
-from executor.model.paths import shipped, state_home
-from executor.model.secrets import variable_holds_secret
+from executor.secrets.detection import variable_holds_secret
+from executor.util.paths import shipped, state_home
 
 Progress = Callable[[str], None]
 Inspected = dict[str, Any]

@@ -10,8 +10,8 @@ from importlib.util import MAGIC_NUMBER
 
 from executor.guest.protocol import Decoder, frame
 from executor.model.errors import SandboxLost
-from executor.model.paths import PACKAGE
 from executor.model.spec import Stream
+from executor.util.paths import PACKAGE
 
 
 def _modules(package: str, names: str) -> tuple[str, ...]:
@@ -21,7 +21,7 @@ def _modules(package: str, names: str) -> tuple[str, ...]:
 # Each is in the order of its imports, and its last module's `main` runs.
 WORKER = _modules("guest", "protocol files channel worker")
 _SHELL = _modules("guest", "lockdown view probes processes limits state shell jobs job_builtins venv")
-_SERVER = _modules("guest", "relay doorway supervisor commands main")
+_SERVER = _modules("guest", "relay proxy_ports supervisor commands main")
 _REPLICA = (
     "model/errors",
     *_modules("workspace/tree", "entry threads folders inotify index __init__ open_files permissions writer"),
@@ -70,7 +70,7 @@ def _payload(names: tuple[str, ...]) -> bytes:
     return b"%010d" % len(data) + data
 
 
-class Link:
+class GuestLink:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._decoder = Decoder()

@@ -12,8 +12,8 @@ from docker.constants import DEFAULT_TIMEOUT_SECONDS
 from docker.transport.unixconn import UnixHTTPAdapter, UnixHTTPConnection, UnixHTTPConnectionPool
 
 from executor.model.errors import RuntimeUnavailable
-from executor.model.programs import host_program
 from executor.runtimes.channel import close_on_fork
+from executor.util.programs import host_program
 
 
 class _Connection(UnixHTTPConnection):

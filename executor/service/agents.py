@@ -9,8 +9,8 @@ import os
 from binascii import crc32
 
 from executor.model.errors import InputError
-from executor.model.paths import state_home
 from executor.service.client import LAUNCHER
+from executor.util.paths import state_home
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Unpack
 
 from executor import ExecutorError, InputError, Job, Outcome, Result
-from executor.sandbox import StreamOptions
 from executor.service.pool import Slot
+from executor.shell.sandbox import StreamOptions
 
 _POLL_SECONDS = 0.2
 

@@ -11,8 +11,8 @@ import os
 import sys
 
 from executor.model.errors import ExecutorError
-from executor.model.paths import state_home
 from executor.service import places
+from executor.util.paths import state_home
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 
 from executor import AsyncDatabase, InputError
-from executor.engines.address import parse_address
 from executor.service.places import NAME_PATTERN
 from executor.service.pool import NotFound
+from executor.sql.address import parse_address
 
 
 class Databases:

@@ -6,9 +6,9 @@ import stat
 from typing import Any
 
 from executor.model.errors import InputError, explained
-from executor.model.files import parse_json, write_private
 from executor.service.agents import AGENTS, quote
 from executor.service.client import LAUNCHER
+from executor.util.files import parse_json, write_private
 
 # Both agents let a call through unless the hook exits with 2, and Gemini CLI also wants a reason.
 _OR_BLOCK = " || { echo 'The executor hook blocked this command. Nothing ran.' >&2; exit 2; }"
@@ -36,7 +36,7 @@ def _read(path: str) -> dict[str, Any]:
     with explained(f"read {path}"), open(path, "rb") as file:
         content = file.read()
     try:
-        return parse_json(path, content) if content.strip() else {}
+        return parse_json(path, content, InputError) if content.strip() else {}
     except InputError as error:
         raise InputError(
             f"{error} It was left as it is. If it has comments, add the hook yourself: --print shows it."
@@ -84,7 +84,7 @@ def set_hook(agent: str, path: str, line: str | None) -> bool:
     with explained(f"write {path}"):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         mode = stat.S_IMODE(os.stat(path).st_mode) if os.path.exists(path) else 0o600
-        write_private(path, [content.encode(errors="backslashreplace")])
+        write_private(path, [content.encode(errors="backslashreplace")], InputError)
         os.chmod(path, mode)
     return True
 

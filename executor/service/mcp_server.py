@@ -23,8 +23,8 @@ from pydantic import ValidationError
 
 from executor import Approvals, ExecutorError, InputError, LogEntry, Outcome, Result
 from executor.model.text import printable
-from executor.pipeline.network import Network
 from executor.policy.load import load_policy
+from executor.proxy.network import Network
 from executor.service import shapes
 from executor.service.access import Guard
 from executor.service.databases import Databases

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from executor import ExecutorError, InputError, PodPool
-from executor.model.spec import is_within
 from executor.policy.load import SHIPPED, load_policy
 from executor.service.shapes import Opening
+from executor.util.paths import is_within
 from executor.workspace.root import resolve_workspace
 
 _MAX_PATH = 4096

@@ -16,13 +16,13 @@ from starlette.responses import Response
 from executor import Approvals, AsyncDatabase, FileError, History, InputError, Result
 from executor.model.changes import summarize
 from executor.model.result import Output
-from executor.sandbox import StreamOptions
 from executor.service import shapes
 from executor.service.access import APPROVALS, HEALTH
 from executor.service.background import run_in_background
 from executor.service.databases import Databases
 from executor.service.pool import Calls, Pool, Slot
 from executor.service.replies import Events
+from executor.shell.sandbox import StreamOptions
 
 BYTES, METRICS = "application/octet-stream", "text/plain; version=0.0.4"
 _SANDBOX, _DATABASE = "/v1/sandboxes/{name}", "/v1/databases/{name}"

@@ -5,7 +5,7 @@ import os
 import re
 
 from executor.model.errors import InputError, explained
-from executor.model.paths import state_home
+from executor.util.paths import state_home
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 _MAX_SOCKET_PATH = 103

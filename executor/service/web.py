@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import executor
-from executor.model.files import parse_json
+from executor.model.errors import InputError
 from executor.service import shapes
 from executor.service.access import Guard
 from executor.service.databases import Databases
@@ -24,6 +24,7 @@ from executor.service.openapi import openapi
 from executor.service.operations import OPERATIONS, Call, Operation, Service
 from executor.service.pool import Calls, Capacity, Conflict, NotFound, Overloaded, Pool
 from executor.service.replies import Events, json_response
+from executor.util.files import parse_json
 
 # The default policy's 64 MiB of stdin as base64, with a command beside it.
 MAX_BODY_BYTES = 96 << 20
@@ -76,7 +77,7 @@ async def _arguments(operation: Operation, request: Request) -> tuple[dict[str, 
     if not isinstance(operation.takes, type):
         return values, content
     try:
-        return values, operation.takes.model_validate(parse_json("the request", content or b"{}"))
+        return values, operation.takes.model_validate(parse_json("the request", content or b"{}", InputError))
     except ValidationError as error:
         raise shapes.explain(error) from None
 

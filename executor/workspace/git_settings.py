@@ -6,7 +6,7 @@ import re
 import subprocess
 
 from executor.guest import files
-from executor.model.programs import host_program
+from executor.util.programs import host_program
 
 _CARRIED_OVER = ("user.name", "user.email", "init.defaultbranch", "core.autocrlf", "pull.rebase")
 _FALLBACK = {"user.name": "Sandbox", "user.email": "sandbox@localhost"}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from executor.guest import files
 from executor.model.errors import WorkspaceError
-from executor.model.secrets import (
+from executor.secrets.detection import (
     DEPENDENCY_FOLDERS,
     HEAD_BYTES,
     SECRET_NAME,

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from executor.model.errors import WorkspaceError
-from executor.model.spec import HOME, SETTINGS, Mount, Runtime, hosts_file, is_within
+from executor.model.spec import HOME, SETTINGS, Mount, Runtime, hosts_file
+from executor.util.paths import is_within
 from executor.workspace import toolchain
 from executor.workspace.git_settings import git_settings, ignore_pattern
 from executor.workspace.hiding import Cover, Hider
@@ -36,7 +37,7 @@ _DEFAULT_VARIABLES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class MountPlan:
     """The part of the layout that follows the workspace's content. When it changes, the sandbox restarts."""
 
     covers: Mapping[bytes, Cover]
@@ -161,7 +162,7 @@ class Layout:
         originals = [_vetted(f"{COVERED_VENV}/{part}", f"{self.venv}/{part}", False) for part in parts]
         return [Mount(self.venv, folder, writable), *originals]
 
-    def _cover_mounts(self, shape: Shape, hider: Hider) -> Iterable[Mount]:
+    def _cover_mounts(self, shape: MountPlan, hider: Hider) -> Iterable[Mount]:
         ignored = self._ignored = []
         sources: dict[Cover, str] = {}
         for path, cover in shape.covers.items():
@@ -183,7 +184,7 @@ class Layout:
             self.scratch.file("settings/gitconfig" if is_copy else "gitconfig", gitconfig)
         self.scratch.file("settings/gitignore", b"\n".join([self._users_ignored, *self._ignored, b""]))
 
-    def mounts(self, shape: Shape, hider: Hider) -> list[Mount]:
+    def mounts(self, shape: MountPlan, hider: Hider) -> list[Mount]:
         """Where two want the same place, the later and stricter one gets it."""
         self._fixed_mounts = self._fixed_mounts or self._make_fixed_mounts()
         read_only = {*shape.read_only, *self._own_paths}

@@ -8,8 +8,8 @@ import sysconfig
 from functools import cache
 
 from executor.model.errors import WorkspaceError
-from executor.model.paths import PACKAGE, shipped, state_home
-from executor.model.spec import ADDITIONS, HOME, is_within
+from executor.model.spec import ADDITIONS, HOME
+from executor.util.paths import PACKAGE, is_within, shipped, state_home
 
 # The sandbox has its own of each, which a workspace mounted there would cover.
 _NOT_ABOVE = ("/usr/bin", "/usr/local/bin", "/usr/lib", "/etc", "/tmp", "/run/executor", HOME, ADDITIONS)

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from executor.model.errors import WorkspaceError
-from executor.model.paths import state_home
-from executor.model.spec import SYSTEM_PATH
+from executor.util.paths import SYSTEM_PATH, state_home
 
 
 def remove_tree(path: str) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import os
 
 from executor.model.errors import WorkspaceError
-from executor.model.paths import state_home
+from executor.util.paths import state_home
 
 
 def workspace_state(workspace: str, *, create: bool = True) -> str:

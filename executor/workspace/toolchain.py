@@ -7,8 +7,9 @@ import stat
 from dataclasses import dataclass
 
 from executor.guest import files
-from executor.model.programs import host_program
-from executor.model.spec import ADDITIONS, HOME, Mount, is_within
+from executor.model.spec import ADDITIONS, HOME, Mount
+from executor.util.paths import is_within
+from executor.util.programs import host_program
 
 PRIVATE_VENV = f"{ADDITIONS}/venv"
 COVERED_VENV = f"{ADDITIONS}/covered-venv"

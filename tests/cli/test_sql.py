@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.engines.stores import SHOP, SqliteStore
+from tests.sql.stores import SHOP, SqliteStore
 
 
 @pytest.fixture

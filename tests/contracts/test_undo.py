@@ -7,7 +7,7 @@ import pytest
 
 import executor
 from executor.model.errors import RuntimeUnavailable
-from executor.pipeline import rehearsal
+from executor.shell import dry_run as rehearsal
 from tests.support import (
     eventually,
     git,

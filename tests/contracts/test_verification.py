@@ -13,12 +13,12 @@ import pytest
 from docker import APIClient
 
 import executor
-from executor.containment import verifier
 from executor.guest import files
 from executor.model.spec import SandboxSpec
-from executor.pipeline.enclosure import Enclosure
 from executor.runtimes import bubblewrap, docker, engine
 from executor.runtimes.images import default_tag
+from executor.runtimes.verification import verifier
+from executor.shell.running import Enclosure
 from tests.support import guest_of, ok
 
 FROM_GUEST = '[sandbox]\nobserver = "guest"'

@@ -4,8 +4,8 @@ from contextlib import closing
 import pytest
 
 import executor
-from executor.pipeline.worker import Worker
 from executor.policy.load import load_policy
+from executor.sql.sqlite.process import Worker
 
 SOURCE = """
 import os, sqlite3, subprocess, time

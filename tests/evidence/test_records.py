@@ -18,9 +18,9 @@ import executor
 from executor import Answer, Evidence, EvidenceError
 from executor.evidence.chain import Chain
 from executor.evidence.record import Describer
-from executor.evidence.redaction import Redactor
 from executor.evidence.severity import observed
-from executor.evidence.writer import Writer
+from executor.evidence.writer import EvidenceWriter
+from executor.secrets.redaction import Redactor
 from tests.support import eventually, instance_of, ok, told
 
 
@@ -184,7 +184,7 @@ def test_a_kill_at_any_system_call_leaves_exactly_one_record_if_anything_ran(tmp
 
             return call
 
-        writer = Writer()
+        writer = EvidenceWriter()
         for name in ("write", "pwrite", "fsync"):
             setattr(os, name, dying(getattr(os, name)))
         writer.intend("abc", '"id":"abc","kind":"shell"', None, durable=True)

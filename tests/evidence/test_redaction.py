@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor.evidence.redaction import MARK, Redactor
+from executor.secrets.redaction import MARK, Redactor
 
 # Joined here, so that no scanner takes this file for a leak.
 BODY = "Ab1Cd2Ef3Gh4" * 3

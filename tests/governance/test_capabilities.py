@@ -12,7 +12,7 @@ from executor import Evidence, PolicyError
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.governance import Capability, Identity
 from executor.model.plan import Fact, Rule
-from executor.policy.capabilities import Actor, Governor
+from executor.policy.capabilities import Actor, CapabilityGate
 from executor.policy.gate import decide
 from executor.policy.load import SHIPPED, load_policy, trust_policy
 from executor.policy.registry import Registration, Registry
@@ -228,7 +228,7 @@ def test_capabilities_only_tighten_the_gate_and_deny_by_default(name, capabiliti
     facts = [Fact(Effect(EffectKind.DELETE, "a", (0, 1), "act"), rule) for rule in rules]
     classification = Classification("x", tuple(fact.effect for fact in facts))
     actor = Actor(Identity("shell", "", ""), Registration("", registered), limit)
-    plan = Governor(policy, lambda effect, tag: False).plan(classification, facts, actor)
+    plan = CapabilityGate(policy, lambda effect, tag: False).plan(classification, facts, actor)
     rank = ["run", "ask", "deny"].index
     assert rank(plan.decision) >= rank(decide(classification, facts, policy).decision)
     allowed = {each for each in registered if capabilities.get(each, "deny") != "deny"}

@@ -4,8 +4,8 @@ import pytest
 
 import executor
 from executor import Approvals, Evidence, Step
-from tests.egress.fixtures import BEARER, NETWORKED, company_ca, entry, names, own_settings, serve  # noqa: F401
-from tests.egress.servers import TOKEN
+from tests.proxy.fixtures import BEARER, NETWORKED, company_ca, entry, names, own_settings, serve  # noqa: F401
+from tests.proxy.servers import TOKEN
 from tests.support import eventually, ok, told, write
 
 # ruff: noqa: F811

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from executor.model.paths import PACKAGE
 from executor.runtimes.link import REMOTE_GUEST
+from executor.util.paths import PACKAGE
 
 SENT = {f"executor/{name}".removesuffix("/__init__").replace("/", ".") for name in REMOTE_GUEST}
 NEWER_METHODS = {"removeprefix", "removesuffix", "bit_count", "pidfd_open", "file_digest"}

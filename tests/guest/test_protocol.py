@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executor.guest.protocol import Decoder, frame
-from executor.pipeline.capture import Capture
+from executor.shell.capture import Capture
 
 
 @given(st.lists(st.lists(st.binary(), min_size=1)), st.integers(1, 50))

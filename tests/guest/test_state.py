@@ -5,7 +5,7 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor.guest.state import State
+from executor.guest.state import ShellState
 
 PIECES = [
     "echo",
@@ -56,7 +56,7 @@ def bash(*arguments):
 @settings(max_examples=1500)
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map(" ".join))
 def test_a_command_that_is_not_asked_for_its_state_changes_none(command):
-    if not State.initial(b"/", b"0022", {}).could_be_changed_by(command.encode()):
+    if not ShellState.initial(b"/", b"0022", {}).could_be_changed_by(command.encode()):
         assert bash(f'eval "$1"; {SHOW}', "bash", command) == bash(SHOW)
 
 
@@ -69,13 +69,13 @@ def test_a_command_that_is_not_asked_for_its_state_changes_none(command):
 )
 def test_variables_that_are_loaded_early_run_nothing(pieces):
     for quote in "\"'":
-        state = State.initial(b"/", b"0022", {})
+        state = ShellState.initial(b"/", b"0022", {})
         state.variables = f"declare -x A={quote}{''.join(pieces)}{quote}\n".encode()
         if state.inert_variables():
             assert b"ran\n" not in bash(state.variables)
 
 
 def test_an_ordinary_shell_takes_both_short_cuts():
-    state = State.initial(b"/", b"0022", {b"PATH": b"/usr/bin:/bin", b"npm_config_x": b"a b"})
+    state = ShellState.initial(b"/", b"0022", {b"PATH": b"/usr/bin:/bin", b"npm_config_x": b"a b"})
     assert state.inert_variables() == state.variables
     assert not state.could_be_changed_by(b"grep -n 'def main' a.py 2>&1 | head && ls")

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import executor
-from executor.pipeline.enclosure import Enclosure
 from executor.runtimes.kubernetes.cluster import Cluster
+from executor.shell.running import Enclosure
 from tests.kubernetes.support import kubectl
 from tests.support import eventually, instance_of, marker, ok, sleepers, told
 
@@ -142,7 +142,7 @@ def admit_with(monkeypatch, change):
 def test_a_weakened_pod_is_caught_and_gets_no_file(namespace, open_box, monkeypatch, name):
     change, expected = ADMISSIONS[name]
     admit_with(monkeypatch, change)
-    monkeypatch.setattr("executor.pipeline.enclosure.Mirror", lambda *_: pytest.fail("it got the workspace"))
+    monkeypatch.setattr("executor.shell.running.Mirror", lambda *_: pytest.fail("it got the workspace"))
     monkeypatch.setattr(Enclosure, "seal", lambda *_: pytest.fail("it passed verification"))
     with pytest.raises(executor.VerificationError) as failure:
         open_box(settings=namespace.settings)

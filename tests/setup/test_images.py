@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from executor.model.errors import ImageError
-from executor.model.secrets import variable_holds_secret
 from executor.runtimes import images
 from executor.runtimes.engine import connect
+from executor.secrets.detection import variable_holds_secret
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def test_install_works_outside_the_checkout(requirement_of, tmp_path):
     shutil.rmtree(source)
 
     for folder in ("images", "policies"):
-        where = f"from executor.model.paths import shipped; print(shipped({folder!r}))"
+        where = f"from executor.util.paths import shipped; print(shipped({folder!r}))"
         shipped = Path(run(python, "-c", where, cwd=tmp_path).strip())
         assert shipped.is_relative_to(packages)
         assert files_in(shipped) == files_in(ROOT / folder)

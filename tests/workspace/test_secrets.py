@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor.model.secrets import holds_secret, variable_holds_secret, without_git_credentials
+from executor.secrets.detection import holds_secret, variable_holds_secret, without_git_credentials
 from executor.workspace.git_index import is_blob_of, staged_blobs
 from tests.support import git, write
 

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 
 from executor.classify.shell.rules import Rule, Table, Where, strings
 from executor.model.errors import PolicyError
-from executor.model.paths import shipped, state_home
+from executor.util.paths import shipped, state_home
 
 _VERSIONED = r"(python|pypy|pip|gcc|g\+\+|clang|clang\+\+|ruby|perl|php|lua)-?\d[\d.]*"
 

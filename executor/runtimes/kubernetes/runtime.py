@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 
 from executor.model.errors import RuntimeUnavailable
-from executor.model.spec import Mount, Resources, SandboxSpec, is_within, volumes_for
+from executor.model.spec import Mount, Resources, SandboxSpec, volumes_for
 from executor.runtimes import Needs
 from executor.runtimes.kubernetes.cluster import kubeconfig_paths
 from executor.runtimes.kubernetes.manifest import Template
 from executor.runtimes.kubernetes.pod import Pod
 from executor.runtimes.kubernetes.supply import Supply
+from executor.util.paths import is_within
 
 
 def template_for(needs: Needs) -> Template:

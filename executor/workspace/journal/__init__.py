@@ -1,7 +1,7 @@
 """Records what each action changed in the workspace, and takes it back."""
 
-from executor.workspace.journal.history import History
-from executor.workspace.journal.jobs import Jobs
+from executor.workspace.journal.history import JournalHistory
+from executor.workspace.journal.jobs import LiveJobs
 from executor.workspace.journal.journal import Journal
 
-__all__ = ["History", "Jobs", "Journal"]
+__all__ = ["Journal", "JournalHistory", "LiveJobs"]

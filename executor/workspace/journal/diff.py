@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from difflib import Match, SequenceMatcher
 
 from executor.model.changes import Change, ChangeKind
-from executor.model.secrets import HEAD_BYTES, SECRET_NAME, holds_secret
+from executor.secrets.detection import HEAD_BYTES, SECRET_NAME, holds_secret
 from executor.workspace.journal.git import object_store_of
 from executor.workspace.journal.version import Delta, Version, describe, same_content
 

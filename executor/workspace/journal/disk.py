@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from executor.model.files import private_opener
+from executor.util.files import private_opener
 
 _LEAST_FREE_BYTES = 1024 * 1024
 _RESERVE_BYTES = 2 * 1024 * 1024

@@ -12,14 +12,14 @@ from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.disk import spend_reserve_if_full
 from executor.workspace.journal.failures import explained
 from executor.workspace.journal.journal import Journal
-from executor.workspace.journal.lock import Busy, WorkspaceLock
+from executor.workspace.journal.lock import WorkspaceBusy, WorkspaceLock
 from executor.workspace.journal.log import Log, is_quiet
 from executor.workspace.journal.store import Found, Store
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 
 
-class History:
+class JournalHistory:
     """Reading never waits for a running command. An id may be cut short; none means the last action."""
 
     def __init__(self, workspace: str | os.PathLike[str] = ".") -> None:
@@ -87,7 +87,7 @@ class History:
     @contextmanager
     def _reading(self) -> Iterator[tuple[Store, Log]]:
         with self._store() as store, closing(WorkspaceLock(self._folder)) as lock:
-            with suppress(Busy):
+            with suppress(WorkspaceBusy):
                 self._recover_from_crash(lock)
             with store.reading():
                 yield store, Log(store, lock)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Jobs(NamedTuple):
+class LiveJobs(NamedTuple):
     running: bool = False
     # As the host numbers them. Empty where the host cannot see them.
     pids: tuple[int, ...] = ()
@@ -11,4 +11,4 @@ class Jobs(NamedTuple):
     numbers: frozenset[int] = frozenset()
 
 
-NO_JOBS = Jobs()
+NO_JOBS = LiveJobs()

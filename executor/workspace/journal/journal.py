@@ -19,9 +19,9 @@ from executor.workspace.journal import disk
 from executor.workspace.journal.baseline import Baseline, Recorder
 from executor.workspace.journal.capture import Progress
 from executor.workspace.journal.failures import explained
-from executor.workspace.journal.jobs import NO_JOBS, Jobs
+from executor.workspace.journal.jobs import NO_JOBS, LiveJobs
 from executor.workspace.journal.leftovers import deleted_by_jobs
-from executor.workspace.journal.lock import Pending, WorkspaceLock
+from executor.workspace.journal.lock import Pending, Sleep, WorkspaceLock
 from executor.workspace.journal.log import Log, is_quiet
 from executor.workspace.journal.plan import Plan
 from executor.workspace.journal.restore import Restore, remaining
@@ -84,17 +84,17 @@ class Journal:
         return self._baseline.coverage
 
     @contextmanager
-    def lock(self, timeout: float = LOCK_SECONDS) -> Iterator[None]:
-        """Exclude every other process. Held from `sync` to `finish`."""
+    def lock(self, timeout: float = LOCK_SECONDS, sleep: Sleep = time.sleep) -> Iterator[None]:
+        """Exclude every other process. Held from `sync` to `finish`. It calls `sleep` between tries."""
         if self._closed:
             raise JournalError("the journal is closed")
-        self._lock.acquire(timeout)
+        self._lock.acquire(timeout, sleep)
         try:
             yield
         finally:
             self._lock.release()
 
-    def sync(self, jobs: Jobs = NO_JOBS) -> Coverage:
+    def sync(self, jobs: LiveJobs = NO_JOBS) -> Coverage:
         """Take in what changed since the last action, so that none of it is put down to the next."""
         self._require_lock()
         with explained(self.folder):
@@ -117,7 +117,7 @@ class Journal:
         with explained(self.folder):
             self._lock.note_pending(EntryKind.ACTION, action_id, text)
 
-    def finish(self, action_id: str, jobs: Jobs = NO_JOBS) -> tuple[Change, ...]:
+    def finish(self, action_id: str, jobs: LiveJobs = NO_JOBS) -> tuple[Change, ...]:
         self._require_lock()
         pending = self._lock.pending
         if not pending or pending.id != action_id:
@@ -138,7 +138,7 @@ class Journal:
         if not self._lock.held:
             raise JournalError("the journal was used without its lock")
 
-    def _catch_up(self, jobs: Jobs, *, tolerate_full_disk: bool) -> None:
+    def _catch_up(self, jobs: LiveJobs, *, tolerate_full_disk: bool) -> None:
         self._lock.mark_open()
         if pending := self._lock.pending:
             self._recover(pending, jobs)
@@ -159,7 +159,7 @@ class Journal:
     def _between_actions(self) -> Recorder | None:
         return self._log_background if self._lock.jobs_noted else None
 
-    def _update(self, recorder: Recorder | None, jobs: Jobs, *, tolerate_full_disk: bool) -> None:
+    def _update(self, recorder: Recorder | None, jobs: LiveJobs, *, tolerate_full_disk: bool) -> None:
         suspects = self._mapped
         if jobs.pids or suspects:
             self._mapped = mapped_files(self.tree, jobs.pids)
@@ -174,7 +174,7 @@ class Journal:
             self._baseline.update(recorder, suspects, store_content=False)
             self._baseline.retry_gaps()
 
-    def _record(self, pending: Pending, jobs: Jobs, *, interrupted: bool) -> tuple[Change, ...]:
+    def _record(self, pending: Pending, jobs: LiveJobs, *, interrupted: bool) -> tuple[Change, ...]:
         own: list[Delta] = []
 
         def log_action(deltas: list[Delta]) -> None:
@@ -230,7 +230,7 @@ class Journal:
             )
             self._store.save_entry(entry, deltas)
 
-    def _recover(self, pending: Pending, jobs: Jobs) -> None:
+    def _recover(self, pending: Pending, jobs: LiveJobs) -> None:
         newest = next(self._store.entries(), None) if self._store.exists else None
         logged = newest if newest and newest[1].id == pending.id else None
         if pending.kind == EntryKind.ACTION and not logged:
@@ -250,7 +250,7 @@ class Journal:
         *,
         back_to: bool = False,
         skip_conflicts: bool = False,
-        jobs: Jobs = NO_JOBS,
+        jobs: LiveJobs = NO_JOBS,
     ) -> LogEntry:
         """Take back one entry, the last action if none is named. `back_to` takes back all later ones too."""
         with self.lock(), explained(self.folder):
@@ -313,7 +313,7 @@ class Journal:
         whole = [found for found in deleted if len(deleted[found]) == len(self._store.deltas(found[0]))]
         return plan, tuple(entry.id for _, entry in (*targets, *whole))
 
-    def _carry_out(self, logged: Found, planned: list[Delta], steps: list[Delta], jobs: Jobs) -> LogEntry:
+    def _carry_out(self, logged: Found, planned: list[Delta], steps: list[Delta], jobs: LiveJobs) -> LogEntry:
         """Take the steps, and then replace the plan in the log by what was done."""
         position, entry = logged
         restore = Restore(self.tree, self._store, self._permissions)
@@ -331,7 +331,7 @@ class Journal:
         self._lock.clear_pending()
         return replace(entry, changes=changes_of(done))
 
-    def _take_in_undo(self, planned: list[Delta], jobs: Jobs) -> None:
+    def _take_in_undo(self, planned: list[Delta], jobs: LiveJobs) -> None:
         paths = {step.path for step in planned}
 
         def log_the_rest(deltas: list[Delta]) -> None:
@@ -359,7 +359,7 @@ class Journal:
             left = self._store.used_bytes()
         return Pruned(count, max(0, used - left), left, self._limits.total_bytes)
 
-    def _keep_within_limits(self, jobs: Jobs) -> None:
+    def _keep_within_limits(self, jobs: LiveJobs) -> None:
         full = self._baseline.coverage.full
         cutoff = time.time() - self._limits.days * _DAY
         has_expired = False

@@ -9,7 +9,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,8 +26,10 @@ _RETRY_SECONDS = 0.002
 _HEARTBEAT_SECONDS = 0.5
 _SURELY_GONE_NS = 2 * 10**9
 
+Sleep = Callable[[float], None]
 
-class Busy(JournalError):
+
+class WorkspaceBusy(JournalError):
     """Another process holds the workspace."""
 
 
@@ -73,13 +75,13 @@ class WorkspaceLock:
     def held(self) -> bool:
         return self._depth > 0
 
-    def acquire(self, timeout: float) -> None:
+    def acquire(self, timeout: float, sleep: Sleep = time.sleep) -> None:
         if not self._depth:
             deadline = time.monotonic() + timeout
             # A waiter holds the turn, so a busy holder cannot take the lock straight back.
-            _wait_for(self._turn, deadline, timeout)
+            _wait_for(self._turn, deadline, timeout, sleep)
             try:
-                _wait_for(self._lock, deadline, timeout)
+                _wait_for(self._lock, deadline, timeout, sleep)
             finally:
                 fcntl.flock(self._turn, fcntl.LOCK_UN)
             status = os.fstat(self._lock)
@@ -192,14 +194,14 @@ class WorkspaceLock:
             os.write(self._quiet, newest.partition(b"\n")[2])
 
 
-def _wait_for(descriptor: int, deadline: float, timeout: float) -> None:
+def _wait_for(descriptor: int, deadline: float, timeout: float, sleep: Sleep) -> None:
     while not _try_lock(descriptor):
         if time.monotonic() >= deadline:
-            raise Busy(
+            raise WorkspaceBusy(
                 "another executor is running a command in this workspace, and did not finish within "
                 f"{timeout:g} seconds. Nothing was done: try again when it has finished."
             )
-        time.sleep(_RETRY_SECONDS)
+        sleep(_RETRY_SECONDS)
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from executor.guest.protocol import join
 from executor.model.errors import SandboxLost, WorkspaceError, explained
-from executor.model.spec import HOME, SETTINGS, Guest, Mount, is_within
+from executor.model.spec import HOME, SETTINGS, Guest, Mount
+from executor.util.paths import is_within
 from executor.workspace.hiding import Cover, Hider
 from executor.workspace.mirror.original import Original
 from executor.workspace.mirror.records import batches, decode

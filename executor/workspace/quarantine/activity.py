@@ -8,7 +8,7 @@ import fcntl
 import os
 from contextlib import suppress
 
-from executor.model.files import sync_folder
+from executor.util.files import sync_folder
 from executor.workspace.journal.lock import boot_id
 
 _PREFIX = "armed-"

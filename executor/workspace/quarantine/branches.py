@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 
-from executor.model.programs import host_program
+from executor.util.programs import host_program
 from executor.workspace.quarantine.files import Files, Found
 from executor.workspace.tree import Tree
 

@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
-from executor.model.spec import is_within
+from executor.util.paths import is_within
 from executor.workspace.quarantine.git_config import parsed_or_empty
 from executor.workspace.quarantine.survey import pointer_in
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from executor.model.errors import WorkspaceError
-from executor.model.files import sync_folder
+from executor.util.files import sync_folder
 from executor.workspace.quarantine.files import Found, Version
 from executor.workspace.quarantine.rules import Kind
 

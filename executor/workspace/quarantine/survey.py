@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
-from executor.model.secrets import DEPENDENCY_FOLDERS
+from executor.secrets.detection import DEPENDENCY_FOLDERS
 from executor.workspace.quarantine.files import SET_ASIDE
 from executor.workspace.quarantine.git_config import parsed_or_empty
 from executor.workspace.quarantine.rules import HOOK_LISTS, RESTRICTIONS, Kind, fold, rules_for

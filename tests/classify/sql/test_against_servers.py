@@ -7,7 +7,7 @@ import psycopg
 import pymysql
 
 from executor.classify.sql import analyze_sql
-from tests.engines.servers import mariadb_server, postgres_server
+from tests.sql.servers import mariadb_server, postgres_server
 
 COMMON = [*"''\"\" \n\r\\", "--", "-- ", "/*", "*/", "*/", ",", "1", " AS a"]
 POSTGRES = [*COMMON, "E'", "$$", "$$", "$a$", "a$", "U&", "'\n'", "+"]

@@ -6,8 +6,8 @@ from inspeximus import Inspeximus
 import executor
 from executor.integrations.inspeximus import IrreversibleBudget
 from executor.integrations.terminal import Terminal
-from executor.pipeline.enclosure import Enclosure
 from executor.runtimes import bubblewrap
+from executor.shell.running import Enclosure
 from tests.support import ok, write
 
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from executor.model.changes import JournalLimits
-from executor.workspace.journal import Jobs, Journal
+from executor.workspace.journal import Journal, LiveJobs
 from executor.workspace.tree import Tree
 
-NO_JOBS = Jobs()
+NO_JOBS = LiveJobs()
 GIT_ENVIRONMENT = {
     "PATH": os.environ["PATH"],
     "GIT_CONFIG_GLOBAL": os.devnull,

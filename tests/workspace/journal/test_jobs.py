@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from executor import History, UndoConflict
-from executor.workspace.journal import Jobs
+from executor.workspace.journal import LiveJobs
 from tests.workspace.journal.harness import kinds, shell, snapshot
 
-THIS_PROCESS = Jobs(True, (os.getpid(),))
+THIS_PROCESS = LiveJobs(True, (os.getpid(),))
 
 
 def background(root):
@@ -21,9 +21,9 @@ def test_a_jobs_changes_between_commands_are_an_entry_of_their_own(root, start):
     shell(root, "echo precious > a")
     session = start()
     with session.action():
-        session.jobs = Jobs(True)
+        session.jobs = LiveJobs(True)
     shell(root, "rm a")
-    session.jobs = Jobs()
+    session.jobs = LiveJobs()
     session.run("echo 1 > b")
     assert kinds(session.changes) == {"b": "created"}
     shell(root, "echo mine > c")
@@ -36,7 +36,7 @@ def test_a_jobs_changes_between_commands_are_an_entry_of_their_own(root, start):
 def test_another_sessions_jobs_are_not_taken_for_a_person(root, start):
     shell(root, "echo 1 > a; echo 1 > b; echo 1 > c")
     with_jobs, other = start(), start()
-    with_jobs.jobs = Jobs(True)
+    with_jobs.jobs = LiveJobs(True)
     with_jobs.sync()
     for name in "ab":
         shell(root, f"rm {name}")
@@ -78,7 +78,7 @@ def test_a_log_that_a_job_holds_open_is_not_blamed_on_the_command(root, start):
 def test_a_log_that_a_job_keeps_reopening_does_not_block_the_undo(root, start):
     shell(root, "echo 1 > a; echo start > log")
     session = start()
-    session.jobs = Jobs(True)
+    session.jobs = LiveJobs(True)
     session.run("rm a; echo during >> log")
     shell(root, "echo after >> log")
     assert "log was left as it is" in History(root).undo().notes[0]
@@ -88,7 +88,7 @@ def test_a_log_that_a_job_keeps_reopening_does_not_block_the_undo(root, start):
 def test_an_edit_made_while_jobs_run_is_still_later_work(root, start):
     shell(root, "echo 1 > a")
     session = start()
-    session.jobs = Jobs(True)
+    session.jobs = LiveJobs(True)
     session.run("echo 2 > a; echo 2 > b")
     shell(root, "echo mine >> a")
     with pytest.raises(UndoConflict):
@@ -122,7 +122,7 @@ def test_a_write_through_a_mapping_that_is_closed_again_is_seen(root, start):
 def start_job(session, number=1, command="true"):
     with session.action() as action_id:
         shell(session.root, command)
-        session.jobs = Jobs(True, numbers=session.jobs.numbers | {number})
+        session.jobs = LiveJobs(True, numbers=session.jobs.numbers | {number})
     return action_id
 
 
@@ -147,7 +147,7 @@ def test_a_plain_undo_finds_an_action_that_only_its_job_gave_an_effect(root, sta
     session.run("touch earlier")
     start_job(session)
     shell(root, "rm a")
-    session.jobs = Jobs()
+    session.jobs = LiveJobs()
     start_job(session, 2)
     assert kinds(session.undo(jobs=session.jobs).changes) == {"a": "created"}
     assert kinds(session.undo(jobs=session.jobs).changes) == {"earlier": "deleted"}
@@ -160,7 +160,7 @@ def test_undoing_a_jobs_action_overwrites_and_removes_nothing_that_may_be_a_pers
     shell(root, "rm gone replaced late; echo mine > edited; echo mine > new; mv old renamed")
     session.sync()
     shell(root, "echo mine > replaced")
-    session.jobs = Jobs()
+    session.jobs = LiveJobs()
     session.sync()
     shell(root, "echo mine > late")
     undo = session.undo(starter)
@@ -176,10 +176,10 @@ def test_a_deletion_is_put_down_only_to_the_jobs_that_were_running(root, start):
     bystander = session.run("touch made")
     shell(root, "rm a")
     second = start_job(session, 2)
-    session.jobs = Jobs(True, numbers=frozenset({2}))
+    session.jobs = LiveJobs(True, numbers=frozenset({2}))
     session.run("true")
     shell(root, "rm b")
-    session.jobs = Jobs()
+    session.jobs = LiveJobs()
     session.sync()
     shell(root, "rm c")
     undone = [kinds(session.undo(action).changes) for action in (bystander, first, second)]

@@ -1,0 +1,1 @@
+"""What every kind of action shares: the session, the lifecycle, approvals and recording."""

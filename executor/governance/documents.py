@@ -1,0 +1,137 @@
+"""What one stage hands to the next: a plan, its dry run, and an authorisation. Each is signed JSON."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any, ClassVar, Self
+from uuid import UUID
+
+from executor.evidence.keys import PublicKey, SigningKey
+from executor.model.errors import InputError
+from executor.model.governance import canonical, digest, timestamp
+from executor.util.files import read_json, write_private
+
+FORMAT_VERSION = 1
+
+# How `canonical` writes the parameters that JSON has no form for.
+_DECODERS: dict[str, Callable[[str], object]] = {
+    "$bytes": bytes.fromhex,
+    "$Decimal": Decimal,
+    "$date": date.fromisoformat,
+    "$datetime": datetime.fromisoformat,
+    "$time": time.fromisoformat,
+    "$UUID": UUID,
+}
+
+
+def _decoded(value: object) -> object:
+    if isinstance(value, dict) and len(value) == 1:
+        ((kind, text),) = value.items()
+        if kind in _DECODERS and isinstance(text, str):
+            return _DECODERS[kind](text)
+    return value
+
+
+def unpack_parameters(packed: Any) -> Any:
+    if isinstance(packed, dict):
+        return {name: _decoded(value) for name, value in packed.items()}
+    return [_decoded(value) for value in packed] or ()
+
+
+def pack_parameters(parameters: object) -> Any:
+    """As JSON, from which `unpack_parameters` gives equal values back."""
+    if not isinstance(parameters, Mapping | list | tuple):
+        raise InputError(f"a step's parameters must be a list or a mapping, not {type(parameters).__name__}.")
+    try:
+        packed = json.loads(canonical(parameters))
+        same = unpack_parameters(packed) == (
+            dict(parameters) if isinstance(parameters, Mapping) else [*parameters] or ()
+        )
+    except (TypeError, ValueError, ArithmeticError):
+        same = False
+    if not same:
+        raise InputError("a plan's parameters can be JSON values, bytes, decimals, dates, times and UUIDs.")
+    return packed
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Document:
+    """`data` is what the file holds. Nothing in it is believed until its signature has been checked."""
+
+    data: dict[str, Any]
+
+    FORMAT: ClassVar[str]
+    GOOD: ClassVar[str]
+    BAD: ClassVar[str]
+
+    @classmethod
+    def issue(cls, key: SigningKey, id: str, reasons: list[str], fields: Mapping[str, object]) -> Self:
+        status = cls.BAD if reasons else cls.GOOD
+        start = {
+            "format": cls.FORMAT,
+            "version": FORMAT_VERSION,
+            "id": id,
+            "status": status,
+            "reasons": reasons,
+        }
+        data = json.loads(json.dumps({**start, "created": timestamp(), **fields}))
+        return cls({**data, "signature": key.sign(cls(data)._message())})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        data = read_json(path, InputError)
+        if data.get("format") != cls.FORMAT:
+            raise InputError(f"{path}: format: should be {cls.FORMAT!r}, not {data.get('format')!r}.")
+        if data.get("version") != FORMAT_VERSION:
+            raise InputError(
+                f"{path}: version: this release reads {FORMAT_VERSION}, not {data.get('version')!r}."
+            )
+        return cls(data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_private(path, [json.dumps(self.data, indent=2).encode(), b"\n"], InputError)
+
+    @property
+    def digest(self) -> str:
+        return digest({key: value for key, value in self.data.items() if key != "signature"})
+
+    def _message(self) -> bytes:
+        # The prefix keeps a record, or a document of another kind, from passing for this one.
+        return f"{self.FORMAT} {self.digest}".encode()
+
+    def is_signed_by(self, key: PublicKey) -> bool:
+        return key.signed(self._message(), str(self.data.get("signature")))
+
+    @property
+    def id(self) -> str:
+        return str(self.data.get("id"))
+
+    @property
+    def status(self) -> str:
+        return str(self.data.get("status"))
+
+    @property
+    def ok(self) -> bool:
+        return self.status == self.GOOD
+
+    @property
+    def reasons(self) -> list[str]:
+        return list(self.data["reasons"])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(id={self.id!r}, status={self.status!r}, reasons={self.data.get('reasons')!r})"
+
+
+class StagedPlan(Document):
+    FORMAT, GOOD, BAD = "executor-plan", "READY", "BLOCKED"
+
+
+class DryRun(Document):
+    FORMAT, GOOD, BAD = "executor-dry-run", "PASS", "FAIL"
+
+
+class Authorisation(Document):
+    FORMAT, GOOD, BAD = "executor-gate", "AUTHORIZED", "BLOCKED"

@@ -1,1 +1,0 @@
-"""The one lifecycle that every action goes through."""

@@ -1,1 +1,0 @@
-"""SQL as a provider of the one lifecycle."""

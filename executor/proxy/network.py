@@ -1,0 +1,173 @@
+"""A sandbox's dealings with the network: what a plan needs of it, and the grants that follow.
+
+Each part of the broker is imported on first use, so that an isolated command pays for none.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from executor.model.effects import Classification, EffectKind
+from executor.model.errors import InputError, PolicyError
+from executor.model.network import Grant, Permit, Reach, Request
+from executor.model.plan import Decision, Fact, Plan, Rule
+from executor.model.shell import ShellContext
+from executor.model.verification import Check
+from executor.policy.network import INDEX_PRESETS, NETWORKED
+from executor.policy.schema import Policy
+
+if TYPE_CHECKING:
+    from executor.proxy.broker import Broker
+    from executor.proxy.credentials import Vault
+    from executor.proxy.listing import Listing
+    from executor.proxy.permits import Permits
+
+_ON_THE_NETWORK = (EffectKind.FETCH, EffectKind.SEND)
+
+
+class Network:
+    """The caller holds the sandbox's lock. A grant may be used from any thread."""
+
+    def __init__(self, policy: Policy, workspace: str, extra_roots: Iterable[str] = ()) -> None:
+        self._policy = policy
+        self._roots = (workspace, *extra_roots)
+        self._broker: Broker | None = None
+        self._refusal_check: Check | None = None
+        everyday = policy.profiles.networked
+        hosts = [host for profile in policy.profiles.by_name().values() for host in profile.hosts]
+        # Whether the policy can grant anything at all.
+        self.enabled = bool(hosts) or everyday.package_indexes
+        self._has_credentials = any(host.credential for host in hosts)
+        for name in {host.credential.env for host in hosts if host.credential} & {
+            *policy.sandbox.pass_variables
+        }:
+            raise PolicyError(f"{policy.name}: sandbox.pass_variables: {name} holds a credential. Remove it.")
+        tunnels = dict.fromkeys(host.place[0].host for host in hosts if host.is_tunnel)
+        names = [
+            name for name in tunnels if name != "localhost" and ":" not in name and not name[-1].isdigit()
+        ]
+        self.host_names = {
+            name: f"127.77.{number // 250}.{number % 250 + 1}" for number, name in enumerate(names)
+        }
+        self._for_unknown_code = None
+        reads_run = (everyday.external_read or policy.gate.external_read) == Decision.RUN
+        if reads_run and (everyday.hosts or everyday.package_indexes):
+            indexes = INDEX_PRESETS if everyday.package_indexes else ()
+            self._for_unknown_code = Reach(NETWORKED, tuple(host.url for host in everyday.hosts), indexes)
+
+    @cached_property
+    def _listing(self) -> "Listing":
+        from executor.proxy.listing import Listing
+
+        return Listing(self._policy, self._roots)
+
+    @cached_property
+    def _permits(self) -> "Permits":
+        from executor.proxy.permits import Permits
+
+        return Permits(self._policy.limits.approval_seconds)
+
+    @cached_property
+    def _vault(self) -> "Vault":
+        from executor.proxy.credentials import Vault
+
+        return Vault(self._roots)
+
+    def _started(self) -> "Broker":
+        if self._broker is None:
+            from executor.proxy.broker import Broker
+
+            self._broker = Broker(self._roots, self._permits, self._vault, self.host_names)
+        return self._broker
+
+    def close(self) -> None:
+        if self._broker:
+            self._broker.close()
+
+    def refine(
+        self, facts: Iterable[Fact], context: ShellContext, classification: Classification
+    ) -> list[Fact]:
+        """Say of each fact which entries it needs, and for a write exactly what an approval would cover."""
+        refined: list[Fact] = []
+        scout = None
+        for fact in facts:
+            if fact.rule is Rule.UNKNOWN_CODE and self._for_unknown_code:
+                refined.append(replace(fact, reach=self._for_unknown_code))
+            elif fact.effect.external or (self.enabled and fact.effect.kind in _ON_THE_NETWORK):
+                if scout is None:
+                    from executor.proxy.predict import Predictor
+                    from executor.proxy.reach import Scout
+
+                    predictor = Predictor(classification, context, self._roots)
+                    scout = Scout(self._policy, self._listing, predictor, self._permits.open_to(None))
+                refined += scout.place(fact)
+            else:
+                refined.append(fact)
+        return refined
+
+    def grant(self, plan: Plan) -> Grant:
+        """For a plan that the gate has let through. Raises PolicyError if a credential or CA cannot be had."""
+        from executor.proxy.broker import BrokerGrant
+        from executor.proxy.reach import terms_of
+
+        terms, own_indexes = terms_of(plan, self._policy, self._listing)
+        broker = self._started()
+        for route in terms.reachable:
+            if route.is_aws and find_spec("botocore") is None:
+                raise PolicyError("the aws preset needs botocore: pip install 'contained-executor[aws]'")
+            if route in terms.credentialed:
+                self._vault.secret(route)
+            if route.ca_files:
+                broker.dialer.trust(route.ca_files)
+        return BrokerGrant(broker, terms, own_indexes)
+
+    def approve(self, request: Request | Permit) -> Permit:
+        """Let a write that was refused pass, once, until the approval expires."""
+        permit = request.permit if isinstance(request, Request) else request
+        if not isinstance(permit, Permit):
+            raise InputError(
+                "only a refused write can be approved: one of a result's requests that is `approvable`."
+            )
+        self._permits.add(permit)
+        return permit
+
+    def notices(
+        self, requests: Iterable[Request], plan: Plan | None = None, failed: bool = False
+    ) -> list[str]:
+        troubled = [request for request in requests if request.reason]
+        was_kept_out = plan and failed and any(finding.fact.reach for finding in plan.findings)
+        if not troubled and not was_kept_out:
+            return []
+        from executor.proxy import notices
+
+        told = notices.about_requests(troubled, self._policy)
+        return told + (notices.about_failure(plan, troubled, self._policy) if plan and failed else [])
+
+    def secrets(self) -> list[str]:
+        """Runs no credential's command: what one has printed before is included."""
+        return self._vault.known(self._listing.routes) if self._has_credentials else []
+
+    def checks(self, variables: Mapping[str, str], files: Mapping[str, bytes] | None = None) -> list[Check]:
+        """`variables` and `files` are all that the host gives the sandbox."""
+        from executor.proxy.canary import check_refusal
+        from executor.proxy.redaction import redactor_for
+
+        if self._refusal_check is None or self._refusal_check.status != "passed":
+            self._refusal_check = check_refusal(self._started())
+        secrets = self.secrets()
+        redactor = redactor_for(frozenset(secrets))
+        given = {name: value.encode(errors="replace") for name, value in variables.items()} | dict(
+            files or {}
+        )
+        leaking = [name for name, content in given.items() if redactor.finds(content)]
+        observed = (
+            f"found in {', '.join(leaking)}"
+            if leaking
+            else f"{len(secrets)} sought in {len(given)} variables and files"
+        )
+        return [
+            self._refusal_check,
+            Check.that(not leaking, "configuration", "no configured secret inside", observed),
+        ]

@@ -1,0 +1,66 @@
+"""The record of each request. It is made before the client hears anything, so none is missed when a command ends."""
+
+import re
+import threading
+from dataclasses import replace
+
+from executor.model.network import Request
+from executor.proxy.credentials import Vault
+from executor.proxy.redaction import redactor_for
+from executor.proxy.refusal import Refusal
+
+MAX_RECORDS = 100_000
+_MAX_URL_CHARACTERS = 2048
+# A signed link is a credential too.
+_SECRET_PARAMETER = re.compile(
+    r"(?i)([?&][^=&]{0,40}(?:sig|token|key|secret|password|credential|jwt)[^=&]{0,40}=)[^&]+"
+)
+
+
+class Records:
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
+        self._lock = threading.Lock()
+        self._requests: dict[int, Request] = {}
+        self._count = 0
+
+    def check_room(self) -> None:
+        if len(self._requests) >= MAX_RECORDS:
+            raise Refusal(f"one command may make {MAX_RECORDS:,} requests, since each is recorded", 429)
+
+    def add(self, request: Request) -> int:
+        with self._lock:
+            self._count += 1
+            if len(self._requests) <= MAX_RECORDS or request.allowed:
+                self._requests[self._count] = request
+            return self._count
+
+    def amend(self, number: int, status: int | None, reason: str = "") -> None:
+        with self._lock:
+            if request := self._requests.get(number):
+                self._requests[number] = replace(request, status=status, reason=reason)
+
+    def withdraw(self, number: int) -> None:
+        with self._lock:
+            self._requests.pop(number, None)
+
+    def take(self) -> tuple[Request, ...]:
+        with self._lock:
+            requests, self._requests = self._requests, {}
+        return tuple(map(self._without_secrets, requests.values()))
+
+    def _without_secrets(self, request: Request) -> Request:
+        redactor = redactor_for(self._vault.seen)
+
+        def masked(text: str) -> str:
+            return redactor.mask(text.encode(errors="replace")).decode(errors="replace")
+
+        url, permit = masked(request.url), request.permit
+        url = _SECRET_PARAMETER.sub(r"\1***", url[:_MAX_URL_CHARACTERS]) + "..." * (
+            len(url) > _MAX_URL_CHARACTERS
+        )
+        if permit and permit.request:
+            # Only its digest is matched. The rest is for a person to read.
+            values = tuple(masked(value[:200]) for value in permit.values[:20])
+            permit = replace(permit, url=url, preview=masked(permit.preview), values=values)
+        return replace(request, url=url, reason=masked(request.reason), permit=permit)

@@ -1,0 +1,1 @@
+"""`Sandbox`: shell commands, Python and files, on one workspace."""

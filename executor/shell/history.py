@@ -1,0 +1,40 @@
+"""A workspace's history for a process that has no sandbox, with a record of each undo."""
+
+from contextlib import closing
+from functools import partial
+
+from executor.model.changes import LogEntry
+from executor.workspace import journal
+from executor.workspace.journal.disk import spend_reserve_if_full
+from executor.workspace.state import workspace_state
+
+
+class History(journal.JournalHistory):
+    __doc__ = journal.JournalHistory.__doc__
+
+    def undo(
+        self,
+        action_id: str | None = None,
+        *,
+        back_to: bool = False,
+        skip_conflicts: bool = False,
+        request_id: str | None = None,
+        task_id: str | None = None,
+    ) -> LogEntry:
+        # Not at the top: `executor log` has no use for the signing key's library.
+        from executor.evidence.undo import record_undo
+        from executor.evidence.writer import EvidenceWriter
+
+        perform = partial(self._undo, action_id, back_to, skip_conflicts)
+        if self.exists:
+            # On a full disk, the record needs some of the room that is kept for undoing.
+            spend_reserve_if_full(workspace_state(self.workspace))
+        with closing(EvidenceWriter()) as writer:
+            return record_undo(writer, perform, action_id, request_id, task_id, {"target": self.workspace})
+
+    def _undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+        from executor.workspace.quarantine import Quarantine
+
+        with self._journal() as log, log.lock(), closing(Quarantine(log.tree, log.folder)) as quarantine:
+            undo = partial(log.undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+            return quarantine.judge_undo(undo)

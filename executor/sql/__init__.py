@@ -1,0 +1,1 @@
+"""`Database`: SQL that is gated on its true counts, and kept for undo."""

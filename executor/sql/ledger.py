@@ -1,0 +1,260 @@
+"""The record of committed writes, with the rows that undo needs. One file for each action.
+
+A file is chunks of rows, then a JSON trailer, then the trailer's length. It is on disk as `ID.pending` before
+COMMIT is sent, and is renamed `ID.done` after it. `ID.undoing` and `ID.undone` do the same for an undo. So after
+a crash the name says what is in doubt, and the engine says how it ended.
+"""
+
+import fcntl
+import glob
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import astuple
+from typing import Any, BinaryIO
+
+from executor.model.changes import EntryKind, JournalLimits, LogEntry
+from executor.model.errors import JournalError
+from executor.model.rows import TableCount
+from executor.util.files import private_opener, sync_folder
+from executor.util.paths import state_home
+
+FORMAT_VERSION = 1
+PENDING, DONE, UNDOING, UNDONE = "pending", "done", "undoing", "undone"
+_STATES = (PENDING, DONE, UNDOING, UNDONE)
+_DAY = 86_400
+_RECOUNT_SECONDS = 60
+
+# Where some chunks lie in the file: the first byte, and the one past the last.
+Section = tuple[int, int]
+
+
+class OverQuota(Exception):
+    pass
+
+
+@contextmanager
+def _reporting(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JournalError(f"cannot {doing}: {error.strerror} ({error.filename or state_home()}).") from error
+
+
+def _chunks(file: BinaryIO, section: Section) -> Iterator[bytes]:
+    at, end = section
+    while at < end:
+        size = int.from_bytes(os.pread(file.fileno(), 8, at))
+        yield os.pread(file.fileno(), size, at + 8)
+        at += 8 + size
+
+
+class LedgerEntry:
+    """One action. `manifest` is the engine's own account of the chunks, and `token` names its transaction."""
+
+    def __init__(self, path: str) -> None:
+        self._stem, _, self.state = path.rpartition(".")
+        self.id = os.path.basename(self._stem)
+        with _reporting(f"read the record of {self.id}"), open(path, "rb") as file:
+            try:
+                file.seek(-8, os.SEEK_END)
+                size = int.from_bytes(file.read(8))
+                file.seek(-8 - size, os.SEEK_END)
+                trailer = json.loads(file.read(size))
+                version = trailer["version"]
+            except (OSError, ValueError, OverflowError, KeyError, TypeError) as error:
+                raise JournalError(f"the record of {self.id} is damaged: {path}.") from error
+        if version != FORMAT_VERSION:
+            raise JournalError(f"{path} has format {version}, and this version reads {FORMAT_VERSION}.")
+        self.url: str = trailer["url"]
+        self.text: str = trailer["text"]
+        self.time: float = trailer["time"]
+        self.gap: str = trailer["gap"]
+        self.token: str = trailer["token"]
+        self.manifest: dict[str, Any] = trailer["manifest"]
+        self.counts = tuple(TableCount(*count) for count in trailer["counts"])
+
+    def chunks(self, section: Section) -> Iterator[bytes]:
+        with _reporting(f"read the record of {self.id}"), open(f"{self._stem}.{self.state}", "rb") as file:
+            yield from _chunks(file, section)
+
+    def move_to(self, state: str) -> None:
+        with _reporting(f"update the record of {self.id}"):
+            os.rename(f"{self._stem}.{self.state}", f"{self._stem}.{state}")
+        self.state = state
+
+    def begin_undo(self, token: str) -> None:
+        """Call just before the undo commits."""
+        with _reporting(f"update the record of {self.id}"):
+            with open(f"{self._stem}.token", "w", opener=private_opener) as file:
+                file.write(token)
+                file.flush()
+                os.fsync(file.fileno())
+            self.move_to(UNDOING)
+            sync_folder(os.path.dirname(self._stem))
+
+    def undo_token(self) -> str:
+        with _reporting(f"read the record of {self.id}"), open(f"{self._stem}.token") as file:
+            return file.read()
+
+    def entry(self) -> LogEntry:
+        changes = tuple(count.as_change(not self.gap) for count in self.counts)
+        return LogEntry(
+            self.id,
+            EntryKind.ACTION,
+            self.time,
+            self.text,
+            changes,
+            undone=self.state == UNDONE,
+            interrupted=self.state in (PENDING, UNDOING),
+            notes=tuple(map(str, self.counts)),
+        )
+
+
+class EntryWriter:
+    """A record in the making. It vanishes on leaving, unless it was sealed."""
+
+    def __init__(self, stem: str, room: int, setting: str) -> None:
+        self._stem, self._room, self._setting = stem, room, setting
+        self.manifest: dict[str, Any] = {}
+        self.token = ""
+        self.size = 0
+        with _reporting("start a record for undo"):
+            self._file = open(f"{stem}.partial", "w+b", opener=private_opener)  # noqa: SIM115
+
+    def __enter__(self) -> "EntryWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(FileNotFoundError):
+            os.unlink(f"{self._stem}.partial")
+
+    def add(self, chunk: bytes) -> None:
+        if self.size + 8 + len(chunk) > self._room:
+            raise OverQuota(f"a copy of the rows does not fit in the journal (limits.{self._setting})")
+        with _reporting("keep the rows for undo"):
+            self._file.write(len(chunk).to_bytes(8))
+            self._file.write(chunk)
+        self.size += 8 + len(chunk)
+
+    def rewind(self, size: int) -> None:
+        with _reporting("keep the rows for undo"):
+            self._file.seek(size)
+            self._file.truncate()
+        self.size = size
+
+    def chunks(self, section: Section) -> Iterator[bytes]:
+        with _reporting("keep the rows for undo"):
+            self._file.flush()
+            yield from _chunks(self._file, section)
+
+    def seal(self, url: str, text: str, counts: Iterable[TableCount], gap: str) -> None:
+        """Put the record safely on disk. With a `gap`, it only says why the action cannot be undone."""
+        if gap:
+            self.rewind(0)
+        fields = {"version": FORMAT_VERSION, "url": url, "text": text, "time": time.time(), "gap": gap}
+        fields |= {"token": self.token, "manifest": {} if gap else self.manifest}
+        trailer = json.dumps({**fields, "counts": [astuple(count) for count in counts]}).encode()
+        with _reporting("keep the rows for undo"):
+            self._file.write(trailer + len(trailer).to_bytes(8))
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            os.rename(f"{self._stem}.partial", f"{self._stem}.{PENDING}")
+            sync_folder(os.path.dirname(self._stem))
+
+    def settle(self, committed: bool) -> None:
+        # A record that stays pending is settled when it is next needed.
+        with suppress(OSError):
+            if committed:
+                os.rename(f"{self._stem}.{PENDING}", f"{self._stem}.{DONE}")
+            else:
+                os.unlink(f"{self._stem}.{PENDING}")
+
+
+def _find(folder_pattern: str, id: str) -> LedgerEntry | None:
+    if not re.fullmatch(r"[\w-]+", id):
+        return None
+    paths = (path for state in _STATES for path in glob.glob(f"{folder_pattern}/{id}.{state}"))
+    return next(map(LedgerEntry, paths), None)
+
+
+def find_record(id: str) -> LedgerEntry | None:
+    """The record of this action, whichever database it ran on."""
+    return _find(f"{glob.escape(state_home())}/databases/*", id)
+
+
+class Ledger:
+    """The records of one database. `place` names it, and is the same for every role."""
+
+    def __init__(self, place: str, limits: JournalLimits) -> None:
+        key = hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
+        self._folder = os.path.join(state_home(), "databases", key)
+        self._limits = limits
+        self._used = 0
+        self._recount_at = 0.0
+
+    def _recount(self) -> None:
+        """Drop what has expired. Other processes write here too, so the sum is taken again now and then."""
+        with _reporting("use the journal"):
+            # makedirs gives its mode to the last folder only.
+            for level in (state_home(), os.path.dirname(self._folder), self._folder):
+                os.makedirs(level, 0o700, exist_ok=True)
+            self._used = 0
+            for entry in os.scandir(self._folder):
+                with suppress(FileNotFoundError):
+                    info = entry.stat()
+                    if time.time() - info.st_mtime > self._limits.days * _DAY:
+                        os.unlink(entry.path)
+                    else:
+                        self._used += info.st_size
+        self._recount_at = time.monotonic() + _RECOUNT_SECONDS
+
+    @contextmanager
+    def recording(self, id: str) -> Iterator[EntryWriter]:
+        free = self._limits.total_bytes - self._used
+        if time.monotonic() >= self._recount_at or free < self._limits.file_bytes:
+            self._recount()
+            free = self._limits.total_bytes - self._used
+        room, setting = min((self._limits.file_bytes, "journal_file_bytes"), (free, "journal_bytes"))
+        with EntryWriter(os.path.join(self._folder, id), room, setting) as recorder:
+            yield recorder
+            self._used += recorder.size
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        """Two processes must not both put the same rows back."""
+        if time.monotonic() >= self._recount_at:
+            self._recount()
+        fd = os.open(self._folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise JournalError("another process is undoing an action on this database.") from None
+            yield
+        finally:
+            os.close(fd)
+
+    def records(self) -> Iterator[LedgerEntry]:
+        """Newest first."""
+        with _reporting("read the journal"):
+            entries = os.scandir(self._folder) if os.path.isdir(self._folder) else ()
+            dated = [
+                (entry.stat().st_mtime_ns, entry.path) for entry in entries if entry.name.endswith(_STATES)
+            ]
+        return (LedgerEntry(path) for _, path in sorted(dated, reverse=True))
+
+    def record(self, id: str) -> LedgerEntry:
+        record = _find(glob.escape(self._folder), id)
+        if record is None:
+            raise JournalError(
+                f"no committed write to this database has the id {id}. Records are kept for "
+                f"{self._limits.days:g} days (limits.journal_days)."
+            )
+        return record

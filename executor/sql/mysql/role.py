@@ -1,0 +1,69 @@
+"""What the login can do beyond its database, by its grants and those of the roles that it may take."""
+
+import re
+
+from executor.model.verification import Verification
+from executor.sql.engine import StatementFailed, role_check
+from executor.sql.mysql.session import Session
+
+_GRANT = re.compile(
+    r"GRANT (?P<what>.+?) ON (?:(?:FUNCTION|PROCEDURE|PACKAGE(?: BODY)?) )?(?P<where>\*|`(?:[^`]|``)+`)\."
+)
+_FOREIGN_ENGINES = ("FEDERATED", "CONNECT", "SPIDER", "S3")
+
+
+def _grants(session: Session) -> list[str]:
+    """No grant may be shown whole: one may hold a password's hash."""
+    return [grant for (grant,) in session.rows("SHOW GRANTS")]
+
+
+def _database_of(grant: re.Match[str]) -> str:
+    return grant["where"][1:-1].replace("``", "`").replace("\\", "")
+
+
+def sees_triggers(session: Session, database: str) -> bool:
+    """Without this privilege, a table seems to have none."""
+    return any(
+        (grant["where"] == "*" or _database_of(grant) == database)
+        and grant.string.startswith("*", grant.end())
+        and {"TRIGGER", "ALL PRIVILEGES"} & set(grant["what"].split(", "))
+        for grant in filter(None, map(_GRANT.match, _grants(session)))
+    )
+
+
+def _first(session: Session, text: str, *values: object) -> str | None:
+    try:
+        return next((row[0] for row in session.rows(text, *values)), None)
+    except StatementFailed:
+        return None
+
+
+def verify_role(session: Session, database: str) -> Verification:
+    everywhere, elsewhere, roles = set[str](), set[str](), False
+    for grant in _grants(session):
+        if found := _GRANT.match(grant):
+            where = _database_of(found)
+            if found["where"] == "*":
+                everywhere |= set(found["what"].split(", ")) - {"USAGE"}
+            elif where != database:
+                elsewhere.add(where)
+        elif grant.startswith("GRANT "):
+            roles = True
+    files = everywhere & {"FILE", "ALL PRIVILEGES"}
+    engine = _first(
+        session,
+        "SELECT engine FROM information_schema.engines WHERE engine IN %s AND support IN ('YES', 'DEFAULT')",
+        _FOREIGN_ENGINES,
+    )
+    function = _first(session, "SELECT name FROM mysql.func")
+    excesses = {
+        "server administration": everywhere and f"it has {min(everywhere)} on every database",
+        "server files": files and f"it has {min(files)}",
+        "other databases": elsewhere and f"it has privileges on {min(elsewhere)}",
+        "other roles": roles and "it can take a role, or act as another user",
+        "foreign servers": engine and f"the server has the {engine} engine",
+        "dangerous extensions": function and f"the server has the loadable function {function}",
+    }
+    return Verification(
+        "mysql", "host", tuple(role_check(name, excess or None) for name, excess in excesses.items())
+    )

@@ -1,0 +1,268 @@
+"""One connection, spoken to in libpq's pipeline mode.
+
+That mode sends each statement in a message of its own, so the server refuses a second one in the same text,
+and it lets a whole transaction travel in one round trip.
+"""
+
+import select
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.pq.abc import PGresult
+from psycopg.types.json import Jsonb
+
+from executor.model.errors import DatabaseUnavailable, InputError
+from executor.model.rows import Row
+from executor.sql.address import Address
+from executor.sql.engine import Deadline, Query, Rows, StatementFailed, TimedOut
+
+_OLDEST_SERVER = 140000
+_CONNECT_SECONDS = 10
+_COMMIT_SECONDS = 60
+_CHUNK_ROWS = 500
+_HAS_CHUNKS = psycopg.capabilities.has_stream_chunked()
+_STATUS = pq.ExecStatus
+_FAILED, _SYNC = int(_STATUS.FATAL_ERROR), int(_STATUS.PIPELINE_SYNC)
+_COPYING = frozenset(map(int, (_STATUS.COPY_IN, _STATUS.COPY_OUT, _STATUS.COPY_BOTH)))
+_WITH_ROWS = frozenset(map(int, (_STATUS.TUPLES_OK, _STATUS.SINGLE_TUPLE, _STATUS.TUPLES_CHUNK)))
+_IDLE = int(pq.TransactionStatus.IDLE)
+_QUERY_CANCELED = "57014"
+_UNLOADABLE = (psycopg.DataError, NotImplementedError, ValueError, OverflowError, RecursionError)
+
+
+class Prepared(str):
+    """SQL of our own that runs often enough to be planned once for each connection."""
+
+    __slots__ = ()
+
+
+# Takes each batch of rows as it arrives. False asks for no more.
+Receiver = Callable[[PGresult], bool]
+
+
+@dataclass(slots=True)
+class Streamed:
+    text: str
+    values: Sequence[object]
+    receive: Receiver
+
+
+@dataclass(slots=True)
+class Parsed:
+    """Parsed by the server and not run. With a name, it is kept."""
+
+    text: str
+    name: bytes = b""
+
+
+# Our own SQL, alone or followed by its parameters as text, or a query whose rows are streamed.
+Command = str | tuple[str, ...] | Streamed | Parsed
+
+
+class _Enough(Exception):
+    pass
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def array(items: Iterable[object]) -> str:
+    escaped = (str(item).replace("\\", "\\\\").replace('"', '\\"') for item in items)
+    return "{" + ",".join(f'"{item}"' for item in escaped) + "}"
+
+
+def _failure(result: PGresult) -> StatementFailed:
+    field = pq.DiagnosticField
+    parts = (field.MESSAGE_PRIMARY, field.MESSAGE_DETAIL, field.MESSAGE_HINT)
+    message = b"\n".join(filter(None, map(result.error_field, parts))) or result.error_message
+    code = result.error_field(field.SQLSTATE) or b""
+    return StatementFailed(message.decode(errors="replace"), code.decode())
+
+
+class Session:
+    def __init__(self, address: Address) -> None:
+        options: dict[str, Any] = {"connect_timeout": _CONNECT_SECONDS, "application_name": "executor"}
+        options = {name: value for name, value in options.items() if name not in address.options}
+        options |= address.secrets
+        try:
+            self._connection = psycopg.connect(
+                address.url, autocommit=True, client_encoding="UTF8", **options
+            )
+        except psycopg.Error as error:
+            message = address.scrub(str(error).strip())
+            raise DatabaseUnavailable(f"cannot connect to {address.url}: {message}") from None
+        self._wire = self._connection.pgconn
+        info = self._connection.info
+        self.place = f"postgres {info.host} {info.port} {info.dbname}"
+        if info.server_version < _OLDEST_SERVER:
+            self.close()
+            raise DatabaseUnavailable(f"{address.url} is older than PostgreSQL 14.")
+        self._wire.enter_pipeline_mode()
+        self._socket = self._wire.socket
+        self._adapter = Transformer(self._connection)
+        self._prepared: dict[str, bytes] = {}
+        self.watch = Deadline(_CONNECT_SECONDS)
+        self.open = True
+
+    def close(self) -> None:
+        self.open = False
+        self._connection.close()
+
+    def _abandon(self) -> None:
+        # The server would notice a closed socket only when it next writes to it.
+        with suppress(psycopg.Error):
+            self._connection.cancel_safe(timeout=_CONNECT_SECONDS)
+        self.close()
+
+    def roll_back(self) -> None:
+        if self.open and self._wire.transaction_status != _IDLE:
+            actions, self.watch = self.watch, Deadline(_CONNECT_SECONDS)
+            with suppress(DatabaseUnavailable, TimedOut):
+                self.send("ROLLBACK")
+            self.watch = actions
+
+    def commit(self) -> None:
+        """Nothing interrupts a COMMIT, since its outcome would be unknown."""
+        self.watch = Deadline(max(self.watch.seconds, _COMMIT_SECONDS))
+        if self.send("COMMIT")[0].command_status != b"COMMIT":
+            raise StatementFailed("the transaction had failed, and was rolled back")
+
+    def _queue(self, command: Command) -> None:
+        if isinstance(command, Streamed):
+            values, types, formats = self._dump(command.values) if command.values else (None, None, None)
+            self._wire.send_query_params(command.text.encode(), values, types, formats)
+            return
+        if isinstance(command, Parsed):
+            self._wire.send_prepare(command.name, command.text.encode())
+            return
+        if isinstance(command, str):
+            text, texts = command, None
+        else:
+            text, texts = command[0], [value.encode() for value in command[1:]]
+        if name := self._prepared.get(text):
+            self._wire.send_query_prepared(name, texts)
+        else:
+            self._wire.send_query_params(text.encode(), texts)
+
+    def _dump(self, values: Sequence[object]) -> tuple[Any, Any, Any]:
+        adapted = [Jsonb(value) if isinstance(value, dict) else value for value in values]
+        try:
+            dumped = self._adapter.dump_sequence(adapted, [PyFormat.AUTO] * len(adapted))
+        except (psycopg.Error, TypeError, ValueError) as error:
+            raise InputError(f"a parameter cannot be sent to PostgreSQL: {error}") from error
+        return dumped, self._adapter.types, self._adapter.formats
+
+    def _flush(self) -> None:
+        self._wire.pipeline_sync()
+        while self._wire.flush():
+            self.watch.wait(self._socket, select.POLLIN | select.POLLOUT)
+            self._wire.consume_input()
+
+    def _next(self) -> PGresult | None:
+        wire = self._wire
+        while wire.is_busy():
+            self.watch.wait(self._socket)
+            wire.consume_input()
+        return wire.get_result()
+
+    def _collect(self, commands: Sequence[Command]) -> tuple[list[PGresult], StatementFailed | None]:
+        results, failure = [], None
+        for command in commands:
+            receive = command.receive if isinstance(command, Streamed) else None
+            if receive and not failure:
+                self._wire.set_chunked_rows_mode(
+                    _CHUNK_ROWS
+                ) if _HAS_CHUNKS else self._wire.set_single_row_mode()
+            last = None
+            while (result := self._next()) is not None:
+                last, status = result, result.status
+                if status == _FAILED:
+                    failure = failure or _failure(result)
+                elif status in _COPYING:
+                    raise StatementFailed("COPY to or from the client is not supported: use SELECT or INSERT")
+                elif receive and status in _WITH_ROWS and not receive(result):
+                    raise _Enough
+            if last is None:
+                raise psycopg.OperationalError(str(failure or "the server did not answer"))
+            results.append(last)
+        if (end := self._next()) is None or end.status != _SYNC:
+            raise psycopg.OperationalError(str(failure or "the server did not answer"))
+        return results, failure
+
+    def send(self, *commands: Command) -> list[PGresult]:
+        """Each command's last result. After an error none of the rest runs.
+
+        If a receiver has had enough, the connection is closed, and there are no results.
+        """
+        if not self.open:
+            raise DatabaseUnavailable("the connection to PostgreSQL is closed")
+        for command in commands:
+            text = command[0] if isinstance(command, tuple) else command
+            if isinstance(text, Prepared) and text not in self._prepared:
+                name = b"executor_%d" % len(self._prepared)
+                self.send(Parsed(text, name))
+                self._prepared[text] = name
+        try:
+            for command in commands:
+                self._queue(command)
+            self._flush()
+            results, failure = self._collect(commands)
+        except _Enough:
+            self._abandon()
+            return []
+        except psycopg.OperationalError as error:
+            self.close()
+            raise DatabaseUnavailable(f"contact with PostgreSQL was lost: {str(error).strip()}") from None
+        except BaseException:
+            self._abandon()
+            raise
+        if failure:
+            if failure.code == _QUERY_CANCELED:
+                self.watch.check()
+            raise failure
+        return results
+
+    def load(self, result: PGresult) -> list[Row]:
+        self._adapter.set_pgresult(result)
+        try:
+            return self._adapter.load_rows(0, result.ntuples, tuple)
+        except _UNLOADABLE:
+            columns = range(result.nfields)
+            return [tuple(self._cell(result, row, at) for at in columns) for row in range(result.ntuples)]
+
+    def _cell(self, result: PGresult, row: int, column: int) -> object:
+        """A value that Python has no room for, such as the date `infinity`, stays text."""
+        data = result.get_value(row, column)
+        if data is None:
+            return None
+        try:
+            return self._adapter.get_loader(result.ftype(column), pq.Format.TEXT).load(data)
+        except _UNLOADABLE:
+            return data.decode(errors="replace")
+
+    def rows(self, text: str, *values: str) -> list[Row]:
+        return self.load(self.send((text, *values))[0])
+
+    def value(self, text: str, *values: str) -> Any:
+        return self.rows(text, *values)[0][0]
+
+    def streamed(self, query: Query, rows: Rows, *, to_the_end: bool) -> Streamed:
+        """An agent's statement, with its rows going to `rows`."""
+        started, wanted = False, True
+
+        def receive(result: PGresult) -> bool:
+            nonlocal started, wanted
+            if not started:
+                rows.start(tuple([(result.fname(at) or b"").decode() for at in range(result.nfields)]))
+            if wanted and (result.ntuples or not started):
+                wanted = rows.add(self.load(result))
+            started = True
+            return wanted or to_the_end
+
+        return Streamed(query.text, query.values, receive)

@@ -1,0 +1,93 @@
+"""A script as one action: what of it runs, and whether one transaction can hold it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby, islice
+from typing import NamedTuple
+
+from executor.classify.sql import analyze_sql
+from executor.model.effects import Classification, Effect, EffectKind
+from executor.model.sql import Statement, StatementKind
+from executor.sql.engine import Query, Rows, Transaction
+
+_CACHED_LENGTH = 10_000
+_MOST_TOGETHER = 100
+_ONE_TRANSACTION = (
+    "Each action is one transaction, which is begun and ended for you. Send the statements as one script "
+    "with no BEGIN, COMMIT or SAVEPOINT, and use a dry run in place of ROLLBACK."
+)
+
+
+class Refusal(NamedTuple):
+    """Why no policy and no approval can let a script run."""
+
+    effect: Effect
+    advice: str
+
+
+class Work(NamedTuple):
+    classification: Classification
+    statements: tuple[Statement, ...]
+    # Why the text could not be split into statements.
+    error: str | None
+    refusal: Refusal | None
+    # It is one statement, which no transaction can hold.
+    alone: bool
+
+
+def _unwrapped(statements: tuple[Statement, ...]) -> tuple[Statement, ...]:
+    """BEGIN and COMMIT around a whole script say what is so anyway, unless BEGIN makes it read-only."""
+    if len(statements) < 2 or (statements[0].command, statements[-1].command) != ("BEGIN", "COMMIT"):
+        return statements
+    inner = statements[1:-1]
+    writes = any(statement.kind is not StatementKind.READ for statement in inner)
+    return statements if writes and "only" in statements[0].text.lower() else inner
+
+
+def _refusal(statements: tuple[Statement, ...]) -> Refusal | None:
+    for statement in statements:
+        if statement.kind is StatementKind.TRANSACTION:
+            reason, advice = f"control the transaction with {statement.command}", _ONE_TRANSACTION
+        elif len(statements) > 1 and (statement.commits or statement.outside_transaction):
+            reason = f"run {statement.command}, which cannot be part of a transaction"
+            advice = "A script is all or nothing, so send this statement by itself."
+        else:
+            continue
+        return Refusal(Effect(EffectKind.CONTROL, None, statement.span, reason), advice)
+    return None
+
+
+def _read(text: str, dialect: str) -> Work:
+    # Each engine pins its connection to this way of reading a backslash.
+    script = analyze_sql(text, dialect, backslash_escapes=dialect == "mysql")
+    statements = _unwrapped(script.statements)
+    alone = any(statement.commits or statement.outside_transaction for statement in statements)
+    return Work(script.classification, statements, script.error, _refusal(statements), alone)
+
+
+_read_short = lru_cache(1024)(_read)
+_read_long = lru_cache(1)(_read)
+
+
+def read_script(text: str, dialect: str) -> Work:
+    return (_read_short if len(text) < _CACHED_LENGTH else _read_long)(text, dialect)
+
+
+def _only_adds_values(query: Query) -> bool:
+    statement = query.statement
+    if statement.kind is not StatementKind.INSERT or statement.reads:
+        return False
+    text = statement.text.lower()
+    return all(call.pure for call in statement.calls) and "select" not in text and "returning" not in text
+
+
+def run_in(transaction: Transaction, queries: Sequence[Query], rows: Rows) -> None:
+    """Long scripts are mostly inserts, which go in batches. No other statement does, since a server that is
+    interrupted between two may still run all that it was sent."""
+    for are_quick, run in groupby(queries, _only_adds_values):
+        if are_quick:
+            while batch := list(islice(run, _MOST_TOGETHER)):
+                transaction.run_together(batch)
+        else:
+            for query in run:
+                transaction.run(query, rows)

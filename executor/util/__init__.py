@@ -1,0 +1,1 @@
+"""Plumbing that several layers need: paths, atomic writes and locks."""

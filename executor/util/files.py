@@ -1,0 +1,78 @@
+"""Reading and writing the files that people hand from one command to the next, and making writes last."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+# The error to raise, with a message that names the file and the cause.
+Failure = type[Exception]
+
+_MAX_JSON_MEBIBYTES = 64
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A reader sees the first of two equal keys, and a parser takes the last."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} appears twice")
+        table[key] = value
+    return table
+
+
+def parse_json(path: str, content: bytes, failure: Failure) -> dict[str, Any]:
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise failure(f"{path}: is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise failure(f"{path}: is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise failure(f"{path}: should hold one JSON object.")
+    return document
+
+
+def read_capped(path: str | os.PathLike[str], mebibytes: int, failure: Failure) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            content = file.read((mebibytes << 20) + 1)
+    except OSError as error:
+        raise failure(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(content) > mebibytes << 20:
+        raise failure(f"{path}: is larger than {mebibytes} MiB, the limit for such a file.")
+    return content
+
+
+def read_json(path: str | os.PathLike[str], failure: Failure) -> dict[str, Any]:
+    return parse_json(os.fspath(path), read_capped(path, _MAX_JSON_MEBIBYTES, failure), failure)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open`: a new file is for the user's eyes only."""
+    return os.open(path, flags, 0o600)
+
+
+def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes], failure: Failure) -> None:
+    """All or nothing, and for the user's eyes only. A link that a sandbox left at `path` is not followed."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise failure(f"{path}: is not a regular file, so it will not be replaced.")
+    draft = os.path.join(os.path.dirname(path), f".executor-{os.urandom(6).hex()}")
+    try:
+        with open(draft, "xb", opener=private_opener) as file:
+            file.writelines(chunks)
+        os.replace(draft, path)
+    except OSError as error:
+        raise failure(f"{path}: cannot be written: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,25 @@
+"""Comparing paths, and where shipped files, system programs and the user's state live."""
+
+import os
+import sys
+
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def shipped(folder: str) -> str:
+    """`policies` or `images`: inside the package in a wheel, beside it in a checkout."""
+    packaged = os.path.join(PACKAGE, "data", folder)
+    return packaged if os.path.isdir(packaged) else os.path.join(os.path.dirname(PACKAGE), folder)
+
+
+def state_home() -> str:
+    if chosen := os.environ.get("EXECUTOR_HOME"):
+        return os.path.abspath(os.path.expanduser(chosen))
+    if sys.platform == "darwin":
+        return os.path.expanduser("~/Library/Application Support/executor")
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "executor")
