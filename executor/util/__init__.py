@@ -1,1 +1,1 @@
-"""Plumbing that several layers need: paths, atomic writes and locks."""
+"""Plumbing that several layers need: paths, atomic writes, locks and forks."""

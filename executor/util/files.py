@@ -1,15 +1,25 @@
-"""Reading and writing the files that people hand from one command to the next, and making writes last."""
+"""Atomic writes, and reading the files that people hand from one command to the next."""
 
 import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from enum import Enum, auto
+from typing import Any, BinaryIO
 
 # The error to raise, with a message that names the file and the cause.
 Failure = type[Exception]
 
 _MAX_JSON_MEBIBYTES = 64
+
+
+class Sync(Enum):
+    """What of an atomic write is on the disk when it returns, and so outlasts a power cut."""
+
+    NOTHING = auto()
+    # The name may still lead to the old file, but never to a torn one.
+    CONTENT = auto()
+    CONTENT_AND_NAME = auto()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -54,20 +64,52 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes], failure: Failure) -> None:
-    """All or nothing, and for the user's eyes only. A link that a sandbox left at `path` is not followed."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise failure(f"{path}: is not a regular file, so it will not be replaced.")
-    draft = os.path.join(os.path.dirname(path), f".executor-{os.urandom(6).hex()}")
+def write_atomically(
+    path: str | os.PathLike[str],
+    content: bytes | Iterable[bytes],
+    *,
+    mode: int | None = 0o600,
+    sync: Sync = Sync.NOTHING,
+    overwrite: bool = True,
+) -> None:
+    """A reader finds the old file or all of the new one. A link at `path` is replaced, not followed.
+
+    A `mode` of None leaves it to the umask. Without `overwrite`, the first writer wins, and the others get
+    FileExistsError.
+    """
+    folder = os.path.dirname(path) or "."
+    draft = os.path.join(folder, f".executor-{os.urandom(6).hex()}")
     try:
-        with open(draft, "xb", opener=private_opener) as file:
-            file.writelines(chunks)
-        os.replace(draft, path)
-    except OSError as error:
-        raise failure(f"{path}: cannot be written: {error.strerror}.") from None
+        with open(draft, "xb", opener=None if mode is None else private_opener) as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+            if sync is not Sync.NOTHING:
+                sync_file(file)
+        if overwrite:
+            os.replace(draft, path)
+        else:
+            os.link(draft, path)
     finally:
         with suppress(OSError):
             os.unlink(draft)
+    if sync is Sync.CONTENT_AND_NAME:
+        sync_folder(folder)
+
+
+def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes], failure: Failure) -> None:
+    """Write a file that a person named, atomically and for their eyes only."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise failure(f"{path}: is not a regular file, so it will not be replaced.")
+    try:
+        write_atomically(path, chunks)
+    except OSError as error:
+        raise failure(f"{path}: cannot be written: {error.strerror}.") from None
+
+
+def sync_file(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def sync_folder(path: str) -> None:
