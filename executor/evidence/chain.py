@@ -4,7 +4,6 @@ Invariant: a writer extends only a last record that it wrote itself or whose sig
 Otherwise its own signature would vouch for somebody else's edit.
 """
 
-import fcntl
 import mmap
 import os
 import re
@@ -16,6 +15,7 @@ from executor.evidence.lines import BEFORE_FIRST, Link, link_of, seal
 from executor.model.errors import EvidenceError
 from executor.model.governance import timestamp
 from executor.util.files import sync_folder
+from executor.util.locks import LockFile
 from executor.util.paths import state_home
 
 # A file holds one day's records at most, so that retention can drop whole files.
@@ -42,30 +42,26 @@ def lines_backwards(path: str, size: int) -> Iterator[bytes]:
                 end = start
 
 
-class _Lock:
-    """Between processes, and re-entrant."""
+class _FolderLock:
+    """Between processes, and re-entrant. It is opened each time, so that a forked child takes one of its own."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._fd = -1
-        self._depth = 0
+        # The lock, once for each block in progress.
+        self._held: list[LockFile] = []
 
     def __enter__(self) -> None:
-        if not self._depth:
-            # Opened each time, so that a child forked in between cannot keep the lock of a parent that died.
-            self._fd = os.open(self._folder, os.O_RDONLY)
-            try:
-                fcntl.flock(self._fd, fcntl.LOCK_EX)
-            except BaseException:
-                os.close(self._fd)
-                raise
-        self._depth += 1
+        if self._held and not self._held[-1].inherited:
+            lock = self._held[-1]
+        else:
+            lock = LockFile(self._folder, os.O_RDONLY)
+            lock.acquire()
+        self._held.append(lock)
 
     def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
-            os.close(self._fd)
+        lock = self._held.pop()
+        if lock not in self._held:
+            lock.close()
 
 
 class Chain:
@@ -80,7 +76,7 @@ class Chain:
         # The open file's inode and size, as this writer left it.
         self._stamp = (0, 0)
         self._attached: set[str] = set()
-        self.lock = _Lock(folder)
+        self.lock = _FolderLock(folder)
         for level in (os.path.dirname(folder), folder, self.records):
             os.makedirs(level, 0o700, exist_ok=True)
         with self.lock:

@@ -5,7 +5,6 @@ a whole record, which is the one to add if the writer never adds its own.
 """
 
 import errno
-import fcntl
 import json
 import os
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 from executor.evidence.chain import Chain
 from executor.evidence.lines import FORMAT_VERSION, link_of, members
 from executor.util.files import sync_folder
+from executor.util.locks import LockFile
 
 # Room that must be free before an action starts, so that its record will fit.
 RESERVE_BYTES = 1 << 20
@@ -38,11 +38,11 @@ class Intent:
         self._path = os.path.join(_folder(chain), f"v{FORMAT_VERSION}-{os.urandom(8).hex()}")
         # Under the chain's lock, or the new file could be taken for a dead writer's.
         with chain.lock:
-            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
+            self._file = LockFile(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            self._file.acquire()
 
     def check_room(self, size: int) -> None:
-        disk = os.fstatvfs(self._fd)
+        disk = os.fstatvfs(self._file.fileno())
         if disk.f_blocks and disk.f_bavail * disk.f_frsize < RESERVE_BYTES + 2 * size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -51,23 +51,23 @@ class Intent:
         line = f'{{"after":{self._chain.head.seq if after is None else after},{body}}}\n\n'.encode()
         written = 0
         while written < len(line):
-            written += os.pwrite(self._fd, line[written:], self._end + written)
+            written += os.pwrite(self._file.fileno(), line[written:], self._end + written)
         self._end += len(line) - 1
         if durable:
-            os.fsync(self._fd)
+            os.fsync(self._file.fileno())
             sync_folder(os.path.dirname(self._path))
 
     def clear(self) -> None:
         if self._end:
             self._end = 0
-            os.pwrite(self._fd, b"\n", 0)
+            os.pwrite(self._file.fileno(), b"\n", 0)
 
     def close(self) -> None:
         """An intent that still stands is left for `recover`."""
-        if not self._end:
+        if not (self._end or self._file.inherited):
             with suppress(OSError):
                 os.unlink(self._path)
-        os.close(self._fd)
+        self._file.close()
 
 
 def _last_version(content: bytes) -> dict[str, Any] | None:
@@ -99,8 +99,9 @@ def recover(chain: Chain) -> None:
         for name in sorted(os.listdir(folder)):
             if not name.startswith(f"v{FORMAT_VERSION}-"):
                 continue
-            with suppress(FileNotFoundError, BlockingIOError), open(f"{folder}/{name}", "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(FileNotFoundError), LockFile(f"{folder}/{name}", os.O_RDONLY) as file:
+                if not file.try_acquire():
+                    continue
                 if record := _last_version(file.read()):
                     chain.catch_up()
                     if not _is_recorded(chain, record["id"], record.pop("after")):

@@ -10,6 +10,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from executor.model.errors import EvidenceError, InputError
+from executor.util.files import Sync, write_atomically
 
 _PRIVATE = re.compile(rb"executor-key-1 ([0-9a-f]{64})\s*")
 _PEM = re.compile(r"-----BEGIN PUBLIC KEY-----([A-Za-z0-9+/=\s]+)-----END PUBLIC KEY-----")
@@ -60,11 +61,7 @@ class SigningKey:
     def open(cls, path: str) -> "SigningKey":
         """Makes the key on first use. The caller holds the store's lock."""
         if not os.path.exists(path):
-            with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as draft:
-                draft.write(b"executor-key-1 %s\n" % os.urandom(32).hex().encode())
-                draft.flush()
-                os.fsync(draft.fileno())
-            os.rename(f"{path}.new", path)
+            write_atomically(path, b"executor-key-1 %s\n" % os.urandom(32).hex().encode(), sync=Sync.CONTENT)
         with open(path, "rb") as file:
             match = _PRIVATE.fullmatch(file.read(4096))
         if match is None:

@@ -16,6 +16,7 @@ from executor.model.errors import RuntimeUnavailable
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec
 from executor.runtimes import cgroups
 from executor.runtimes.child import ChildProcess
+from executor.util.forks import no_fork
 from executor.util.paths import SYSTEM_PATH
 from executor.util.programs import host_program
 
@@ -151,13 +152,21 @@ class BubblewrapInstance(ChildProcess):
         self.inner_uid = spec.uid
         if _becomes_another_user(spec):
             command = ["setpriv", f"--reuid={spec.uid}", f"--regid={spec.gid}", *_DROP_TO_OWNER, *command]
-        info, info_end = os.pipe()
-        # No --die-with-parent: it follows the thread that started bwrap. The guest exits when the socket closes.
-        argv = [bwrap, *arguments(spec), "--info-fd", str(info_end), "--", *command]
-        with open(info, "rb") as report:
-            with open(info_end, "wb"):
+        # The report is read to its end, which a forked child's copy of `info_end` would put off.
+        with no_fork:
+            info, info_end = os.pipe()
+            report = open(info, "rb")  # noqa: SIM115
+            # No --die-with-parent: it follows the thread that started bwrap. The guest exits when the socket closes.
+            argv = [bwrap, *arguments(spec), "--info-fd", str(info_end), "--", *command]
+            try:
                 # With this process's variables, so that the canary among them tests --clearenv.
                 super().__init__(argv, os.environ, [info_end])
+            except BaseException:
+                report.close()
+                raise
+            finally:
+                os.close(info_end)
+        with report:
             try:
                 self.pid = int(json.load(report)["child-pid"])
                 groups = cgroups.groups_among(spec.mounts)

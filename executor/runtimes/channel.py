@@ -2,29 +2,23 @@
 
 import os
 import socket
-import weakref
 
 from executor.model.errors import SandboxLost
-
-_open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    # A forked child that kept the socket open would keep the sandbox alive after the owner's death.
-    for inherited in list(_open):
-        if inherited.fileno() >= 0:
-            os.close(inherited.detach())
-
-
-os.register_at_fork(after_in_child=_close_inherited)
-close_on_fork = _open.add
+from executor.util.forks import drop_on_fork
 
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
+        """The caller opens `connection` and calls this in one `no_fork` block."""
         self._connection = connection
+        self._owner = os.getpid()
         connection.settimeout(30)
-        close_on_fork(connection)
+        drop_on_fork(connection)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which must not stop the parent's sandbox."""
+        return os.getpid() != self._owner
 
     def last_words(self) -> str:
         """What the runtime or the guest wrote to its error stream."""

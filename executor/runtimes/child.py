@@ -7,18 +7,22 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from executor.runtimes.channel import Channel
+from executor.util.forks import drop_on_fork, no_fork
 
 
 class ChildProcess(Channel):
     def __init__(
         self, argv: list[str], environment: Mapping[str, str] = {}, pass_fds: Sequence[int] = ()
     ) -> None:
-        ours, theirs = socket.socketpair()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop
+        with no_fork:
+            ours, theirs = socket.socketpair()
+            super().__init__(ours)
+            drop_on_fork(theirs)
         # Room for the whole guest, so that the host can get on with other work while the child starts.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 19)
-        super().__init__(ours)
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop
-        with theirs:
+        # Popen reads a pipe to its end, which a forked child's copy would put off.
+        with no_fork, theirs:
             self.process = subprocess.Popen(
                 argv,
                 stdin=theirs.fileno(),
@@ -40,6 +44,8 @@ class ChildProcess(Channel):
 
     def stop(self) -> None:
         self.hang_up()
+        if self.inherited:
+            return
         if self.process.poll() is None:
             self.kill()
         self.process.wait()

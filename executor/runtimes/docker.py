@@ -22,6 +22,7 @@ from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.images import ensure_image
 from executor.runtimes.tls import as_plain_socket, close_connections
+from executor.util.forks import no_fork
 
 _LABEL = "contained-executor"
 _STDERR = 2
@@ -189,7 +190,8 @@ class DockerInstance(Channel):
         connection = None
         self.container: str = api.create_container_from_config(options, name)["Id"]  # type: ignore[no-untyped-call]
         try:
-            super().__init__(connection := _attach(api, self.container))
+            with no_fork:
+                super().__init__(connection := _attach(api, self.container))
             api.start(self.container)
             if volumes:
                 # A new volume is root's. Without capabilities, root can do no more than open it up.
@@ -235,6 +237,8 @@ class DockerInstance(Channel):
 
     def stop(self) -> None:
         self.hang_up()
+        if self.inherited:
+            return
         # A container outlives a killed engine, and its guest then never sees its input end.
         process, self._process = self._process, None
         if process is not None:
@@ -263,7 +267,8 @@ class PodmanInstance(DockerInstance):
 
     def stop(self) -> None:
         super().stop()
-        podman.remove_volumes(self._api, self._name)
+        if not self.inherited:
+            podman.remove_volumes(self._api, self._name)
 
 
 class DockerRuntime:

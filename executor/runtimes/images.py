@@ -4,7 +4,6 @@ An image gets its tag as the last step of a build, so a tag never names half an 
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
@@ -12,7 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,11 @@ from docker.errors import DockerException, NotFound
 from docker.utils import parse_repository_tag
 
 from executor.model.errors import ImageError
+from executor.model.spec import Progress
 from executor.secrets.detection import variable_holds_secret
+from executor.util.locks import LockFile
 from executor.util.paths import shipped, state_home
 
-Progress = Callable[[str], None]
 Inspected = dict[str, Any]
 
 BASE_SETTING = "EXECUTOR_IMAGE_BASE"
@@ -114,7 +114,9 @@ def _bootstrap(api: docker.APIClient, progress: Progress) -> str:
     if not shutil.which("mmdebstrap"):
         raise ImageError(f"{BASE_SETTING}={BOOTSTRAP} needs mmdebstrap: apt-get install mmdebstrap")
     progress("Installing Debian's packages with mmdebstrap")
-    with tempfile.TemporaryDirectory(prefix="executor-image-") as folder:
+    # Not a TemporaryDirectory, which a forked child would remove when it exits.
+    folder = tempfile.mkdtemp(prefix="executor-image-")
+    try:
         archive = os.path.join(folder, "root.tar")
         log: deque[str] = deque(maxlen=_LOG_LINES_IN_ERROR)
         with subprocess.Popen(
@@ -134,6 +136,8 @@ def _bootstrap(api: docker.APIClient, progress: Progress) -> str:
             )
         progress("Importing the image")
         answer = api.import_image_from_file(archive, changes=['CMD ["bash"]'])
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
     if not (imported := re.search(r'"status":\s*"(sha256:\w+)"', answer)):
         raise ImageError(f"the Docker engine could not import the default image: {answer.strip()}")
     return imported[1]
@@ -224,12 +228,10 @@ def _has_bridge(api: docker.APIClient) -> bool:
 def _build_lock(progress: Progress) -> Iterator[None]:
     """Saves work only: builders with different state folders each make a whole image, and the last tags."""
     os.makedirs(state_home(), mode=0o700, exist_ok=True)
-    with open(os.path.join(state_home(), "image.lock"), "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with LockFile(os.path.join(state_home(), "image.lock")) as lock:
+        if not lock.try_acquire():
             progress("Waiting for another process that is building the image")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.acquire()
         yield
 
 

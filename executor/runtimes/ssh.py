@@ -12,11 +12,11 @@ from docker.constants import DEFAULT_TIMEOUT_SECONDS
 from docker.transport.unixconn import UnixHTTPAdapter, UnixHTTPConnection, UnixHTTPConnectionPool
 
 from executor.model.errors import RuntimeUnavailable
-from executor.runtimes.channel import close_on_fork
+from executor.util.forks import drop_on_fork, no_fork
 from executor.util.programs import host_program
 
 
-class _Connection(UnixHTTPConnection):
+class _SshConnection(UnixHTTPConnection):
     dial: Callable[[], socket.socket]
 
     def connect(self) -> None:
@@ -24,11 +24,11 @@ class _Connection(UnixHTTPConnection):
         self.sock.settimeout(self.timeout)
 
 
-class _Pool(UnixHTTPConnectionPool):
+class _SshPool(UnixHTTPConnectionPool):
     dial: Callable[[], socket.socket]
 
     def _new_conn(self) -> Any:
-        connection = _Connection(self.base_url, "", DEFAULT_TIMEOUT_SECONDS)
+        connection = _SshConnection(self.base_url, "", DEFAULT_TIMEOUT_SECONDS)
         connection.dial = self.dial
         return connection
 
@@ -46,14 +46,16 @@ class SshAdapter(UnixHTTPAdapter):
         remote = shlex.join(["docker", *engine, "system", "dial-stdio"])
         options = ["-T", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=30"]
         self._command = [program, *options, "--", f"ssh://{parts.netloc}", remote]
-        self._pool = _Pool("", "")
+        self._pool = _SshPool("", "")
         self._pool.dial = self._dial
         self._said = b""
         self._last_login: threading.Thread | None = None
 
     def _dial(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs:
+        with no_fork:
+            ours, theirs = socket.socketpair()
+            drop_on_fork(ours, theirs)
+        with no_fork, theirs:
             # A session of its own spares it the Ctrl-C that is meant for a command.
             process = subprocess.Popen(
                 self._command,
@@ -66,7 +68,6 @@ class SshAdapter(UnixHTTPAdapter):
             target=self._await_end, args=[process], name="executor-ssh", daemon=True
         )
         self._last_login.start()
-        close_on_fork(ours)
         return ours
 
     def _await_end(self, process: "subprocess.Popen[bytes]") -> None:
@@ -78,7 +79,7 @@ class SshAdapter(UnixHTTPAdapter):
             self._last_login.join(2)
         return self._said[-2000:].decode(errors="replace").strip()
 
-    def get_connection(self, url: Any, proxies: Any = None) -> _Pool:
+    def get_connection(self, url: Any, proxies: Any = None) -> _SshPool:
         return self._pool
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import urllib3
 
-from executor.runtimes.channel import close_on_fork
+from executor.util.forks import drop_on_fork
 
 _CHUNK_BYTES = 1 << 17
 
@@ -27,7 +27,7 @@ def as_plain_socket(connection: socket.socket) -> socket.socket:
     ours, theirs = socket.socketpair()
     for each in (connection, ours):
         each.setblocking(False)
-        close_on_fork(each)
+        drop_on_fork(each)
     threading.Thread(target=_carry, args=(connection, ours), name="executor-tls", daemon=True).start()
     return theirs
 

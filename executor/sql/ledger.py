@@ -5,7 +5,6 @@ COMMIT is sent, and is renamed `ID.done` after it. `ID.undoing` and `ID.undone` 
 a crash the name says what is in doubt, and the engine says how it ended.
 """
 
-import fcntl
 import glob
 import hashlib
 import json
@@ -20,7 +19,9 @@ from typing import Any, BinaryIO
 from executor.model.changes import EntryKind, JournalLimits, LogEntry
 from executor.model.errors import JournalError
 from executor.model.rows import TableCount
-from executor.util.files import private_opener, sync_folder
+from executor.util.files import Sync, private_opener, sync_file, sync_folder, write_atomically
+from executor.util.forks import drop_on_fork, no_fork
+from executor.util.locks import LockFile
 from executor.util.paths import state_home
 
 FORMAT_VERSION = 1
@@ -90,10 +91,7 @@ class LedgerEntry:
     def begin_undo(self, token: str) -> None:
         """Call just before the undo commits."""
         with _reporting(f"update the record of {self.id}"):
-            with open(f"{self._stem}.token", "w", opener=private_opener) as file:
-                file.write(token)
-                file.flush()
-                os.fsync(file.fileno())
+            write_atomically(f"{self._stem}.token", token.encode(), sync=Sync.CONTENT)
             self.move_to(UNDOING)
             sync_folder(os.path.dirname(self._stem))
 
@@ -123,8 +121,11 @@ class EntryWriter:
         self.manifest: dict[str, Any] = {}
         self.token = ""
         self.size = 0
-        with _reporting("start a record for undo"):
+        self._owner = os.getpid()
+        with _reporting("start a record for undo"), no_fork:
             self._file = open(f"{stem}.partial", "w+b", opener=private_opener)  # noqa: SIM115
+            # A child would flush its copy of the buffer into the middle of the record.
+            drop_on_fork(self._file)
 
     def __enter__(self) -> "EntryWriter":
         return self
@@ -132,8 +133,9 @@ class EntryWriter:
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):
             self._file.close()
-        with suppress(FileNotFoundError):
-            os.unlink(f"{self._stem}.partial")
+        if os.getpid() == self._owner:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self._stem}.partial")
 
     def add(self, chunk: bytes) -> None:
         if self.size + 8 + len(chunk) > self._room:
@@ -163,8 +165,7 @@ class EntryWriter:
         trailer = json.dumps({**fields, "counts": [astuple(count) for count in counts]}).encode()
         with _reporting("keep the rows for undo"):
             self._file.write(trailer + len(trailer).to_bytes(8))
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            sync_file(self._file)
             os.rename(f"{self._stem}.partial", f"{self._stem}.{PENDING}")
             sync_folder(os.path.dirname(self._stem))
 
@@ -231,15 +232,10 @@ class Ledger:
         """Two processes must not both put the same rows back."""
         if time.monotonic() >= self._recount_at:
             self._recount()
-        fd = os.open(self._folder, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JournalError("another process is undoing an action on this database.") from None
+        with LockFile(self._folder, os.O_RDONLY) as lock:
+            if not lock.try_acquire():
+                raise JournalError("another process is undoing an action on this database.")
             yield
-        finally:
-            os.close(fd)
 
     def records(self) -> Iterator[LedgerEntry]:
         """Newest first."""

@@ -53,14 +53,13 @@ class LockFile:
     def close(self) -> None:
         if self._fd < 0:
             return
-        with no_fork:
-            try:
-                # Closing is not enough while a subprocess, between its fork and its exec, has a copy.
-                if not self.inherited:
-                    self.release()
-            finally:
-                fd, self._fd = self._fd, -1
-                os.close(fd)
+        try:
+            # Closing is not enough while a subprocess, between its fork and its exec, has a copy.
+            if not self.inherited:
+                self.release()
+        finally:
+            fd, self._fd = self._fd, -1
+            os.close(fd)
 
     __del__ = close
 

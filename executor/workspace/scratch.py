@@ -1,6 +1,5 @@
 """A sandbox's private folder on the host: its /tmp and home, and the small files that are mounted into it."""
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -10,7 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from executor.model.errors import WorkspaceError
+from executor.util.locks import LockFile
 from executor.util.paths import SYSTEM_PATH, state_home
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 def remove_tree(path: str) -> None:
@@ -22,16 +24,6 @@ def remove_tree(path: str) -> None:
             subprocess.run(command, env={"PATH": SYSTEM_PATH}, capture_output=True, check=False)
 
 
-def _lock(folder: str) -> int:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
-
-
 def _parent(runtime: str) -> str:
     return os.path.join(os.path.realpath(state_home()), "sandboxes", runtime)
 
@@ -40,14 +32,13 @@ def remove_abandoned(runtime: str, clean_up: Callable[[str], None]) -> None:
     """A folder is locked for as long as its owner lives."""
     with suppress(FileNotFoundError):
         for name in os.listdir(_parent(runtime)):
-            with suppress(OSError):
-                if name.startswith("executor-"):
-                    lock = _lock(folder := os.path.join(_parent(runtime), name))
-                    try:
-                        clean_up(name)
-                        remove_tree(folder)
-                    finally:
-                        os.close(lock)
+            if not name.startswith("executor-"):
+                continue
+            folder = os.path.join(_parent(runtime), name)
+            with suppress(OSError), LockFile(folder, _FOLDER) as lock:
+                if lock.try_acquire():
+                    clean_up(name)
+                    remove_tree(folder)
 
 
 class Scratch:
@@ -60,7 +51,8 @@ class Scratch:
         try:
             for folder in (state_home(), os.path.dirname(_parent(runtime)), unnamed):
                 os.makedirs(folder, 0o700, exist_ok=True)
-            self._lock = _lock(unnamed)
+            self._lock = LockFile(unnamed, _FOLDER)
+            self._lock.acquire()
             os.rename(unnamed, self.path)
         except OSError as error:
             raise WorkspaceError(
@@ -100,5 +92,6 @@ class Scratch:
             self.give_to_owner(top)
 
     def remove(self) -> None:
-        remove_tree(self.path)
-        os.close(self._lock)
+        if not self._lock.inherited:
+            remove_tree(self.path)
+        self._lock.close()

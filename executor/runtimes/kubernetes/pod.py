@@ -18,6 +18,7 @@ from executor.runtimes.kubernetes import manifest
 from executor.runtimes.kubernetes.cluster import Cluster
 from executor.runtimes.kubernetes.manifest import DOOR, SANDBOX, Json, Template
 from executor.runtimes.tls import as_plain_socket
+from executor.util.forks import no_fork
 
 _STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
 _MESSAGE_BYTES = 1 << 18
@@ -111,7 +112,8 @@ class Pod(Channel):
         cluster.create(self._asked)
         try:
             self._admitted = _await_running(cluster, self.name, template, progress)
-            self._connect(cluster.execute(self.name, DOOR, manifest.program("knock")))
+            with no_fork:
+                self._connect(cluster.execute(self.name, DOOR, manifest.program("knock")))
             self.image_environment = self._read_greeting()
         except BaseException as error:
             self.stop()
@@ -191,7 +193,7 @@ class Pod(Channel):
 
     def stop(self) -> None:
         """With its stream closed, the guest ends even if the cluster cannot be reached to delete the pod."""
-        if self._stopped.is_set():
+        if self._stopped.is_set() or (self._websocket and self.inherited):
             return
         self._stopped.set()
         if self._websocket:

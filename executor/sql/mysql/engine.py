@@ -27,7 +27,7 @@ from executor.sql.mentions import Mentions, scan
 from executor.sql.mysql.counting import Census, size
 from executor.sql.mysql.reach import Name, Reach, trace
 from executor.sql.mysql.role import sees_triggers, verify_role
-from executor.sql.mysql.session import Session
+from executor.sql.mysql.session import MysqlSession
 
 _SYNTAX_ERROR = "1064"
 _NO_UNDO = "undo does not cover MySQL and MariaDB"
@@ -61,7 +61,7 @@ class _Transaction:
     token = ""
 
     def __init__(
-        self, session: Session, database: str, queries: Sequence[Query], reaches: list[Reach]
+        self, session: MysqlSession, database: str, queries: Sequence[Query], reaches: list[Reach]
     ) -> None:
         self._session, self._database = session, database
         # The server's own count is the whole truth where a statement can write to one table only, in one way.
@@ -122,7 +122,7 @@ class MysqlEngine:
 
     def __init__(self, address: Address, lock_seconds: float) -> None:
         self._address, self._lock_seconds = address, lock_seconds
-        self._session = Session(address, lock_seconds)
+        self._session = MysqlSession(address, lock_seconds)
         self.place = self._session.place
         self._reaches: dict[tuple[Mentions, StatementKind], Reach] = {}
         self._verification: Verification | None = None
@@ -132,7 +132,7 @@ class MysqlEngine:
         try:
             self._limit(watch)
         except DatabaseUnavailable:
-            self._session = Session(self._address, self._lock_seconds)
+            self._session = MysqlSession(self._address, self._lock_seconds)
             self._limit(watch)
 
     def _limit(self, watch: Deadline) -> None:
@@ -192,7 +192,7 @@ class MysqlEngine:
                 raise
 
     @contextmanager
-    def _transaction(self, access: str, statements: Sequence[Statement]) -> Iterator[Session]:
+    def _transaction(self, access: str, statements: Sequence[Statement]) -> Iterator[MysqlSession]:
         session = self._session
         try:
             # The session's setting also stops DDL, which the transaction's alone does not.

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from executor.sql.engine import Risk, StatementFailed
 from executor.sql.mentions import Mentions, scan, tokens
-from executor.sql.mysql.session import Session
+from executor.sql.mysql.session import MysqlSession
 
 # A database's name, and a table's.
 Name = tuple[str, str]
@@ -58,7 +58,7 @@ class Reach:
 
 
 class _Walk:
-    def __init__(self, session: Session, database: str, writing: bool, removing: bool) -> None:
+    def __init__(self, session: MysqlSession, database: str, writing: bool, removing: bool) -> None:
         self._session, self._database = session, database
         self._writing, self._removing = writing, removing
         self._seen: set[tuple[str, ...]] = set()
@@ -206,5 +206,5 @@ class _Walk:
             self._opaque(f"run the loadable function {name}, which can do anything")
 
 
-def trace(session: Session, database: str, text: str, writing: bool, removing: bool) -> Reach:
+def trace(session: MysqlSession, database: str, text: str, writing: bool, removing: bool) -> Reach:
     return _Walk(session, database, writing, removing).run(text)

@@ -4,7 +4,7 @@ import re
 
 from executor.model.verification import Verification
 from executor.sql.engine import StatementFailed, role_check
-from executor.sql.mysql.session import Session
+from executor.sql.mysql.session import MysqlSession
 
 _GRANT = re.compile(
     r"GRANT (?P<what>.+?) ON (?:(?:FUNCTION|PROCEDURE|PACKAGE(?: BODY)?) )?(?P<where>\*|`(?:[^`]|``)+`)\."
@@ -12,7 +12,7 @@ _GRANT = re.compile(
 _FOREIGN_ENGINES = ("FEDERATED", "CONNECT", "SPIDER", "S3")
 
 
-def _grants(session: Session) -> list[str]:
+def _grants(session: MysqlSession) -> list[str]:
     """No grant may be shown whole: one may hold a password's hash."""
     return [grant for (grant,) in session.rows("SHOW GRANTS")]
 
@@ -21,7 +21,7 @@ def _database_of(grant: re.Match[str]) -> str:
     return grant["where"][1:-1].replace("``", "`").replace("\\", "")
 
 
-def sees_triggers(session: Session, database: str) -> bool:
+def sees_triggers(session: MysqlSession, database: str) -> bool:
     """Without this privilege, a table seems to have none."""
     return any(
         (grant["where"] == "*" or _database_of(grant) == database)
@@ -31,14 +31,14 @@ def sees_triggers(session: Session, database: str) -> bool:
     )
 
 
-def _first(session: Session, text: str, *values: object) -> str | None:
+def _first(session: MysqlSession, text: str, *values: object) -> str | None:
     try:
         return next((row[0] for row in session.rows(text, *values)), None)
     except StatementFailed:
         return None
 
 
-def verify_role(session: Session, database: str) -> Verification:
+def verify_role(session: MysqlSession, database: str) -> Verification:
     everywhere, elsewhere, roles = set[str](), set[str](), False
     for grant in _grants(session):
         if found := _GRANT.match(grant):

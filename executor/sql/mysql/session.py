@@ -18,6 +18,7 @@ from executor.model.errors import DatabaseUnavailable, InputError
 from executor.model.rows import Row
 from executor.sql.address import Address
 from executor.sql.engine import Cancelled, Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.util.forks import drop_on_fork, no_fork
 
 _CONNECT_SECONDS = 10
 _BATCH_ROWS = 500
@@ -86,17 +87,20 @@ def _settings(address: Address) -> dict[str, Any]:
     }
 
 
-class Session:
+class MysqlSession:
     def __init__(self, address: Address, lock_seconds: float) -> None:
         self._settings = settings = _settings(address)
         self.place = (
             f"mysql {settings.get('unix_socket') or settings['host']} {settings['port']} {address.database}"
         )
         try:
-            self._connection = pymysql.connect(**settings)
+            with no_fork:
+                self._connection = pymysql.connect(**settings)
+                drop_on_fork(self._connection._sock)  # type: ignore[attr-defined]
         except (pymysql.Error, OSError, RuntimeError) as error:
             message = address.scrub(str(error.args[-1]))
             raise DatabaseUnavailable(f"cannot connect to {address.url}: {message}") from None
+        self._owner = os.getpid()
         self.open = True
         self.watch = Deadline(_CONNECT_SECONDS)
         ((version, modes, self._id),) = self.rows("SELECT version(), @@sql_mode, connection_id()")
@@ -115,6 +119,8 @@ class Session:
 
     def kill(self) -> None:
         """End the connection from a second one, which also rolls back and frees its locks."""
+        if os.getpid() != self._owner:
+            return
         with (
             suppress(pymysql.Error, OSError),
             pymysql.connect(**self._settings, read_timeout=_CONNECT_SECONDS) as other,
@@ -142,8 +148,11 @@ class Session:
             if not reasons:
                 raise
         finally:
-            os.close(finish)
+            # Closing it would say nothing while a forked child has a copy.
+            if os.getpid() == self._owner:
+                os.write(finish, b"x")
             thread.join()
+            os.close(finish)
             os.close(finished)
             if reasons:
                 self.close()

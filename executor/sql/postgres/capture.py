@@ -12,7 +12,7 @@ from psycopg.pq.abc import PGresult
 
 from executor.sql.engine import COUNTS_DIFFER, NotCaptured
 from executor.sql.ledger import EntryWriter, Section
-from executor.sql.postgres.session import Command, Session, Streamed
+from executor.sql.postgres.session import Command, PostgresSession, Streamed
 
 _FIRST_FETCH = 1000
 _FETCH_BYTES = 4 << 20
@@ -56,7 +56,7 @@ class Versions:
 
     def __init__(
         self,
-        session: Session,
+        session: PostgresSession,
         recorder: EntryWriter,
         oid: int,
         name: str,

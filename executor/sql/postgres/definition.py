@@ -3,7 +3,7 @@
 from typing import Any
 
 from executor.sql.engine import NotCaptured
-from executor.sql.postgres.session import Session
+from executor.sql.postgres.session import PostgresSession
 
 # An allow-list: whatever else depends on the table, or is set on it, would not come back.
 _OBSTACLE = """
@@ -96,7 +96,7 @@ ORDER BY 2, 3
 """
 
 
-def statements_of(session: Session, oid: int) -> list[list[Any]]:
+def statements_of(session: PostgresSession, oid: int) -> list[list[Any]]:
     """Each is [stage, rank, text], in the order to run them."""
     statements = [list(row) for row in session.rows(_STATEMENTS, str(oid))]
     for statement in statements:
@@ -106,6 +106,6 @@ def statements_of(session: Session, oid: int) -> list[list[Any]]:
     return statements
 
 
-def require_plain(session: Session, oid: int, name: str, dropped_with_it: str) -> None:
+def require_plain(session: PostgresSession, oid: int, name: str, dropped_with_it: str) -> None:
     if obstacle := session.rows(_OBSTACLE, str(oid), dropped_with_it):
         raise NotCaptured(f"{name} could not be made again as it is: {obstacle[0][0]}")

@@ -28,7 +28,7 @@ from executor.sql.postgres.relations import PLAN_ONCE
 from executor.sql.postgres.restore import restore
 from executor.sql.postgres.role import verify_role
 from executor.sql.postgres.schema import describe
-from executor.sql.postgres.session import Command, Parsed, Prepared, Session, array, quote
+from executor.sql.postgres.session import Command, Parsed, PostgresSession, Prepared, array, quote
 from executor.sql.postgres.transaction import LARGE_TABLE_PAGES, PostgresTransaction, Scope
 
 _SYNTAX_ERROR = "42601"
@@ -96,7 +96,7 @@ class PostgresEngine:
     def __init__(self, address: Address, lock_seconds: float) -> None:
         self._address = address
         self._lock_time = _milliseconds(lock_seconds)
-        self._session = Session(address)
+        self._session = PostgresSession(address)
         self.place = self._session.place
         self._snapshot: bytes | None = None
         self._reaches: dict[tuple[Mentions, frozenset[str]], Reach] = {}
@@ -108,7 +108,7 @@ class PostgresEngine:
             self._session.watch = watch
             snapshot = self._session.send(_SNAPSHOT)[0].get_value(0, 0)
         except DatabaseUnavailable:
-            self._session = Session(self._address)
+            self._session = PostgresSession(self._address)
             self._session.watch = watch
             snapshot = None
         if snapshot is None or snapshot != self._snapshot or len(self._reaches) > _REMEMBERED:
@@ -130,7 +130,7 @@ class PostgresEngine:
         ]
 
     @contextmanager
-    def _looking(self, *first: Command) -> Iterator[Session]:
+    def _looking(self, *first: Command) -> Iterator[PostgresSession]:
         try:
             self._session.send(*self._begin_read(), *first)
             yield self._session

@@ -9,7 +9,7 @@ from psycopg.pq.abc import PGresult
 
 from executor.sql.engine import Query, StatementFailed
 from executor.sql.mentions import tokens
-from executor.sql.postgres.session import Prepared, Session, Streamed, array
+from executor.sql.postgres.session import PostgresSession, Prepared, Streamed, array
 
 _MOST_ROWS = 20_000
 _CASCADES = Prepared("""
@@ -44,7 +44,7 @@ def _selection(query: Query) -> str | None:
     return f"SELECT tableoid, ctid{typed} FROM {target} {condition}\nLIMIT {_MOST_ROWS + 1}"
 
 
-def _places(session: Session, text: str, values: list[object]) -> dict[int, list[bytes]]:
+def _places(session: PostgresSession, text: str, values: list[object]) -> dict[int, list[bytes]]:
     rows: list[tuple[Any, Any]] = []
 
     def receive(result: PGresult) -> bool:
@@ -58,7 +58,7 @@ def _places(session: Session, text: str, values: list[object]) -> dict[int, list
     return places
 
 
-def locate(session: Session, query: Query, watched: list[int]) -> dict[int, list[bytes]]:
+def locate(session: PostgresSession, query: Query, watched: list[int]) -> dict[int, list[bytes]]:
     """Call inside a read-only transaction."""
     if (selection := _selection(query)) is None:
         return {}

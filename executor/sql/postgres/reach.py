@@ -11,7 +11,7 @@ from typing import NamedTuple
 from executor.model.rows import Row
 from executor.sql.engine import Risk
 from executor.sql.mentions import Mentions, scan
-from executor.sql.postgres.session import Command, Prepared, Session, array
+from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 
 # Volatile, and yet they change nothing.
 _HARMLESS = frozenset(
@@ -126,7 +126,7 @@ class Reach:
 
 
 class _Walk:
-    def __init__(self, session: Session, limits: Sequence[Command], verbs: frozenset[str]) -> None:
+    def __init__(self, session: PostgresSession, limits: Sequence[Command], verbs: frozenset[str]) -> None:
         self._session = session
         self._limits = limits
         self._ambient: list[Row] = []
@@ -238,7 +238,9 @@ class _Walk:
         return found
 
 
-def trace(session: Session, limits: Sequence[Command], mentions: Mentions, verbs: frozenset[str]) -> Reach:
+def trace(
+    session: PostgresSession, limits: Sequence[Command], mentions: Mentions, verbs: frozenset[str]
+) -> Reach:
     """`verbs` are the statement's own ways of writing: SQL's verbs, and "define" for other DDL.
 
     `limits` go before each look-up, and last as long as it does.

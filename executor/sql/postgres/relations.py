@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from executor.sql.postgres.session import Command, Prepared, Session, array
+from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 
 # Under these, the text of a value of any built-in type reads back as the same value, in any later session.
 EXACT_TEXT = Prepared("""
@@ -78,11 +78,11 @@ class Shape(NamedTuple):
     pages: int
 
 
-def shapes(session: Session, oids: Iterable[int]) -> dict[int, Shape]:
+def shapes(session: PostgresSession, oids: Iterable[int]) -> dict[int, Shape]:
     return {row[0]: Shape(*row) for row in session.rows(_SHAPES, array(oids))}
 
 
-def written(session: Session, *first: Command, since: Written | None = None) -> Written:
+def written(session: PostgresSession, *first: Command, since: Written | None = None) -> Written:
     """The server's counters also hold earlier transactions that it has not yet reported."""
     counts = {}
     for oid, inserted, updated, deleted in session.load(session.send(*first, _WRITTEN)[-1]):
@@ -92,6 +92,6 @@ def written(session: Session, *first: Command, since: Written | None = None) -> 
     return counts
 
 
-def fingerprint(session: Session, name: str) -> str | None:
+def fingerprint(session: PostgresSession, name: str) -> str | None:
     rows = session.rows(_FINGERPRINT, name)
     return str(rows[0][0]) if rows else None

@@ -14,7 +14,7 @@ from executor.sql.engine import StatementFailed
 from executor.sql.ledger import Section
 from executor.sql.postgres.definition import statements_of
 from executor.sql.postgres.relations import EXACT_TEXT, PLAN_ONCE, Shape, fingerprint, shapes, written
-from executor.sql.postgres.session import Session
+from executor.sql.postgres.session import PostgresSession
 
 _IMAGE = 'ROW(t.*)::text COLLATE "C"'
 # A violated constraint, a dependent object, a name that is taken, a concurrent write.
@@ -35,7 +35,7 @@ def _settable(shape: Shape) -> list[str]:
 
 
 class _Restore:
-    def __init__(self, session: Session, chunks: Callable[[Section], Iterator[bytes]]) -> None:
+    def __init__(self, session: PostgresSession, chunks: Callable[[Section], Iterator[bytes]]) -> None:
         self._session = session
         self._chunks = chunks
         self._separator = os.urandom(16).hex()
@@ -174,7 +174,9 @@ class _Restore:
             session.send(f"ALTER TABLE ONLY {on} ENABLE {'ALWAYS ' * (mode == 'A')}TRIGGER {name}")
 
 
-def restore(session: Session, manifest: dict[str, Any], chunks: Callable[[Section], Iterator[bytes]]) -> None:
+def restore(
+    session: PostgresSession, manifest: dict[str, Any], chunks: Callable[[Section], Iterator[bytes]]
+) -> None:
     """Raises UndoConflict, or StatementFailed where the role or the server is the obstacle."""
     if (
         session.value("SELECT oid FROM pg_database WHERE datname = current_database()")

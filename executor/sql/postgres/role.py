@@ -2,7 +2,7 @@
 
 from executor.model.verification import Verification
 from executor.sql.engine import role_check
-from executor.sql.postgres.session import Prepared, Session
+from executor.sql.postgres.session import PostgresSession, Prepared
 
 _NAMES = (
     "superuser",
@@ -48,6 +48,6 @@ SELECT
 """)
 
 
-def verify_role(session: Session) -> Verification:
+def verify_role(session: PostgresSession) -> Verification:
     (excesses,) = session.rows(_EXCESS)
     return Verification("postgres", "host", tuple(map(role_check, _NAMES, excesses)))

@@ -1,7 +1,7 @@
 """The tables and views that the role may use."""
 
 from executor.model.rows import Column, ForeignKey, Schema, TableSchema
-from executor.sql.postgres.session import Session
+from executor.sql.postgres.session import PostgresSession
 
 _ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
 _NAMES = """ARRAY(SELECT quote_ident(attname) FROM unnest({0}) WITH ORDINALITY AS k(number, place)
@@ -23,7 +23,7 @@ ORDER BY 1
 """
 
 
-def describe(session: Session) -> Schema:
+def describe(session: PostgresSession) -> Schema:
     return Schema(
         TableSchema(
             name,

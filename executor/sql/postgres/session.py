@@ -4,6 +4,7 @@ That mode sends each statement in a message of its own, so the server refuses a 
 and it lets a whole transaction travel in one round trip.
 """
 
+import os
 import select
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ from executor.model.errors import DatabaseUnavailable, InputError
 from executor.model.rows import Row
 from executor.sql.address import Address
 from executor.sql.engine import Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.util.forks import drop_on_fork, no_fork
 
 _OLDEST_SERVER = 140000
 _CONNECT_SECONDS = 10
@@ -85,18 +87,21 @@ def _failure(result: PGresult) -> StatementFailed:
     return StatementFailed(message.decode(errors="replace"), code.decode())
 
 
-class Session:
+class PostgresSession:
     def __init__(self, address: Address) -> None:
         options: dict[str, Any] = {"connect_timeout": _CONNECT_SECONDS, "application_name": "executor"}
         options = {name: value for name, value in options.items() if name not in address.options}
         options |= address.secrets
         try:
-            self._connection = psycopg.connect(
-                address.url, autocommit=True, client_encoding="UTF8", **options
-            )
+            with no_fork:
+                self._connection = psycopg.connect(
+                    address.url, autocommit=True, client_encoding="UTF8", **options
+                )
+                drop_on_fork(self._connection)
         except psycopg.Error as error:
             message = address.scrub(str(error).strip())
             raise DatabaseUnavailable(f"cannot connect to {address.url}: {message}") from None
+        self._owner = os.getpid()
         self._wire = self._connection.pgconn
         info = self._connection.info
         self.place = f"postgres {info.host} {info.port} {info.dbname}"
@@ -116,8 +121,9 @@ class Session:
 
     def _abandon(self) -> None:
         # The server would notice a closed socket only when it next writes to it.
-        with suppress(psycopg.Error):
-            self._connection.cancel_safe(timeout=_CONNECT_SECONDS)
+        if os.getpid() == self._owner:
+            with suppress(psycopg.Error):
+                self._connection.cancel_safe(timeout=_CONNECT_SECONDS)
         self.close()
 
     def roll_back(self) -> None:

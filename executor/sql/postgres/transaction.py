@@ -21,7 +21,7 @@ from executor.sql.postgres.relations import (
     written,
 )
 from executor.sql.postgres.restore import restore, updates_in_place
-from executor.sql.postgres.session import Command, Prepared, Session, array
+from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 
 # Below this, scanning a table costs less than avoiding the scan.
 LARGE_TABLE_PAGES = 500
@@ -62,7 +62,7 @@ def _is_delicate(shape: Shape, inserted: int, updated: int, deleted: int) -> boo
 
 class PostgresTransaction:
     def __init__(
-        self, session: Session, scope: Scope, recorder: EntryWriter | None, begin: list[Command]
+        self, session: PostgresSession, scope: Scope, recorder: EntryWriter | None, begin: list[Command]
     ) -> None:
         self._session, self._scope, self._recorder = session, scope, recorder
         self._gap = ""

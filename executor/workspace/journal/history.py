@@ -10,11 +10,10 @@ from executor.model.errors import InputError, JournalError, WorkspaceError
 from executor.workspace.hiding import hidden_paths
 from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.disk import spend_reserve_if_full
-from executor.workspace.journal.failures import explained
 from executor.workspace.journal.journal import Journal
 from executor.workspace.journal.lock import WorkspaceBusy, WorkspaceLock
 from executor.workspace.journal.log import Log, is_quiet
-from executor.workspace.journal.store import Found, Store
+from executor.workspace.journal.store import Found, Store, using
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 
@@ -69,7 +68,7 @@ class JournalHistory:
                 f"no command has run in the workspace {self.workspace}, so it has no history. "
                 "--workspace names another."
             )
-        with explained(self._folder), closing(Store(self._folder)) as store:
+        with closing(Store(self._folder)) as store, using(store):
             spend_reserve_if_full(self._folder)
             yield store
 

@@ -11,21 +11,20 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from executor.model.changes import Change, Coverage, EntryKind, JournalLimits, LogEntry, Pruned
 from executor.model.errors import ExecutorError, JournalError, UndoConflict
+from executor.util.forks import drop_on_fork
 from executor.workspace.journal import disk
 from executor.workspace.journal.baseline import Baseline, Recorder
 from executor.workspace.journal.capture import Progress
-from executor.workspace.journal.failures import explained
-from executor.workspace.journal.jobs import NO_JOBS, LiveJobs
 from executor.workspace.journal.leftovers import deleted_by_jobs
 from executor.workspace.journal.lock import Pending, Sleep, WorkspaceLock
 from executor.workspace.journal.log import Log, is_quiet
 from executor.workspace.journal.plan import Plan
 from executor.workspace.journal.restore import Restore, remaining
-from executor.workspace.journal.store import Found, Store
+from executor.workspace.journal.store import Found, Store, using
 from executor.workspace.journal.version import Delta, changes_of, is_folder, same
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
@@ -41,15 +40,30 @@ _BY_JOBS = "changes made while background jobs could write"
 _DEFAULT_LIMITS = JournalLimits()
 
 
+class LiveJobs(NamedTuple):
+    """The sandbox's background jobs."""
+
+    running: bool = False
+    # As the host numbers them. Empty where the host cannot see them.
+    pids: tuple[int, ...] = ()
+    # As the sandbox numbers its jobs. A new one was started by the action that has just run.
+    numbers: frozenset[int] = frozenset()
+
+
+NO_JOBS = LiveJobs()
+
+
 class Journal:
     """Not thread-safe: like its tree, it is called under one lock."""
 
     def __init__(self, tree: Tree, limits: JournalLimits = _DEFAULT_LIMITS, progress: Progress | None = None):
         self.folder = workspace_state(tree.root)
         self.tree = tree
+        # Its watches count against the user's limit. A remote sandbox runs the tree too, without util/.
+        drop_on_fork(tree)
         self._limits = limits
         self._store = Store(self.folder)
-        with explained(self.folder):
+        with using(self._store):
             self._lock = WorkspaceLock(self.folder)
         self._permissions = Permissions(tree, self.folder)
         self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
@@ -69,7 +83,7 @@ class Journal:
 
     def close(self) -> None:
         """Call once the sandbox is dead."""
-        if self._closed:
+        if self._closed or self._lock.inherited:
             return
         if self._lock.has_own_jobs:
             # If this fails, the note about the jobs stays, and the next open records their changes.
@@ -97,7 +111,7 @@ class Journal:
     def sync(self, jobs: LiveJobs = NO_JOBS) -> Coverage:
         """Take in what changed since the last action, so that none of it is put down to the next."""
         self._require_lock()
-        with explained(self.folder):
+        with using(self._store):
             self._catch_up(jobs, tolerate_full_disk=False)
             if time.time() >= self._upkeep_due or self._baseline.garbage:
                 self._keep_within_limits(jobs)
@@ -107,14 +121,14 @@ class Journal:
 
     def recover(self) -> None:
         """Log what a process that died left unlogged. `sync` and `undo` do so too."""
-        with self.lock(timeout=0), explained(self.folder):
+        with self.lock(timeout=0), using(self._store):
             self._catch_up(NO_JOBS, tolerate_full_disk=True)
 
     def begin(self, action_id: str, text: str) -> None:
         self._require_lock()
         if self._lock.pending:
             raise JournalError("an earlier action is not logged yet: sync first")
-        with explained(self.folder):
+        with using(self._store):
             self._lock.note_pending(EntryKind.ACTION, action_id, text)
 
     def finish(self, action_id: str, jobs: LiveJobs = NO_JOBS) -> tuple[Change, ...]:
@@ -122,7 +136,7 @@ class Journal:
         pending = self._lock.pending
         if not pending or pending.id != action_id:
             raise JournalError(f"action {action_id} was not begun")
-        with explained(self.folder):
+        with using(self._store):
             if jobs.running:
                 self._lock.note_jobs(own=True)
             self._note_starters({number: self._starters.get(number, action_id) for number in jobs.numbers})
@@ -253,7 +267,7 @@ class Journal:
         jobs: LiveJobs = NO_JOBS,
     ) -> LogEntry:
         """Take back one entry, the last action if none is named. `back_to` takes back all later ones too."""
-        with self.lock(), explained(self.folder):
+        with self.lock(), using(self._store):
             self._catch_up(jobs, tolerate_full_disk=True)
             first = self._log.last_action() if action_id is None else self._log.find(action_id)
             if first is None:
@@ -344,7 +358,7 @@ class Journal:
 
     def prune(self, older_than_days: float | None = None) -> Pruned:
         """Drop the entries past that age. With none given: the oldest, until there is ample room."""
-        with self.lock(), explained(self.folder):
+        with self.lock(), using(self._store):
             used = self._store.used_bytes()
             days = self._limits.days if older_than_days is None else older_than_days
             count = self._let_go(until=time.time() - days * _DAY)

@@ -4,7 +4,6 @@ The lock file also holds the note of the action in progress, so a process that t
 note knows that its writer died.
 """
 
-import fcntl
 import os
 import struct
 import threading
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from executor.model.changes import EntryKind
 from executor.model.errors import JournalError
+from executor.util.locks import LockFile
 
 # The count of writes to the store, whether jobs may be running, and the length of the note that follows.
 _HEADER = struct.Struct("<Q?H")
@@ -50,7 +50,7 @@ class WorkspaceLock:
         self._marker = ""
         self._depth = 0
         self._note = b""
-        self._heart: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
         self._closing = threading.Event()
         # If the last holder died, a time by which its sandbox was gone too.
         self.last_holder_gone_ns = 0
@@ -58,18 +58,24 @@ class WorkspaceLock:
         self.jobs_noted = False
         self.has_own_jobs = False
 
-    def _open(self, name: str, flags: int = 0) -> int:
-        return os.open(os.path.join(self._folder, f"journal.{name}"), os.O_RDWR | os.O_CREAT | flags, 0o600)
+    def _open(self, name: str, flags: int = 0) -> LockFile:
+        return LockFile(os.path.join(self._folder, f"journal.{name}"), os.O_RDWR | os.O_CREAT | flags)
+
+    @property
+    def inherited(self) -> bool:
+        return self._lock.inherited
 
     def close(self) -> None:
+        if self.inherited:
+            return
         self._closing.set()
-        if self._heart and self._heart.is_alive():
-            self._heart.join()
+        if self._heartbeat and self._heartbeat.is_alive():
+            self._heartbeat.join()
         if self._marker:
             with suppress(FileNotFoundError):
                 os.unlink(self._marker)
-        for descriptor in (self._jobs, self._quiet, self._turn, self._lock):
-            os.close(descriptor)
+        for file in (self._jobs, self._quiet, self._turn, self._lock):
+            file.close()
 
     @property
     def held(self) -> bool:
@@ -83,13 +89,13 @@ class WorkspaceLock:
             try:
                 _wait_for(self._lock, deadline, timeout, sleep)
             finally:
-                fcntl.flock(self._turn, fcntl.LOCK_UN)
-            status = os.fstat(self._lock)
+                self._turn.release()
+            status = os.fstat(self._lock.fileno())
             if not status.st_nlink:
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
+                self._lock.release()
                 raise JournalError(f"the journal in {self._folder} was deleted while in use")
             self.last_holder_gone_ns = status.st_mtime_ns + _SURELY_GONE_NS
-            page = os.pread(self._lock, _PAGE, 0).ljust(_HEADER.size, b"\0")
+            page = os.pread(self._lock.fileno(), _PAGE, 0).ljust(_HEADER.size, b"\0")
             self.generation, self.jobs_noted, length = _HEADER.unpack_from(page)
             self._note = page[_HEADER.size :][:length]
         self._depth += 1
@@ -97,10 +103,14 @@ class WorkspaceLock:
     def release(self) -> None:
         self._depth -= 1
         if not self._depth:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            self._lock.release()
 
     def _save(self) -> None:
-        os.pwrite(self._lock, _HEADER.pack(self.generation, self.jobs_noted, len(self._note)) + self._note, 0)
+        os.pwrite(
+            self._lock.fileno(),
+            _HEADER.pack(self.generation, self.jobs_noted, len(self._note)) + self._note,
+            0,
+        )
 
     def announce_write(self) -> None:
         """Tell other processes that what they remember of the store no longer holds."""
@@ -120,17 +130,17 @@ class WorkspaceLock:
             short = short[:_TEXT_BYTES] + b"..."
         self._note = f"{kind}\0{action_id}\0{time.time()}\0".encode() + short
         self._save()
-        if not self._heart:
-            self._heart = threading.Thread(target=self._beat, daemon=True)
+        if not self._heartbeat:
+            self._heartbeat = threading.Thread(target=self._beat, daemon=True)
             with suppress(RuntimeError):
-                self._heart.start()
+                self._heartbeat.start()
 
     def _beat(self) -> None:
         """Leave the time of death behind, which tells a command's changes from a person's later edits."""
         while not self._closing.wait(_HEARTBEAT_SECONDS):
             if self._depth and self._note:
                 with suppress(OSError):
-                    os.utime(self._lock)
+                    os.utime(self._lock.fileno())
 
     def clear_pending(self) -> None:
         self._note = b""
@@ -139,13 +149,13 @@ class WorkspaceLock:
     def others_have_jobs(self) -> bool:
         """Whether a live process other than this one noted jobs. Drops this one's claim."""
         self.has_own_jobs = False
-        alone = _try_lock(self._jobs)
-        fcntl.flock(self._jobs, fcntl.LOCK_UN)
+        alone = self._jobs.try_acquire()
+        self._jobs.release()
         return not alone
 
     def note_jobs(self, *, own: bool, others: bool = False) -> None:
         if own and not self.has_own_jobs:
-            fcntl.flock(self._jobs, fcntl.LOCK_SH)
+            self._jobs.acquire(shared=True)
             self.has_own_jobs = True
         if self.jobs_noted != (own or others):
             self.jobs_noted = own or others
@@ -154,13 +164,13 @@ class WorkspaceLock:
     @property
     def job_starters(self) -> tuple[str, ...]:
         """The ids of the actions, in any process, whose jobs may be running."""
-        return tuple(os.pread(self._jobs, os.fstat(self._jobs).st_size, 0).decode(errors="replace").split())
+        return tuple(self._jobs.read().decode(errors="replace").split())
 
     def note_job_starters(self, action_ids: Iterable[str]) -> None:
         # On a full disk their jobs' deletions are still logged, and take an undo of their own.
         with suppress(OSError):
-            os.ftruncate(self._jobs, 0)
-            os.pwrite(self._jobs, " ".join(action_ids).encode(), 0)
+            os.ftruncate(self._jobs.fileno(), 0)
+            os.pwrite(self._jobs.fileno(), " ".join(action_ids).encode(), 0)
 
     def mark_open(self) -> None:
         """A power cut may lose the note of an action, but not this file's name, which outlives only a crash.
@@ -179,37 +189,30 @@ class WorkspaceLock:
 
     def note_quiet(self, action_id: str, position: int) -> None:
         """Remember an action that changed nothing, and the position of the entry before it."""
-        os.write(self._quiet, f"{action_id} {position}\n".encode())
+        os.write(self._quiet.fileno(), f"{action_id} {position}\n".encode())
 
     def quiet_actions(self) -> dict[str, int]:
-        lines = os.pread(self._quiet, os.fstat(self._quiet).st_size, 0).decode(errors="replace").splitlines()
+        lines = self._quiet.read().decode(errors="replace").splitlines()
         fields = (line.partition(" ") for line in lines)
         return {action_id: int(position) for action_id, _, position in fields if position.isdecimal()}
 
     def trim_quiet(self) -> None:
-        size = os.fstat(self._quiet).st_size
+        quiet = self._quiet.fileno()
+        size = os.fstat(quiet).st_size
         if size > _QUIET_BYTES:
-            newest = os.pread(self._quiet, size, size - _QUIET_BYTES // 2)
-            os.ftruncate(self._quiet, 0)
-            os.write(self._quiet, newest.partition(b"\n")[2])
+            newest = os.pread(quiet, size, size - _QUIET_BYTES // 2)
+            os.ftruncate(quiet, 0)
+            os.write(quiet, newest.partition(b"\n")[2])
 
 
-def _wait_for(descriptor: int, deadline: float, timeout: float, sleep: Sleep) -> None:
-    while not _try_lock(descriptor):
+def _wait_for(lock: LockFile, deadline: float, timeout: float, sleep: Sleep) -> None:
+    while not lock.try_acquire():
         if time.monotonic() >= deadline:
             raise WorkspaceBusy(
                 "another executor is running a command in this workspace, and did not finish within "
                 f"{timeout:g} seconds. Nothing was done: try again when it has finished."
             )
         sleep(_RETRY_SECONDS)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def boot_id() -> str:

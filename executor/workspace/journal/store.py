@@ -2,14 +2,20 @@
 
 Every write is one transaction, so a kill leaves the state before it or after it. No commit waits for the
 disk: a thread flushes a moment later.
+
+A SQLite connection must not cross a fork: the child's copy would roll back the parent's transaction when it is
+collected, and would make the child's own connections believe that they hold the parent's locks. So a store is
+used only inside `using`, a fork waits for that block, and the connection is closed before the fork.
 """
 
+import ctypes
 import errno
 import hashlib
 import json
 import os
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -17,6 +23,7 @@ from typing import Any
 
 from executor.model.changes import EntryKind, Gap, LogEntry
 from executor.model.errors import JournalError
+from executor.util.forks import before_fork, no_fork
 from executor.workspace.journal import disk
 from executor.workspace.journal.inserts import Inserts
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
@@ -62,8 +69,64 @@ CREATE TABLE deltas (
 Found = tuple[int, LogEntry]
 
 
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+# The store of each `using` block in progress.
+_in_use: "list[Store]" = []
+# In a forked child: the databases that were in use all the same, as when a `progress` callback forks.
+_inherited_paths: set[str] = set()
+
+
+class using:
+    """The block in which a store is used. It turns the database's and the system's errors into ones of ours.
+
+    A class, since it stands on every command's path and a generator costs more.
+    """
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+
+    def __enter__(self) -> None:
+        no_fork.__enter__()
+        _in_use.append(self._store)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        _in_use.remove(self._store)
+        no_fork.__exit__()
+        if not isinstance(error, sqlite3.Error | OSError):
+            return
+        folder = self._store.folder
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise JournalError(
+                f"the journal in {folder} is damaged ({error}). Move that folder away to start a new "
+                "history; the workspace is not affected."
+            ) from error
+        raise JournalError(
+            f"the journal in {folder} failed: {error}. If its disk is full, free some space, or run "
+            "`executor log prune`."
+        ) from error
+
+
+def _disconnect_idle_stores() -> None:
+    for store in list(_stores):
+        if store not in _in_use:
+            store._disconnect()
+
+
+def _disown_stores_in_use() -> None:
+    for store in _in_use:
+        _inherited_paths.add(store.path)
+        # A reference that is never given back, so that not even the interpreter's exit closes the connection.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(store._inserts))
+        store._inserts = None
+
+
+before_fork(_disconnect_idle_stores)
+os.register_at_fork(after_in_child=_disown_stores_in_use)
+
+
 class Store:
     def __init__(self, folder: str) -> None:
+        self.folder = folder
         self.path = os.path.join(folder, "journal.db")
         self._inserts: Inserts | None = None
         self._flusher: threading.Thread | None = None
@@ -82,6 +145,7 @@ class Store:
         return inserts.connection
 
     def _open(self) -> Inserts:
+        self._require_not_inherited()
         connection = _connect(self.path)
         try:
             found = connection.execute("PRAGMA user_version").fetchone()[0]
@@ -95,13 +159,22 @@ class Store:
             connection.close()
             raise
         self._inserts = Inserts(connection)
+        _stores.add(self)
         return self._inserts
+
+    def _require_not_inherited(self) -> None:
+        if self.path in _inherited_paths:
+            raise JournalError(
+                f"this process was forked while its parent was writing the journal in {self.folder}, so it "
+                "cannot use that journal. Fork outside the executor's callbacks, or start a new process."
+            )
 
     def close(self) -> None:
         self._closing.set()
         if self._flusher:
             self._flusher.join()
-        self._disconnect()
+        with using(self):
+            self._disconnect()
 
     def _disconnect(self) -> None:
         """Whatever is not committed is rolled back."""
@@ -130,14 +203,14 @@ class Store:
             self._db.commit()
         except BaseException:
             self._disconnect()
-            with suppress(sqlite3.Error):
+            with suppress(sqlite3.Error, JournalError):
                 self._give_back_log_space()
             raise
 
     def _require_room_to_grow(self) -> None:
         """New pages are on the disk twice for a while, and a log that is stuck would block pruning."""
         growth = self._pages() * _PAGE_BYTES - os.path.getsize(self.path)
-        if disk.is_full(os.path.dirname(self.path), after_writing=growth + min(growth, _CACHE_BYTES)):
+        if disk.is_full(self.folder, after_writing=growth + min(growth, _CACHE_BYTES)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _pages(self) -> int:
@@ -147,6 +220,7 @@ class Store:
     @contextmanager
     def _first_transaction(self) -> Iterator[None]:
         """Built under another name with no log, so that each byte of the first snapshot is written once."""
+        self._require_not_inherited()
         draft = self.path + ".new"
         for stale in (draft, draft + "-journal", draft + "-wal", self.path + "-wal"):
             with suppress(FileNotFoundError):
@@ -162,8 +236,9 @@ class Store:
             os.rename(draft, self.path)
         except BaseException:
             self._disconnect()
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
+            if self.path not in _inherited_paths:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft)
             raise
 
     def _flush(self, previous: threading.Thread | None) -> None:
@@ -172,7 +247,7 @@ class Store:
             previous.join()
         self._flush_pending = False
         # A failure here loses nothing, and the next write reports its cause.
-        with suppress(sqlite3.Error), closing(_connect(self.path)) as connection:
+        with suppress(JournalError), using(self), closing(_connect(self.path)) as connection:
             if not connection.execute("PRAGMA wal_checkpoint").fetchone()[1]:
                 # A checkpoint with nothing to copy skips the fsync that the first snapshot still needs.
                 connection.executescript(f"PRAGMA user_version = {FORMAT}; PRAGMA wal_checkpoint;")
@@ -318,8 +393,14 @@ class Store:
         return self._entries("position > ?", after)
 
     def entry(self, entry_id: str) -> Found | None:
-        # Only the undos are needed to tell whether it is in effect.
-        found = self._entries("id = ? OR instr(details, ?) = 2", entry_id, json.dumps(EntryKind.UNDO))
+        # Only the later undos are needed to tell whether it is in effect. Details begin with the entry's kind.
+        found = self._entries(
+            "position >= (SELECT max(position) FROM entries WHERE id = ?) "
+            "AND (id = ? OR json_extract(details, '$[0]') = ?)",
+            entry_id,
+            entry_id,
+            EntryKind.UNDO.value,
+        )
         return next((each for each in found if each[1].id == entry_id), None)
 
     def _entries(self, condition: str, *values: object) -> Iterator[Found]:
