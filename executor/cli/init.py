@@ -46,24 +46,26 @@ def init_command(workspace: str, as_json: bool) -> None:
     """Write executor.toml, a commented policy that lists the repository's remotes."""
     from contextlib import suppress
 
+    from executor.git.repository import Repository
     from executor.policy.edit import create_policy, heading, host_table
     from executor.policy.network import GIT_FORGE, NETWORKED, POLICY_FILE, Host
-    from executor.proxy.git_repository import Repository
+    from executor.proxy.git_wire import remote_urls
     from executor.workspace.quarantine import git_mounts
     from executor.workspace.root import resolve_workspace
 
     root = resolve_workspace(workspace)
-    repository = Repository(root, (root, *git_mounts(root).extra_roots))
+    repository = Repository.around(root, (root, *git_mounts(root).extra_roots))
     urls = (
         url
         for name in repository.remotes
         for pushing in (False, True)
-        for url in repository.urls(name, pushing)
+        for url in remote_urls(repository, name, pushing)
     )
     hosts = []
     for url in dict.fromkeys(urls):
-        with suppress(ValueError):
-            hosts += [Host.model_validate({"url": url, "preset": GIT_FORGE})] * ("*" not in url)
+        if "*" not in url:
+            with suppress(ValueError):
+                hosts.append(Host.model_validate({"url": url, "preset": GIT_FORGE}))
     tables = "".join(_REMOTE + host_table(NETWORKED, host) + _TOKEN for host in hosts)
     path = os.path.normpath(os.path.join(workspace, POLICY_FILE))
     create_policy(path, _INTRODUCTION + heading(NETWORKED) + tables + _EXAMPLES)

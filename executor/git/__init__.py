@@ -1,1 +1,1 @@
-"""Git's files, read as plain data. The host's git would run what the workspace configures."""
+"""Reading git's files. The host's git is never run on a workspace: it would run what the workspace configures."""

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from executor.git.repository import Repository
 from executor.model.errors import PolicyError
 from executor.model.network import TUNNEL, Origin, Permit
 from executor.model.plan import Decision
 from executor.policy.network import INDEX_PRESETS
 from executor.proxy.credentials import Secret, Vault, header_for
-from executor.proxy.git_repository import Repository
 from executor.proxy.intent import Inspection, Intent
 from executor.proxy.links import Links, resolved
 from executor.proxy.messages import Body, ClientRequest, Headers
@@ -87,8 +87,12 @@ class Access:
             yield index, [header_for(index, secret, is_git=False)] if secret else []
 
     def _object_folders(self) -> set[str]:
-        repositories = (Repository(folder, self._roots) for folder in {*self._terms.folders, self._roots[0]})
-        return {f"{repository.common}/objects" for repository in repositories if repository.common}
+        repositories = (
+            Repository.around(folder, self._roots) for folder in {*self._terms.folders, self._roots[0]}
+        )
+        return {
+            f"{repository.common_folder}/objects" for repository in repositories if repository.common_folder
+        }
 
     def intent(self, route: Route, origin: Origin, request: ClientRequest, body: Body) -> Intent:
         is_repository = self._repositories.__contains__

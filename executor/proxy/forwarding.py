@@ -6,11 +6,11 @@ from executor.model.network import WEBSOCKET, Origin
 from executor.proxy.credentials import PLACEHOLDER, Secret, header_for
 from executor.proxy.dialing import Upstream
 from executor.proxy.intent import Intent
-from executor.proxy.messages import Body, ClientRequest, Headers, Response, head_bytes
+from executor.proxy.messages import Body, ClientRequest, Headers, Response, head_bytes, inflated
 from executor.proxy.peers import Peer
-from executor.proxy.redaction import inflated, redactor_for
 from executor.proxy.refusal import Refusal
 from executor.proxy.routes import Route
+from executor.secrets.masking import masker_for
 
 _OF_THE_CONNECTION = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te trailer transfer-encoding "
@@ -103,16 +103,16 @@ def return_response(
         headers += _UPGRADE
     elif request.is_last:
         headers.append((b"Connection", b"close"))
-    redactor = redactor_for(frozenset((secret.value, secret.session))) if secret else None
-    if redactor:
-        pieces = redactor.stream(pieces)
+    masker = masker_for(frozenset((secret.value, secret.session))) if secret else None
+    if masker:
+        pieces = masker.stream(pieces)
     if length is not None:
         headers.append((b"Content-Length", b"%d" % length))
     elif has_body and not request.is_old:
         headers.append((b"Transfer-Encoding", b"chunked"))
         pieces = _chunked(pieces)
     head = head_bytes(b"HTTP/1.1 %d %s" % (response.status, response.phrase), headers)
-    head = redactor.mask(head) if redactor else head
+    head = masker.mask(head) if masker else head
     send = client.socket.sendall
     send(head + b"".join(pieces) if response.is_whole and length is not None else head)
     for piece in pieces:

@@ -1,13 +1,15 @@
-"""git's smart HTTP: what a push asks for, and how to refuse it so that git shows the reason."""
+"""Git over HTTP: a remote's URL, what a push asks for, and how to refuse it so that git shows the reason."""
 
+import mmap
 import re
 from collections.abc import Iterable
 from contextlib import closing
 from typing import NamedTuple
 
-from executor.model.network import RefAction, RefChange
-from executor.proxy.git_objects import Commits
-from executor.proxy.messages import Content
+from executor.git.objects import ObjectReader
+from executor.git.repository import Repository
+from executor.model.network import Origin, RefAction, RefChange, split_url
+from executor.secrets.patterns import without_login
 
 FETCH_SERVICE, PUSH_SERVICE = "git-upload-pack", "git-receive-pack"
 # Sent before a large push, to learn whether a login is needed.
@@ -17,6 +19,28 @@ _MAX_LINES = 100_000
 _COMMAND = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([0-9a-f]{40}|[0-9a-f]{64}) (refs/[^\0- \x7f]+)")
 _SHALLOW = re.compile(rb"shallow [0-9a-f]+")
 _SIDEBAND_BYTES = 995
+_OVER_SSH = re.compile(r"ssh://(?:[^@/]+@)?([\w.-]+)(?::\d+)?/(.*)|(?:[^@/:]+@)?([\w.-]+):(?!//)/?(.*)")
+
+
+def repository_url(origin: Origin, path: str) -> str:
+    """One spelling for each repository."""
+    return f"{origin}{path.rstrip('/').removesuffix('.git').rstrip('/')}"
+
+
+def _web_url(url: str) -> str | None:
+    """A remote's URL without its login. One for ssh is given as https, which the sandbox's git is told to use."""
+    if ssh := _OVER_SSH.fullmatch(url):
+        url = f"https://{ssh[1] or ssh[3]}/{ssh[2] or ssh[4] or ''}"
+    place = split_url(without_login(url))
+    return repository_url(*place) if place and place[0].scheme != "tcp" and "?" not in place[1] else None
+
+
+def remote_urls(repository: Repository, remote: str, pushing: bool) -> list[str]:
+    """Where a remote's name, or a URL, leads through the proxy.
+
+    The sandbox can write the repository, so this only ever words a question. The wire decides what is covered.
+    """
+    return [url for text in repository.urls(remote, pushing) if (url := _web_url(text))]
 
 
 class Push(NamedTuple):
@@ -25,7 +49,7 @@ class Push(NamedTuple):
     capabilities: list[bytes]
 
 
-def _lines(data: Content, at: int) -> tuple[list[bytes], int]:
+def _lines(data: bytes | mmap.mmap, at: int) -> tuple[list[bytes], int]:
     """The packet lines up to a flush, and where that ends."""
     lines: list[bytes] = []
     while len(lines) < _MAX_LINES and re.fullmatch(rb"[0-9a-f]{4}", data[at : at + 4]):
@@ -39,7 +63,7 @@ def _lines(data: Content, at: int) -> tuple[list[bytes], int]:
     raise ValueError("not packet lines")
 
 
-def _change(old: str, new: str, ref: str, commits: Commits) -> RefChange:
+def _change(old: str, new: str, ref: str, commits: ObjectReader) -> RefChange:
     """The server makes the change only if the ref is still at `old`, so that much is true."""
     if not new.strip("0"):
         return RefChange(ref, RefAction.DELETE)
@@ -49,7 +73,7 @@ def _change(old: str, new: str, ref: str, commits: Commits) -> RefChange:
     return RefChange(ref, RefAction.ADVANCE if advances else RefAction.OVERWRITE, new)
 
 
-def read_push(data: Content, object_folders: Iterable[str]) -> Push | None:
+def read_push(data: bytes | mmap.mmap, object_folders: Iterable[str]) -> Push | None:
     """None for anything but a plain list of commands, such as a signed push."""
     try:
         lines, at = _lines(data, 0)
@@ -67,8 +91,8 @@ def read_push(data: Content, object_folders: Iterable[str]) -> Push | None:
     widths = {len(name) for command in commands for name in command[:2]}
     if len(commands) != len(lines) or len(widths) != 1 or data[at : at + 4] not in (b"PACK", b""):
         return None
-    with closing(Commits(object_folders, widths.pop() // 2)) as commits:
-        commits.read_pack(data, at)
+    with closing(ObjectReader(object_folders, widths.pop() // 2)) as commits:
+        commits.add_commits(data, at)
         return Push(
             tuple(_change(old, new, ref, commits) for old, new, ref in commands), texts, offered.split()
         )

@@ -15,6 +15,8 @@ from executor.model.errors import PolicyError
 from executor.model.network import split_url
 from executor.policy.network import NPM_REGISTRY, PYTHON_INDEX
 from executor.proxy.credentials import host_environment, outside
+from executor.secrets.patterns import without_login
+from executor.util.files import write_atomically
 from executor.util.paths import state_home
 from executor.util.programs import host_program
 
@@ -40,9 +42,9 @@ class Index(NamedTuple):
     ca_file: str | None = None
 
 
-def _without_login(url: str) -> str:
+def _index_url(url: str) -> str:
     """Empty for what is not on the web, such as a folder."""
-    place = split_url(re.sub(r"(?<=://)[^/]*@", "", url.strip(), count=1))
+    place = split_url(without_login(url.strip()))
     is_plain = place and place[0].scheme != "tcp" and re.fullmatch(r"[!->@-~]+", place[1])
     return f"{place[0]}{place[1].rstrip('/')}" if place and is_plain and "*" not in place[0].host else ""
 
@@ -107,7 +109,7 @@ def _answer(program: str, arguments: list[str], pattern: str, roots: tuple[str, 
     memory = os.path.join(state_home(), "default-indexes", f"v1-{key}.json")
     with suppress(OSError, ValueError), open(memory) as file:
         if 0 <= time.time() - os.fstat(file.fileno()).st_mtime < _ANSWER_LASTS_SECONDS:
-            return _without_login(str(json.load(file)))
+            return _index_url(str(json.load(file)))
     environment = host_environment(roots[0])
     for name, value in list(environment.items()):
         if re.fullmatch(r"(?i)(?:pip|uv)_config_file|npm_config_\w+config", name) and value != os.devnull:
@@ -126,12 +128,11 @@ def _answer(program: str, arguments: list[str], pattern: str, roots: tuple[str, 
         return ""
     # Help text is wrapped, in the middle of a URL too.
     found = re.search(pattern, "".join(printed.decode(errors="replace").split()))
-    url = _without_login(found[1]) if found else ""
+    url = _index_url(found[1]) if found else ""
     with suppress(OSError):
         os.makedirs(state_home(), 0o700, exist_ok=True)
         os.makedirs(os.path.dirname(memory), 0o700, exist_ok=True)
-        with open(memory, "w") as file:
-            json.dump(url, file)
+        write_atomically(memory, json.dumps(url).encode())
     return url
 
 
@@ -154,6 +155,6 @@ def own_indexes(preset: str, roots: tuple[str, ...]) -> list[Index]:
         main, ca_file = settings.get("registry"), settings.get("cafile")
         others = [(key[:-9], url) for key, url in settings.items() if re.fullmatch(r"@[\w.-]+:registry", key)]
     ca_file = _usable(ca_file, roots)
-    found = [Index(_without_login(main or _default(preset, roots)), True, "", ca_file)]
-    found += [Index(_without_login(url), False, scope, ca_file) for scope, url in others]
+    found = [Index(_index_url(main or _default(preset, roots)), True, "", ca_file)]
+    found += [Index(_index_url(url), False, scope, ca_file) for scope, url in others]
     return [index for index in found if index.url]

@@ -11,8 +11,7 @@ from urllib.parse import parse_qsl
 from executor.model.network import PUSH, READ, WEBSOCKET, Origin, Permit
 from executor.policy.network import GIT_FORGE, INDEX_PRESETS, NPM_REGISTRY
 from executor.proxy import git_wire
-from executor.proxy.git_repository import repository_url
-from executor.proxy.git_wire import FETCH_SERVICE, PUSH_SERVICE, Push
+from executor.proxy.git_wire import FETCH_SERVICE, PUSH_SERVICE, Push, repository_url
 from executor.proxy.messages import Body, ClientRequest
 from executor.proxy.refusal import Refusal
 from executor.proxy.routes import Route, readings

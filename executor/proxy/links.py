@@ -16,10 +16,9 @@ import h11
 from executor.model.network import READ, Origin, Request, split_url
 from executor.policy.network import PYTHON_INDEX, Host
 from executor.proxy.dialing import Dialer
-from executor.proxy.messages import Headers, head_bytes, read_response
+from executor.proxy.messages import Headers, head_bytes, inflated, read_response
 from executor.proxy.peers import Peers
 from executor.proxy.records import Records
-from executor.proxy.redaction import inflated
 from executor.proxy.refusal import Refusal
 from executor.proxy.routes import Route
 from executor.proxy.values import parse_json

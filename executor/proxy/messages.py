@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import tempfile
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,12 +15,12 @@ from executor.proxy.peers import Peer
 from executor.proxy.refusal import Refusal
 
 Headers = list[tuple[bytes, bytes]]
-Content = bytes | mmap.mmap
 _ResponseHead = h11.Response | h11.InformationalResponse
 
 MAX_HELD_BYTES = 2 << 30
 _MAX_HEAD_BYTES = 1 << 17
 _IN_MEMORY_BYTES = 1 << 18
+_INFLATED_BYTES = 1 << 18
 # h11 reads a response only after a request. Whether that one was a HEAD is settled by the caller.
 _ANY_REQUEST = h11.Request(method="GET", target="/", headers=[("Host", "any")])
 _UPGRADE_REQUEST = h11.Request(method="GET", target="/", headers=[("Host", "any"), ("Upgrade", "websocket")])
@@ -121,10 +122,26 @@ def head_bytes(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> byt
     return b"\r\n".join([first_line, *map(b": ".join, headers), b"\r\n"])
 
 
+def inflated(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """A gzip or zlib stream's content, in pieces of bounded size. Raises zlib.error."""
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    for piece in pieces:
+        while piece:
+            if inflater.eof:
+                inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            if data := inflater.decompress(piece, _INFLATED_BYTES):
+                yield data
+            piece = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+    if data := inflater.flush():
+        yield data
+    if not inflater.eof:
+        raise zlib.error("the compressed body is cut short")
+
+
 class Body(NamedTuple):
     """A request's whole body: it is judged before any of it is sent."""
 
-    data: Content = b""
+    data: bytes | mmap.mmap = b""
     sha256: str = hashlib.sha256().hexdigest()
 
 

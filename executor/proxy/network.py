@@ -152,16 +152,16 @@ class Network:
     def checks(self, variables: Mapping[str, str], files: Mapping[str, bytes] | None = None) -> list[Check]:
         """`variables` and `files` are all that the host gives the sandbox."""
         from executor.proxy.canary import check_refusal
-        from executor.proxy.redaction import redactor_for
+        from executor.secrets.masking import masker_for
 
         if self._refusal_check is None or self._refusal_check.status != "passed":
             self._refusal_check = check_refusal(self._started())
         secrets = self.secrets()
-        redactor = redactor_for(frozenset(secrets))
+        masker = masker_for(frozenset(secrets))
         given = {name: value.encode(errors="replace") for name, value in variables.items()} | dict(
             files or {}
         )
-        leaking = [name for name, content in given.items() if redactor.finds(content)]
+        leaking = [name for name, content in given.items() if masker.finds(content)]
         observed = (
             f"found in {', '.join(leaking)}"
             if leaking

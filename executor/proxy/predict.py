@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
+from executor.git.repository import Repository
 from executor.model.calls import Call, Word
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.network import PUSH, Permit, RefAction, RefChange, split_url
 from executor.model.shell import ShellContext
 from executor.policy.network import AWS, GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
-from executor.proxy.git_repository import Repository
+from executor.proxy.git_wire import remote_urls
 from executor.proxy.values import leaves, parse_json, switch
 
 _PRESETS = {
@@ -218,7 +219,7 @@ class Predictor:
         verb = call.title.removeprefix("git ")
         if verb not in ("push", "fetch", "pull", "ls-remote", "clone") or call.has("--multiple"):
             return []
-        repository = Repository(self._folder(call) or "/", self._roots)
+        repository = Repository.around(self._folder(call) or "/", self._roots)
         pushing = verb == "push"
         named = [*call.operands[:1], *call.values("--repo")]
         remote = named[0] if named else repository.default_remote(pushing)
@@ -233,14 +234,16 @@ class Predictor:
                 GIT_FORGE,
                 (Permit(PUSH, url, refs, values),) if refs and len(values) == len(options) else (),
             )
-            for url in repository.urls(remote, pushing)
+            for url in remote_urls(repository, remote, pushing)
         ]
 
     def _pushed(self, call: Call, repository: Repository, remote: str) -> tuple[RefChange, ...]:
         """Empty if the refs cannot be told."""
         specs = list(call.operands[1:])
-        specs += repository.refs_under("refs/heads/") if call.has("--all", "--branches") else []
-        specs += repository.refs_under("refs/tags/") if call.has("--tags") else []
+        if call.has("--all", "--branches"):
+            specs += sorted(repository.refs_under("refs/heads/"))
+        if call.has("--tags"):
+            specs += sorted(repository.refs_under("refs/tags/"))
         if not specs and not call.has("--tags") and not repository.setting(f"remote.{remote}.push"):
             follows = repository.setting("push.default") in ("upstream", "tracking")
             upstream = repository.setting(f"branch.{repository.branch}.merge") if follows else ""

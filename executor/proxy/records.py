@@ -1,20 +1,15 @@
 """The record of each request. It is made before the client hears anything, so none is missed when a command ends."""
 
-import re
 import threading
 from dataclasses import replace
 
 from executor.model.network import Request
 from executor.proxy.credentials import Vault
-from executor.proxy.redaction import redactor_for
 from executor.proxy.refusal import Refusal
+from executor.secrets.masking import mask_query, masker_for
 
 MAX_RECORDS = 100_000
 _MAX_URL_CHARACTERS = 2048
-# A signed link is a credential too.
-_SECRET_PARAMETER = re.compile(
-    r"(?i)([?&][^=&]{0,40}(?:sig|token|key|secret|password|credential|jwt)[^=&]{0,40}=)[^&]+"
-)
 
 
 class Records:
@@ -50,15 +45,11 @@ class Records:
         return tuple(map(self._without_secrets, requests.values()))
 
     def _without_secrets(self, request: Request) -> Request:
-        redactor = redactor_for(self._vault.seen)
-
-        def masked(text: str) -> str:
-            return redactor.mask(text.encode(errors="replace")).decode(errors="replace")
-
-        url, permit = masked(request.url), request.permit
-        url = _SECRET_PARAMETER.sub(r"\1***", url[:_MAX_URL_CHARACTERS]) + "..." * (
-            len(url) > _MAX_URL_CHARACTERS
-        )
+        masked = masker_for(self._vault.seen).mask_text
+        whole, permit = masked(request.url), request.permit
+        url = mask_query(whole[:_MAX_URL_CHARACTERS])
+        if len(whole) > _MAX_URL_CHARACTERS:
+            url += "..."
         if permit and permit.request:
             # Only its digest is matched. The rest is for a person to read.
             values = tuple(masked(value[:200]) for value in permit.values[:20])

@@ -6,20 +6,24 @@ not a file that is hidden from it.
 
 import re
 
+from executor.secrets import patterns
+
 HEAD_BYTES = 64 * 1024
 # Test keys in installed packages are public, and there are thousands of files to pass over.
 DEPENDENCY_FOLDERS = frozenset({"node_modules", "site-packages", "dist-packages"})
 
 _TEMPLATE = re.compile(r"(?:^|[._-])(?:example|sample|template|tmpl|tpl|dist|defaults?|schema)(?:[._-]|$)")
-_PRIVATE_KEY = rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----|PuTTY-User-Key-File-|AGE-SECRET-KEY-1"
-_URL_PASSWORD = rb"://[^/\s:@]*:[^/\s@$]+@"
+_PRIVATE_KEY = patterns.PRIVATE_KEY.encode()
+_URL_PASSWORD = patterns.URL_PASSWORD.encode()
+_NAME_ENDINGS = patterns.NAME_ENDINGS.encode()
 _GIT_CREDENTIAL = re.compile(
     rb"""(?imx)
       (?<=https://)[^/\s"]+@ | (?<=http://)[^/\s"]+@   # a token may stand where the user name does
     | (?<=://)[^/\s:@"]*:[^/\s"]+@
-    | (?<![\w./-])(?:extraheader|\w*pass(?:word)?|\w*token|\w*secret|\w*api-?key)[ \t]*=(?:\\\n|[^\n])*
+    | (?<![\w./-])(?:extraheader|(?:\w[\w-]*)?(?:pass|%s))[ \t]*=(?:\\\n|[^\n])*
     | (?<![\w./-])helper[ \t]*=[ \t"]*!(?:\\\n|[^\n])*password=(?:\\\n|[^\n])*
     """
+    % _NAME_ENDINGS
 )
 _GIT_CONFIG_NAME = r"config|config\.worktree|.*\.gitconfig|git-credentials-.*\.config"
 
@@ -35,7 +39,7 @@ _RULES = (
     ),
     (r"\.npmrc|\.yarnrc\.yml", rb"(?i)(?:_auth(?:token)?|_password|npmAuthToken)\s*[=:]\s*[\"']?[^\s$\"']"),
     (r"\.pypirc|\.my\.cnf|pip\.conf", rb"(?i)password\s*[=:]\s*\S|" + _URL_PASSWORD),
-    (r"credentials(?:\.toml)?", rb"(?i)(?:secret_access_key|token|password)\s*[=:]"),
+    (r"credentials(?:\.toml)?", rb"(?i)(?:%s)\s*[=:]" % _NAME_ENDINGS),
     (
         r".*(?:credential|secret|service.?account|adminsdk|key).*\.json",
         _PRIVATE_KEY + rb'|"(?:client_secret|refresh_token)"\s*:\s*"[^"]',
@@ -46,14 +50,15 @@ _RULES = (
 SECRET_NAME = re.compile("|".join([*(name for name, _ in _RULES), _GIT_CONFIG_NAME]), re.I | re.S)
 
 _SECRET_VARIABLE = re.compile(
-    r"(?:^|_)(?:TOKEN|SECRET|PASS(?:WORD|WD|PHRASE)?|CREDENTIALS?|(?<!GPG_)KEY|APIKEY|PAT)(?:_|$)|PASSWORD$",
+    rf"(?:^|_)(?!(?<=GPG_)KEY)(?:{patterns.NAME_ENDINGS}|{patterns.NAME_WORDS})(?:_|$)"
+    rf"|(?:{patterns.NAME_ENDINGS})$",
     re.I,
 )
+# Stricter at a token's edges than redaction is: a host or folder that is taken for one would stop a sandbox.
 _SECRET_VALUE = re.compile(
-    rb"\b(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|hf_|npm_(?!config)|AKIA|ASIA)[\w-]{16,}|"
-    + _PRIVATE_KEY
-    + b"|"
-    + _URL_PASSWORD
+    rf"\b(?:(?:{patterns.TOKEN_PREFIXES})[\w-]{{16}}|{patterns.WHOLE_TOKENS})"
+    rf"|{patterns.PRIVATE_KEY}|{patterns.URL_PASSWORD}",
+    re.A,
 )
 
 
@@ -79,6 +84,4 @@ def holds_secret(name: str, head: bytes) -> bool:
 
 
 def variable_holds_secret(name: str, value: str) -> bool:
-    return bool(
-        value and (_SECRET_VARIABLE.search(name) or _SECRET_VALUE.search(value.encode(errors="replace")))
-    )
+    return bool(value and (_SECRET_VARIABLE.search(name) or _SECRET_VALUE.search(value)))

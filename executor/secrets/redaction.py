@@ -4,16 +4,20 @@ No shape matches a substitution or a command with its arguments, so that an agen
 to keep it from the record, or from the person who approves it.
 """
 
-import base64
-import json
 import os
 import re
-import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
-from urllib.parse import quote, quote_plus
 
 from executor.secrets.detection import variable_holds_secret
+from executor.secrets.patterns import (
+    NAME_ENDINGS,
+    NAME_WORDS,
+    QUERY_WORDS,
+    TOKEN_PREFIXES,
+    WHOLE_TOKENS,
+    spellings,
+)
 
 MARK = "[redacted]"
 # A shorter value would blank ordinary words, and so give itself away.
@@ -22,52 +26,42 @@ _SHORTEST_GUESSED = 8
 
 _WORD = r"""(?![$<>])(?>(?:(?!\$\()[^\s"'`;&|<>()\\])+)"""
 _QUOTED = r"""(?<=')[^\s'`;&|<>()]++(?=')|(?<=")(?!\$)[^\s"`;&|<>()]++(?=")"""
-_TOKEN = r"""(?<![A-Za-z0-9])(?:
-      (?:gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|sk-|[sr]k_(?:live|test)_|whsec_|hf_|pypi-|AIza|ya29\.
-        |dop_v1_|shpat_|SG\.|AGE-SECRET-KEY-)[\w.-]{16,}+
-    | npm_[A-Za-z0-9]{30,}+ | (?:AKIA|ASIA)[A-Z0-9]{16}
-    | (?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+ )"""
-_NAME = r"(?i:password|passwd|passphrase|_pwd|secret|token|api[_-]?key|(?:access|private|secret)[_-]?key|signature)"
-# Each has a hint, which is far quicker to look for. Its group is the secret.
+_VALUE = rf"""["']?({_QUOTED}|{_WORD})"""
+# A parameter that the proxy has masked stays as it is, so that its request can still be approved.
+_NOT_MASKED = r"(?!\*\*\*(?:&|\Z))"
+# Each has a hint, which is far quicker to look for, in lower case. Its group is the secret.
 _SHAPES = (
     (
-        r"gh._|_pat_|pat[-_]|xox|xapp|k[-_]|whsec|hf_|pypi-|aiza|ya29|dop_|sg\.|key-|npm_|a[ks]ia|eyj",
-        f"({_TOKEN})",
+        TOKEN_PREFIXES.lower() + r"|npm_|a[ks]ia|eyj",
+        rf"(?<![A-Za-z0-9])((?:{TOKEN_PREFIXES})[\w.-]{{16,}}+|{WHOLE_TOKENS})",
     ),
     (r"://", r"""://[^/\s:@'"]*+:((?:(?!\$\()[^/\s`'"|<>{}]){1,256})@"""),
     (
-        r"private key",
-        r"""PRIVATE\ KEY(?:\ BLOCK)?-----((?>(?:(?>(?:\s|\\[nr])*)
-            (?:[A-Za-z0-9+/=]{16,}+ | [A-Za-z0-9+/=]++(?=(?:\s|\\[nr])*-----END)))+))""",
+        r"private[ -]",
+        r"""(?:PRIVATE\ KEY(?:\ BLOCK)?-----|Private-Lines:\ \d++)((?>(?:(?>(?:\s|\\[nr])*)
+            (?:[A-Za-z0-9+/=]{16,}+ | [A-Za-z0-9+/=]++(?=(?:\s|\\[nr])*(?:-----END|Private-MAC))))+))""",
     ),
     (
         r"bearer|authorization",
         r"(?i:bearer|authorization[\"']?:\ *+[\"']?(?:basic|token))\ ++([\w.~+/=-]{8,}+)",
     ),
     (
-        r"pass|_pwd|secret|token|key|signature",
-        rf"""(?:{_NAME}["']?(?:=|:\ ?|\ =\ )|--(?:password|token|api-key)\ )["']?({_QUOTED}|{_WORD})""",
+        rf"{NAME_ENDINGS}|signature",
+        rf"""(?:(?i:{NAME_ENDINGS}|signature)["']?(?:=|:\ ?|\ =\ )|--(?:password|token|api-key)\ )
+            {_NOT_MASKED}{_VALUE}""",
+    ),
+    # Code says `key=` all the time. So such a word counts in a variable's name, unless a path follows,
+    # and in a query, before a long value.
+    (rf"(?:{NAME_WORDS})=", rf"""(?<=[A-Z0-9]_)(?=[A-Z]++=)(?i:{NAME_WORDS})=(?!["']?[/~.]){_VALUE}"""),
+    (
+        rf"(?:{NAME_WORDS}|{QUERY_WORDS})=",
+        rf"[?&](?:[\w.-]{{0,40}}[_.-])?(?i:{NAME_WORDS}|{QUERY_WORDS})=([\w%+/=.~-]{{16,}}+)",
     ),
     (r"password|identified", r"(?i:password|identified\ by)\ ++'((?>(?:[^'\n`$;]|''|\$(?!\())+))'"),
     (r"curl", rf"""\ (?:-u|--user)[\ =]?["']?[\w.@-]++:({_WORD})"""),
     (r"mysql|mariadb", rf"""\ -p["']?({_WORD})"""),
 )
 _HINT = re.compile("|".join(hint for hint, _ in _SHAPES))
-
-
-def _base64_cores(secret: bytes) -> Iterator[str]:
-    """The part of its encoding that does not depend on its neighbours, for each of three offsets."""
-    for offset in range(3):
-        bits = (offset + len(secret)) * 8
-        core = base64.b64encode(bytes(offset) + secret).decode()[-(-offset * 8 // 6) : bits // 6]
-        yield from (core, core.replace("+", "-").replace("/", "_"))
-
-
-def _forms(secret: str) -> set[str]:
-    raw = secret.encode(errors="surrogateescape")
-    escaped = (json.dumps(secret)[1:-1], shlex.quote(secret).strip("'"), secret.replace("'", "''"))
-    encoded = (quote(raw), quote(raw, safe=""), quote_plus(raw), raw.hex(), raw.hex().upper())
-    return {form for form in (secret, *escaped, *encoded, *_base64_cores(raw)) if len(form) >= _SHORTEST}
 
 
 def _blank(match: re.Match[str]) -> str:
@@ -87,6 +81,8 @@ def secrets_in_environment() -> list[str]:
 
 
 class Redactor:
+    """Replaces the secrets that it has been told of, and whatever looks like one, with MARK."""
+
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._secrets: set[str] = set()
         self._forms: list[str] = []
@@ -95,7 +91,7 @@ class Redactor:
     def learn(self, secrets: Iterable[str]) -> None:
         if new := {secret for secret in secrets if len(secret) >= _SHORTEST} - self._secrets:
             self._secrets |= new
-            forms = {*self._forms, *(form for secret in new for form in _forms(secret))}
+            forms = {*self._forms, *(form for secret in new for form in spellings(secret, _SHORTEST))}
             self._forms = sorted(forms, key=len, reverse=True)
 
     def text(self, text: str) -> str:

@@ -12,6 +12,9 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from executor.git.index import staged_blobs
+from executor.git.objects import is_blob_of
+from executor.git.repository import gitdir_in
 from executor.guest import files
 from executor.model.errors import WorkspaceError
 from executor.secrets.detection import (
@@ -22,7 +25,6 @@ from executor.secrets.detection import (
     is_git_config,
     without_git_credentials,
 )
-from executor.workspace.git_index import is_blob_of, staged_blobs
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import ROOT, Tree, parent_of
 
@@ -251,9 +253,8 @@ class Hider:
         root = os.fsencode(self.tree.root)
         for prefix, members in by_repository.items():
             git_folder = prefix + b".git"
-            if pointer := (self._read(git_folder, 4096) or b"").removeprefix(b"gitdir:").strip():
-                with suppress(ValueError):
-                    git_folder = os.path.relpath(os.path.realpath(os.path.join(root, prefix, pointer)), root)
+            if pointer := gitdir_in(self._read(git_folder, 4096) or b""):
+                git_folder = os.path.relpath(os.path.realpath(os.path.join(root, prefix, pointer)), root)
             in_reach = git_folder + b"/index" in self.tree
             index = self._read(git_folder + b"/index", _MAX_INDEX_BYTES) if in_reach else None
             blobs |= {prefix + path: blob for path, blob in staged_blobs(index or b"", members).items()}

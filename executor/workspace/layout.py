@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from executor.git.sandbox_config import git_settings, ignore_pattern
 from executor.model.errors import WorkspaceError
 from executor.model.spec import HOME, SETTINGS, Mount, Runtime, hosts_file
 from executor.util.paths import is_within
 from executor.workspace import toolchain
-from executor.workspace.git_settings import git_settings, ignore_pattern
 from executor.workspace.hiding import Cover, Hider
 from executor.workspace.root import own_paths_in, owner_of
 from executor.workspace.scratch import Scratch

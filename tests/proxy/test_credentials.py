@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executor import PolicyError
-from executor.proxy.redaction import Redactor, inflated
+from executor.proxy.messages import inflated
+from executor.secrets.masking import Masker
 from tests.proxy.fixtures import BEARER
 from tests.proxy.servers import TOKEN
 
@@ -108,14 +109,14 @@ def test_an_echo_is_masked_in_every_form(rig, entry, serve):
 @given(st.binary(max_size=9), st.binary(max_size=9), st.booleans(), st.lists(st.integers(0, 70)))
 def test_a_secret_is_found_wherever_the_stream_is_cut(before, after, encoded, cuts):
     plain = before + TOKEN.encode() + after
-    text, redactor = base64.urlsafe_b64encode(plain) if encoded else plain, Redactor([TOKEN])
+    text, masker = base64.urlsafe_b64encode(plain) if encoded else plain, Masker([TOKEN])
     ends = [0, *sorted(cuts), len(text)]
-    masked = b"".join(redactor.stream(text[start:end] for start, end in pairwise(ends)))
-    assert masked == redactor.mask(text) and len(masked) == len(text) and b"*" * len(TOKEN) in masked
+    masked = b"".join(masker.stream(text[start:end] for start, end in pairwise(ends)))
+    assert masked == masker.mask(text) and len(masked) == len(text) and b"*" * len(TOKEN) in masked
 
 
 def test_streams_are_not_held_back_and_not_inflated_all_at_once():
-    assert next(Redactor([TOKEN]).stream([b"data: 1\n\n"])) == b"data: 1\n\n"
+    assert next(Masker([TOKEN]).stream([b"data: 1\n\n"])) == b"data: 1\n\n"
     sizes = [len(piece) for piece in inflated([gzip.compress(bytes(5_000_000))])]
     assert sum(sizes) == 5_000_000 and max(sizes) < 1_000_000
 

@@ -14,9 +14,10 @@ from executor.model.verification import Check, Status, Verification
 from executor.runtimes.verification import kernel, probes
 from executor.runtimes.verification.configuration import check_configuration
 from executor.runtimes.verification.mounts import missing_mounts, mount_faults, parse_mountinfo, source_faults
+from executor.util.files import write_atomically
 from executor.util.paths import state_home
 
-_IMAGE_SCAN_VERSION = 1
+_IMAGE_SCAN_VERSION = 2
 
 
 def _attempt(view_name: str, make: Callable[[], list[Check]]) -> list[Check]:
@@ -102,7 +103,7 @@ class Verifier:
         check = probes.check_image(self._guest, self._spec)
         if check.status is Status.PASSED:
             os.makedirs(os.path.dirname(marker), 0o700, exist_ok=True)
-            files.write(marker, check.observed.encode())
+            write_atomically(marker, check.observed.encode())
         return [check]
 
     def _read_lasting(self) -> dict[bytes, bytes]:

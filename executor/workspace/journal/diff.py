@@ -5,9 +5,9 @@ import stat
 from collections.abc import Callable, Container, Iterable, Iterator
 from difflib import Match, SequenceMatcher
 
+from executor.git.objects import object_store_of
 from executor.model.changes import Change, ChangeKind
 from executor.secrets.detection import HEAD_BYTES, SECRET_NAME, holds_secret
-from executor.workspace.journal.git import object_store_of
 from executor.workspace.journal.version import Delta, Version, describe, same_content
 
 # Gives the first so many bytes of a file.
@@ -30,7 +30,8 @@ def unified_diff(deltas: list[Delta], read: Reader, hidden: Container[str], path
         if tops and "./" not in tops and not (change.path + "/").startswith(tops):
             continue
         if b".git/" in delta.path and object_store_of(delta.path):
-            objects += not change.is_folder
+            if not change.is_folder:
+                objects += 1
         elif length > _LONGEST_DIFF:
             omitted += 1
         else:
@@ -59,7 +60,7 @@ def _secret_contents(deltas: list[Delta], read: Reader, hidden: Container[str]) 
 def _one_path(change: Change, delta: Delta, read: Reader, secrets: set[bytes]) -> Iterator[str]:
     _, before, after = delta
     old_path = change.old_path or change.path
-    slash = "/" * change.is_folder
+    slash = "/" if change.is_folder else ""
     yield f"diff --git {_quoted('a/' + old_path + slash)} {_quoted('b/' + change.path + slash)}"
     if before and after:
         if before.entry.mode != after.entry.mode:

@@ -9,7 +9,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from executor.workspace.journal.git import object_store_of, staged_content
+from executor.git.index import staged_content
+from executor.git.objects import object_store_of
 from executor.workspace.journal.store import Store
 from executor.workspace.journal.version import (
     Delta,

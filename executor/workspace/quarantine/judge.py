@@ -5,19 +5,19 @@ import re
 import stat
 from typing import NamedTuple
 
-from executor.workspace.quarantine.branches import Branches
-from executor.workspace.quarantine.files import Found, Version, found_of
-from executor.workspace.quarantine.git_config import (
-    Config,
+from executor.git.config import (
+    GitConfig,
+    MalformedConfig,
     Setting,
-    Unreadable,
-    is_harmless,
     parsed_or_empty,
     with_settings,
 )
-from executor.workspace.quarantine.rules import RESTRICTIONS, Kind
+from executor.git.repository import gitdir_in, path_in
+from executor.workspace.quarantine.branches import Branches
+from executor.workspace.quarantine.files import Found, Version, found_of
+from executor.workspace.quarantine.rules import RESTRICTIONS, Kind, is_harmless
 from executor.workspace.quarantine.store import Store, Trusted, Watch
-from executor.workspace.quarantine.survey import inside, location_of, pointer_in
+from executor.workspace.quarantine.survey import inside, location_of
 from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
 
 _RUN_IF_EXECUTABLE = frozenset({Kind.HOOK, Kind.SEVERAL})
@@ -78,7 +78,7 @@ class Judge:
         if any(same(found.version, version, watch.kind) for version in precedents):
             return None
         may_go_back = watch.kind not in RESTRICTIONS or self._is_new_project(path, watch)
-        if may_go_back and self._branches.hold(self._in_its_repository(path), found):
+        if may_go_back and self._branches.contain(self._in_its_repository(path), found):
             return None
         became_link = " and is now a symbolic link" * (found.version.is_link and watch.kind is not Kind.ROUTE)
         return Objection(f"it is {watch.kind}{became_link}")
@@ -107,20 +107,22 @@ class Judge:
         return [self._store.content(version) for version in set(versions) if version.is_text]
 
     def _is_harmless(self, path: bytes, watch: Watch, content: bytes) -> bool:
+        if watch.kind in _POINTERS and b"\0" in content:
+            return False
         match watch.kind:
             case Kind.GIT_FILE:
                 if path == b".git" and path in self._trusted:
                     return False
-                is_pointer = content.startswith(b"gitdir: ")
-                return not is_pointer or self._leads_to(watch.project, pointer_in(content)) is not None
+                pointer = gitdir_in(content)
+                return pointer is None or self._leads_to(watch.project, pointer) is not None
             case Kind.COMMON_DIR:
                 common, name = os.path.split(parent_of(parent_of(path)))
-                target = self._leads_to(parent_of(path), content.rstrip(b"\r\n"))
+                target = self._leads_to(parent_of(path), path_in(content))
                 return name == b"worktrees" and (not content or target == (common or ROOT))
             case Kind.STRATEGY if watch.role == b"sequencer/opts":
                 try:
-                    return all(map(_STRATEGY.fullmatch, Config(content).values(rb"options\.strategy")))
-                except Unreadable:
+                    return all(map(_STRATEGY.fullmatch, GitConfig(content).values(rb"options\.strategy")))
+                except MalformedConfig:
                     return False
             case Kind.STRATEGY:
                 return bool(_STRATEGY.fullmatch(content))
@@ -130,14 +132,14 @@ class Judge:
         return False
 
     def _leads_to(self, folder: bytes, way: bytes) -> bytes | None:
-        if b"\0" in way or len(way) > _LONGEST_PATH:
+        if len(way) > _LONGEST_PATH:
             return None
         return inside(self._tree, os.path.realpath(os.path.join(location_of(self._tree, folder), way)))
 
     def _config(self, path: bytes, found: Found, precedents: list[Version]) -> Objection | None:
         before = parsed_or_empty(self._trusted_text(path)).settings
         try:
-            config = Config(found.content)
+            config = GitConfig(found.content)
             known = {
                 setting for text in self._texts(precedents) for setting in parsed_or_empty(text).settings
             }
@@ -151,9 +153,9 @@ class Judge:
             keys = dict.fromkeys(setting.key for setting in bad)
             left = set(config.settings)
             mended = with_settings(kept, (old for old in before if old.key in keys and old not in left))
-            if not known.issuperset(Config(mended).settings):
-                raise Unreadable("its settings cannot be taken apart")
-        except Unreadable as problem:
+            if not known.issuperset(GitConfig(mended).settings):
+                raise MalformedConfig("its settings cannot be taken apart")
+        except MalformedConfig as problem:
             return Objection(f"it is {Kind.GIT_CONFIG}, and {problem}")
         named = ", ".join(os.fsdecode(key[:80]) for key in list(keys)[:_KEYS_NAMED]) + ", ..." * (
             len(keys) > _KEYS_NAMED

@@ -2,14 +2,11 @@
 
 import os
 import stat
-from contextlib import suppress
 from typing import NamedTuple
 
+from executor.git.config import parsed_or_empty
+from executor.git.repository import gitdir_in, path_in, read_regular, resolve
 from executor.util.paths import is_within
-from executor.workspace.quarantine.git_config import parsed_or_empty
-from executor.workspace.quarantine.survey import pointer_in
-
-_LARGEST_FILE = 1024 * 1024
 
 
 class GitMounts(NamedTuple):
@@ -42,23 +39,22 @@ def _hooks_of(git_folder: str) -> frozenset[str]:
 def _proven_common_folder(workspace: str) -> str | None:
     """A sandbox may have written the `.git` file, so only a pointer back from outside proves the link."""
     dot_git = os.path.join(workspace, ".git")
-    git_folder = _followed(workspace, pointer_in(_read(dot_git)))
+    pointer = gitdir_in(read_regular(dot_git))
+    if pointer is None:
+        return None
+    git_folder = resolve(workspace, pointer)
     worktrees = os.path.dirname(git_folder)
-    if os.path.basename(worktrees) == "worktrees" and (back := _read(f"{git_folder}/gitdir")):
+    if os.path.basename(worktrees) == "worktrees" and (back := read_regular(f"{git_folder}/gitdir")):
         common = os.path.dirname(worktrees)
-        proven = _followed(git_folder, back.rstrip(b"\r\n")) == dot_git
+        proven = resolve(git_folder, path_in(back)) == dot_git
     else:
         common = git_folder
-        tops = parsed_or_empty(_read(f"{git_folder}/config")).values(rb"core\.worktree")
-        proven = bool(tops) and _followed(git_folder, tops[-1]) == workspace
+        tops = parsed_or_empty(read_regular(f"{git_folder}/config")).values(rb"core\.worktree")
+        proven = bool(tops) and resolve(git_folder, tops[-1]) == workspace
     apart = not is_within(common, workspace) and not is_within(workspace, common)
     if not (proven and apart and all(_kind_of(f"{common}/{name}") for name in ("HEAD", "objects", "refs"))):
         return None
     return common if os.stat(common).st_uid == os.stat(workspace).st_uid else None
-
-
-def _followed(folder: str, way: bytes) -> str:
-    return os.path.realpath(os.path.join(folder, os.fsdecode(way.partition(b"\0")[0])))
 
 
 def _kind_of(path: str) -> int:
@@ -66,13 +62,3 @@ def _kind_of(path: str) -> int:
         return stat.S_IFMT(os.lstat(path).st_mode)
     except OSError:
         return 0
-
-
-def _read(path: str) -> bytes:
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            return os.read(descriptor, _LARGEST_FILE)
-        finally:
-            os.close(descriptor)
-    return b""

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from executor.git.config import GitConfig, with_settings
 from executor.model.changes import LogEntry
 from executor.model.errors import InputError, WorkspaceError
 from executor.workspace.quarantine.activity import Activity
 from executor.workspace.quarantine.branches import branch_tips
 from executor.workspace.quarantine.files import SET_ASIDE, Files, Found, Version, found_of
-from executor.workspace.quarantine.git_config import Config, with_settings
 from executor.workspace.quarantine.judge import Judge, Objection, same
 from executor.workspace.quarantine.rules import RESTRICTIONS, fold, is_anchor
 from executor.workspace.quarantine.store import ID_LENGTH, Quarantined, Store, Trusted, Watch
@@ -125,7 +125,7 @@ class Quarantine:
         if item.partial and current:
             if not current.version.is_text:
                 raise WorkspaceError(f"cannot add settings to {item.path}: it is not a plain file")
-            return found_of(current.version.mode, with_settings(current.content, Config(content).settings))
+            return found_of(current.version.mode, with_settings(current.content, GitConfig(content).settings))
         return Found(item.version, content)
 
     def _settle(self, suspect: bool) -> tuple[Quarantined, ...]:
@@ -140,7 +140,7 @@ class Quarantine:
             self._adopt_policies()
             judge = None
             if self._store.is_new:
-                self._store.commits = branch_tips(self._tree, self._files)
+                self._store.commits = branch_tips(self._tree)
             elif suspect or others_armed:
                 judge = Judge(self._tree, self._store)
             for _ in range(_MOST_ROUNDS):

@@ -1,8 +1,13 @@
-"""The files that the host acts on by their name alone. Git's own are found in survey.py."""
+"""The files that the host acts on by their name alone, and the git settings that cannot make it run anything.
+
+Git's own files are found in survey.py.
+"""
 
 import re
 import unicodedata
 from enum import StrEnum
+
+from executor.git.config import Setting
 
 
 class Kind(StrEnum):
@@ -57,11 +62,51 @@ HOOK_LISTS = {
     b"lefthook": rb"\.?lefthook(-local)?(\.(ya?ml|toml|jsonc?))?",
 }
 
+_LONGEST_KEY = 1024
+_ANY = rb".*"
+_WORD = rb"\w[\w-]*"
+# No `helper::address`, no unknown scheme (both run git-remote-NAME), and nothing that ssh takes for an option.
+_URL = rb"(?!.*::)(?!(?:.*[@/\[])?(?:-|%2d))(?:(?:https?|ssh|git|file)://.*|(?!.*://).*)"
+_HARMLESS_SETTINGS = {
+    rb"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks"
+    rb"|autocrlf|eol|safecrlf|quotepath|sparsecheckout(cone)?|abbrev|whitespace|longpaths|compression"
+    rb"|commentchar|untrackedcache|preloadindex|commitgraph|multipackindex|splitindex|trustctime"
+    rb"|sharedrepository|excludesfile)": _ANY,
+    rb"(core|sequence)\.editor|core\.pager": rb"true|cat|:|",
+    rb"core\.fsmonitor|pager\.[\w-]+": rb"false",
+    rb"(user|author|committer)\.(name|email|useconfigonly)": _ANY,
+    rb"extensions\.(worktreeconfig|objectformat|relativeworktrees)|extensions\.partialclone": _WORD,
+    rb"extensions\.refstorage": rb"files|reftable",
+    rb"branch\..*\.(merge|rebase|description|vscode-merge-base|gh-merge-base|github-pr-[\w-]+)": _ANY,
+    rb"branch\.(autosetupmerge|autosetuprebase|sort)": _ANY,
+    rb"branch\..*\.(push)?remote|remote\.pushdefault|(remote|submodule)\..*\.(push)?url": _URL,
+    rb"remote\..*\.(fetch|push|mirror|prune|prunetags|promisor|partialclonefilter|gh-resolved)": _ANY,
+    rb"remote\..*\.tagopt": rb"--(no-)?tags",
+    rb"submodule\.(.*\.)?(active|branch|ignore|shallow|recurse|fetchrecursesubmodules)": _ANY,
+    rb"submodule\..*\.update": rb"checkout|rebase|merge|none",
+    rb"(advice|color|column|i18n|index|pack|rerere|status|feature)\..*|safe\.directory": _ANY,
+    rb"(commit|tag)\.(gpgsign|verbose|cleanup|sort)|init\.defaultbranch|log\.(date|decorate|follow)": _ANY,
+    rb"pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.(prune|prunetags)": _ANY,
+    rb"merge\.(ff|conflictstyle|renames|renamelimit|log)|rebase\.(autosquash|autostash|updaterefs)": _ANY,
+    rb"diff\.(algorithm|renames|renamelimit|colormoved|noprefix|mnemonicprefix|context)": _ANY,
+    rb"gc\.(auto|autodetach|autopacklimit|\w*expire\w*)|maintenance\.(auto|autodetach)": _ANY,
+    rb"receive\.deny(currentbranch|deletes|nonfastforwards)|lfs\.repositoryformatversion": _ANY,
+    rb"http\.postbuffer|worktree\.(guessremote|userelativepaths)": _ANY,
+}
+
 Rule = tuple[Kind, re.Pattern[bytes] | None]
 _RULES: dict[bytes, list[Rule]] = {}
 for _kind, _names, _inside in _TABLE:
     for _name in _names.encode().split():
         _RULES.setdefault(_name, []).append((_kind, re.compile(_inside.encode(), re.S) if _inside else None))
+
+
+def is_harmless(setting: Setting) -> bool:
+    value = b"true" if setting.value is None else setting.value
+    return len(setting.key) <= _LONGEST_KEY and any(
+        re.fullmatch(key, setting.key, re.S) and re.fullmatch(values, value, re.S | re.I)
+        for key, values in _HARMLESS_SETTINGS.items()
+    )
 
 
 def fold(name: bytes) -> bytes:

@@ -8,9 +8,10 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
+from executor.git.config import parsed_or_empty
+from executor.git.repository import gitdir_in, path_in
 from executor.secrets.detection import DEPENDENCY_FOLDERS
 from executor.workspace.quarantine.files import SET_ASIDE
-from executor.workspace.quarantine.git_config import parsed_or_empty
 from executor.workspace.quarantine.rules import HOOK_LISTS, RESTRICTIONS, Kind, fold, rules_for
 from executor.workspace.quarantine.store import Watch
 from executor.workspace.tree import ROOT, Tree, parent_of
@@ -44,10 +45,6 @@ def inside(tree: Tree, location: bytes) -> bytes | None:
 
 def location_of(tree: Tree, path: bytes) -> bytes:
     return os.path.normpath(os.path.join(tree.roots[ROOT], path))
-
-
-def pointer_in(content: bytes) -> bytes:
-    return content.removeprefix(b"gitdir: ").rstrip(b"\r\n")
 
 
 class Survey:
@@ -97,8 +94,8 @@ class Survey:
                 self._git_folder(path, top)
                 continue
             self._add(path, Watch(Kind.GIT_FILE, top, b".git"))
-            if (content := self._trusted_content(path)) and content.startswith(b"gitdir: "):
-                for folder in self._route(top, pointer_in(content)):
+            if (pointer := gitdir_in(self._trusted_content(path) or b"")) is not None:
+                for folder in self._route(top, pointer):
                     if self._named(folder, b"head"):
                         self._git_folder(folder, top)
 
@@ -112,7 +109,7 @@ class Survey:
         commons = [folder]
         for pointer in self._reach(folder, b"commondir", Watch(Kind.COMMON_DIR, project, b"commondir")):
             if content := self._trusted_content(pointer):
-                commons += self._route(folder, content.rstrip(b"\r\n"))
+                commons += self._route(folder, path_in(content))
         for common in commons:
             watch = Watch(Kind.GIT_CONFIG, _project_of(common), b"config")
             self._hooks(common, b"hooks", top, watch.project)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from executor import History, UndoConflict
-from executor.workspace.journal.git import staged_content
+from executor.git.index import staged_content
 from tests.workspace.journal.harness import kinds, shell, snapshot
 
 REPOSITORY = """

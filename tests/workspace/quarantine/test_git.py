@@ -295,3 +295,10 @@ def test_mounts_of_a_plain_repository_and_of_a_submodule(project):
 
 def test_a_winding_pointer_does_not_hang_the_sweep(project):
     assert project.agent(f"mkdir a A; put sub/.git 'gitdir: ../{'a/../' * 200}.git'") == []
+
+
+def test_what_a_branch_had_when_it_was_last_packed_does_not_count(project):
+    project.shell(
+        "put .envrc old; git add -A; git commit -m a; git pack-refs --all; put .envrc new; git commit -am b"
+    )
+    assert project.agent("git checkout HEAD~ .envrc") == [".envrc"]

@@ -1,10 +1,7 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from executor.secrets.detection import holds_secret, variable_holds_secret, without_git_credentials
-from executor.workspace.git_index import is_blob_of, staged_blobs
-from tests.support import git, write
+from tests.support import git
 
 KEY = b"-----BEGIN RSA PRIVATE KEY-----\r\n"
 
@@ -32,6 +29,7 @@ KEY = b"-----BEGIN RSA PRIVATE KEY-----\r\n"
         (".npmrc", b"//r.example/:_authToken=${NPM_TOKEN}", False),
         (".npmrc", b"//r.example/:_authToken=abc", True),
         ("credentials", b"[default]\naws_secret_access_key = abc", True),
+        ("credentials", b"api_key = abc", True),
         ("service-account.json", b'{"private_key": "-----BEGIN PRIVATE KEY-----"}', True),
         ("config.json", b'{"auths": {"r.example": {"auth": "dXNlcjpwYXNz"}}}', True),
         ("config.json", b'{"auth": "basic"}', False),
@@ -57,6 +55,9 @@ def test_which_files_hold_a_secret(name, head, secret):
         b"ExtraHeader = Authorization: Bearer \\\n s3cret",
         b"proxy = socks5://user:s3cret@proxy.example.com",
         b"smtpPass = s3cret",
+        b"oauth-token = s3cret",
+        b"passphrase = s3cret",
+        b"accessKey = s3cret",
         b'helper = "!f() { echo password=s3cret; }; f"',
     ],
 )
@@ -79,23 +80,3 @@ def test_which_variables_hold_a_secret():
     harmless = {"GPG_KEY": "A035C8C1", "PYTHON_SHA256": "ab12", "PATH": "/bin", "TOKENIZERS_PARALLELISM": "0"}
     assert all(variable_holds_secret(*pair) for pair in secret.items())
     assert not any(variable_holds_secret(*pair) for pair in harmless.items())
-
-
-@pytest.mark.parametrize("object_format", ["sha1", "sha256"])
-@pytest.mark.parametrize("version", ["2", "3", "4"])
-def test_the_index_reads_as_git_reads_it(tmp_path, object_format, version):
-    files = {name: name for name in ("a", ".env", "d/.env", "d/é" + "x" * 200, "d/" + "y" * 7, "e/f/g")}
-    write(tmp_path, {**files, "intended": "", "d/.env.untracked": ""})
-    git(tmp_path, "init", "-q", f"--object-format={object_format}")
-    git(tmp_path, "add", *files)
-    git(tmp_path, "add", *(["-N"] if version != "2" else []), "intended")
-    git(tmp_path, "update-index", "--index-version", version)
-    wanted = {name.encode() for name in files}
-    blobs = staged_blobs((tmp_path / ".git/index").read_bytes(), {*wanted, b"d/.env.untracked"})
-    assert set(blobs) == wanted
-    assert all(is_blob_of(blob, path) for path, blob in blobs.items())
-
-
-@given(st.sampled_from([2, 3, 4]), st.binary(max_size=300))
-def test_a_corrupt_index_tracks_nothing(version, body):
-    assert staged_blobs(b"DIRC" + version.to_bytes(4) + b"\xff" * 4 + body + b".env\0", {b".env"}) == {}

@@ -3,7 +3,7 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor.workspace.quarantine.git_config import Config, Setting, Unreadable, with_settings
+from executor.git.config import GitConfig, MalformedConfig, Setting, with_settings
 
 NOISE = [
     b" ",
@@ -42,8 +42,8 @@ def spaced(found):
 @given(st.sampled_from([b"", b"\xef\xbb\xbf"]), TEXTS)
 def test_settings_are_read_removed_and_added_as_git_sees_them(bom, text):
     try:
-        config = Config(bom + text)
-    except Unreadable:
+        config = GitConfig(bom + text)
+    except MalformedConfig:
         assert as_git_reads(bom + text) is None
         return
     assert spaced(config.settings) == spaced(as_git_reads(bom + text))

@@ -1,4 +1,4 @@
-"""Git's configuration format, read as git reads it, and the settings that cannot make git run anything."""
+"""Git's configuration format, read as git reads it."""
 
 import re
 from collections.abc import Iterable
@@ -14,40 +14,8 @@ _ENTRY = re.compile(
 _VALUE_PIECE = re.compile(rb'\\.?|"|[ \t\r]|[^\\" \t\r]+', re.S)
 _ESCAPED = {b"\\t": b"\t", b"\\b": b"\b", b"\\n": b"\n", b"\\\n": b""}
 
-_LONGEST_KEY = 1024
-_ANY = rb".*"
-_WORD = rb"\w[\w-]*"
-# No `helper::address`, no unknown scheme (both run git-remote-NAME), and nothing that ssh takes for an option.
-_URL = rb"(?!.*::)(?!(?:.*[@/\[])?(?:-|%2d))(?:(?:https?|ssh|git|file)://.*|(?!.*://).*)"
-_HARMLESS = {
-    rb"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks"
-    rb"|autocrlf|eol|safecrlf|quotepath|sparsecheckout(cone)?|abbrev|whitespace|longpaths|compression"
-    rb"|commentchar|untrackedcache|preloadindex|commitgraph|multipackindex|splitindex|trustctime"
-    rb"|sharedrepository|excludesfile)": _ANY,
-    rb"(core|sequence)\.editor|core\.pager": rb"true|cat|:|",
-    rb"core\.fsmonitor|pager\.[\w-]+": rb"false",
-    rb"(user|author|committer)\.(name|email|useconfigonly)": _ANY,
-    rb"extensions\.(worktreeconfig|objectformat|relativeworktrees)|extensions\.partialclone": _WORD,
-    rb"extensions\.refstorage": rb"files|reftable",
-    rb"branch\..*\.(merge|rebase|description|vscode-merge-base|gh-merge-base|github-pr-[\w-]+)": _ANY,
-    rb"branch\.(autosetupmerge|autosetuprebase|sort)": _ANY,
-    rb"branch\..*\.(push)?remote|remote\.pushdefault|(remote|submodule)\..*\.(push)?url": _URL,
-    rb"remote\..*\.(fetch|push|mirror|prune|prunetags|promisor|partialclonefilter|gh-resolved)": _ANY,
-    rb"remote\..*\.tagopt": rb"--(no-)?tags",
-    rb"submodule\.(.*\.)?(active|branch|ignore|shallow|recurse|fetchrecursesubmodules)": _ANY,
-    rb"submodule\..*\.update": rb"checkout|rebase|merge|none",
-    rb"(advice|color|column|i18n|index|pack|rerere|status|feature)\..*|safe\.directory": _ANY,
-    rb"(commit|tag)\.(gpgsign|verbose|cleanup|sort)|init\.defaultbranch|log\.(date|decorate|follow)": _ANY,
-    rb"pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.(prune|prunetags)": _ANY,
-    rb"merge\.(ff|conflictstyle|renames|renamelimit|log)|rebase\.(autosquash|autostash|updaterefs)": _ANY,
-    rb"diff\.(algorithm|renames|renamelimit|colormoved|noprefix|mnemonicprefix|context)": _ANY,
-    rb"gc\.(auto|autodetach|autopacklimit|\w*expire\w*)|maintenance\.(auto|autodetach)": _ANY,
-    rb"receive\.deny(currentbranch|deletes|nonfastforwards)|lfs\.repositoryformatversion": _ANY,
-    rb"http\.postbuffer|worktree\.(guessremote|userelativepaths)": _ANY,
-}
 
-
-class Unreadable(ValueError):
+class MalformedConfig(ValueError):
     """Git would refuse the file, or might read it otherwise than we do."""
 
 
@@ -57,10 +25,10 @@ class Setting(NamedTuple):
     value: bytes | None
 
 
-class Config:
+class GitConfig:
     def __init__(self, content: bytes) -> None:
         if b"\0" in content:
-            raise Unreadable("it holds a NUL byte")
+            raise MalformedConfig("it holds a NUL byte")
         self._text = text = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
         self.settings: list[Setting] = []
         self._spans: list[tuple[int, int]] = []
@@ -75,7 +43,7 @@ class Config:
                 self._spans.append(found.span())
             else:
                 line = text.count(b"\n", 0, at) + 1
-                raise Unreadable(f"line {line} is malformed")
+                raise MalformedConfig(f"line {line} is malformed")
             at = found.end()
 
     def values(self, key: bytes) -> list[bytes]:
@@ -89,34 +57,32 @@ class Config:
             if setting in unwanted:
                 before = self._text[at:start].rstrip(b" \t")
                 kept.append(before)
-                at = end + (before[-1:] in b"\n")
+                had_own_line = before[-1:] in (b"", b"\n")
+                at = end + 1 if had_own_line else end
         return b"".join([*kept, self._text[at:]])
 
 
-def parsed_or_empty(content: bytes) -> Config:
+def parsed_or_empty(content: bytes) -> GitConfig:
     try:
-        return Config(content)
-    except Unreadable:
-        return Config(b"")
+        return GitConfig(content)
+    except MalformedConfig:
+        return GitConfig(b"")
 
 
 def with_settings(content: bytes, settings: Iterable[Setting]) -> bytes:
+    """`content`, with these settings added at its end."""
+    lines = [content]
+    if content and not content.endswith(b"\n"):
+        lines.append(b"\n")
     # A last line that ends in a backslash would swallow the next.
-    lines = [content, b"\n" * (content[-1:] not in b"\n"), b"\n" * content.rstrip(b"\r\n").endswith(b"\\")]
+    if content.rstrip(b"\r\n").endswith(b"\\"):
+        lines.append(b"\n")
     for key, value in settings:
         section, _, name = key.rpartition(b".")
         section, dot, subsection = section.partition(b".")
         lines.append(b"[%s %s]\n" % (section, _quoted(subsection)) if dot else b"[%s]\n" % section)
         lines.append(b"\t%s\n" % name if value is None else b"\t%s = %s\n" % (name, _quoted(value)))
     return b"".join(lines)
-
-
-def is_harmless(setting: Setting) -> bool:
-    value = b"true" if setting.value is None else setting.value
-    return len(setting.key) <= _LONGEST_KEY and any(
-        re.fullmatch(key, setting.key, re.S) and re.fullmatch(values, value, re.S | re.I)
-        for key, values in _HARMLESS.items()
-    )
 
 
 def _skip_nothing(text: bytes, at: int) -> int:

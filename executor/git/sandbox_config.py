@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 
+from executor.git.config import Setting, with_settings
 from executor.guest import files
 from executor.util.programs import host_program
 
@@ -26,7 +27,10 @@ def _applies(condition: str, workspace: str) -> bool:
     """Whether an `includeIf` condition on the repository's place holds."""
     kind, _, pattern = condition.partition(":")
     pattern = os.path.expanduser(pattern)
-    pattern = "*/" * (not pattern.startswith("/")) + pattern + "*" * pattern.endswith("/")
+    if pattern.endswith("/"):
+        pattern += "*"
+    if not pattern.startswith("/"):
+        pattern = "*/" + pattern
     place = f"{workspace}/.git"
     if kind == "gitdir/i":
         return fnmatch.fnmatchcase(place.lower(), pattern.lower())
@@ -34,6 +38,7 @@ def _applies(condition: str, workspace: str) -> bool:
 
 
 def _read(git: str, source: list[str], workspace: str) -> dict[str, str]:
+    """The user's own settings. Git runs outside any repository, so the workspace's have no say."""
     environment = {name: value for name, value in os.environ.items() if name != "GIT_DIR"}
     command = [git, "config", *source, "--includes", "--show-origin", "--null", "--list"]
     try:
@@ -45,8 +50,8 @@ def _read(git: str, source: list[str], workspace: str) -> dict[str, str]:
     fields = os.fsdecode(listing).split("\0")
     settings = {}
     for origin, entry in zip(fields[::2], fields[1::2], strict=False):
-        key, _, value = entry.partition("\n")
-        settings[key] = value
+        key, has_value, value = entry.partition("\n")
+        settings[key] = value if has_value else "true"
         if (
             not source
             and key.startswith("includeif.")
@@ -55,10 +60,6 @@ def _read(git: str, source: list[str], workspace: str) -> dict[str, str]:
             path = os.path.join(os.path.dirname(origin.removeprefix("file:")), os.path.expanduser(value))
             settings |= _read(git, ["--file", path], workspace)
     return settings
-
-
-def _quote(value: str) -> str:
-    return '"' + re.sub(r'(["\\])', r"\\\1", value).replace("\n", r"\n") + '"'
 
 
 def git_settings(workspace: str, excludes_path: str, is_copy: bool) -> tuple[bytes, bytes]:
@@ -70,11 +71,12 @@ def git_settings(workspace: str, excludes_path: str, is_copy: bool) -> tuple[byt
     settings = (
         {key: own[key] for key in _CARRIED_OVER if key in own} | _FIXED | {"core.excludesFile": excludes_path}
     )
-    settings |= _FOR_A_COPY if is_copy else {}
-    lines = ["[{}]\n\t{} = {}\n".format(*key.split("."), _quote(value)) for key, value in settings.items()]
+    if is_copy:
+        settings |= _FOR_A_COPY
+    text = with_settings(b"", (Setting(key.encode(), os.fsencode(value)) for key, value in settings.items()))
     default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
     patterns = files.read_or_empty(os.path.expanduser(own.get("core.excludesfile", default)), 1 << 20)
-    return os.fsencode("".join(lines)), patterns
+    return text, patterns
 
 
 def ignore_pattern(path: bytes) -> bytes:
