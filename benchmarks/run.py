@@ -40,7 +40,7 @@ BENCHMARKS = {
     "tools": Benchmark("--tools --data"),
     "sql_speed": Benchmark("--postgres-mcp --peer", "--rounds 1", is_module=True),
     "sql_replay": Benchmark("--data", "--every 20", is_module=True),
-    "broker": Benchmark("--mitmdump", "--megabytes 5 --requests 50 --rounds 1"),
+    "proxy": Benchmark("--mitmdump", "--megabytes 5 --requests 50 --rounds 1"),
     "evidence": Benchmark("", "--records 2000 --actions 50"),
     "service": Benchmark("", "--rounds 10 --sandboxes 3"),
     "integrations": Benchmark("", "--rounds 10"),

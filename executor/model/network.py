@@ -66,12 +66,12 @@ class RefChange(NamedTuple):
 
     def __str__(self) -> str:
         verb = "create or fast-forward" if self.action is RefAction.ADVANCE else self.action
-        return f"{verb} {self.ref}" + f" to {self.new[:12]}" * bool(self.new)
+        return f"{verb} {self.ref} to {self.new[:12]}" if self.new else f"{verb} {self.ref}"
 
 
 @dataclass(frozen=True, slots=True)
 class Permit:
-    """One write, as it is put to a person and then matched on the wire.
+    """One network write, as it is put to a person and then matched on the wire. `Sandbox.approve` takes it.
 
     `operation` is an HTTP method, PUSH, TUNNEL, WEBSOCKET or an AWS `service:Operation`. `values` are a push's
     options or an AWS call's arguments. `body` is a digest of the body, and `request` one of the whole request.
@@ -88,15 +88,19 @@ class Permit:
 
     def __str__(self) -> str:
         details = ", ".join([*map(str, self.refs), *([self.preview] if self.preview else self.values)])
-        sentence = f"{self.operation} {self.url}".strip() + f": {details}" * bool(details)
+        sentence = f"{self.operation} {self.url}".strip()
+        if details:
+            sentence += f": {details}"
         return printable(sentence).replace("\n", "\\n")
 
     def to_dict(self) -> dict[str, object]:
+        """The permit as JSON data, which `from_dict` reads back."""
         refs = [[change.ref, change.action.value, change.new] for change in self.refs]
         return {"version": PERMIT_VERSION, **asdict(self), "refs": refs, "values": list(self.values)}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Permit":
+        """Read what `to_dict` gave. Raises `InputError` for anything else."""
         try:
             if saved["version"] != PERMIT_VERSION:
                 raise ValueError(f"this release reads version {PERMIT_VERSION}, not {saved['version']!r}")
@@ -135,7 +139,11 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One request that the broker saw. `reason` says why it was refused, or what went wrong after that."""
+    """One network request of a command, as the proxy saw it. A result lists them in `requests`.
+
+    `operation` is "read", or the kind of write. `allowed` says whether the proxy let it out, and `status` is the
+    server's or the proxy's HTTP status. `reason` says why it was refused, or what went wrong after that.
+    """
 
     method: str
     url: str
@@ -143,7 +151,7 @@ class Request:
     allowed: bool
     status: int | None = None
     reason: str = ""
-    # Whether the broker added a credential.
+    # Whether the proxy added a credential.
     credential: bool = False
     # Set on a refused write that a person may approve.
     permit: Permit | None = None
@@ -152,13 +160,16 @@ class Request:
 
     @property
     def writes(self) -> bool:
+        """Whether the proxy took it for a write. What it cannot tell counts as one."""
         return self.operation != READ
 
     @property
     def approvable(self) -> bool:
+        """Whether it is a refused write that `Sandbox.approve` can let pass on the next try."""
         return self.permit is not None
 
     def to_dict(self) -> dict[str, object]:
+        """The request as JSON data."""
         return {**asdict(self), "writes": self.writes, "permit": self.permit and self.permit.to_dict()}
 
 

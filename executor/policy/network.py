@@ -106,7 +106,7 @@ class Host(Table):
     def _suits_its_scheme(self) -> Self:
         if self.is_tunnel and (others := self.model_fields_set - {"url", "address", "private"}):
             raise ValueError(
-                f"the broker cannot see into a tcp:// connection; remove {', '.join(sorted(others))}"
+                f"the proxy cannot see into a tcp:// connection; remove {', '.join(sorted(others))}"
             )
         return self
 
@@ -163,5 +163,5 @@ def allow_line(url: str, policy: str) -> str:
     line = f"executor policy allow {shlex.quote(url)}"
     if "/" in policy:
         return f"The user can list it with: {line} --policy {shlex.quote(policy)}"
-    extends = f" --extends {policy}" * (policy == "strict")
+    extends = " --extends strict" if policy == "strict" else ""
     return f"The user can list it in {POLICY_FILE}, and use that with --policy: {line}{extends}"

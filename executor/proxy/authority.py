@@ -1,4 +1,4 @@
-"""The certificate authority that a sandbox trusts. Its key lives in memory, and ends with the broker."""
+"""The certificate authority that a sandbox trusts. Its key lives in memory, and ends with the proxy."""
 
 import datetime
 import os
@@ -14,7 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from executor.proxy.addresses import literal
 
 _PEM = serialization.Encoding.PEM
-_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "executor broker")])
+_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "executor proxy")])
 _LEAF_NAME = x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "executor")])
 _DAY = datetime.timedelta(days=1)
 
@@ -25,7 +25,7 @@ def _usage(signs_certificates: bool) -> x509.KeyUsage:
     )
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())

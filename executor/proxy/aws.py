@@ -4,7 +4,7 @@ A request can name its operation in several places at once, so it is a read only
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 
@@ -14,10 +14,10 @@ from botocore.credentials import Credentials
 
 from executor.model.network import Origin
 from executor.proxy import aws_models
-from executor.proxy.aws_models import Operation
+from executor.proxy.aws_models import AwsOperation
 from executor.proxy.credentials import Secret
 from executor.proxy.messages import Body, ClientRequest, Headers
-from executor.proxy.refusal import Refusal
+from executor.proxy.refusal import RequestRefused
 from executor.proxy.values import MAX_PARSED_BYTES, leaves, parse_json, switch
 
 Arguments = Sequence[tuple[str, object]]
@@ -48,7 +48,7 @@ class AwsCall(NamedTuple):
     signing_name: str
     region: str
     target: str
-    operations: list[Operation]
+    operations: list[AwsOperation]
     values: tuple[str, ...]
     decrypts: bool
 
@@ -82,14 +82,23 @@ def _arguments(request: ClientRequest, body: Body) -> tuple[Arguments, Arguments
 
 def _named_operations(
     request: ClientRequest, arguments: Arguments, services: list[str]
-) -> list[Operation] | None:
+) -> list[AwsOperation] | None:
     """Those named in a header, a parameter or the path. None if one of them is unknown."""
     names = [str(value) for name, value in arguments if name.strip().lower() in ("action", "operation")]
     targets = request.fields.get("x-amz-target", "").split(",")
     names += [target.strip().rpartition(".")[2] for target in targets if target]
     names += re.findall(r"/operation/([^/?]*)", request.target)
-    found = [next((Operation(s, n) for s in services if aws_models.has_operation(s, n)), None) for n in names]
+    found = [
+        next((AwsOperation(s, n) for s in services if aws_models.has_operation(s, n)), None) for n in names
+    ]
     return None if None in found else [operation for operation in found if operation]
+
+
+def _switches(arguments: Arguments) -> Iterator[str]:
+    """The arguments that are true or false, as the aws program's options spell them."""
+    for name, value in arguments:
+        if (text := str(value).lower()) in ("true", "false"):
+            yield switch(name if text == "true" else f"no{name}")
 
 
 def read_call(request: ClientRequest, origin: Origin, body: Body) -> AwsCall | None:
@@ -122,13 +131,11 @@ def read_call(request: ClientRequest, origin: Origin, body: Body) -> AwsCall | N
     if is_s3:
         headers = [value for name, value in request.fields.items() if name.startswith(_S3_ARGUMENT_HEADERS)]
         in_path = ["/".join(in_path), *map(unquote, headers)]
-    values = {*leaves([*in_path, *(value for _, value in arguments)])} - {""}
-    for name, value in arguments:
-        if str(value).lower() in ("true", "false"):
-            values.add(switch("no" * (str(value).lower() == "false") + name))
+    values = {*leaves([*in_path, *(value for _, value in arguments)]), *_switches(arguments)} - {""}
     # A command line tells nothing of a body that is neither a form nor JSON.
-    if not is_s3 and body.data and (not in_body or (in_body is form and len(rest) == len(services))):
-        values |= {f"body {body.sha256[:16]}"} if body.data[:3] != b"{}" else set()
+    is_opaque = not in_body or (in_body is form and len(rest) == len(services))
+    if not is_s3 and is_opaque and body.data[:3] not in (b"", b"{}"):
+        values.add(f"body {body.sha256[:16]}")
     decrypts = any(
         name.lower() == "withdecryption" and value not in (False, "false") for name, value in arguments
     )
@@ -147,7 +154,9 @@ def signed(
     """`headers`, with the placeholder's signature replaced by a real one."""
     payload = request.fields.get("x-amz-content-sha256", body.sha256)
     if payload.startswith("STREAMING-AWS4"):
-        raise Refusal("each chunk of this upload is signed with the placeholder. Turn chunked signing off")
+        raise RequestRefused(
+            "each chunk of this upload is signed with the placeholder. Turn chunked signing off"
+        )
     kept = [(name, value) for name, value in headers if name.lower() not in _SIGNING_HEADERS]
     covered = {
         name: value

@@ -27,7 +27,7 @@ _SECRET_MEMBERS = frozenset(
 _OUTPUT_DEPTH = 4
 
 
-class Operation(NamedTuple):
+class AwsOperation(NamedTuple):
     service: str
     name: str
     # The path's arguments, for a service that names its operations by path.
@@ -150,7 +150,7 @@ def _templates(service: str) -> list[_Template]:
 
 def by_path(
     service: str, method: str, path: str, query: Collection[str], headers: Collection[str]
-) -> Iterator[Operation]:
+) -> Iterator[AwsOperation]:
     """Every operation that the service could take this request for, the likeliest first."""
     for template in _templates(service):
         if (
@@ -159,4 +159,6 @@ def by_path(
             and template.headers.issubset(headers)
             and (match := template.path.fullmatch(path))
         ):
-            yield Operation(service, template.name, dict(zip(template.labels, match.groups(), strict=True)))
+            yield AwsOperation(
+                service, template.name, dict(zip(template.labels, match.groups(), strict=True))
+            )

@@ -1,4 +1,4 @@
-"""Showing that the broker refuses an unlisted host, on a server of its own that stands in for both kinds."""
+"""Showing that the proxy refuses an unlisted host, on a server of its own that stands in for both kinds."""
 
 import select
 import socket
@@ -6,14 +6,14 @@ from contextlib import closing, suppress
 
 from executor.model.verification import Check
 from executor.policy.network import NETWORKED, Host
-from executor.proxy.broker import Broker, BrokerGrant
-from executor.proxy.routes import Route, Terms
+from executor.proxy.routes import GrantScope, Route
+from executor.proxy.server import ProxyGrant, ProxyServer
 
 _SECONDS = 5
 
 
-def _arrives(grant: BrokerGrant, canary: socket.socket, method: str, authority: str) -> bool:
-    """Whether the broker connects to the canary before it answers."""
+def _arrives(grant: ProxyGrant, canary: socket.socket, method: str, authority: str) -> bool:
+    """Whether the proxy connects to the canary before it answers."""
     ours, theirs = socket.socketpair()
     with ours, suppress(OSError):
         target = authority if method == "CONNECT" else f"http://{authority}/"
@@ -28,11 +28,11 @@ def _arrives(grant: BrokerGrant, canary: socket.socket, method: str, authority: 
     return False
 
 
-def check_refusal(broker: Broker) -> Check:
+def check_refusal(server: ProxyServer) -> Check:
     with socket.create_server(("127.0.0.1", 0)) as canary:
         address = f"127.0.0.1:{canary.getsockname()[1]}"
         route = Route(Host(url="http://listed.invalid", address=address), NETWORKED)
-        with closing(BrokerGrant(broker, Terms([route], [route]), [])) as grant:
+        with closing(ProxyGrant(server, GrantScope([route], [route]))) as grant:
             listed = _arrives(grant, canary, "GET", "listed.invalid")
             unlisted = [_arrives(grant, canary, method, address) for method in ("GET", "CONNECT")]
             refused = sum(request.unlisted for request in grant.take_requests())

@@ -35,7 +35,7 @@ class Secret(NamedTuple):
         return "Secret(...)"
 
 
-def outside(path: str, roots: Iterable[str], what: str) -> str:
+def outside_workspace(path: str, roots: Iterable[str], what: str) -> str:
     """The file's place, which must be one that the sandbox can neither read nor replace."""
     path = os.path.abspath(os.path.expanduser(path))
     parts = path.split("/")
@@ -81,7 +81,9 @@ def header_for(route: Route, secret: Secret, is_git: bool) -> tuple[bytes, bytes
     return b"Authorization", b"Basic " + base64.b64encode(f"{username}:{secret.value}".encode())
 
 
-class Vault:
+class CredentialStore:
+    """Reads credentials from their sources. `seen` are all that it has read, to be masked wherever they show."""
+
     def __init__(self, roots: tuple[str, ...]) -> None:
         self._roots = roots
         self._lock = threading.Lock()
@@ -118,7 +120,7 @@ class Vault:
             return f"the variable {credential.env}", os.environ.get(credential.env, "").strip()
         if credential.command:
             return f"the output of {credential.command[0]}", self._output(credential.command, about)
-        path = outside(credential.file or "", self._roots, f"{about}:")
+        path = outside_workspace(credential.file or "", self._roots, f"{about}:")
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 return path, file.read(_MAX_BYTES).strip()
@@ -130,7 +132,11 @@ class Vault:
         if time.time() < until:
             return output
         name, workspace = command[0], self._roots[0]
-        program = outside(name, self._roots, f"{about}:") if "/" in name else host_program(name, workspace)
+        program = (
+            outside_workspace(name, self._roots, f"{about}:")
+            if "/" in name
+            else host_program(name, workspace)
+        )
         if program is None:
             raise PolicyError(
                 f"{about}: there is no program {name} on the host's PATH, outside the workspace."

@@ -15,15 +15,15 @@ from executor.model.errors import PolicyError
 from executor.model.network import Origin, split_url
 from executor.proxy import addresses
 from executor.proxy.messages import Headers, head_bytes, read_response
-from executor.proxy.peers import Peer, Peers
-from executor.proxy.refusal import Refusal
+from executor.proxy.peers import Peer, PeerGroup
+from executor.proxy.refusal import RequestRefused
 from executor.proxy.routes import Route
 
 _CONNECT_SECONDS = 20
 _SILENCE_SECONDS = 600
 
 
-class Proxy(NamedTuple):
+class UpstreamProxy(NamedTuple):
     host: str
     port: int
     headers: Headers
@@ -33,7 +33,7 @@ class Upstream(NamedTuple):
     """`proxy` is set where plain HTTP goes to a proxy, which wants whole URLs."""
 
     peer: Peer
-    proxy: Proxy | None = None
+    proxy: UpstreamProxy | None = None
 
 
 def _variable(name: str) -> str:
@@ -51,7 +51,7 @@ def _is_exempt(origin: Origin) -> bool:
     return False
 
 
-def _proxy_for(route: Route, origin: Origin) -> Proxy | None:
+def _proxy_for(route: Route, origin: Origin) -> UpstreamProxy | None:
     url = route.proxy
     if url is None:
         url = _variable("http_proxy" if origin.scheme == "http" else "https_proxy") or _variable("all_proxy")
@@ -60,10 +60,10 @@ def _proxy_for(route: Route, origin: Origin) -> Proxy | None:
     parts = urlsplit(url if "://" in url else f"http://{url}")
     place = split_url(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}")
     if place is None or place[0].scheme != "http":
-        raise Refusal("the host's proxy variable is not of the form http://HOST:PORT", 502)
+        raise RequestRefused("the host's proxy variable is not of the form http://HOST:PORT", 502)
     login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode())
     headers = [(b"Proxy-Authorization", b"Basic " + login)] if parts.username else []
-    return Proxy(place[0].host, place[0].port, headers)
+    return UpstreamProxy(place[0].host, place[0].port, headers)
 
 
 def _resolve(host: str, port: int) -> list[str]:
@@ -78,14 +78,14 @@ def _vetted(route: Route, origin: Origin) -> list[str]:
     is_named = route.profile and (addresses.literal(origin.host) or origin.host == "localhost")
     for answer in answers:
         if not is_named and not addresses.may_dial(answer, route.host.private):
-            raise Refusal(
+            raise RequestRefused(
                 f"{origin.host} resolves to {answer}, which is not a public address. "
                 "Its entry in the policy needs `address`, or `private = true`"
             )
     return answers
 
 
-def _connect(answers: list[str], port: int, peers: Peers) -> Peer:
+def _connect(answers: list[str], port: int, peers: PeerGroup) -> Peer:
     for answer in answers[:-1]:
         try:
             return Peer(socket.create_connection((answer, port), _CONNECT_SECONDS / len(answers) + 1), peers)
@@ -94,14 +94,14 @@ def _connect(answers: list[str], port: int, peers: Peers) -> Peer:
     return Peer(socket.create_connection((answers[-1], port), _CONNECT_SECONDS), peers)
 
 
-def _tunnel(peer: Peer, proxy: Proxy, origin: Origin) -> None:
+def _tunnel(peer: Peer, proxy: UpstreamProxy, origin: Origin) -> None:
     authority = origin._replace(scheme="tcp").authority.encode()
     peer.socket.sendall(
         head_bytes(b"CONNECT %s HTTP/1.1" % authority, [(b"Host", authority), *proxy.headers])
     )
     status = read_response(peer).status
     if status // 100 != 2:
-        raise Refusal(f"the upstream proxy answered {status} when asked for {origin.authority}", 502)
+        raise RequestRefused(f"the upstream proxy answered {status} when asked for {origin.authority}", 502)
 
 
 class Dialer:
@@ -129,19 +129,19 @@ class Dialer:
                 self._contexts[ca_files] = context
             return self._contexts[ca_files]
 
-    def dial(self, route: Route, origin: Origin, peers: Peers) -> Upstream:
+    def dial(self, route: Route, origin: Origin, peers: PeerGroup) -> Upstream:
         try:
             return self._dial(route, origin, peers)
         except ssl.SSLCertVerificationError as error:
-            raise Refusal(
+            raise RequestRefused(
                 f"the certificate of {origin.host} was not accepted ({error.verify_message}). "
                 "A private authority goes in the policy's `ca_file`",
                 502,
             ) from error
         except (OSError, ValueError, h11.ProtocolError) as error:
-            raise Refusal(f"{origin.authority} could not be reached: {error}", 502) from error
+            raise RequestRefused(f"{origin.authority} could not be reached: {error}", 502) from error
 
-    def _dial(self, route: Route, origin: Origin, peers: Peers) -> Upstream:
+    def _dial(self, route: Route, origin: Origin, peers: PeerGroup) -> Upstream:
         proxy = _proxy_for(route, origin)
         if proxy:
             try:  # noqa: SIM105

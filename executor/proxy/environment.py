@@ -1,4 +1,4 @@
-"""What a granted command is told, so that ordinary programs find the broker and trust it."""
+"""What a granted command is told, so that ordinary programs find the proxy and trust it."""
 
 import hashlib
 import os
@@ -10,8 +10,7 @@ from executor.guest.files import read_or_empty
 from executor.model.spec import SETTINGS
 from executor.policy.network import GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
 from executor.proxy.credentials import PLACEHOLDER
-from executor.proxy.indexes import Index
-from executor.proxy.routes import Route
+from executor.proxy.routes import PackageIndex, Route
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _TRUST_VARIABLES = (
@@ -53,23 +52,48 @@ def _git_rewrites(routes: Iterable[Route]) -> dict[str, str]:
     return {"GIT_CONFIG_PARAMETERS": " ".join(settings)} if settings else {}
 
 
-def _indexes_of(preset: str, routes: Iterable[Route], own: Iterable[tuple[Index, Route]]) -> list[Index]:
+def _indexes_of(preset: str, routes: Iterable[Route], own: dict[Route, PackageIndex]) -> list[PackageIndex]:
     """Those that the policy lists stand in for the user's own, scopes aside."""
-    theirs = {route: index for index, route in own if route.host.preset == preset}
+    theirs = {route: index for route, index in own.items() if route.host.preset == preset}
     urls = [
         r.host.url for r in routes if r.host.preset == preset and r not in theirs and "*" not in r.host.url
     ]
-    listed = [Index(url, number == 0) for number, url in enumerate(urls)]
+    listed = [PackageIndex(url, number == 0) for number, url in enumerate(urls)]
     return listed + [index for index in theirs.values() if index.scope or not listed]
 
 
-class Environment:
-    def __init__(self, certificate: bytes, routes: list[Route], own: list[tuple[Index, Route]]) -> None:
-        ca_file = "broker-ca.pem"
+def _python_variables(indexes: list[PackageIndex]) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    if main := " ".join(index.url for index in indexes if index.is_main):
+        variables |= {"PIP_INDEX_URL": main, "UV_DEFAULT_INDEX": main}
+    if extra := " ".join(index.url for index in indexes if not index.is_main):
+        variables |= {"PIP_EXTRA_INDEX_URL": extra, "UV_INDEX": extra}
+    # pip passes over an index on plain HTTP unless told otherwise.
+    if plain := [index.url.split("/")[2] for index in indexes if index.url.startswith("http:")]:
+        variables["PIP_TRUSTED_HOST"] = " ".join(plain)
+    return variables
+
+
+def _npmrc(indexes: list[PackageIndex]) -> bytes:
+    """A file rather than variables, so that a project's own .npmrc outranks it as usual."""
+    lines = []
+    for index in indexes:
+        if index.scope:
+            lines.append(f"{index.scope}:registry={index.url}/\n")
+        elif index.is_main:
+            lines.append(f"registry={index.url}/\n")
+    # npm does not publish without a token of its own.
+    lines += [f"{index.url.partition(':')[2]}/:_authToken={PLACEHOLDER}\n" for index in indexes]
+    return "".join(lines).encode()
+
+
+class GrantEnvironment:
+    def __init__(self, certificate: bytes, routes: list[Route], own: dict[Route, PackageIndex]) -> None:
+        ca_file = "proxy-ca.pem"
         if any(route.host.is_tunnel for route in routes):
             # In a tunnel, a program meets the server's own certificate.
             public = ssl.get_default_verify_paths().cafile or os.devnull
-            ca_file, certificate = "broker-and-public-ca.pem", certificate + _certificates_in(public)
+            ca_file, certificate = "proxy-and-public-ca.pem", certificate + _certificates_in(public)
         self.files = {ca_file: certificate}
         self._variables = {
             **dict.fromkeys(_TRUST_VARIABLES, f"{SETTINGS}/{ca_file}"),
@@ -78,31 +102,11 @@ class Environment:
             "AWS_EC2_METADATA_DISABLED": "true",
             **_placeholders(routes),
             **_git_rewrites(routes),
+            **_python_variables(_indexes_of(PYTHON_INDEX, routes, own)),
         }
-        self._name_python_indexes(_indexes_of(PYTHON_INDEX, routes, own))
-        self._name_npm_registries(_indexes_of(NPM_REGISTRY, routes, own))
-
-    def _name_python_indexes(self, indexes: list[Index]) -> None:
-        for is_main, names in (
-            (True, "PIP_INDEX_URL UV_DEFAULT_INDEX"),
-            (False, "PIP_EXTRA_INDEX_URL UV_INDEX"),
-        ):
-            if urls := [index.url for index in indexes if index.is_main == is_main]:
-                self._variables |= dict.fromkeys(names.split(), " ".join(urls))
-        # pip passes over an index on plain HTTP unless told otherwise.
-        if plain := [index.url.split("/")[2] for index in indexes if index.url.startswith("http:")]:
-            self._variables["PIP_TRUSTED_HOST"] = " ".join(plain)
-
-    def _name_npm_registries(self, indexes: list[Index]) -> None:
-        """In a file, which a project's own .npmrc outranks as usual."""
-        lines = [
-            f"{i.scope}{':' * bool(i.scope)}registry={i.url}/\n" for i in indexes if i.is_main or i.scope
-        ]
-        # npm does not publish without a token of its own.
-        lines += [f"{index.url.partition(':')[2]}/:_authToken={PLACEHOLDER}\n" for index in indexes]
-        if content := "".join(lines).encode():
-            name = f"npmrc-{hashlib.sha256(content).hexdigest()[:12]}"
-            self.files[name] = content
+        if npmrc := _npmrc(_indexes_of(NPM_REGISTRY, routes, own)):
+            name = f"npmrc-{hashlib.sha256(npmrc).hexdigest()[:12]}"
+            self.files[name] = npmrc
             self._variables["npm_config_globalconfig"] = f"{SETTINGS}/{name}"
 
     def variables(self, port: int) -> dict[str, str]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from executor.model.network import WEBSOCKET, Origin
 from executor.proxy.credentials import PLACEHOLDER, Secret, header_for
 from executor.proxy.dialing import Upstream
-from executor.proxy.intent import Intent
+from executor.proxy.intent import RequestIntent
 from executor.proxy.messages import Body, ClientRequest, Headers, Response, head_bytes, inflated
 from executor.proxy.peers import Peer
-from executor.proxy.refusal import Refusal
+from executor.proxy.refusal import RequestRefused
 from executor.proxy.routes import Route
 from executor.secrets.masking import masker_for
 
@@ -36,7 +36,12 @@ _SEND_BYTES = 1 << 20
 
 
 def outgoing(
-    route: Route, origin: Origin, request: ClientRequest, body: Body, intent: Intent, secret: Secret | None
+    route: Route,
+    origin: Origin,
+    request: ClientRequest,
+    body: Body,
+    intent: RequestIntent,
+    secret: Secret | None,
 ) -> Headers:
     if secret and not intent.aws:
         login = header_for(route, secret, is_git=bool(intent.repository))
@@ -84,7 +89,7 @@ def _chunked(pieces: Iterable[bytes]) -> Iterable[bytes]:
 def return_response(
     client: Peer, request: ClientRequest, response: Response, secret: Secret | None, is_signed: bool
 ) -> None:
-    """Raises Refusal, before anything is sent, for a response in which an echoed token could hide."""
+    """Raises RequestRefused, before anything is sent, for a response in which an echoed token could hide."""
     has_body = request.method != "HEAD" and response.status not in (101, 204, 304)
     pieces: Iterable[bytes] = response.content() if has_body else ()
     length, dropped = response.length, _OF_THE_CONNECTION
@@ -92,7 +97,7 @@ def return_response(
     if secret and not is_signed:
         encoding = response.fields.get("content-encoding", "identity").lower()
         if response.status == 206 or encoding not in ("identity", "gzip", "x-gzip", "deflate"):
-            raise Refusal(
+            raise RequestRefused(
                 "the server's answer is partial or encoded, so it cannot be searched for the credential", 502
             )
         if encoding != "identity" and has_body and length != 0:

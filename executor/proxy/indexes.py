@@ -9,12 +9,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
 from executor.model.errors import PolicyError
 from executor.model.network import split_url
 from executor.policy.network import NPM_REGISTRY, PYTHON_INDEX
-from executor.proxy.credentials import host_environment, outside
+from executor.proxy.credentials import host_environment, outside_workspace
+from executor.proxy.routes import PackageIndex
 from executor.secrets.patterns import without_login
 from executor.util.files import write_atomically
 from executor.util.paths import state_home
@@ -23,7 +23,7 @@ from executor.util.programs import host_program
 _ANSWER_SECONDS = 15
 _ANSWER_LASTS_SECONDS = 3600
 # The project names no index of its own. Where the settings name none, the user's program says which it uses.
-_QUESTIONS = {
+_DEFAULT_INDEX_COMMANDS = {
     PYTHON_INDEX: (
         ("pip3 download --help", r"--index-url<url>.*?\(default(https?://[^)]+)\)"),
         ("pip download --help", r"--index-url<url>.*?\(default(https?://[^)]+)\)"),
@@ -33,15 +33,6 @@ _QUESTIONS = {
 }
 
 
-class Index(NamedTuple):
-    """`scope` is an npm scope such as `@acme`. `is_main` is false for that, and for pip's extra indexes."""
-
-    url: str
-    is_main: bool
-    scope: str = ""
-    ca_file: str | None = None
-
-
 def _index_url(url: str) -> str:
     """Empty for what is not on the web, such as a folder."""
     place = split_url(without_login(url.strip()))
@@ -49,16 +40,16 @@ def _index_url(url: str) -> str:
     return f"{place[0]}{place[1].rstrip('/')}" if place and is_plain and "*" not in place[0].host else ""
 
 
-def _usable(path: str | None, roots: tuple[str, ...]) -> str | None:
+def _trusted_file(path: str | None, roots: tuple[str, ...]) -> str | None:
     try:
-        return place if path and os.path.isfile(place := outside(path, roots, "")) else None
+        return place if path and os.path.isfile(place := outside_workspace(path, roots, "")) else None
     except PolicyError:
         return None
 
 
 def _text(path: str | None, roots: tuple[str, ...]) -> str:
     try:
-        with open(_usable(path, roots) or os.devnull, encoding="utf-8-sig", errors="replace") as file:
+        with open(_trusted_file(path, roots) or os.devnull, encoding="utf-8-sig", errors="replace") as file:
             return file.read(1 << 20)
     except OSError:
         return ""
@@ -69,7 +60,7 @@ def _pip_settings(roots: tuple[str, ...]) -> dict[str, str]:
     system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/Library/Application Support"]
     own = [os.environ.get("XDG_CONFIG_HOME") or "~/.config", "~/Library/Application Support"]
     paths = [*(f"{folder}/pip/pip.conf" for folder in system), "/etc/pip.conf"]
-    if not _usable(chosen, roots):
+    if not _trusted_file(chosen, roots):
         paths += ["~/.pip/pip.conf", *(f"{folder}/pip/pip.conf" for folder in own)]
     paths += [f"{os.environ.get('VIRTUAL_ENV', sys.base_prefix)}/pip.conf", chosen or ""]
     parser = configparser.ConfigParser(interpolation=None, strict=False)
@@ -103,17 +94,17 @@ def _npm_settings(roots: tuple[str, ...]) -> dict[str, str]:
     return settings | variables
 
 
-def _answer(program: str, arguments: list[str], pattern: str, roots: tuple[str, ...]) -> str:
+def _ask_program(program: str, arguments: list[str], pattern: str, roots: tuple[str, ...]) -> str:
     """Remembered for a while, as these programs are slow to start."""
     key = hashlib.sha256(os.fsencode(f"{program}\0{os.stat(program).st_mtime_ns}")).hexdigest()[:24]
-    memory = os.path.join(state_home(), "default-indexes", f"v1-{key}.json")
-    with suppress(OSError, ValueError), open(memory) as file:
+    cache_file = os.path.join(state_home(), "default-indexes", f"v1-{key}.json")
+    with suppress(OSError, ValueError), open(cache_file) as file:
         if 0 <= time.time() - os.fstat(file.fileno()).st_mtime < _ANSWER_LASTS_SECONDS:
             return _index_url(str(json.load(file)))
     environment = host_environment(roots[0])
     for name, value in list(environment.items()):
         if re.fullmatch(r"(?i)(?:pip|uv)_config_file|npm_config_\w+config", name) and value != os.devnull:
-            environment[name] = _usable(value, roots) or f"/{name}/none"
+            environment[name] = _trusted_file(value, roots) or f"/{name}/none"
     try:
         printed = subprocess.run(
             [program, *arguments],
@@ -131,21 +122,21 @@ def _answer(program: str, arguments: list[str], pattern: str, roots: tuple[str, 
     url = _index_url(found[1]) if found else ""
     with suppress(OSError):
         os.makedirs(state_home(), 0o700, exist_ok=True)
-        os.makedirs(os.path.dirname(memory), 0o700, exist_ok=True)
-        write_atomically(memory, json.dumps(url).encode())
+        os.makedirs(os.path.dirname(cache_file), 0o700, exist_ok=True)
+        write_atomically(cache_file, json.dumps(url).encode())
     return url
 
 
 def _default(preset: str, roots: tuple[str, ...]) -> str:
-    for command, pattern in _QUESTIONS[preset]:
+    for command, pattern in _DEFAULT_INDEX_COMMANDS[preset]:
         name, *arguments = command.split()
         program = host_program(name, roots[0])
-        if program and (url := _answer(program, arguments, pattern, roots)):
+        if program and (url := _ask_program(program, arguments, pattern, roots)):
             return url
     return ""
 
 
-def own_indexes(preset: str, roots: tuple[str, ...]) -> list[Index]:
+def own_indexes(preset: str, roots: tuple[str, ...]) -> list[PackageIndex]:
     if preset == PYTHON_INDEX:
         settings = _pip_settings(roots)
         main, ca_file = settings.get("index-url"), settings.get("cert")
@@ -154,7 +145,7 @@ def own_indexes(preset: str, roots: tuple[str, ...]) -> list[Index]:
         settings = _npm_settings(roots)
         main, ca_file = settings.get("registry"), settings.get("cafile")
         others = [(key[:-9], url) for key, url in settings.items() if re.fullmatch(r"@[\w.-]+:registry", key)]
-    ca_file = _usable(ca_file, roots)
-    found = [Index(_index_url(main or _default(preset, roots)), True, "", ca_file)]
-    found += [Index(_index_url(url), False, scope, ca_file) for scope, url in others]
+    ca_file = _trusted_file(ca_file, roots)
+    found = [PackageIndex(_index_url(main or _default(preset, roots)), True, "", ca_file)]
+    found += [PackageIndex(_index_url(url), False, scope, ca_file) for scope, url in others]
     return [index for index in found if index.url]

@@ -13,7 +13,7 @@ from executor.policy.network import GIT_FORGE, INDEX_PRESETS, NPM_REGISTRY
 from executor.proxy import git_wire
 from executor.proxy.git_wire import FETCH_SERVICE, PUSH_SERVICE, Push, repository_url
 from executor.proxy.messages import Body, ClientRequest
-from executor.proxy.refusal import Refusal
+from executor.proxy.refusal import RequestRefused
 from executor.proxy.routes import Route, readings
 from executor.proxy.values import MAX_PARSED_BYTES, parse_json
 
@@ -51,7 +51,7 @@ _PREVIEW_BYTES = 500
 
 
 @dataclass(frozen=True, slots=True)
-class Intent:
+class RequestIntent:
     """`write` is the permit for exactly this request, and None for a read."""
 
     write: Permit | None = None
@@ -68,11 +68,11 @@ class Intent:
         return self.write.operation if self.write else READ
 
 
-_PLAIN_READ = Intent()
+_PLAIN_READ = RequestIntent()
 
 
 @dataclass(frozen=True, slots=True)
-class Inspection:
+class RequestInspector:
     """One request to a listed host. `is_repository` says whether the server has answered as git does."""
 
     route: Route
@@ -82,14 +82,14 @@ class Inspection:
     is_repository: Callable[[str], bool]
     object_folders: Callable[[], Iterable[str]]
 
-    def intent(self) -> Intent:
+    def intent(self) -> RequestIntent:
         request = self.request
         if "upgrade" in request.fields and "websocket" in request.fields["upgrade"].lower():
             if not self.route.host.websocket:
-                raise Refusal(
+                raise RequestRefused(
                     "a WebSocket can carry anything, so its entry in the policy needs `websocket = true`"
                 )
-            return Intent(self._exactly(WEBSOCKET))
+            return RequestIntent(self._exactly(WEBSOCKET))
         if self.route.is_aws and (intent := self._aws()):
             return intent
         query = parse_qsl(request.target.partition("?")[2].replace(";", "&")) if "?" in request.target else []
@@ -100,9 +100,9 @@ class Inspection:
         if self.route.host.credential and not (is_read and self.route.host.preset in INDEX_PRESETS):
             self._refuse_minting(is_read)
         if overrides:
-            return Intent(self._exactly(f"{request.method} as {', '.join(overrides)}"))
+            return RequestIntent(self._exactly(f"{request.method} as {', '.join(overrides)}"))
         git = self._git() if "/info/" in request.target or "/git-" in request.target else None
-        return git or (_PLAIN_READ if is_read else Intent(self._exactly(request.method)))
+        return git or (_PLAIN_READ if is_read else RequestIntent(self._exactly(request.method)))
 
     def _paths(self) -> set[str]:
         return {"/" + "/".join(segments) for segments in readings(self.request.target)}
@@ -113,7 +113,7 @@ class Inspection:
             # Reading /tokens lists them, or fetches a folder of that name. /token hands one out.
             mints = found and (not is_read or found[0].lower().endswith(("token", "auth")))
             if mints and not any(fnmatchcase(path, pattern) for pattern in self.route.host.minting):
-                raise Refusal(
+                raise RequestRefused(
                     f'this would hand out a credential. Its entry in the policy needs `minting = ["{path}"]`'
                 )
 
@@ -166,13 +166,13 @@ class Inspection:
         is_plain = "content-encoding" not in self.request.fields and len(self.body.data) <= MAX_PARSED_BYTES
         return parse_json(self.body.data[:]) if is_plain else None
 
-    def _git(self) -> Intent | None:
+    def _git(self) -> RequestIntent | None:
         request, data = self.request, self.body.data
         found = _GIT_PATH.fullmatch(request.target)
         if found is None or "?" in found[1] or len(self._paths()) > 1:
             return None
         repository, action = repository_url(self.origin, found[1]), found[2]
-        read = Intent(repository=repository, before_push=action.endswith(PUSH_SERVICE))
+        read = RequestIntent(repository=repository, before_push=action.endswith(PUSH_SERVICE))
         if request.method == "GET" and action.startswith("info/") and not data:
             return read
         if request.method != "POST":
@@ -188,12 +188,12 @@ class Inspection:
                 return read
             is_plain = action == PUSH_SERVICE and "content-encoding" not in request.fields
             if is_plain and (push := git_wire.read_push(data, self.object_folders())):
-                return Intent(
+                return RequestIntent(
                     Permit(PUSH, repository, push.refs, push.options), repository=repository, push=push
                 )
-        return Intent(self._exactly(request.method), repository=repository)
+        return RequestIntent(self._exactly(request.method), repository=repository)
 
-    def _aws(self) -> Intent | None:
+    def _aws(self) -> RequestIntent | None:
         from executor.proxy import aws
 
         call = aws.read_call(self.request, self.origin, self.body)
@@ -202,21 +202,21 @@ class Inspection:
         minting = [str(op) for op in call.operations if op.mints or call.decrypts]
         for name in minting:
             if not any(fnmatchcase(name, pattern) for pattern in self.route.host.minting):
-                raise Refusal(
+                raise RequestRefused(
                     f'{name} hands out a credential. Its entry in the policy needs `minting = ["{name}"]`'
                 )
         writes = [str(op) for op in call.operations if not op.reads] or minting
         if call.operations and not writes:
-            return Intent(aws=call)
+            return RequestIntent(aws=call)
         name = writes[0] if writes else f"{call.signing_name}:{self.request.method}"
         permit = replace(self._exactly(name, call.target), values=call.values)
         if name in (*_UPLOAD_STEPS, "s3:CompleteMultipartUpload"):
             # The upload's id is new on each try, so these are bound to the object's name.
             whole = Permit("s3:PutObject", permit.url.partition("?")[0], values=call.values)
-            return Intent(whole, is_step=name in _UPLOAD_STEPS, aws=call)
+            return RequestIntent(whole, is_step=name in _UPLOAD_STEPS, aws=call)
         # A request that names two writes is not the one that a command line predicted.
         named = {str(op) for op in call.operations if not op.arguments}
-        return Intent(
+        return RequestIntent(
             replace(permit, operation=" and ".join(sorted(named))) if len(named) > 1 else permit, aws=call
         )
 

@@ -1,6 +1,6 @@
 """The files that a package index links to, which often lie on another host.
 
-A lock file or a cache sends a client straight to a file, so the broker reads the package's page for itself.
+A lock file or a cache sends a client straight to a file, so the proxy reads the package's page for itself.
 """
 
 import html
@@ -17,9 +17,9 @@ from executor.model.network import READ, Origin, Request, split_url
 from executor.policy.network import PYTHON_INDEX, Host
 from executor.proxy.dialing import Dialer
 from executor.proxy.messages import Headers, head_bytes, inflated, read_response
-from executor.proxy.peers import Peers
-from executor.proxy.records import Records
-from executor.proxy.refusal import Refusal
+from executor.proxy.peers import PeerGroup
+from executor.proxy.refusal import RequestRefused
+from executor.proxy.request_log import RequestLog
 from executor.proxy.routes import Route
 from executor.proxy.values import parse_json
 
@@ -77,11 +77,11 @@ def linked_route(index: Route, origin: Origin, is_on_page: bool = False) -> Rout
     return Route(Host(url=str(origin), preset=index.host.preset), proxy=index.proxy, ca_files=index.ca_files)
 
 
-class Links:
-    """Those that one grant has followed or been sent to."""
+class IndexLinks:
+    """The links that one grant has followed or been sent to."""
 
-    def __init__(self, dialer: Dialer, peers: Peers, records: Records) -> None:
-        self._records = records
+    def __init__(self, dialer: Dialer, peers: PeerGroup, log: RequestLog) -> None:
+        self._log = log
         self._dialer = dialer
         self._peers = peers
         self._lock = threading.Lock()
@@ -128,11 +128,12 @@ class Links:
                     return url, text
                 if place := resolved(url, location):
                     route, headers = linked_route(index, place[0]), []
-        except (Refusal, OSError, h11.ProtocolError, zlib.error):
+        except (RequestRefused, OSError, h11.ProtocolError, zlib.error):
             pass
         return url, ""
 
     def _get(self, route: Route, origin: Origin, target: str, headers: Headers) -> tuple[str, str]:
+        """Where the page has moved to, or else its text."""
         peer, proxy = self._dialer.dial(route, origin, self._peers)
         with closing(peer):
             is_python = route.host.preset == PYTHON_INDEX
@@ -145,16 +146,13 @@ class Links:
                 *(proxy.headers if proxy else ()),
             ]
             peer.socket.sendall(head_bytes(f"GET {origin if proxy else ''}{target} HTTP/1.1".encode(), asked))
-            number = self._records.add(
-                Request("GET", f"{origin}{target}", READ, True, credential=bool(headers))
-            )
+            number = self._log.add(Request("GET", f"{origin}{target}", READ, True, credential=bool(headers)))
             response = read_response(peer)
-            self._records.amend(number, response.status)
+            self._log.amend(number, response.status)
             if response.status != 200:
                 location = response.fields.get("location", "")
-                return location if response.status // 100 == 3 and re.fullmatch(
-                    "[!-~]+", location
-                ) else "", ""
+                is_redirect = response.status // 100 == 3 and re.fullmatch("[!-~]+", location)
+                return (location if is_redirect else ""), ""
             page = bytearray()
             for piece in (
                 inflated(response.content()) if "content-encoding" in response.fields else response.content()

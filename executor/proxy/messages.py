@@ -12,7 +12,7 @@ from typing import NamedTuple
 import h11
 
 from executor.proxy.peers import Peer
-from executor.proxy.refusal import Refusal
+from executor.proxy.refusal import RequestRefused
 
 Headers = list[tuple[bytes, bytes]]
 _ResponseHead = h11.Response | h11.InformationalResponse
@@ -145,7 +145,7 @@ class Body(NamedTuple):
     sha256: str = hashlib.sha256().hexdigest()
 
 
-class Spool:
+class BodySpool:
     """Holds request bodies, large ones on disk, within one limit for all."""
 
     def __init__(self) -> None:
@@ -155,8 +155,8 @@ class Spool:
     def _reserve(self, size: int) -> None:
         with self._lock:
             if self._held + size > MAX_HELD_BYTES:
-                raise Refusal(
-                    f"the broker holds at most {MAX_HELD_BYTES:,} bytes of request bodies at once", 413
+                raise RequestRefused(
+                    f"the proxy holds at most {MAX_HELD_BYTES:,} bytes of request bodies at once", 413
                 )
             self._held += size
 

@@ -1,6 +1,6 @@
 """A sandbox's dealings with the network: what a plan needs of it, and the grants that follow.
 
-Each part of the broker is imported on first use, so that an isolated command pays for none.
+Each part of the proxy is imported on first use, so that an isolated command pays for none.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,114 +14,119 @@ from executor.model.errors import InputError, PolicyError
 from executor.model.network import Grant, Permit, Reach, Request
 from executor.model.plan import Decision, Fact, Plan, Rule
 from executor.model.shell import ShellContext
-from executor.model.verification import Check
-from executor.policy.network import INDEX_PRESETS, NETWORKED
+from executor.model.verification import Check, Status
+from executor.policy.network import INDEX_PRESETS, NETWORKED, Host
 from executor.policy.schema import Policy
 
 if TYPE_CHECKING:
-    from executor.proxy.broker import Broker
-    from executor.proxy.credentials import Vault
-    from executor.proxy.listing import Listing
-    from executor.proxy.permits import Permits
+    from executor.proxy.credentials import CredentialStore
+    from executor.proxy.permits import PermitStore
+    from executor.proxy.route_table import RouteTable
+    from executor.proxy.server import ProxyServer
 
 _ON_THE_NETWORK = (EffectKind.FETCH, EffectKind.SEND)
 
 
+def _tunnel_addresses(hosts: list[Host]) -> dict[str, str]:
+    """An address on the sandbox's loopback for each tcp:// host that has a name."""
+    tunnels = dict.fromkeys(host.place[0].host for host in hosts if host.is_tunnel)
+    names = [name for name in tunnels if name != "localhost" and ":" not in name and not name[-1].isdigit()]
+    return {name: f"127.77.{number // 250}.{number % 250 + 1}" for number, name in enumerate(names)}
+
+
 class Network:
-    """The caller holds the sandbox's lock. A grant may be used from any thread."""
+    """One sandbox's proxy. The caller holds the sandbox's lock. A grant may be used from any thread."""
 
     def __init__(self, policy: Policy, workspace: str, extra_roots: Iterable[str] = ()) -> None:
         self._policy = policy
         self._roots = (workspace, *extra_roots)
-        self._broker: Broker | None = None
+        self._server: ProxyServer | None = None
         self._refusal_check: Check | None = None
-        everyday = policy.profiles.networked
+        networked = policy.profiles.networked
         hosts = [host for profile in policy.profiles.by_name().values() for host in profile.hosts]
         # Whether the policy can grant anything at all.
-        self.enabled = bool(hosts) or everyday.package_indexes
+        self.enabled = bool(hosts) or networked.package_indexes
         self._has_credentials = any(host.credential for host in hosts)
-        for name in {host.credential.env for host in hosts if host.credential} & {
-            *policy.sandbox.pass_variables
-        }:
-            raise PolicyError(f"{policy.name}: sandbox.pass_variables: {name} holds a credential. Remove it.")
-        tunnels = dict.fromkeys(host.place[0].host for host in hosts if host.is_tunnel)
-        names = [
-            name for name in tunnels if name != "localhost" and ":" not in name and not name[-1].isdigit()
-        ]
-        self.host_names = {
-            name: f"127.77.{number // 250}.{number % 250 + 1}" for number, name in enumerate(names)
-        }
+        credential_variables = {host.credential.env for host in hosts if host.credential}
+        for name in policy.sandbox.pass_variables:
+            if name in credential_variables:
+                raise PolicyError(
+                    f"{policy.name}: sandbox.pass_variables: {name} holds a credential. Remove it."
+                )
+        self.host_names = _tunnel_addresses(hosts)
         self._for_unknown_code = None
-        reads_run = (everyday.external_read or policy.gate.external_read) == Decision.RUN
-        if reads_run and (everyday.hosts or everyday.package_indexes):
-            indexes = INDEX_PRESETS if everyday.package_indexes else ()
-            self._for_unknown_code = Reach(NETWORKED, tuple(host.url for host in everyday.hosts), indexes)
+        reads_run = (networked.external_read or policy.gate.external_read) == Decision.RUN
+        if reads_run and (networked.hosts or networked.package_indexes):
+            indexes = INDEX_PRESETS if networked.package_indexes else ()
+            self._for_unknown_code = Reach(NETWORKED, tuple(host.url for host in networked.hosts), indexes)
 
     @cached_property
-    def _listing(self) -> "Listing":
-        from executor.proxy.listing import Listing
+    def _route_table(self) -> "RouteTable":
+        from executor.proxy.route_table import RouteTable
 
-        return Listing(self._policy, self._roots)
-
-    @cached_property
-    def _permits(self) -> "Permits":
-        from executor.proxy.permits import Permits
-
-        return Permits(self._policy.limits.approval_seconds)
+        return RouteTable(self._policy, self._roots)
 
     @cached_property
-    def _vault(self) -> "Vault":
-        from executor.proxy.credentials import Vault
+    def _permits(self) -> "PermitStore":
+        from executor.proxy.permits import PermitStore
 
-        return Vault(self._roots)
+        return PermitStore(self._policy.limits.approval_seconds)
 
-    def _started(self) -> "Broker":
-        if self._broker is None:
-            from executor.proxy.broker import Broker
+    @cached_property
+    def _credentials(self) -> "CredentialStore":
+        from executor.proxy.credentials import CredentialStore
 
-            self._broker = Broker(self._roots, self._permits, self._vault, self.host_names)
-        return self._broker
+        return CredentialStore(self._roots)
+
+    def _started(self) -> "ProxyServer":
+        if self._server is None:
+            from executor.proxy.server import ProxyServer
+
+            self._server = ProxyServer(self._roots, self._permits, self._credentials, self.host_names)
+        return self._server
 
     def close(self) -> None:
-        if self._broker:
-            self._broker.close()
+        if self._server:
+            self._server.close()
 
     def refine(
         self, facts: Iterable[Fact], context: ShellContext, classification: Classification
     ) -> list[Fact]:
         """Say of each fact which entries it needs, and for a write exactly what an approval would cover."""
         refined: list[Fact] = []
-        scout = None
+        resolver = None
         for fact in facts:
             if fact.rule is Rule.UNKNOWN_CODE and self._for_unknown_code:
                 refined.append(replace(fact, reach=self._for_unknown_code))
             elif fact.effect.external or (self.enabled and fact.effect.kind in _ON_THE_NETWORK):
-                if scout is None:
-                    from executor.proxy.predict import Predictor
-                    from executor.proxy.reach import Scout
+                if resolver is None:
+                    from executor.proxy.predict import RequestPredictor
+                    from executor.proxy.reach import ReachResolver
 
-                    predictor = Predictor(classification, context, self._roots)
-                    scout = Scout(self._policy, self._listing, predictor, self._permits.open_to(None))
-                refined += scout.place(fact)
+                    predictor = RequestPredictor(classification, context, self._roots)
+                    resolver = ReachResolver(
+                        self._policy, self._route_table, predictor, self._permits.open_to(None)
+                    )
+                refined += resolver.resolve(fact)
             else:
                 refined.append(fact)
         return refined
 
     def grant(self, plan: Plan) -> Grant:
         """For a plan that the gate has let through. Raises PolicyError if a credential or CA cannot be had."""
-        from executor.proxy.broker import BrokerGrant
-        from executor.proxy.reach import terms_of
+        from executor.proxy.reach import scope_of
+        from executor.proxy.server import ProxyGrant
 
-        terms, own_indexes = terms_of(plan, self._policy, self._listing)
-        broker = self._started()
-        for route in terms.reachable:
+        scope = scope_of(plan, self._policy, self._route_table)
+        server = self._started()
+        for route in scope.reachable:
             if route.is_aws and find_spec("botocore") is None:
                 raise PolicyError("the aws preset needs botocore: pip install 'contained-executor[aws]'")
-            if route in terms.credentialed:
-                self._vault.secret(route)
+            if route in scope.credentialed:
+                self._credentials.secret(route)
             if route.ca_files:
-                broker.dialer.trust(route.ca_files)
-        return BrokerGrant(broker, terms, own_indexes)
+                server.dialer.trust(route.ca_files)
+        return ProxyGrant(server, scope)
 
     def approve(self, request: Request | Permit) -> Permit:
         """Let a write that was refused pass, once, until the approval expires."""
@@ -136,6 +141,7 @@ class Network:
     def notices(
         self, requests: Iterable[Request], plan: Plan | None = None, failed: bool = False
     ) -> list[str]:
+        """What to tell the agent about refused requests, and about the hosts that a failed command lacked."""
         troubled = [request for request in requests if request.reason]
         was_kept_out = plan and failed and any(finding.fact.reach for finding in plan.findings)
         if not troubled and not was_kept_out:
@@ -147,20 +153,19 @@ class Network:
 
     def secrets(self) -> list[str]:
         """Runs no credential's command: what one has printed before is included."""
-        return self._vault.known(self._listing.routes) if self._has_credentials else []
+        return self._credentials.known(self._route_table.routes) if self._has_credentials else []
 
     def checks(self, variables: Mapping[str, str], files: Mapping[str, bytes] | None = None) -> list[Check]:
         """`variables` and `files` are all that the host gives the sandbox."""
         from executor.proxy.canary import check_refusal
         from executor.secrets.masking import masker_for
 
-        if self._refusal_check is None or self._refusal_check.status != "passed":
+        if self._refusal_check is None or self._refusal_check.status is not Status.PASSED:
             self._refusal_check = check_refusal(self._started())
         secrets = self.secrets()
         masker = masker_for(frozenset(secrets))
-        given = {name: value.encode(errors="replace") for name, value in variables.items()} | dict(
-            files or {}
-        )
+        given = {name: value.encode(errors="replace") for name, value in variables.items()}
+        given.update(files or {})
         leaking = [name for name, content in given.items() if masker.finds(content)]
         observed = (
             f"found in {', '.join(leaking)}"

@@ -1,4 +1,4 @@
-"""What an agent is told about the network. Programs hide the broker's answers, so the result repeats them."""
+"""What an agent is told about the network. Programs hide the proxy's answers, so the result repeats them."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -17,23 +17,25 @@ def _about(request: Request, policy: Policy) -> str:
     place = split_url(request.url)
     if request.permit:
         return (
-            f"The broker refused a write that is not approved, and sent nothing: {request.permit}. "
+            f"The proxy refused a write that is not approved, and sent nothing: {request.permit}. "
             "Once the user approves it, the same command passes once."
         )
     if request.unlisted and place:
         advice = allow_line(str(place[0]), policy.name)
-        return f"The broker refused {place[0]}, as the policy does not list what was asked for. {advice}"
+        return f"The proxy refused {place[0]}, as the policy does not list what was asked for. {advice}"
     if not request.allowed:
-        return f"The broker refused {request.method} {request.url}: {request.reason}."
+        return f"The proxy refused {request.method} {request.url}: {request.reason}."
     return f"{request.method} {request.url} gave {request.status}: {request.reason}."
 
 
 def about_requests(requests: Iterable[Request], policy: Policy) -> list[str]:
     counts = Counter(_about(request, policy) for request in requests if request.reason)
     told = [
-        sentence + f" ({count:,} times)" * (count > 1) for sentence, count in list(counts.items())[:_SHOWN]
+        f"{sentence} ({count:,} times)" if count > 1 else sentence
+        for sentence, count in list(counts.items())[:_SHOWN]
     ]
-    told += [f"{len(counts) - _SHOWN:,} more are in the result's requests."] * (len(counts) > _SHOWN)
+    if len(counts) > _SHOWN:
+        told.append(f"{len(counts) - _SHOWN:,} more are in the result's requests.")
     return [printable(sentence) for sentence in told]
 
 
@@ -42,14 +44,14 @@ def about_failure(plan: Plan, requests: Iterable[Request], policy: Policy) -> li
     told: dict[str, None] = {}
     refused = {str(place[0]) for request in requests if (place := split_url(request.url))}
     for fact in (*plan.facts_under(Rule.EXTERNAL_READ), *plan.facts_under(Rule.EXTERNAL_WRITE)):
-        reach, is_shut = fact.reach, setting_of(fact, policy)[1] == ISOLATED
-        if reach is None or reach.origin in refused or (reach.profile and not is_shut):
+        reach, is_isolated = fact.reach, setting_of(fact, policy)[1] == ISOLATED
+        if reach is None or reach.origin in refused or (reach.profile and not is_isolated):
             continue
         if reach.preset in INDEX_PRESETS and not reach.origin:
             advice = (
                 "With `--policy networked` it can read the user's package indexes: ask the user for that."
             )
-        elif reach.origin and not is_shut:
+        elif reach.origin and not is_isolated:
             advice = f"Policy {policy.name} does not list it. {allow_line(reach.origin, policy.name)}"
         elif reach.origin and policy.name == "default":
             advice = allow_line(reach.origin, policy.name)

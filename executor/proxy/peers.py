@@ -10,7 +10,7 @@ CHUNK = 1 << 16
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class Peers:
+class PeerGroup:
     """All the open sockets of one grant."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Peers:
 class Peer:
     """One end of a connection. `unread` was received, and belongs to the next message."""
 
-    def __init__(self, connection: socket.socket, peers: Peers) -> None:
+    def __init__(self, connection: socket.socket, peers: PeerGroup) -> None:
         self.socket = connection
         self.unread = b""
         self._peers = peers
@@ -64,7 +64,7 @@ class Peer:
             self.socket.close()
 
 
-def join(one: Peer, other: Peer) -> None:
+def relay(one: Peer, other: Peer) -> None:
     """Carry bytes both ways until both have ended. One thread does it, as a TLS socket must not be shared."""
     partner = {one: other, other: one}
     reading = {one, other}

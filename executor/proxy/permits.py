@@ -9,7 +9,7 @@ from executor.model.network import PUSH, Permit, RefAction, RefChange
 
 
 @dataclass(eq=False, slots=True)
-class Held:
+class OpenPermit:
     permit: Permit
     expires: float
     # The grant that it belongs to. None for one that any command may use.
@@ -55,46 +55,46 @@ def covers(allowed: Permit, wanted: Permit) -> bool:
     )
 
 
-class Permits:
+class PermitStore:
     def __init__(self, lasting_seconds: float) -> None:
         self._seconds = lasting_seconds
         self._lock = threading.Lock()
         # By the end of the ref's name, so that a push of thousands of tags costs no more than their number.
-        self._held: dict[str, list[Held]] = {}
+        self._open: dict[str, list[OpenPermit]] = {}
 
-    def _shelf(self, part: Permit) -> list[Held]:
-        return self._held.setdefault(part.refs[0].ref.rpartition("/")[2] if part.refs else "", [])
+    def _bucket(self, part: Permit) -> list[OpenPermit]:
+        return self._open.setdefault(part.refs[0].ref.rpartition("/")[2] if part.refs else "", [])
 
     def add(self, permit: Permit, owner: object = None) -> None:
         expires = time.time() + self._seconds
-        self.give_back(Held(part, expires, owner) for part in _parts(permit))
+        self.give_back(OpenPermit(part, expires, owner) for part in _parts(permit))
 
-    def give_back(self, taken: Iterable[Held]) -> None:
+    def give_back(self, taken: Iterable[OpenPermit]) -> None:
         """Only for a request of which nothing was sent."""
         with self._lock:
             for held in taken:
-                self._shelf(held.permit).append(held)
+                self._bucket(held.permit).append(held)
 
-    def take(self, wanted: Permit, owner: object) -> list[Held]:
+    def take(self, wanted: Permit, owner: object) -> list[OpenPermit]:
         """Use up what covers all of this write. If some part is not covered, take nothing."""
         now, taken = time.time(), []
         with self._lock:
             for part in _parts(wanted):
-                shelf = self._shelf(part)
-                usable = (held for held in shelf if held.owner in (owner, None) and now < held.expires)
+                bucket = self._bucket(part)
+                usable = (held for held in bucket if held.owner in (owner, None) and now < held.expires)
                 if found := next((held for held in usable if covers(held.permit, part)), None):
-                    shelf.remove(found)
+                    bucket.remove(found)
                     taken.append(found)
                     continue
                 for held in taken:
-                    self._shelf(held.permit).append(held)
+                    self._bucket(held.permit).append(held)
                 return []
         return taken
 
     def open_to(self, owner: object) -> list[Permit]:
         now = time.time()
         with self._lock:
-            everything = (held for shelf in self._held.values() for held in shelf)
+            everything = (held for bucket in self._open.values() for held in bucket)
             return [held.permit for held in everything if held.owner in (owner, None) and now < held.expires]
 
     def awaits_push(self, repository: str, owner: object) -> bool:
@@ -103,8 +103,8 @@ class Permits:
     def withdraw(self, owner: object) -> None:
         now = time.time()
         with self._lock:
-            shelves = (
-                (name, [held for held in shelf if held.owner is not owner and now < held.expires])
-                for name, shelf in self._held.items()
+            buckets = (
+                (name, [held for held in bucket if held.owner is not owner and now < held.expires])
+                for name, bucket in self._open.items()
             )
-            self._held = {name: shelf for name, shelf in shelves if shelf}
+            self._open = {name: bucket for name, bucket in buckets if bucket}

@@ -44,8 +44,8 @@ _AWS_OWN_OPTIONS = re.compile(
 _MAX_TEXT = 4096
 
 
-class Aim(NamedTuple):
-    """`url` is empty if it cannot be told. `preset` is the kind of host that the program talks to."""
+class Destination(NamedTuple):
+    """Where a call sends its requests. `url` is empty if it cannot be told. `preset` is the kind of host."""
 
     url: str = ""
     preset: str = ""
@@ -70,7 +70,8 @@ def _aws_values(words: tuple[Word, ...], operation: str) -> dict[str, list[str]]
         if word.startswith("--"):
             name, equals, value = word.partition("=")
             values = [] if _AWS_OWN_OPTIONS.fullmatch(name) else options.setdefault(name, [])
-            values += [value] * bool(equals)
+            if equals:
+                values.append(value)
         else:
             values.append(word)
     return options
@@ -102,7 +103,9 @@ def _aws_permits(call: Call) -> Iterator[Permit]:
         yield Permit(f"{_AWS_SERVICES.get(service, service)}:{name}", "", values=values)
 
 
-class Predictor:
+class RequestPredictor:
+    """Serves one command."""
+
     def __init__(self, classification: Classification, context: ShellContext, roots: tuple[str, ...]) -> None:
         self._text = classification.text
         self._context = context
@@ -133,30 +136,32 @@ class Predictor:
         place = next((split_url(found[0]) for text in texts if (found := spelled.search(text))), None)
         return str(place[0]) if place else ""
 
-    def aims(self, effect: Effect) -> list[Aim]:
+    def destinations(self, effect: Effect) -> list[Destination]:
         calls = self._calls.get(effect)
         if calls:
-            return [aim for call in calls for aim in self._aims_of(call)]
+            return [destination for call in calls for destination in self._destinations_of(call)]
         # What `ssh host CMD` or `psql -c SQL` does there has no call of its own.
         if port := self._ports.get(effect.target):
-            return [Aim(port=port)]
+            return [Destination(port=port)]
         start, end = effect.span
         return self._requests(
             effect, list(_QUOTED_URL.findall(self._text[start : min(end, start + _MAX_TEXT)]))
         )
 
-    def _aims_of(self, call: Call) -> list[Aim]:
+    def _destinations_of(self, call: Call) -> list[Destination]:
         effect, program = call.effect, call.title.partition(" ")[0]
         if program in _PORTS:
-            return [Aim(port=_PORTS[program])]
+            return [Destination(port=_PORTS[program])]
         preset = _PRESETS.get(program, "")
         is_write = effect.kind is EffectKind.SEND
         if preset == GIT_FORGE:
-            return self._git_aims(call) or [Aim(preset=preset)]
+            return self._git_destinations(call) or [Destination(preset=preset)]
         if preset == AWS:
             endpoint = split_url((call.values("--endpoint-url") or [""])[-1] or "")
             return [
-                Aim(f"{endpoint[0]}/" if endpoint else "", AWS, tuple(_aws_permits(call)) if is_write else ())
+                Destination(
+                    f"{endpoint[0]}/" if endpoint else "", AWS, tuple(_aws_permits(call)) if is_write else ()
+                )
             ]
         if preset:
             urls = [
@@ -165,7 +170,7 @@ class Predictor:
                 if word and (url := _url_of(word.partition("=")[2] or word, effect.target))
             ]
             permits = self._npm_permits(call) if is_write and call.title.endswith("npm publish") else ()
-            return [Aim(urls[0] if urls else "", preset, permits)]
+            return [Destination(urls[0] if urls else "", preset, permits)]
         words = [*call.operands, *call.values("--url")]
         if call.title == "curl":
             return self._requests(effect, words, self._curl_body(call))
@@ -174,13 +179,15 @@ class Predictor:
         method = (named[0][1] or "POST") if named else ""
         return self._requests(effect, [word for word in words if word and "://" in word], method=method)
 
-    def _requests(self, effect: Effect, words: list[Word], body: str = "", method: str = "") -> list[Aim]:
+    def _requests(
+        self, effect: Effect, words: list[Word], body: str = "", method: str = ""
+    ) -> list[Destination]:
         stated = _METHOD.match(effect.reason)
         method = (stated[1] if stated else method) if effect.kind is EffectKind.SEND else ""
         urls = [url for word in words if (url := _url_of(word, effect.target))]
-        return [Aim(url, permits=(Permit(method, url, body=body),) if method else ()) for url in urls] or [
-            Aim()
-        ]
+        return [
+            Destination(url, permits=(Permit(method, url, body=body),) if method else ()) for url in urls
+        ] or [Destination()]
 
     def _curl_body(self, call: Call) -> str:
         """Its digest. Empty where the text does not settle the body."""
@@ -215,7 +222,7 @@ class Predictor:
             return ()
         return (Permit("PUT", "/" + quote(name, safe="@").replace("%2F", "%2f")),)
 
-    def _git_aims(self, call: Call) -> list[Aim]:
+    def _git_destinations(self, call: Call) -> list[Destination]:
         verb = call.title.removeprefix("git ")
         if verb not in ("push", "fetch", "pull", "ls-remote", "clone") or call.has("--multiple"):
             return []
@@ -229,7 +236,7 @@ class Predictor:
         options = call.values("--push-option")
         values = tuple(sorted(filter(None, options)))
         return [
-            Aim(
+            Destination(
                 url,
                 GIT_FORGE,
                 (Permit(PUSH, url, refs, values),) if refs and len(values) == len(options) else (),

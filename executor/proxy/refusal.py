@@ -3,7 +3,7 @@
 from executor.model.network import Permit
 
 
-class Refusal(Exception):
+class RequestRefused(Exception):
     """Nothing was sent upstream. `permit` is what a person could approve so that the same request passes."""
 
     def __init__(

@@ -6,12 +6,13 @@ Servers differ on what a path means, so a path matches an entry only if every re
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from executor.model.network import Origin, Permit
 from executor.model.plan import Decision
 from executor.policy.network import AWS, GIT_FORGE, Host
-from executor.proxy.refusal import Refusal
+from executor.proxy.refusal import RequestRefused
 
 Segments = tuple[str, ...]
 
@@ -96,7 +97,7 @@ def _specificity(route: Route) -> tuple[bool, int, int, bool]:
     return name[0] != "*", len(route.prefixes[2]), len(name), route.host.preset is not None
 
 
-def choose(routes: Iterable[Route], origin: Origin, target: str) -> Route | None:
+def best_route(routes: Iterable[Route], origin: Origin, target: str) -> Route | None:
     """The most specific route that holds the target."""
     serving = [route for route in routes if route.serves(origin)]
     if len(serving) == 1 and not serving[0].prefixes[0]:
@@ -106,13 +107,24 @@ def choose(routes: Iterable[Route], origin: Origin, target: str) -> Route | None
         for reading, segments in enumerate(readings(target))
     }
     if len(chosen) > 1:
-        raise Refusal("servers differ on what this path means, and not every reading is under the same entry")
+        raise RequestRefused(
+            "servers differ on what this path means, and not every reading is under the same entry"
+        )
     return chosen.pop()
 
 
+class PackageIndex(NamedTuple):
+    """`scope` is an npm scope such as `@acme`. `is_main` is false for that, and for pip's extra indexes."""
+
+    url: str
+    is_main: bool
+    scope: str = ""
+    ca_file: str | None = None
+
+
 @dataclass(slots=True)
-class Terms:
-    """`listed` is all of the policy. The other sets are this command's share of it."""
+class GrantScope:
+    """What one grant allows. `listed` is all of the policy, and the rest is this command's share of it."""
 
     listed: list[Route] = field(default_factory=list)
     reachable: list[Route] = field(default_factory=list)
@@ -124,3 +136,5 @@ class Terms:
     permits: list[Permit] = field(default_factory=list)
     # Where the command may run git.
     folders: list[str] = field(default_factory=list)
+    # Those of the user's own package indexes that it reaches.
+    own_indexes: dict[Route, PackageIndex] = field(default_factory=dict)

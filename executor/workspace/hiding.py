@@ -10,6 +10,7 @@ import socket
 import stat
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from executor.git.index import staged_blobs
@@ -25,6 +26,7 @@ from executor.secrets.detection import (
     is_git_config,
     without_git_credentials,
 )
+from executor.util.files import write_atomically
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import ROOT, Tree, parent_of
 
@@ -37,30 +39,35 @@ _MAX_CONFIG_BYTES = 16 << 20
 _MAX_INDEX_BYTES = 1 << 30
 
 
+class CoverKind(StrEnum):
+    SECRET = "secret"
+    GIT_CONFIG = "git config"
+    SOCKET = "socket"
+    FOLDER = "folder"
+
+
 class Cover(NamedTuple):
     """What the sandbox sees in a path's place. A folder is covered by an empty one."""
 
     content: bytes = PLACEHOLDER
-    kind: str = "secret"  # or "git config", "socket", "folder"
+    kind: CoverKind = CoverKind.SECRET
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """As in .gitignore: a pattern with no slash matches a name anywhere, and a folder's takes all inside."""
+    body = pattern.removeprefix("./").removeprefix("**/").strip("/")
+    is_anchored = "/" in pattern.rstrip("/") and not pattern.startswith("**/")
+    starts = [body] if is_anchored else [body, f"*/{body}"]
+    return re.compile("|".join(fnmatch.translate(start + end) for start in starts for end in ("", "/*")))
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str], str | None]:
-    """Patterns as in .gitignore: one with no slash matches a name anywhere, and a folder's takes all inside."""
-    compiled = [
-        (
-            pattern,
-            [re.compile(fnmatch.translate(start + body + end)) for start in starts for end in ("", "/*")],
-        )
-        for pattern in patterns
-        for body in [pattern.removeprefix("./").removeprefix("**/").strip("/")]
-        for starts in [("",) if "/" in pattern.rstrip("/") and not pattern.startswith("**/") else ("", "*/")]
-    ]
-    return lambda path: next(
-        (pattern for pattern, forms in compiled if any(f.match(path) for f in forms)), None
-    )
+    """A function that gives the first of the patterns that a path matches."""
+    compiled = {pattern: _compiled(pattern) for pattern in patterns}
+    return lambda path: next((pattern for pattern, form in compiled.items() if form.match(path)), None)
 
 
-class _Memory:
+class _HiddenRecord:
     """What was hidden before, so that neither `git add -f` nor renaming its folder brings a secret to light."""
 
     def __init__(self, folder: str) -> None:
@@ -81,17 +88,18 @@ class _Memory:
     def save(self) -> None:
         state = {"version": _FORMAT_VERSION, "paths": self.paths, "files": self.files, "own": self.own}
         if (self.paths or self.own) and (text := json.dumps(state).encode()) != self._saved:
-            files.write(temporary := f"{self._path}.{os.getpid()}.{id(self)}", text, 0o600)
-            os.replace(temporary, self._path)
+            write_atomically(self._path, text)
             self._saved = text
 
 
 def hidden_paths(workspace: str) -> Collection[str]:
     """Every path that a sandbox on this workspace has been kept from reading."""
-    return _Memory(workspace_state(workspace, create=False)).paths
+    return _HiddenRecord(workspace_state(workspace, create=False)).paths
 
 
 class Hider:
+    """Keeps `covers` in step with the tree. `hide` and `reveal` are the policy's patterns."""
+
     def __init__(self, tree: Tree, state_folder: str, hide: Collection[str], reveal: Collection[str]) -> None:
         self.tree = tree
         self._cursor = tree.cursor()
@@ -100,7 +108,7 @@ class Hider:
         self._reasons_in_force = {_BY_LINK, *hide}
         self._hide, self._reveal = _matcher(hide), _matcher(reveal)
         self._has_patterns = bool(hide)
-        self._special_names = {key.rpartition(" ")[0] for key in _Memory(state_folder).files}
+        self._special_names = {key.rpartition(" ")[0] for key in _HiddenRecord(state_folder).files}
         self._candidates: set[bytes] = set()
         self.covers: dict[bytes, Cover] = {}
         # Secrets that git tracks: their content is in the repository, so hiding the file would hide nothing.
@@ -124,7 +132,9 @@ class Hider:
         self._candidates = (self._candidates - changed) | fresh
         before = self.covers
         try:
-            self._judge(own_sockets, {path for path in written if path in changed and path not in before})
+            self._choose_covers(
+                own_sockets, {path for path in written if path in changed and path not in before}
+            )
         except BaseException:
             self._cursor.pending |= changed
             raise
@@ -162,15 +172,15 @@ class Hider:
         entry = self.tree.get(path)
         return f"{os.fsdecode(os.path.basename(path))} {entry and entry.inode}"
 
-    def _why_secret(self, path: bytes, name: str, memory: _Memory) -> str | None:
-        remembered = memory.files.get(self._identity(path))
+    def _why_secret(self, path: bytes, name: str, record: _HiddenRecord) -> str | None:
+        remembered = record.files.get(self._identity(path))
         if reason := self._hide(os.fsdecode(path)) or (remembered in self._reasons_in_force and remembered):
             return reason
         head = self._read(path, HEAD_BYTES)
         # A file of the owner's with no permissions is one chmod from being read.
         return _BY_CONTENT if head is None or holds_secret(name, head) else None
 
-    def _find_secrets(self, memory: _Memory) -> dict[bytes, str]:
+    def _find_secrets(self, record: _HiddenRecord) -> dict[bytes, str]:
         secrets = {}
         root = os.fsencode(self.tree.root)
         for path in self._candidates:
@@ -180,44 +190,48 @@ class Hider:
                 entry = self.tree.get(target)
             if not entry or not entry.is_file or any(self._reveal(os.fsdecode(p)) for p in (path, target)):
                 continue
-            if reason := self._why_secret(target, os.fsdecode(os.path.basename(path)), memory):
+            if reason := self._why_secret(target, os.fsdecode(os.path.basename(path)), record):
                 secrets[target] = reason if target == path or reason != _BY_CONTENT else _BY_LINK
         return secrets
 
-    def _judge(self, own_sockets: Callable[[list[bytes]], Collection[bytes]], written: set[bytes]) -> None:
-        memory = _Memory(self._state_folder)
-        secrets = self._find_secrets(memory)
+    def _choose_covers(
+        self, own_sockets: Callable[[list[bytes]], Collection[bytes]], written: set[bytes]
+    ) -> None:
+        record = _HiddenRecord(self._state_folder)
+        secrets = self._find_secrets(record)
         blobs = self._staged(secrets)
-        covers = dict.fromkeys(self.tree.unreadable, Cover(b"", "folder"))
+        covers = dict.fromkeys(self.tree.unreadable, Cover(b"", CoverKind.FOLDER))
         tracked = set()
         for path, reason in secrets.items():
             text, content = os.fsdecode(path), self._read(path, _MAX_CONFIG_BYTES)
             digest = "" if content is None else hashlib.sha256(content).hexdigest()
-            was_hidden = text in memory.paths or self._identity(path) in memory.files
+            was_hidden = text in record.paths or self._identity(path) in record.files
             if path in written and digest and reason == _BY_CONTENT:
-                memory.own[text] = digest
-            if memory.own.get(text) == digest and reason == _BY_CONTENT:
+                record.own[text] = digest
+            if record.own.get(text) == digest and reason == _BY_CONTENT:
                 continue
             if path in blobs and (not was_hidden or is_blob_of(blobs[path], content or b"")):
                 tracked.add(path)
                 continue
             is_config = content and reason == _BY_CONTENT and is_git_config(os.path.basename(text), content)
             covers[path] = (
-                Cover(without_git_credentials(content), "git config") if content and is_config else Cover()
+                Cover(without_git_credentials(content), CoverKind.GIT_CONFIG)
+                if content and is_config
+                else Cover()
             )
-            memory.paths[text], memory.files[self._identity(path)] = True, reason
+            record.paths[text], record.files[self._identity(path)] = True, reason
             self._special_names.add(os.path.basename(text))
             self._candidates.add(path)
         sockets = list(filter(self._is_live_socket, self._candidates))
         covers |= dict.fromkeys(
-            set(sockets).difference(own_sockets(sockets) if sockets else ()), Cover(kind="socket")
+            set(sockets).difference(own_sockets(sockets) if sockets else ()), Cover(kind=CoverKind.SOCKET)
         )
         if len(covers) > MAX_HIDDEN:
             raise WorkspaceError(
                 f"{len(covers):,} files would have to be hidden, such as {os.fsdecode(min(covers))}; the limit is "
                 f"{MAX_HIDDEN:,}. List those that are no secret under the policy's workspace.reveal."
             )
-        memory.save()
+        record.save()
         self.covers, self.tracked = covers, tracked
 
     def _is_live_socket(self, path: bytes) -> bool:

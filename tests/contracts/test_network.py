@@ -280,7 +280,7 @@ def test_a_granted_job_leaves_later_commands_uncontained(api_box, api):
     eventually(lambda: api.seen == ["GET /late"] and api_box.run("true").contained)
 
 
-def test_an_isolated_command_loads_nothing_of_the_broker(project, outside):
+def test_an_isolated_command_loads_nothing_of_the_proxy(project, outside):
     code = (
         "import executor, sys, threading\n"
         f"with executor.Sandbox({str(project)!r}, 'networked', 'bubblewrap') as box:\n"

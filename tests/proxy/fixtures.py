@@ -1,4 +1,4 @@
-"""Fixtures for all tests of the broker. They keep every test away from real hosts, names and settings."""
+"""Fixtures for all tests of the proxy. They keep every test away from real hosts, names and settings."""
 
 import os
 import socket

@@ -15,10 +15,10 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from executor.proxy.authority import Authority
+from executor.proxy.authority import CertificateAuthority
 
 TOKEN = "s3cr3t/Tok+en-0123456789abcdef"
-COMPANY = Authority()
+COMPANY = CertificateAuthority()
 
 
 class Arrival(NamedTuple):

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 import pytest
 
 import executor
-from executor.proxy.aws_models import Operation
+from executor.proxy.aws_models import AwsOperation
 from tests.proxy.fixtures import NETWORKED
 from tests.support import told, write
 
@@ -185,7 +185,7 @@ def test_operations_that_hand_out_credentials():
     minting += "sso:GetRoleCredentials cognito-idp:DescribeUserPoolClient codeartifact:GetAuthorizationToken"
     harmless = "sts:GetCallerIdentity iam:ListAccessKeys secretsmanager:ListSecrets s3:GetObject"
     for names, expected in ((minting, True), (harmless, False)):
-        assert [name for name in names.split() if Operation(*name.split(":")).mints != expected] == []
+        assert [name for name in names.split() if AwsOperation(*name.split(":")).mints != expected] == []
 
 
 def test_the_aws_programs_words_bind_its_approval(rig, entry, serve):

@@ -15,8 +15,8 @@ from executor.model.network import Origin, split_url
 from executor.policy.network import Host
 from executor.proxy import access
 from executor.proxy.addresses import may_dial
-from executor.proxy.refusal import Refusal
-from executor.proxy.routes import Route, choose
+from executor.proxy.refusal import RequestRefused
+from executor.proxy.routes import Route, best_route
 from tests.proxy.fixtures import BEARER
 from tests.proxy.servers import Echo, company_proxy
 from tests.support import eventually
@@ -65,8 +65,8 @@ def test_a_path_is_matched_in_canonical_form_and_sent_as_it_came(rig, entry, ser
 def test_a_matched_path_never_normalises_to_somewhere_else(segments):
     path = "/" + "/".join(segments)
     try:
-        matched = choose([Route(Host(url="http://a/v1"))], Origin("http", "a", 80), path)
-    except Refusal:
+        matched = best_route([Route(Host(url="http://a/v1"))], Origin("http", "a", 80), path)
+    except RequestRefused:
         return
     for reading in (path, unquote(path)) if matched else ():
         assert (posixpath.normpath("/" + reading.lstrip("/")) + "/").startswith("/v1/")
@@ -274,14 +274,14 @@ def test_every_kind_of_response_ends_where_it_should(rig, entry, serve, reply, c
     session.close()
 
 
-def test_verification_fails_if_the_broker_lets_all_through_or_nothing(rig, monkeypatch):
+def test_verification_fails_if_the_proxy_lets_all_through_or_nothing(rig, monkeypatch):
     def passes():
         return rig().network.checks({})[0].status == "passed"
 
     assert passes()
-    monkeypatch.setattr(access, "choose", lambda routes, *_: routes[0])
+    monkeypatch.setattr(access, "best_route", lambda routes, *_: routes[0])
     assert not passes()
-    monkeypatch.setattr(access, "choose", lambda *_: None)
+    monkeypatch.setattr(access, "best_route", lambda *_: None)
     assert not passes()
 
 

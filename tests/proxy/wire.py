@@ -1,4 +1,4 @@
-"""A broker without a sandbox: plans come from the real classifier and gate, and clients speak over socket pairs."""
+"""A proxy without a sandbox: plans come from the real classifier and gate, and clients speak over socket pairs."""
 
 import http.client
 import socket

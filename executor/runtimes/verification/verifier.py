@@ -20,7 +20,7 @@ from executor.util.paths import state_home
 _IMAGE_SCAN_VERSION = 2
 
 
-def _attempt(view_name: str, make: Callable[[], list[Check]]) -> list[Check]:
+def _checked(view_name: str, make: Callable[[], list[Check]]) -> list[Check]:
     """A check that cannot be made has failed."""
     try:
         return make()
@@ -37,6 +37,8 @@ def _read_again(fd: int) -> bytes:
 
 
 class Verifier:
+    """`from_guest` takes the kernel's view through the guest, even where the host could read it itself."""
+
     def __init__(
         self, runtime: Runtime, instance: Instance, guest: Guest, spec: SandboxSpec, from_guest: bool
     ) -> None:
@@ -52,7 +54,7 @@ class Verifier:
         # Kept open, so that they go on naming this process even if its number is reused.
         self._files: dict[bytes, int] = {}
         self._mount_changes = select.poll()
-        self._alarm: int | None = None
+        self._mount_table_fd: int | None = None
         self._fixed_checks: list[Check] = []
         self._last_view: dict[bytes, bytes] = {}
         self._steady: dict[bytes, object] = {}
@@ -63,10 +65,10 @@ class Verifier:
 
     def verify_start(self, lockdown_trouble: str, private_folder: str) -> Verification:
         self._fixed_checks = [
-            *_attempt("configuration", self._check_configuration),
-            *_attempt("kernel", self._check_fixed),
-            *_attempt("probe", lambda: probes.run_probes(self._guest, private_folder)),
-            *_attempt("image", self._check_image),
+            *_checked("configuration", self._check_configuration),
+            *_checked("kernel", self._check_fixed),
+            *_checked("probe", lambda: probes.run_probes(self._guest, private_folder)),
+            *_checked("image", self._check_image),
         ]
         if lockdown_trouble:
             self._fixed_checks.append(Check("kernel", "seccomp", Status.FAILED, lockdown_trouble))
@@ -81,7 +83,7 @@ class Verifier:
         for name, path in view.lasting_files(self._proc).items():
             self._files[name] = os.open(path, os.O_RDONLY)
         self._mount_changes.register(self._files[b"mountinfo"], select.POLLPRI)
-        self._alarm = os.open(f"{self._proc}/mountinfo", os.O_RDONLY)
+        self._mount_table_fd = os.open(f"{self._proc}/mountinfo", os.O_RDONLY)
         faults = source_faults(f"{self._proc}/root", self._spec)
         sources = Check.that(
             not faults, "kernel", "mount sources", "; ".join(faults[:10]) or "the vetted files"
@@ -126,7 +128,7 @@ class Verifier:
         self._last_view = self._read_lasting()
         steady = kernel.steady_part(self._last_view)
         if steady != self._steady:
-            lasting = _attempt("kernel", lambda: kernel.check_lasting(self._last_view, self._expected))
+            lasting = _checked("kernel", lambda: kernel.check_lasting(self._last_view, self._expected))
             order = ("configuration", "kernel", "probe", "image")
             checks = sorted([*lasting, *self._fixed_checks], key=lambda check: order.index(check.view))
             self._steady, self._verification = steady, self._report(checks)
@@ -145,11 +147,11 @@ class Verifier:
 
     def mount_table_fd(self) -> int | None:
         """Raises POLLPRI when a mount comes or goes."""
-        return self._alarm
+        return self._mount_table_fd
 
     def close(self) -> None:
-        if self._alarm is not None:
-            os.close(self._alarm)
-            self._alarm = None
+        if self._mount_table_fd is not None:
+            os.close(self._mount_table_fd)
+            self._mount_table_fd = None
         while self._files:
             os.close(self._files.popitem()[1])

@@ -14,7 +14,7 @@ from executor.git.objects import (
     with_alternates,
 )
 from executor.git.repository import Repository
-from executor.workspace.quarantine.files import Found
+from executor.workspace.quarantine.files import FileSnapshot
 from executor.workspace.tree import Tree
 
 _MOST_BRANCHES = 500
@@ -37,7 +37,7 @@ def branch_tips(tree: Tree) -> list[str]:
     return list(tips)
 
 
-class Branches:
+class TrustedBranches:
     """The sandbox can write the objects, but each must match its name, from a remembered tip down."""
 
     def __init__(self, tree: Tree, tips: list[str]) -> None:
@@ -48,7 +48,7 @@ class Branches:
     def _objects(self) -> ObjectReader:
         return ObjectReader(with_alternates(f"{_git_folder(self._tree)}/objects"), len(self._tips[0]) // 2)
 
-    def contain(self, path: bytes, found: Found) -> bool:
+    def contain(self, path: bytes, found: FileSnapshot) -> bool:
         """`path` is relative to the top of the repository."""
         if not (self._tips and found.version.copied):
             return False

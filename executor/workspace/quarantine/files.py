@@ -16,7 +16,7 @@ LARGEST_COPY = 8 * 1024 * 1024
 SET_ASIDE = b".quarantined"
 
 
-class Version(NamedTuple):
+class FileVersion(NamedTuple):
     mode: int
     # Of the content, or of the `lstat` of what is too large or odd to copy.
     digest: str
@@ -31,16 +31,18 @@ class Version(NamedTuple):
         return self.copied and stat.S_ISREG(self.mode)
 
 
-class Found(NamedTuple):
-    version: Version
+class FileSnapshot(NamedTuple):
+    """A file or link as it was read. `content` is empty unless the version is `copied`."""
+
+    version: FileVersion
     content: bytes
 
 
-def found_of(mode: int, content: bytes) -> Found:
-    return Found(Version(mode, hashlib.sha256(content).hexdigest()), content)
+def snapshot_of(mode: int, content: bytes) -> FileSnapshot:
+    return FileSnapshot(FileVersion(mode, hashlib.sha256(content).hexdigest()), content)
 
 
-class Files:
+class WatchedFiles:
     def __init__(self, tree: Tree, notes_folder: str) -> None:
         self._tree = tree
         self._permissions = Permissions(tree, notes_folder)
@@ -68,13 +70,13 @@ class Files:
             return self._permissions.loosen(folder, stat.S_IRWXU)
         return False
 
-    def read(self, path: bytes) -> Found | None:
+    def read(self, path: bytes) -> FileSnapshot | None:
         """None if nothing is there. A folder counts as something."""
         try:
             with self._tree.folders() as folders:
                 status = folders.lstat(path)
                 if stat.S_ISLNK(status.st_mode):
-                    return found_of(status.st_mode, folders.readlink(path))
+                    return snapshot_of(status.st_mode, folders.readlink(path))
             descriptor = self._open(path) if stat.S_ISREG(status.st_mode) else None
         except OSError as error:
             if error.errno in GONE:
@@ -94,7 +96,7 @@ class Files:
         except PermissionError:
             return self._permissions.open_file(path)
 
-    def replace(self, path: bytes, new: Found | None) -> Found | None:
+    def replace(self, path: bytes, new: FileSnapshot | None) -> FileSnapshot | None:
         """Put `new`, or nothing, in place of a file or link. Returns the file as it was at the last moment."""
         self._make_parents(path)
         with self._tree.folders() as folders:
@@ -146,20 +148,20 @@ class Files:
                 self._unlock(folder)
 
 
-def _uncopied(status: os.stat_result) -> Found:
+def _uncopied(status: os.stat_result) -> FileSnapshot:
     identity = f"{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
-    return Found(Version(status.st_mode, identity, copied=False), b"")
+    return FileSnapshot(FileVersion(status.st_mode, identity, copied=False), b"")
 
 
-def _read(descriptor: int) -> Found:
+def _read(descriptor: int) -> FileSnapshot:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_COPY:
         return _uncopied(status)
     with open(descriptor, "rb", closefd=False) as file:
-        return found_of(status.st_mode, file.read(status.st_size))
+        return snapshot_of(status.st_mode, file.read(status.st_size))
 
 
-def _create(name: bytes, folder: int, new: Found) -> None:
+def _create(name: bytes, folder: int, new: FileSnapshot) -> None:
     if new.version.is_link:
         os.symlink(new.content, name, dir_fd=folder)
         _give_to_owner(name, folder)

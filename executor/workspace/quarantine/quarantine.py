@@ -13,13 +13,19 @@ from dataclasses import replace
 from executor.git.config import GitConfig, with_settings
 from executor.model.changes import LogEntry
 from executor.model.errors import InputError, WorkspaceError
-from executor.workspace.quarantine.activity import Activity
+from executor.workspace.quarantine.activity import ActivityMarker
 from executor.workspace.quarantine.branches import branch_tips
-from executor.workspace.quarantine.files import SET_ASIDE, Files, Found, Version, found_of
-from executor.workspace.quarantine.judge import Judge, Objection, same
+from executor.workspace.quarantine.checker import ChangeChecker, Violation, same_file
+from executor.workspace.quarantine.files import (
+    SET_ASIDE,
+    FileSnapshot,
+    FileVersion,
+    WatchedFiles,
+    snapshot_of,
+)
 from executor.workspace.quarantine.rules import RESTRICTIONS, fold, is_anchor
-from executor.workspace.quarantine.store import ID_LENGTH, Quarantined, Store, Trusted, Watch
-from executor.workspace.quarantine.survey import Survey
+from executor.workspace.quarantine.store import ID_LENGTH, Quarantined, QuarantineStore, TrustedFile, Watch
+from executor.workspace.quarantine.watchlist import Watchlist
 from executor.workspace.tree import ROOT, Tree, ancestors
 
 # Each round follows one more link or include. Only a job that keeps writing uses them all.
@@ -27,33 +33,38 @@ _MOST_ROUNDS = 64
 _MOST_DISPLACED = 500
 
 
-def store_of(state_folder: str) -> Store:
-    return Store(os.path.join(state_folder, "quarantine"))
+def _id_of(path: bytes, version: FileVersion | None) -> str:
+    """The same change gets the same id, so a job that repeats it cannot fill the list.
+
+    Stored ids are digests of the text below, so it cannot change.
+    """
+    fields = version and "Version(mode={!r}, digest={!r}, copied={!r})".format(*version)
+    return hashlib.sha256(f"({path!r}, {fields})".encode()).hexdigest()[:ID_LENGTH]
 
 
 class Quarantine:
     def __init__(self, tree: Tree, state_folder: str, extra_paths: Iterable[str] = ()) -> None:
         self._tree = tree
-        self._store = store_of(state_folder)
-        with self._explained():
+        self._store = QuarantineStore(state_folder)
+        with self._os_errors_reported():
             os.makedirs(self._store.folder, 0o700, exist_ok=True)
-        self._files = Files(tree, self._store.folder)
-        self._activity = Activity(self._store.folder)
+        self._files = WatchedFiles(tree, self._store.folder)
+        self._activity = ActivityMarker(self._store.folder)
         self._policies = set(map(os.fsencode, extra_paths))
         self._cursor = tree.cursor()
         self._anchors = {path for path in tree if is_anchor(fold(path.rpartition(b"/")[2]))}
-        self._versions: dict[bytes, Version | None] = {}
+        self._versions: dict[bytes, FileVersion | None] = {}
         # None whenever the workspace may differ from the trusted state.
-        self._survey: Survey | None = None
+        self._watchlist: Watchlist | None = None
 
     def arm(self) -> None:
         """From now on, changes are the sandbox's, even if this process dies."""
-        with self._explained():
+        with self._os_errors_reported():
             self._activity.arm()
 
     def disarm(self) -> None:
         """Call after a sweep that no sandbox process outlived."""
-        if self._survey:
+        if self._watchlist:
             self._activity.disarm()
 
     def close(self) -> None:
@@ -61,20 +72,20 @@ class Quarantine:
 
     def accept_outside_edits(self) -> tuple[Quarantined, ...]:
         """Trust the workspace as it is. If any sandbox may have written to it unswept, sweep instead."""
-        return self._settle(suspect=self._activity.armed)
+        return self._reconcile(suspect=self._activity.armed)
 
     def sweep(self, *, reread: bool = False) -> tuple[Quarantined, ...]:
         """`reread` is for live jobs: a file that one has mapped changes with no event."""
         if reread and not self._reads_as_before():
-            self._survey = None
-        return self._settle(suspect=True)
+            self._watchlist = None
+        return self._reconcile(suspect=True)
 
     def _reads_as_before(self) -> bool:
         known, self._versions = self._versions, {}
         with suppress(OSError):
-            if self._survey:
+            if self._watchlist:
                 return all(
-                    path in known and self._version(path) == known[path] for path in self._survey.watched
+                    path in known and self._version(path) == known[path] for path in self._watchlist.watched
                 )
         return False
 
@@ -95,7 +106,7 @@ class Quarantine:
         """Apply a held change and trust it. Returns what that displaced or brought into use, now held."""
         held = list(self.accept_outside_edits())
         path = os.fsencode(item.path)
-        with self._explained(), self._files.unlocked():
+        with self._os_errors_reported(), self._files.unlocked():
             self._store.load()
             if item.id not in {waiting.id for waiting in self._store.held()}:
                 raise InputError(f"{item.id} is no longer in quarantine")
@@ -105,48 +116,50 @@ class Quarantine:
             released = self._released(item, current)
             known = [version.digest for version in (item.put_back, item.version) if version]
             if current and not item.partial and (current.version.digest not in known or item.aside):
-                held += self._hold(path, current, Objection(f"releasing {item.id} replaced it"), None)
+                held += self._hold(path, current, Violation(f"releasing {item.id} replaced it"), None)
             if item.aside:
                 self._files.rename(os.fsencode(item.aside), path)
             else:
                 self._files.replace(path, released)
-            self._take_in_changes()
-            watch = self._surveyed().watched.get(path)
+            self._read_changes()
+            watch = self._scan().watched.get(path)
             self._trust(path, watch, self._files.read(path) if watch else None, by_person=True)
             self._store.save()
             self._store.forget([item])
-        self._survey = None
+        self._watchlist = None
         return (*held, *self.sweep(reread=True))
 
-    def _released(self, item: Quarantined, current: Found | None) -> Found | None:
+    def _released(self, item: Quarantined, current: FileSnapshot | None) -> FileSnapshot | None:
         if item.version is None:
             return None
         content = self._store.content(item.version)
         if item.partial and current:
             if not current.version.is_text:
                 raise WorkspaceError(f"cannot add settings to {item.path}: it is not a plain file")
-            return found_of(current.version.mode, with_settings(current.content, GitConfig(content).settings))
-        return Found(item.version, content)
+            return snapshot_of(
+                current.version.mode, with_settings(current.content, GitConfig(content).settings)
+            )
+        return FileSnapshot(item.version, content)
 
-    def _settle(self, suspect: bool) -> tuple[Quarantined, ...]:
-        self._take_in_changes()
-        if self._survey and not (self._tree.unreadable and self._files.has_locked_folders()):
+    def _reconcile(self, suspect: bool) -> tuple[Quarantined, ...]:
+        self._read_changes()
+        if self._watchlist and not (self._tree.unreadable and self._files.has_locked_folders()):
             return ()
-        self._survey = None
+        self._watchlist = None
         held: dict[str, Quarantined] = {}
-        with self._explained(), self._files.unlocked():
+        with self._os_errors_reported(), self._files.unlocked():
             others_armed, dead = self._activity.others()
             self._store.load()
             self._adopt_policies()
-            judge = None
+            checker = None
             if self._store.is_new:
                 self._store.commits = branch_tips(self._tree)
             elif suspect or others_armed:
-                judge = Judge(self._tree, self._store)
+                checker = ChangeChecker(self._tree, self._store)
             for _ in range(_MOST_ROUNDS):
-                self._take_in_changes()
-                survey = self._surveyed()
-                if not self._round(survey, judge, held):
+                self._read_changes()
+                watchlist = self._scan()
+                if not self._resolve_differences(watchlist, checker, held):
                     break
             else:
                 self._store.save()
@@ -156,7 +169,7 @@ class Quarantine:
                 )
             self._store.save()
             self._activity.forget(dead)
-            self._survey = survey
+            self._watchlist = watchlist
         return tuple(held.values())
 
     def _adopt_policies(self) -> None:
@@ -164,13 +177,13 @@ class Quarantine:
         if new := self._policies - self._store.policies:
             self._store.policies |= new
             for _ in range(_MOST_ROUNDS):
-                watched = Survey(self._tree, (), new, self._trusted_content).watched
+                watched = Watchlist(self._tree, (), new, self._trusted_content).watched
                 if not (unknown := watched.keys() - self._store.trusted.keys()):
                     break
                 for path in unknown:
                     self._trust(path, watched[path], self._files.read(path), by_person=True)
 
-    def _take_in_changes(self) -> None:
+    def _read_changes(self) -> None:
         self._tree.refresh()
         for path in self._cursor.take():
             self._versions.pop(path, None)
@@ -179,14 +192,14 @@ class Quarantine:
             # Git rewrites its HEAD files all the time, and only a new or lost one matters.
             if is_anchor(name) and (path in self._tree) != (path in self._anchors):
                 self._anchors ^= {path}
-                self._survey = None
-            elif self._survey and self._survey.depends_on(folder or ROOT, name):
-                self._survey = None
+                self._watchlist = None
+            elif self._watchlist and self._watchlist.depends_on(folder or ROOT, name):
+                self._watchlist = None
 
-    def _surveyed(self) -> Survey:
-        return Survey(self._tree, self._anchors, self._store.policies, self._trusted_content)
+    def _scan(self) -> Watchlist:
+        return Watchlist(self._tree, self._anchors, self._store.policies, self._trusted_content)
 
-    def _version(self, path: bytes) -> Version | None:
+    def _version(self, path: bytes) -> FileVersion | None:
         if path not in self._versions:
             found = self._files.read(path)
             self._versions[path] = found and found.version
@@ -195,17 +208,19 @@ class Quarantine:
     def _is_trusted(self, path: bytes) -> bool:
         trusted = self._store.trusted.get(path)
         version = trusted and self._version(path)
-        return bool(trusted and version and same(version, trusted.version, trusted.watch.kind))
+        return bool(trusted and version and same_file(version, trusted.version, trusted.watch.kind))
 
     def _trusted_content(self, path: bytes) -> bytes | None:
         return self._store.content(self._store.trusted[path].version) if self._is_trusted(path) else None
 
-    def _round(self, survey: Survey, judge: Judge | None, held: dict[str, Quarantined]) -> bool:
+    def _resolve_differences(
+        self, watchlist: Watchlist, checker: ChangeChecker | None, held: dict[str, Quarantined]
+    ) -> bool:
         """Deal with each difference from the trusted state. False if there was none."""
         trusted = self._store.trusted
         differing = [
             (path, watch)
-            for path, watch in sorted(survey.watched.items())
+            for path, watch in sorted(watchlist.watched.items())
             if not self._is_trusted(path) or trusted[path].watch.kind is not watch.kind
         ]
         for path, watch in differing:
@@ -214,22 +229,22 @@ class Quarantine:
             if found is None:
                 continue
             was = trusted.get(path)
-            unchanged = was and same(found.version, was.version, watch.kind)
-            if judge and not unchanged and (objection := judge.objection(path, watch, found)):
-                held.update((item.id, item) for item in self._revert(path, watch, found, objection))
+            unchanged = was and same_file(found.version, was.version, watch.kind)
+            if checker and not unchanged and (violation := checker.violation(path, watch, found)):
+                held.update((item.id, item) for item in self._revert(path, watch, found, violation))
             else:
-                self._trust(path, watch, found, by_person=judge is None)
-        # Only now, as a file is out of the survey while the link or setting that leads to it is in doubt.
-        lost = [] if differing else sorted(trusted.keys() - survey.watched.keys())
+                self._trust(path, watch, found, by_person=checker is None)
+        # Only now, as a file is off the watchlist while the link or setting that leads to it is in doubt.
+        lost = [] if differing else sorted(trusted.keys() - watchlist.watched.keys())
         held_paths = {os.fsencode(item.path) for item in held.values()}
         for path in lost:
-            if judge and self._must_come_back(path, held_paths):
+            if checker and self._must_come_back(path, held_paths):
                 held.update((item.id, item) for item in self._bring_back(path))
             else:
-                self._trust(path, None, None, by_person=judge is None)
+                self._trust(path, None, None, by_person=checker is None)
         return bool(differing or lost)
 
-    def _trust(self, path: bytes, watch: Watch | None, found: Found | None, by_person: bool) -> None:
+    def _trust(self, path: bytes, watch: Watch | None, found: FileSnapshot | None, by_person: bool) -> None:
         store = self._store
         old = store.trusted.pop(path, None)
         if by_person:
@@ -238,18 +253,20 @@ class Quarantine:
             store.displaced = [*store.displaced, (path, old)][-_MOST_DISPLACED:]
         if watch and found:
             store.keep(found)
-            store.trusted[path] = Trusted(found.version, watch)
+            store.trusted[path] = TrustedFile(found.version, watch)
 
-    def _trusted_copy(self, path: bytes) -> Found | None:
+    def _trusted_copy(self, path: bytes) -> FileSnapshot | None:
         trusted = self._store.trusted.get(path)
         if trusted is None or not trusted.version.copied:
             return None
-        return Found(trusted.version, self._store.content(trusted.version))
+        return FileSnapshot(trusted.version, self._store.content(trusted.version))
 
-    def _revert(self, path: bytes, watch: Watch, found: Found, objection: Objection) -> list[Quarantined]:
-        held = self._hold(path, found, objection, objection.mended or self._trusted_copy(path))
-        if objection.mended:
-            self._trust(path, watch, objection.mended, by_person=False)
+    def _revert(
+        self, path: bytes, watch: Watch, found: FileSnapshot, violation: Violation
+    ) -> list[Quarantined]:
+        held = self._hold(path, found, violation, violation.mended or self._trusted_copy(path))
+        if violation.mended:
+            self._trust(path, watch, violation.mended, by_person=False)
         return held
 
     def _must_come_back(self, path: bytes, held_paths: set[bytes]) -> bool:
@@ -267,31 +284,30 @@ class Quarantine:
         held = []
         obstacle = self._files.obstacle(path) or path
         if in_the_way := self._files.read(obstacle):
-            objection = Objection(f"it took the place of {os.fsdecode(path)}, which is {kind}")
-            held += self._hold(obstacle, in_the_way, objection, None)
+            violation = Violation(f"it took the place of {os.fsdecode(path)}, which is {kind}")
+            held += self._hold(obstacle, in_the_way, violation, None)
         if kind in RESTRICTIONS:
-            objection = Objection(f"it is {kind}, and was deleted")
-            return held + self._hold(path, None, objection, self._trusted_copy(path))
+            violation = Violation(f"it is {kind}, and was deleted")
+            return held + self._hold(path, None, violation, self._trusted_copy(path))
         self._files.replace(path, self._trusted_copy(path))
         return held
 
     def _hold(
-        self, path: bytes, found: Found | None, objection: Objection, put_back: Found | None
+        self, path: bytes, found: FileSnapshot | None, violation: Violation, put_back: FileSnapshot | None
     ) -> list[Quarantined]:
-        held = [self._record(path, objection.removed or found, objection, put_back)]
+        held = [self._record(path, violation.removed or found, violation, put_back)]
         if held[0].aside:
             self._files.rename(path, os.fsencode(held[0].aside))
         last = self._files.replace(path, put_back)
         if last and last.version.copied and not (found and found.content == last.content):
-            held.append(self._record(path, last, Objection("it changed again while being removed"), put_back))
+            held.append(self._record(path, last, Violation("it changed again while being removed"), put_back))
         return held
 
     def _record(
-        self, path: bytes, found: Found | None, objection: Objection, put_back: Found | None
+        self, path: bytes, found: FileSnapshot | None, violation: Violation, put_back: FileSnapshot | None
     ) -> Quarantined:
         version = found and found.version
-        # The same change gets the same id, so a job that repeats it cannot fill the list.
-        name = hashlib.sha256(repr((path, version)).encode()).hexdigest()[:ID_LENGTH]
+        name = _id_of(path, version)
         aside = None
         if version and not version.copied:
             aside = os.path.join(os.path.dirname(path), name.encode() + SET_ASIDE)
@@ -300,18 +316,18 @@ class Quarantine:
         item = Quarantined(
             id=name,
             path=os.fsdecode(path),
-            reason=objection.reason,
+            reason=violation.reason,
             time=time.time(),
             version=version,
             put_back=put_back and put_back.version,
-            partial=objection.removed is not None,
+            partial=violation.removed is not None,
             aside=os.fsdecode(aside) if aside else None,
         )
         self._store.hold(item)
         return item
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _os_errors_reported(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

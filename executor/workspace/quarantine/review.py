@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager
 
 from executor.model.errors import InputError, WorkspaceError
 from executor.workspace.journal.lock import WorkspaceLock
-from executor.workspace.quarantine.files import Version
+from executor.workspace.quarantine.files import FileVersion
 from executor.workspace.quarantine.mounts import git_mounts
-from executor.workspace.quarantine.quarantine import Quarantine, store_of
-from executor.workspace.quarantine.store import Quarantined
+from executor.workspace.quarantine.quarantine import Quarantine
+from executor.workspace.quarantine.store import Quarantined, QuarantineStore
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 
@@ -24,7 +24,7 @@ class Review:
         if not os.path.isdir(self.workspace):
             raise WorkspaceError(f"the workspace {self.workspace} is not a folder")
         self._state_folder = workspace_state(self.workspace, create=False)
-        self._store = store_of(self._state_folder)
+        self._store = QuarantineStore(self._state_folder)
 
     def held(self) -> list[Quarantined]:
         """Oldest first."""
@@ -54,13 +54,14 @@ class Review:
         lines = difflib.unified_diff(before, self._lines(item.version), "trusted", "quarantined", lineterm="")
         return "".join(f"{line}\n" for line in lines)
 
-    def _lines(self, version: Version | None) -> list[str]:
+    def _lines(self, version: FileVersion | None) -> list[str]:
         if version is None:
             return []
         text = self._store.content(version).decode(errors="backslashreplace")
         if version.is_link:
             return [f"(a symbolic link to {text})"]
-        return ["(executable)"] * bool(version.mode & stat.S_IXUSR) + text.removesuffix("\n").split("\n")
+        lines = text.removesuffix("\n").split("\n")
+        return ["(executable)", *lines] if version.mode & stat.S_IXUSR else lines
 
     def release(self, item: Quarantined) -> tuple[Quarantined, ...]:
         """Returns what the release displaced or brought into use, which is held in its turn."""

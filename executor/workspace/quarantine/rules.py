@@ -1,6 +1,6 @@
 """The files that the host acts on by their name alone, and the git settings that cannot make it run anything.
 
-Git's own files are found in survey.py.
+Git's own files are found in watchlist.py.
 """
 
 import re
@@ -10,7 +10,7 @@ from enum import StrEnum
 from executor.git.config import Setting
 
 
-class Kind(StrEnum):
+class FileKind(StrEnum):
     """What a watched file is. The value completes the sentence "It is ..."."""
 
     HOOK = "a git hook"
@@ -31,28 +31,28 @@ class Kind(StrEnum):
 
 
 # These forbid things, so deleting one, or going back to an older one, can do harm too.
-RESTRICTIONS = frozenset({Kind.AGENT_LIMITS, Kind.POLICY})
+RESTRICTIONS = frozenset({FileKind.AGENT_LIMITS, FileKind.POLICY})
 
 # (kind, names in any folder, pattern for the names inside it). No pattern: the file, or all of the folder.
 _TABLE = (
-    (Kind.POLICY, "executor.toml", None),
-    (Kind.HOOK, ".husky .githooks", None),
-    (Kind.SHELL, ".envrc .envrc.local .envrc.private", None),
-    (Kind.SHELL, "mise.toml .mise.toml mise.local.toml .mise.local.toml", None),
-    (Kind.EDITOR, ".vscode .zed .helix .devcontainer.json", None),
-    (Kind.EDITOR, ".exrc .nvimrc .nvim.lua .lazy.lua .dir-locals.el .dir-locals-2.el", None),
-    (Kind.EDITOR, ".devcontainer", r"devcontainer\.json"),
-    (Kind.EDITOR, ".idea", r"runconfigurations|tools|(watchertasks|startup|externaldependencies)\.xml"),
-    (Kind.IDE_STATE, ".idea", r"workspace\.xml"),
-    (Kind.AGENT_LIMITS, ".claude .gemini .qwen", r"settings.*\.json"),
-    (Kind.AGENT_LIMITS, ".codex", r"config\.toml|hooks\.json|rules"),
-    (Kind.AGENT_LIMITS, ".cursor .windsurf", r"(cli|hooks|sandbox)\.json"),
-    (Kind.AGENT_LIMITS, "opencode.json opencode.jsonc", None),
-    (Kind.AGENT, ".mcp.json .aider.conf.yml", None),
-    (Kind.AGENT, ".claude .gemini .qwen .codex", r"hooks|commands|agents|skills|extensions"),
-    (Kind.AGENT, ".cursor .roo .amazonq", r"(mcp|environment|worktrees)\.json|hooks"),
-    (Kind.AGENT, ".opencode", r"(plugin|tool|command)s?|opencode\.jsonc?"),
-    (Kind.AGENT, ".kiro .continue .github .clinerules", r"hooks|settings|mcpservers"),
+    (FileKind.POLICY, "executor.toml", None),
+    (FileKind.HOOK, ".husky .githooks", None),
+    (FileKind.SHELL, ".envrc .envrc.local .envrc.private", None),
+    (FileKind.SHELL, "mise.toml .mise.toml mise.local.toml .mise.local.toml", None),
+    (FileKind.EDITOR, ".vscode .zed .helix .devcontainer.json", None),
+    (FileKind.EDITOR, ".exrc .nvimrc .nvim.lua .lazy.lua .dir-locals.el .dir-locals-2.el", None),
+    (FileKind.EDITOR, ".devcontainer", r"devcontainer\.json"),
+    (FileKind.EDITOR, ".idea", r"runconfigurations|tools|(watchertasks|startup|externaldependencies)\.xml"),
+    (FileKind.IDE_STATE, ".idea", r"workspace\.xml"),
+    (FileKind.AGENT_LIMITS, ".claude .gemini .qwen", r"settings.*\.json"),
+    (FileKind.AGENT_LIMITS, ".codex", r"config\.toml|hooks\.json|rules"),
+    (FileKind.AGENT_LIMITS, ".cursor .windsurf", r"(cli|hooks|sandbox)\.json"),
+    (FileKind.AGENT_LIMITS, "opencode.json opencode.jsonc", None),
+    (FileKind.AGENT, ".mcp.json .aider.conf.yml", None),
+    (FileKind.AGENT, ".claude .gemini .qwen .codex", r"hooks|commands|agents|skills|extensions"),
+    (FileKind.AGENT, ".cursor .roo .amazonq", r"(mcp|environment|worktrees)\.json|hooks"),
+    (FileKind.AGENT, ".opencode", r"(plugin|tool|command)s?|opencode\.jsonc?"),
+    (FileKind.AGENT, ".kiro .continue .github .clinerules", r"hooks|settings|mcpservers"),
 )
 _EDITOR_SUFFIXES = (b".code-workspace", b".sublime-project", b".run.xml")
 
@@ -94,7 +94,7 @@ _HARMLESS_SETTINGS = {
     rb"http\.postbuffer|worktree\.(guessremote|userelativepaths)": _ANY,
 }
 
-Rule = tuple[Kind, re.Pattern[bytes] | None]
+Rule = tuple[FileKind, re.Pattern[bytes] | None]
 _RULES: dict[bytes, list[Rule]] = {}
 for _kind, _names, _inside in _TABLE:
     for _name in _names.encode().split():
@@ -118,9 +118,9 @@ def fold(name: bytes) -> bytes:
 
 
 def rules_for(folded: bytes) -> list[Rule]:
-    return [(Kind.EDITOR, None)] if folded.endswith(_EDITOR_SUFFIXES) else _RULES.get(folded, [])
+    return [(FileKind.EDITOR, None)] if folded.endswith(_EDITOR_SUFFIXES) else _RULES.get(folded, [])
 
 
 def is_anchor(folded: bytes) -> bool:
-    """Whether a survey starts at this name. Every git folder has a HEAD, whatever it is called."""
+    """Whether the search for watched files starts at this name. Every git folder has a HEAD, whatever it is called."""
     return folded in _RULES or folded in (b".git", b"head") or folded.endswith(_EDITOR_SUFFIXES)

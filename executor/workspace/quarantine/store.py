@@ -9,36 +9,40 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from executor.model.errors import WorkspaceError
-from executor.util.files import sync_folder
-from executor.workspace.quarantine.files import Found, Version
-from executor.workspace.quarantine.rules import Kind
+from executor.util.files import Sync, write_atomically
+from executor.workspace.quarantine.files import FileSnapshot, FileVersion
+from executor.workspace.quarantine.rules import FileKind
 
 FORMAT = 1
 ID_LENGTH = 8
 
 
 class Watch(NamedTuple):
-    kind: Kind
+    """Why a file is watched."""
+
+    kind: FileKind
     # The folder that the file configures, and the file's path as seen from there.
     project: bytes
     role: bytes
 
 
-class Trusted(NamedTuple):
-    version: Version
+class TrustedFile(NamedTuple):
+    version: FileVersion
     watch: Watch
 
 
 @dataclass(frozen=True, slots=True)
 class Quarantined:
+    """One change that is held for review. `reason` says why, and `path` is relative to the workspace."""
+
     id: str
     path: str
     reason: str
     time: float
     # None if the change was a deletion.
-    version: Version | None
+    version: FileVersion | None
     # What was left at the path.
-    put_back: Version | None
+    put_back: FileVersion | None
     # Only some settings were taken out, and `version` holds just those.
     partial: bool = False
     # Where it waits in the workspace, if it could not be copied.
@@ -52,16 +56,16 @@ class Quarantined:
         )
 
 
-class Store:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+class QuarantineStore:
+    def __init__(self, state_folder: str) -> None:
+        self.folder = folder = os.path.join(state_folder, "quarantine")
         self._state_file = os.path.join(folder, "state.json")
         self._copies = os.path.join(folder, "copies")
         self._held = os.path.join(folder, "held")
         self._saved = ""
-        self.trusted: dict[bytes, Trusted] = {}
+        self.trusted: dict[bytes, TrustedFile] = {}
         # Trusted versions that the sandbox moved or replaced, as `git stash` does. It may bring them back.
-        self.displaced: list[tuple[bytes, Trusted]] = []
+        self.displaced: list[tuple[bytes, TrustedFile]] = []
         # The tips of the repository's branches from before any sandbox could write to it.
         self.commits: list[str] = []
         self.policies: set[bytes] = set()
@@ -103,15 +107,14 @@ class Store:
         text = json.dumps(state)
         if text == self._saved:
             return
-        _write(self._state_file, text.encode())
+        write_atomically(self._state_file, text.encode(), sync=Sync.CONTENT_AND_NAME)
         self._saved = text
-        sync_folder(self.folder)
         self._delete_unused_copies()
 
     def hold(self, item: Quarantined) -> None:
         os.makedirs(self._held, 0o700, exist_ok=True)
-        _write(os.path.join(self._held, item.id), json.dumps(asdict(item)).encode())
-        sync_folder(self._held)
+        content = json.dumps(asdict(item)).encode()
+        write_atomically(os.path.join(self._held, item.id), content, sync=Sync.CONTENT_AND_NAME)
 
     def held(self) -> list[Quarantined]:
         """Oldest first."""
@@ -130,13 +133,13 @@ class Store:
             Path(self._held, item.id).unlink(missing_ok=True)
         self._delete_unused_copies()
 
-    def keep(self, found: Found) -> None:
+    def keep(self, found: FileSnapshot) -> None:
         path = os.path.join(self._copies, found.version.digest)
         if found.version.copied and not os.path.exists(path):
             os.makedirs(self._copies, 0o700, exist_ok=True)
-            _write(path, found.content)
+            write_atomically(path, found.content, sync=Sync.CONTENT)
 
-    def content(self, version: Version | None) -> bytes:
+    def content(self, version: FileVersion | None) -> bytes:
         if version is None or not version.copied:
             return b""
         with open(os.path.join(self._copies, version.digest), "rb") as file:
@@ -152,25 +155,17 @@ class Store:
                 os.unlink(os.path.join(self._copies, name))
 
 
-def _write(path: str, content: bytes) -> None:
-    with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.rename(f"{path}.new", path)
-
-
-def _encoded(path: bytes, trusted: Trusted) -> list[object]:
+def _encoded(path: bytes, trusted: TrustedFile) -> list[object]:
     kind, project, role = trusted.watch
     return [os.fsdecode(path), trusted.version, kind.name, os.fsdecode(project), os.fsdecode(role)]
 
 
-def _decoded(fields: list[Any]) -> tuple[bytes, Trusted]:
+def _decoded(fields: list[Any]) -> tuple[bytes, TrustedFile]:
     path, version, kind, project, role = fields
-    watch = Watch(Kind[kind], os.fsencode(project), os.fsencode(role))
-    return os.fsencode(path), Trusted(Version(*version), watch)
+    watch = Watch(FileKind[kind], os.fsencode(project), os.fsencode(role))
+    return os.fsencode(path), TrustedFile(FileVersion(*version), watch)
 
 
 def _quarantined(fields: dict[str, Any]) -> Quarantined:
-    versions = {name: fields[name] and Version(*fields[name]) for name in ("version", "put_back")}
+    versions = {name: fields[name] and FileVersion(*fields[name]) for name in ("version", "put_back")}
     return Quarantined(**{**fields, **versions})

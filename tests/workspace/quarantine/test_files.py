@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from executor.model.errors import WorkspaceError
-from executor.workspace.quarantine.files import Files
+from executor.workspace.quarantine.activity import ActivityMarker
+from executor.workspace.quarantine.files import WatchedFiles
 from executor.workspace.state import workspace_state
 from tests.workspace.quarantine.project import Project
 
@@ -39,7 +40,7 @@ def test_other_files_are_left_alone_and_cost_no_reading(project, monkeypatch):
         "src/hooks/use.js config .github/workflows/ci.yml .claude/notes.md node_modules/a/.vscode/tasks.json"
     )
     assert project.agent(";".join(f"put {path} x" for path in others.split())) == []
-    monkeypatch.setattr(Files, "unlocked", pytest.fail)
+    monkeypatch.setattr(WatchedFiles, "unlocked", pytest.fail)
     assert project.agent("echo 2 >>file; mkdir new; git add -A; git commit -m two") == []
 
 
@@ -137,13 +138,13 @@ def test_a_write_through_a_mapping_is_found_by_rereading(project):
 
 
 def test_a_write_during_the_sweep_is_kept_too(project, monkeypatch):
-    replace = Files.replace
+    replace = WatchedFiles.replace
 
     def edit_first(files, path, new):
         project.shell("put .envrc second")
         return replace(files, path, new)
 
-    monkeypatch.setattr(Files, "replace", edit_first)
+    monkeypatch.setattr(WatchedFiles, "replace", edit_first)
     project.agent("put .envrc first")
     assert [project.review.diff(item).split()[-1] for item in project.review.held()] == ["+first", "+second"]
 
@@ -203,3 +204,33 @@ def test_a_release_is_trusted_while_a_sandbox_runs_and_what_it_exposes_is_not(pr
     assert [item.path for item in held] == ["h/pre-commit"]
     assert project.quarantine.sweep() == ()
     assert project.shell("git config core.hooksPath") == "h\n"
+
+
+def test_a_change_has_the_id_that_earlier_releases_gave_it(project):
+    project.agent("put .envrc x; chmod 644 .envrc")
+    assert [item.id for item in project.review.held()] == ["b7c216c4"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_neither_keeps_nor_removes_its_parents_marker(tmp_path):
+    marker, observer = ActivityMarker(str(tmp_path)), ActivityMarker(str(tmp_path))
+    marker.arm()
+    marker.disarm()
+    if (child := os.fork()) == 0:
+        marker.close()
+        os._exit(0)
+    os.waitpid(child, 0)
+    marker.arm()
+    assert observer.others() == (True, [])
+    waiting, release = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(waiting, 1)
+        os._exit(0)
+    try:
+        marker.close()
+        assert len(observer.others()[1]) == 1
+    finally:
+        os.write(release, b"x")
+        os.waitpid(child, 0)
+        os.close(waiting)
+        os.close(release)

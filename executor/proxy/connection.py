@@ -1,6 +1,6 @@
 """One client's connection, from its first byte to its last.
 
-Invariant: upstream is dialled only with a clearance for the very request in hand, and a write is sent once,
+Invariant: upstream is dialled only once the very request in hand is authorized, and a write is sent once,
 on a connection of its own. A request is never kept waiting for a person: clients retry, and would deliver twice.
 """
 
@@ -16,70 +16,83 @@ import h11
 
 from executor.model.network import READ, TUNNEL, WEBSOCKET, Origin, Request, split_url
 from executor.proxy import git_wire
-from executor.proxy.access import NO_CREDENTIAL, NOT_LISTED, Access, Clearance
-from executor.proxy.authority import Authority
+from executor.proxy.access import NO_CREDENTIAL, NOT_LISTED, AccessControl, Authorization
+from executor.proxy.authority import CertificateAuthority
 from executor.proxy.dialing import Dialer, Upstream
 from executor.proxy.forwarding import outgoing, return_response, send_request
-from executor.proxy.intent import Intent
+from executor.proxy.intent import RequestIntent
 from executor.proxy.messages import (
     Body,
+    BodySpool,
     ClientRequest,
     Response,
-    Spool,
     head_bytes,
     read_request,
     read_response,
 )
-from executor.proxy.peers import Peer, Peers, join
-from executor.proxy.records import Records
-from executor.proxy.refusal import Refusal
+from executor.proxy.peers import Peer, PeerGroup, relay
+from executor.proxy.refusal import RequestRefused
+from executor.proxy.request_log import RequestLog
 from executor.proxy.routes import Route
 
 _TLS_HANDSHAKE = b"\x16"
-_BROKEN = (OSError, h11.ProtocolError, zlib.error)
+_CONNECTION_ERRORS = (OSError, h11.ProtocolError, zlib.error)
 _NO_BODY = Body()
 
 
-class Facilities(NamedTuple):
-    access: Access
-    records: Records
-    peers: Peers
-    authority: Authority
+class GrantContext(NamedTuple):
+    """What the connections of one grant share."""
+
+    access: AccessControl
+    log: RequestLog
+    peers: PeerGroup
+    authority: CertificateAuthority
     dialer: Dialer
-    spool: Spool
+    spool: BodySpool
 
 
-def answer(
-    client: Peer, status: int, body: bytes, media_type: bytes = b"text/plain", last: bool = True
-) -> None:
-    headers = [(b"Content-Type", media_type), (b"Content-Length", b"%d" % len(body))]
+class _KeptUpstream(NamedTuple):
+    """A connection to a server, which the client's next read may use again."""
+
+    route: Route
+    origin: Origin
+    upstream: Upstream
+
+
+def respond(client: Peer, status: int, body: bytes, media_type: bytes = b"text/plain") -> None:
+    """An answer of the proxy's own, which ends the connection."""
+    headers = [
+        (b"Content-Type", media_type),
+        (b"Content-Length", b"%d" % len(body)),
+        (b"Connection", b"close"),
+    ]
     first_line = b"HTTP/1.1 %d %s" % (status, HTTPStatus(status).phrase.encode())
-    client.socket.sendall(head_bytes(first_line, headers + [(b"Connection", b"close")] * last) + body)
+    client.socket.sendall(head_bytes(first_line, headers) + body)
 
 
-class Conversation:
-    def __init__(self, client: Peer, facilities: Facilities) -> None:
+class ClientConnection:
+    def __init__(self, client: Peer, context: GrantContext) -> None:
         self._client = client
-        self._access, self._records, self._peers, self._authority, self._dialer, self._spool = facilities
+        self._access, self._log, self._peers, self._authority, self._dialer, self._spool = context
         # Where the connection leads, once a CONNECT or a listener has settled that.
         self._origin: Origin | None = None
-        self._kept: tuple[Route, Origin, Upstream] | None = None
+        self._kept: _KeptUpstream | None = None
 
     def run(self, direct: Origin | None) -> None:
         """`direct` is set for a client that believes itself connected to that host."""
         try:
-            if direct and not self._enter(direct, is_connect=False):
+            if direct and not self._connect(direct, is_connect=False):
                 return
             while (request := self._next_request()) and self._handle(request):
                 pass
-        except _BROKEN:
+        except _CONNECTION_ERRORS:
             pass
         except Exception as error:
-            self._note(
+            self._record_refusal(
                 "?",
                 str(self._origin or ""),
                 READ,
-                Refusal(f"the broker failed ({type(error).__name__})", 500),
+                RequestRefused(f"the proxy failed ({type(error).__name__})", 500),
             )
             raise
         finally:
@@ -90,23 +103,33 @@ class Conversation:
         try:
             return read_request(self._client)
         except h11.RemoteProtocolError:
-            refusal = Refusal(
+            refusal = RequestRefused(
                 "this is not HTTP/1.1. Any other protocol needs a tcp:// entry in the policy", 400
             )
             self._refuse("?", str(self._origin or ""), TUNNEL, refusal)
             return None
 
-    def _note(self, method: str, url: str, operation: str, refusal: Refusal) -> None:
-        details = (refusal.status, refusal.reason, False, refusal.permit, refusal.unlisted)
-        self._records.add(Request(method, url, operation, False, *details))
+    def _record_refusal(self, method: str, url: str, operation: str, refusal: RequestRefused) -> None:
+        self._log.add(
+            Request(
+                method,
+                url,
+                operation,
+                allowed=False,
+                status=refusal.status,
+                reason=refusal.reason,
+                permit=refusal.permit,
+                unlisted=refusal.unlisted,
+            )
+        )
 
-    def _refuse(self, method: str, url: str, operation: str, refusal: Refusal) -> None:
-        self._note(method, url, operation, refusal)
-        self._explain(method, refusal)
+    def _refuse(self, method: str, url: str, operation: str, refusal: RequestRefused) -> None:
+        self._record_refusal(method, url, operation, refusal)
+        self._send_refusal(method, refusal)
 
-    def _explain(self, method: str, refusal: Refusal) -> None:
+    def _send_refusal(self, method: str, refusal: RequestRefused) -> None:
         message = b"" if method == "HEAD" else f"executor refused this request: {refusal.reason}.\n".encode()
-        answer(self._client, refusal.status, message)
+        respond(self._client, refusal.status, message)
 
     def _handle(self, request: ClientRequest) -> bool:
         """Whether the connection goes on."""
@@ -115,35 +138,40 @@ class Conversation:
         place = split_url(f"tcp://{request.target}")
         if place is None or self._origin or request.has_body or place[1] != "/" or "*" in request.target:
             self._refuse(
-                "CONNECT", request.target, TUNNEL, Refusal("CONNECT takes a host and a port, once", 400)
+                "CONNECT",
+                request.target,
+                TUNNEL,
+                RequestRefused("CONNECT takes a host and a port, once", 400),
             )
             return False
-        return self._enter(place[0], is_connect=True)
+        return self._connect(place[0], is_connect=True)
 
-    def _enter(self, place: Origin, is_connect: bool) -> bool:
-        client, opened = self._client, b"HTTP/1.1 200 Connected\r\n\r\n" * is_connect
+    def _connect(self, place: Origin, is_connect: bool) -> bool:
+        """Carry an opaque tunnel to its end, or get ready to read HTTP for `place`. True for the latter."""
+        client = self._client
+        opened = b"HTTP/1.1 200 Connected\r\n\r\n" if is_connect else b""
         route = None
         try:
-            self._records.check_room()
+            self._log.check_room()
             if route := self._access.tunnel(place.host, place.port):
-                clearance = self._access.clear_tunnel(route)
-                number = self._records.add(Request("CONNECT", str(place), TUNNEL, True))
-                upstream = self._dial(route, place, clearance, number)
+                authorization = self._access.authorize_tunnel(route)
+                number = self._log.add(Request("CONNECT", str(place), TUNNEL, True))
+                upstream = self._dial(route, place, authorization, number)
                 with closing(upstream.peer):
                     client.socket.sendall(opened)
-                    join(client, upstream.peer)
+                    relay(client, upstream.peer)
                 return False
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             guess = place if route else place._replace(scheme="http" if place.port == 80 else "https")
-            self._note("CONNECT", str(guess), TUNNEL if route else READ, refusal)
+            self._record_refusal("CONNECT", str(guess), TUNNEL if route else READ, refusal)
             if is_connect:
-                self._explain("CONNECT", refusal)
+                self._send_refusal("CONNECT", refusal)
             return False
         client.socket.sendall(opened)
         first = client.unread[:1] or client.socket.recv(1, socket.MSG_PEEK)
         if not first:
             if not any(self._access.reaches(place._replace(scheme=scheme)) for scheme in ("http", "https")):
-                self._note("CONNECT", str(place), TUNNEL, Refusal(NOT_LISTED, unlisted=True))
+                self._record_refusal("CONNECT", str(place), TUNNEL, RequestRefused(NOT_LISTED, unlisted=True))
             return False
         is_tls = first == _TLS_HANDSHAKE and not client.unread
         self._origin = place._replace(scheme="https" if is_tls else "http")
@@ -151,16 +179,19 @@ class Conversation:
             try:
                 client.secure(self._authority.context_for(place.host))
             except (ssl.SSLError, ValueError) as error:
-                why = f"the program did not complete TLS with the broker ({getattr(error, 'reason', error)})"
-                self._note(
-                    "CONNECT", str(self._origin), READ, Refusal(f"{why}. It must trust $SSL_CERT_FILE", 400)
+                why = f"the program did not complete TLS with the proxy ({getattr(error, 'reason', error)})"
+                self._record_refusal(
+                    "CONNECT",
+                    str(self._origin),
+                    READ,
+                    RequestRefused(f"{why}. It must trust $SSL_CERT_FILE", 400),
                 )
                 return False
         return True
 
-    def _locate(self, request: ClientRequest) -> Origin:
-        """Leaves the request's target as a path."""
-        origin = self._origin
+    def _locate(self, request: ClientRequest) -> tuple[Origin, str]:
+        """The origin that the request is for, and its target as a path."""
+        origin, target = self._origin, request.target
         if not request.target.startswith("/") or "#" in request.target:
             place = split_url(request.target)
             if (
@@ -169,32 +200,34 @@ class Conversation:
                 or "*" in place[0].host
                 or origin not in (None, place[0])
             ):
-                raise Refusal("the request's target is not a plain URL of the host that was asked for", 400)
-            origin, request.target = place
+                raise RequestRefused(
+                    "the request's target is not a plain URL of the host that was asked for", 400
+                )
+            origin, target = place
         if origin is None:
-            raise Refusal("this port is a proxy, and takes whole URLs", 400)
+            raise RequestRefused("this port is a proxy, and takes whole URLs", 400)
         named = request.fields.get("host", origin.authority)
         if named != origin.authority and split_url(f"{origin.scheme}://{named}") != (origin, "/"):
-            raise Refusal(f"the Host header names another host than {origin.authority}", 421)
+            raise RequestRefused(f"the Host header names another host than {origin.authority}", 421)
         if request.is_chunked and ("content-length" in request.fields or request.is_old):
-            raise Refusal("the request gives its length in two ways", 400)
-        return origin
+            raise RequestRefused("the request gives its length in two ways", 400)
+        return origin, target
 
     def _exchange(self, request: ClientRequest) -> bool:
         url = f"{self._origin or ''}{request.target}" if request.target.startswith("/") else request.target
         operation = READ if request.method in ("GET", "HEAD", "OPTIONS") else request.method
         is_waiting = "100-continue" in request.fields.get("expect", "").lower()
         try:
-            self._records.check_room()
-            origin = self._locate(request)
+            self._log.check_room()
+            origin, request.target = self._locate(request)
             route = self._access.route(origin, request)
-        except Refusal as refusal:
-            self._note(request.method, url, operation, refusal)
+        except RequestRefused as refusal:
+            self._record_refusal(request.method, url, operation, refusal)
             # A client that is cut off while it sends never reads the reason.
             if request.has_body and not is_waiting and refusal.status != 400:
                 for _ in request.content():
                     pass
-            self._explain(request.method, refusal)
+            self._send_refusal(request.method, refusal)
             return False
         if not request.has_body:
             return self._inspect(route, origin, request, _NO_BODY)
@@ -203,12 +236,15 @@ class Conversation:
         with ExitStack() as stack:
             try:
                 body = stack.enter_context(self._spool.holding(request))
-            except Refusal as refusal:
+            except RequestRefused as refusal:
                 self._refuse(request.method, url, operation, refusal)
                 return False
-            except _BROKEN as error:
+            except _CONNECTION_ERRORS as error:
                 self._refuse(
-                    request.method, url, operation, Refusal(f"its body could not be held: {error}", 400)
+                    request.method,
+                    url,
+                    operation,
+                    RequestRefused(f"its body could not be held: {error}", 400),
                 )
                 return False
             return self._inspect(route, origin, request, body)
@@ -218,57 +254,55 @@ class Conversation:
         try:
             intent = self._access.intent(route, origin, request, body)
             return self._forward(route, origin, request, body, intent)
-        except Refusal as refusal:
-            self._note(request.method, url, intent.operation if intent else request.method, refusal)
+        except RequestRefused as refusal:
+            self._record_refusal(request.method, url, intent.operation if intent else request.method, refusal)
             if intent and intent.push and (report := git_wire.rejection(intent.push, refusal.reason)):
-                answer(self._client, 200, report, b"application/x-git-receive-pack-result")
+                respond(self._client, 200, report, b"application/x-git-receive-pack-result")
             else:
-                self._explain(request.method, refusal)
+                self._send_refusal(request.method, refusal)
             return False
 
-    def _dial(self, route: Route, origin: Origin, clearance: Clearance, record: int) -> Upstream:
+    def _dial(self, route: Route, origin: Origin, authorization: Authorization, record: int) -> Upstream:
         """On failure nothing was sent, so the approval stands, and the record gives way to the refusal's."""
         try:
             return self._dialer.dial(route, origin, self._peers)
-        except Refusal:
-            self._access.give_back(clearance)
-            self._records.withdraw(record)
+        except RequestRefused:
+            self._access.give_back(authorization)
+            self._log.withdraw(record)
             raise
 
     def _drop_upstream(self) -> None:
         if self._kept:
-            self._kept[2].peer.close()
+            self._kept.upstream.peer.close()
             self._kept = None
 
     def _reusable(self, route: Route, origin: Origin) -> Upstream | None:
-        if self._kept is None or self._kept[1] != origin or self._kept[0].host != route.host:
+        if self._kept is None or self._kept.origin != origin or self._kept.route.host != route.host:
             return None
-        upstream, poller = self._kept[2], select.poll()
+        upstream, poller = self._kept.upstream, select.poll()
         poller.register(upstream.peer.socket, select.POLLIN)
         return None if upstream.peer.unread or poller.poll(0) else upstream
 
     def _forward(
-        self, route: Route, origin: Origin, request: ClientRequest, body: Body, intent: Intent
+        self, route: Route, origin: Origin, request: ClientRequest, body: Body, intent: RequestIntent
     ) -> bool:
-        """Raises Refusal only while nothing has been sent or recorded."""
+        """Raises RequestRefused only while nothing has been sent or recorded."""
         url = f"{origin}{request.target}"
-        clearance = self._access.clear(route, url, intent)
-        secret = clearance.secret
+        authorization = self._access.authorize(route, url, intent)
+        secret = authorization.secret
         headers = outgoing(route, origin, request, body, intent, secret)
         target = intent.aws.target if intent.aws and secret else request.target
 
         def ask(upstream: Upstream) -> Response:
-            self._kept = (route, origin, upstream)
+            self._kept = _KeptUpstream(route, origin, upstream)
             send_request(upstream, request.method, origin, target, headers, body)
             return read_response(upstream.peer, intent.operation == WEBSOCKET)
 
         kept = None if intent.write else self._reusable(route, origin)
         if kept is None:
             self._drop_upstream()
-        number = self._records.add(
-            Request(request.method, url, intent.operation, True, credential=bool(secret))
-        )
-        upstream = kept or self._dial(route, origin, clearance, number)
+        number = self._log.add(Request(request.method, url, intent.operation, True, credential=bool(secret)))
+        upstream = kept or self._dial(route, origin, authorization, number)
         response = None
         try:
             if kept:
@@ -280,26 +314,26 @@ class Conversation:
                     upstream = self._dialer.dial(route, origin, self._peers)
             response = response or ask(upstream)
             was_withheld = route.host.credential and not secret and response.status in (401, 403, 404)
-            self._records.amend(number, response.status, NO_CREDENTIAL if was_withheld else "")
+            self._log.amend(number, response.status, NO_CREDENTIAL if was_withheld else "")
             self._access.learn(route, url, intent, response.status, response.fields)
             return_response(self._client, request, response, secret, is_signed=bool(intent.aws))
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             return self._fail(number, request, refusal.reason)
-        except _BROKEN as error:
+        except _CONNECTION_ERRORS as error:
             if response:
                 raise
             # h11's own message would quote what the server sent.
             why = "its answer was not HTTP" if isinstance(error, h11.ProtocolError) else str(error)
-            doubt = ". The write may or may not have happened" * bool(intent.write)
+            doubt = ". The write may or may not have happened" if intent.write else ""
             return self._fail(number, request, f"{origin.authority} did not answer: {why}{doubt}")
         if response.status == 101:
-            join(self._client, upstream.peer)
+            relay(self._client, upstream.peer)
             return False
         if response.is_last or (response.length is None and not response.is_chunked):
             self._drop_upstream()
         return True
 
     def _fail(self, number: int, request: ClientRequest, reason: str) -> bool:
-        self._records.amend(number, 502, reason)
-        answer(self._client, 502, b"" if request.method == "HEAD" else f"executor: {reason}.\n".encode())
+        self._log.amend(number, 502, reason)
+        respond(self._client, 502, b"" if request.method == "HEAD" else f"executor: {reason}.\n".encode())
         return False

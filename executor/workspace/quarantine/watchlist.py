@@ -1,7 +1,7 @@
 """Which files the host would run, given the workspace as it is.
 
-Only trusted links and trusted settings lead to more files. So the sandbox cannot widen the survey, and a
-sweep that comes to trust something surveys again.
+Only trusted links and trusted settings lead to more files. So the sandbox cannot widen the list, and a
+sweep that comes to trust something makes it again.
 """
 
 import os
@@ -12,7 +12,7 @@ from executor.git.config import parsed_or_empty
 from executor.git.repository import gitdir_in, path_in
 from executor.secrets.detection import DEPENDENCY_FOLDERS
 from executor.workspace.quarantine.files import SET_ASIDE
-from executor.workspace.quarantine.rules import HOOK_LISTS, RESTRICTIONS, Kind, fold, rules_for
+from executor.workspace.quarantine.rules import HOOK_LISTS, RESTRICTIONS, FileKind, fold, rules_for
 from executor.workspace.quarantine.store import Watch
 from executor.workspace.tree import ROOT, Tree, parent_of
 
@@ -25,15 +25,15 @@ _HOOK_NAME = re.compile(
     rb"|sendemail-validate|fsmonitor-watchman"
 )
 _IN_GIT_FOLDER = {
-    b"commondir": Kind.COMMON_DIR,
-    b"rebase-merge/git-rebase-todo": Kind.TODO,
-    b"rebase-merge/strategy": Kind.STRATEGY,
-    b"sequencer/todo": Kind.TODO,
-    b"sequencer/opts": Kind.STRATEGY,
+    b"commondir": FileKind.COMMON_DIR,
+    b"rebase-merge/git-rebase-todo": FileKind.TODO,
+    b"rebase-merge/strategy": FileKind.STRATEGY,
+    b"sequencer/todo": FileKind.TODO,
+    b"sequencer/opts": FileKind.STRATEGY,
 }
 
 
-def inside(tree: Tree, location: bytes) -> bytes | None:
+def tree_path(tree: Tree, location: bytes) -> bytes | None:
     """The tree's path for an absolute one. None if it is outside."""
     for root, top in tree.roots.items():
         if location == top:
@@ -47,7 +47,7 @@ def location_of(tree: Tree, path: bytes) -> bytes:
     return os.path.normpath(os.path.join(tree.roots[ROOT], path))
 
 
-class Survey:
+class Watchlist:
     def __init__(
         self,
         tree: Tree,
@@ -65,10 +65,10 @@ class Survey:
         for path in sorted(anchors):
             self._start_at(path)
         for path in policies:
-            self._watch(ROOT, path, Watch(Kind.POLICY, ROOT, path))
+            self._watch(ROOT, path, Watch(FileKind.POLICY, ROOT, path))
 
     def depends_on(self, folder: bytes, folded_name: bytes) -> bool:
-        """Whether a change to this name could change the survey, or a watched file."""
+        """Whether a change to this name could change the list, or a watched file."""
         wanted = self._wanted.get(folder, ())
         return folded_name in wanted or any(
             isinstance(pattern, re.Pattern) and pattern.fullmatch(folded_name) for pattern in wanted
@@ -89,13 +89,13 @@ class Survey:
                 self._watch(folder, name, Watch(kind, folder, folded), pattern)
 
     def _repository(self, top: bytes, name: bytes) -> None:
-        for path in self._reach(top, name, Watch(Kind.GIT_FILE, top, b".git")):
+        for path in self._follow(top, name, Watch(FileKind.GIT_FILE, top, b".git")):
             if self._is_folder(path):
                 self._git_folder(path, top)
                 continue
-            self._add(path, Watch(Kind.GIT_FILE, top, b".git"))
+            self._add(path, Watch(FileKind.GIT_FILE, top, b".git"))
             if (pointer := gitdir_in(self._trusted_content(path) or b"")) is not None:
-                for folder in self._route(top, pointer):
+                for folder in self._folders_at(top, pointer):
                     if self._named(folder, b"head"):
                         self._git_folder(folder, top)
 
@@ -107,47 +107,47 @@ class Survey:
         for role, kind in _IN_GIT_FOLDER.items():
             self._watch(folder, role, Watch(kind, project, role))
         commons = [folder]
-        for pointer in self._reach(folder, b"commondir", Watch(Kind.COMMON_DIR, project, b"commondir")):
+        for pointer in self._follow(folder, b"commondir", Watch(FileKind.COMMON_DIR, project, b"commondir")):
             if content := self._trusted_content(pointer):
-                commons += self._route(folder, path_in(content))
+                commons += self._folders_at(folder, path_in(content))
         for common in commons:
-            watch = Watch(Kind.GIT_CONFIG, _project_of(common), b"config")
+            watch = Watch(FileKind.GIT_CONFIG, _project_of(common), b"config")
             self._hooks(common, b"hooks", top, watch.project)
             for name in (b"config", b"config.worktree"):
                 self._config(common, name, watch, folder, top)
 
     def _config(self, start: bytes, way: bytes, watch: Watch, git_folder: bytes, top: bytes | None) -> None:
-        for path in self._reach(start, way, watch):
+        for path in self._follow(start, way, watch):
             if self._is_folder(path) or not self._first_visit("config", path, git_folder, top):
                 continue
             self._add(path, watch)
             config = parsed_or_empty(self._trusted_content(path) or b"")
             for included in config.values(rb"include\.path|includeif\..*\.path"):
                 # Relative to the name that git opened, which may be a link to `path`.
-                for base in self._route(start, os.path.dirname(way)):
+                for base in self._folders_at(start, os.path.dirname(way)):
                     self._config(base, os.path.expanduser(included), watch, git_folder, top)
             for hooks in config.values(rb"core\.hookspath"):
                 self._hooks(top or git_folder, os.path.expanduser(hooks), top, watch.project)
             for monitor in config.values(rb"core\.fsmonitor"):
-                self._watch(top or git_folder, monitor, Watch(Kind.HOOK, watch.project, b"fsmonitor"))
+                self._watch(top or git_folder, monitor, Watch(FileKind.HOOK, watch.project, b"fsmonitor"))
             for working_tree in config.values(rb"core\.worktree"):
-                for folder in self._route(git_folder, working_tree):
+                for folder in self._folders_at(git_folder, working_tree):
                     self._git_folder(git_folder, folder)
 
     def _hooks(self, start: bytes, way: bytes, top: bytes | None, project: bytes) -> None:
-        watch = Watch(Kind.HOOK, project, b"hooks")
-        for folder in self._reach(start, way, watch):
+        watch = Watch(FileKind.HOOK, project, b"hooks")
+        for folder in self._follow(start, way, watch):
             self._watch(folder, b"", watch, _HOOK_NAME if folder in (top, ROOT, start) else None)
             for hook in self._matching(folder, _HOOK_NAME):
-                for script in self._reach(folder, os.path.basename(hook), _below(watch, hook)):
+                for script in self._follow(folder, os.path.basename(hook), _below(watch, hook)):
                     content = self._trusted_content(script) or b""
                     for mention, names in HOOK_LISTS.items():
                         if top and mention in content:
-                            self._watch(top, b"", Watch(Kind.HOOK_LIST, top, b""), re.compile(names))
+                            self._watch(top, b"", Watch(FileKind.HOOK_LIST, top, b""), re.compile(names))
 
     def _watch(self, start: bytes, way: bytes, watch: Watch, names: re.Pattern[bytes] | None = None) -> None:
         """The file at the end of `way`, or all below it. With `names`, only those in that folder."""
-        pending = [(path, watch, names) for path in self._reach(start, way, watch)]
+        pending = [(path, watch, names) for path in self._follow(start, way, watch)]
         while pending:
             path, watch, names = pending.pop()
             if not self._is_folder(path):
@@ -157,13 +157,13 @@ class Survey:
                 for child in self._matching(path, names or _ANY_NAME):
                     if not child.endswith((b".sample", SET_ASIDE)):
                         below = _below(watch, child)
-                        ends = self._reach(path, os.path.basename(child), below)
+                        ends = self._follow(path, os.path.basename(child), below)
                         pending += [(end, below, None) for end in ends]
 
-    def _route(self, start: bytes, way: bytes) -> list[bytes]:
-        return list(filter(self._is_folder, self._reach(start, way, Watch(Kind.ROUTE, ROOT, b""))))
+    def _folders_at(self, start: bytes, way: bytes) -> list[bytes]:
+        return list(filter(self._is_folder, self._follow(start, way, Watch(FileKind.ROUTE, ROOT, b""))))
 
-    def _reach(self, start: bytes, way: bytes, watch: Watch) -> list[bytes]:
+    def _follow(self, start: bytes, way: bytes, watch: Watch) -> list[bytes]:
         """Where `way` may lead from the folder `start`. Watches each link that it meets."""
         ends, seen = [], set()
         pending = [(b"/" if way.startswith(b"/") else location_of(self._tree, start), way, 0)]
@@ -173,7 +173,7 @@ class Survey:
                 continue
             seen.add(step)
             name, _, rest = way.partition(b"/")
-            folder = inside(self._tree, location)
+            folder = tree_path(self._tree, location)
             if not way or b"\0" in way:
                 ends += [folder] if folder and not way else []
             elif name in (b"", b".", b".."):
@@ -196,7 +196,9 @@ class Survey:
         known = self.watched.setdefault(path, watch)
         # What is harmless in one role may run in another, so such a file is judged as a whole.
         if known.kind != watch.kind and known.kind not in RESTRICTIONS:
-            self.watched[path] = watch if watch.kind in RESTRICTIONS else known._replace(kind=Kind.SEVERAL)
+            self.watched[path] = (
+                watch if watch.kind in RESTRICTIONS else known._replace(kind=FileKind.SEVERAL)
+            )
 
     def _named(self, folder: bytes, folded: bytes) -> list[bytes]:
         self._wanted.setdefault(folder, set()).add(folded)

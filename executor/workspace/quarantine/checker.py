@@ -13,16 +13,16 @@ from executor.git.config import (
     with_settings,
 )
 from executor.git.repository import gitdir_in, path_in
-from executor.workspace.quarantine.branches import Branches
-from executor.workspace.quarantine.files import Found, Version, found_of
-from executor.workspace.quarantine.rules import RESTRICTIONS, Kind, is_harmless
-from executor.workspace.quarantine.store import Store, Trusted, Watch
-from executor.workspace.quarantine.survey import inside, location_of
+from executor.workspace.quarantine.branches import TrustedBranches
+from executor.workspace.quarantine.files import FileSnapshot, FileVersion, snapshot_of
+from executor.workspace.quarantine.rules import RESTRICTIONS, FileKind, is_harmless
+from executor.workspace.quarantine.store import QuarantineStore, TrustedFile, Watch
+from executor.workspace.quarantine.watchlist import location_of, tree_path
 from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
 
-_RUN_IF_EXECUTABLE = frozenset({Kind.HOOK, Kind.SEVERAL})
+_RUN_IF_EXECUTABLE = frozenset({FileKind.HOOK, FileKind.SEVERAL})
 # Their meaning depends on their place.
-_POINTERS = frozenset({Kind.GIT_FILE, Kind.COMMON_DIR, Kind.ROUTE})
+_POINTERS = frozenset({FileKind.GIT_FILE, FileKind.COMMON_DIR, FileKind.ROUTE})
 _PLAIN_STEP = re.compile(
     rb"\s*(#.*|(pick|reword|edit|squash|fixup|break|drop|label|reset|merge|update-ref|revert|noop|[presfbdltmu])"
     rb"(\s.*)?)?"
@@ -37,15 +37,17 @@ _KEYS_NAMED = 5
 _LONGEST_PATH = 4096
 
 
-class Objection(NamedTuple):
+class Violation(NamedTuple):
+    """Why a change may not stand."""
+
     reason: str
     # The file less its bad parts. None: all of it goes, and the trusted version comes back.
-    mended: Found | None = None
+    mended: FileSnapshot | None = None
     # The settings that were taken out of a git configuration.
-    removed: Found | None = None
+    removed: FileSnapshot | None = None
 
 
-def same(one: Version, other: Version, kind: Kind) -> bool:
+def same_file(one: FileVersion, other: FileVersion, kind: FileKind) -> bool:
     bits = 0o111 if kind in _RUN_IF_EXECUTABLE else 0
     return (
         one.digest == other.digest
@@ -54,39 +56,40 @@ def same(one: Version, other: Version, kind: Kind) -> bool:
     )
 
 
-class Judge:
-    """Serves one sweep, and judges by what was trusted when that began."""
+class ChangeChecker:
+    """Serves one sweep, and goes by what was trusted when that began."""
 
-    def __init__(self, tree: Tree, store: Store) -> None:
+    def __init__(self, tree: Tree, store: QuarantineStore) -> None:
         self._tree = tree
         self._store = store
-        self._branches = Branches(tree, store.commits)
+        self._branches = TrustedBranches(tree, store.commits)
         self._trusted = dict(store.trusted)
-        self._by_role: dict[bytes, list[tuple[bytes, Trusted]]] = {}
+        self._by_role: dict[bytes, list[tuple[bytes, TrustedFile]]] = {}
         for path, trusted in (*store.trusted.items(), *store.displaced):
             self._by_role.setdefault(trusted.watch.role, []).append((path, trusted))
 
-    def objection(self, path: bytes, watch: Watch, found: Found) -> Objection | None:
-        precedents = self._precedents(path, watch)
+    def violation(self, path: bytes, watch: Watch, found: FileSnapshot) -> Violation | None:
+        trusted_versions = self._trusted_versions(path, watch)
         if found.version.is_text:
-            if watch.kind is Kind.GIT_CONFIG:
-                return self._config(path, found, precedents)
-            if watch.kind is Kind.TODO:
-                return self._todo(found, precedents)
+            if watch.kind is FileKind.GIT_CONFIG:
+                return self._config(path, found, trusted_versions)
+            if watch.kind is FileKind.TODO:
+                return self._todo(found, trusted_versions)
             if self._is_harmless(path, watch, found.content):
                 return None
-        if any(same(found.version, version, watch.kind) for version in precedents):
+        if any(same_file(found.version, version, watch.kind) for version in trusted_versions):
             return None
         may_go_back = watch.kind not in RESTRICTIONS or self._is_new_project(path, watch)
         if may_go_back and self._branches.contain(self._in_its_repository(path), found):
             return None
-        became_link = " and is now a symbolic link" * (found.version.is_link and watch.kind is not Kind.ROUTE)
-        return Objection(f"it is {watch.kind}{became_link}")
+        if found.version.is_link and watch.kind is not FileKind.ROUTE:
+            return Violation(f"it is {watch.kind} and is now a symbolic link")
+        return Violation(f"it is {watch.kind}")
 
     def _is_new_project(self, path: bytes, watch: Watch) -> bool:
         return path not in self._trusted and watch.project != ROOT
 
-    def _precedents(self, path: bytes, watch: Watch) -> list[Version]:
+    def _trusted_versions(self, path: bytes, watch: Watch) -> list[FileVersion]:
         """What was trusted at this path, and for a moved or copied project, in this role anywhere."""
         anywhere = self._is_new_project(path, watch) and watch.kind not in _POINTERS
         return [
@@ -103,30 +106,30 @@ class Judge:
         trusted = self._trusted.get(path)
         return self._store.content(trusted.version) if trusted and trusted.version.is_text else b""
 
-    def _texts(self, versions: list[Version]) -> list[bytes]:
+    def _texts(self, versions: list[FileVersion]) -> list[bytes]:
         return [self._store.content(version) for version in set(versions) if version.is_text]
 
     def _is_harmless(self, path: bytes, watch: Watch, content: bytes) -> bool:
         if watch.kind in _POINTERS and b"\0" in content:
             return False
         match watch.kind:
-            case Kind.GIT_FILE:
+            case FileKind.GIT_FILE:
                 if path == b".git" and path in self._trusted:
                     return False
                 pointer = gitdir_in(content)
                 return pointer is None or self._leads_to(watch.project, pointer) is not None
-            case Kind.COMMON_DIR:
+            case FileKind.COMMON_DIR:
                 common, name = os.path.split(parent_of(parent_of(path)))
                 target = self._leads_to(parent_of(path), path_in(content))
                 return name == b"worktrees" and (not content or target == (common or ROOT))
-            case Kind.STRATEGY if watch.role == b"sequencer/opts":
+            case FileKind.STRATEGY if watch.role == b"sequencer/opts":
                 try:
                     return all(map(_STRATEGY.fullmatch, GitConfig(content).values(rb"options\.strategy")))
                 except MalformedConfig:
                     return False
-            case Kind.STRATEGY:
+            case FileKind.STRATEGY:
                 return bool(_STRATEGY.fullmatch(content))
-            case Kind.IDE_STATE:
+            case FileKind.IDE_STATE:
                 parts = _ide_settings(content)
                 return parts is not None and parts == _ide_settings(self._trusted_text(path))
         return False
@@ -134,14 +137,18 @@ class Judge:
     def _leads_to(self, folder: bytes, way: bytes) -> bytes | None:
         if len(way) > _LONGEST_PATH:
             return None
-        return inside(self._tree, os.path.realpath(os.path.join(location_of(self._tree, folder), way)))
+        return tree_path(self._tree, os.path.realpath(os.path.join(location_of(self._tree, folder), way)))
 
-    def _config(self, path: bytes, found: Found, precedents: list[Version]) -> Objection | None:
+    def _config(
+        self, path: bytes, found: FileSnapshot, trusted_versions: list[FileVersion]
+    ) -> Violation | None:
         before = parsed_or_empty(self._trusted_text(path)).settings
         try:
             config = GitConfig(found.content)
             known = {
-                setting for text in self._texts(precedents) for setting in parsed_or_empty(text).settings
+                setting
+                for text in self._texts(trusted_versions)
+                for setting in parsed_or_empty(text).settings
             }
             # The same relative path leads elsewhere from another place.
             known = {setting for setting in known if setting.key != b"core.worktree"}.union(before)
@@ -156,14 +163,14 @@ class Judge:
             if not known.issuperset(GitConfig(mended).settings):
                 raise MalformedConfig("its settings cannot be taken apart")
         except MalformedConfig as problem:
-            return Objection(f"it is {Kind.GIT_CONFIG}, and {problem}")
-        named = ", ".join(os.fsdecode(key[:80]) for key in list(keys)[:_KEYS_NAMED]) + ", ..." * (
-            len(keys) > _KEYS_NAMED
-        )
-        return Objection(
+            return Violation(f"it is {FileKind.GIT_CONFIG}, and {problem}")
+        named = ", ".join(os.fsdecode(key[:80]) for key in list(keys)[:_KEYS_NAMED])
+        if len(keys) > _KEYS_NAMED:
+            named += ", ..."
+        return Violation(
             f"git on the host might run a program because of {named}; its other settings stand",
-            found_of(found.version.mode, mended),
-            found_of(found.version.mode, with_settings(b"", bad)),
+            snapshot_of(found.version.mode, mended),
+            snapshot_of(found.version.mode, with_settings(b"", bad)),
         )
 
     def _is_allowed(self, path: bytes, setting: Setting) -> bool:
@@ -174,14 +181,14 @@ class Judge:
             return in_git_folder and target is not None and b".git" not in target.lower().split(b"/")
         return is_harmless(setting)
 
-    def _todo(self, found: Found, precedents: list[Version]) -> Objection | None:
-        known = {line for text in self._texts(precedents) for line in text.split(b"\n")}
+    def _todo(self, found: FileSnapshot, trusted_versions: list[FileVersion]) -> Violation | None:
+        known = {line for text in self._texts(trusted_versions) for line in text.split(b"\n")}
         lines = found.content.split(b"\n")
         kept = [line for line in lines if line in known or _PLAIN_STEP.fullmatch(line)]
         if len(kept) == len(lines):
             return None
         reason = "`git rebase --continue` on the host would run its exec lines; its other steps stand"
-        return Objection(reason, found_of(found.version.mode, b"\n".join(kept)))
+        return Violation(reason, snapshot_of(found.version.mode, b"\n".join(kept)))
 
 
 def _ide_settings(content: bytes) -> list[bytes] | None:

@@ -4,24 +4,26 @@ import threading
 from dataclasses import replace
 
 from executor.model.network import Request
-from executor.proxy.credentials import Vault
-from executor.proxy.refusal import Refusal
+from executor.proxy.credentials import CredentialStore
+from executor.proxy.refusal import RequestRefused
 from executor.secrets.masking import mask_query, masker_for
 
 MAX_RECORDS = 100_000
 _MAX_URL_CHARACTERS = 2048
 
 
-class Records:
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
+class RequestLog:
+    def __init__(self, credentials: CredentialStore) -> None:
+        self._credentials = credentials
         self._lock = threading.Lock()
         self._requests: dict[int, Request] = {}
         self._count = 0
 
     def check_room(self) -> None:
         if len(self._requests) >= MAX_RECORDS:
-            raise Refusal(f"one command may make {MAX_RECORDS:,} requests, since each is recorded", 429)
+            raise RequestRefused(
+                f"one command may make {MAX_RECORDS:,} requests, since each is recorded", 429
+            )
 
     def add(self, request: Request) -> int:
         with self._lock:
@@ -45,7 +47,7 @@ class Records:
         return tuple(map(self._without_secrets, requests.values()))
 
     def _without_secrets(self, request: Request) -> Request:
-        masked = masker_for(self._vault.seen).mask_text
+        masked = masker_for(self._credentials.seen).mask_text
         whole, permit = masked(request.url), request.permit
         url = mask_query(whole[:_MAX_URL_CHARACTERS])
         if len(whole) > _MAX_URL_CHARACTERS:

@@ -1,6 +1,6 @@
-"""The broker's speed from inside a sandbox, beside a direct connection and mitmproxy on the host.
+"""The proxy's speed from inside a sandbox, beside a direct connection and mitmproxy on the host.
 
-    python benchmarks/broker.py [--mitmdump PATH] [--megabytes 500] [--requests 2000] [--rounds 5]
+    python benchmarks/proxy.py [--mitmdump PATH] [--megabytes 500] [--requests 2000] [--rounds 5]
 
 mitmproxy needs Python 3.12, so it goes in a venv of its own; it streams bodies, and runs no addon. The client is
 the host's curl everywhere, timed by bash, and the server is on loopback. Rounds are interleaved, and each figure
@@ -135,7 +135,7 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         os.environ |= {"EXECUTOR_HOME": str(folder / "state"), "BENCHMARK_TOKEN": os.urandom(20).hex()}
-        command = [sys.executable, str(Path(__file__).with_name("broker_server.py")), str(folder / "ca.pem")]
+        command = [sys.executable, str(Path(__file__).with_name("proxy_server.py")), str(folder / "ca.pem")]
         plain, secure = (
             start(stack, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             .stdout.readline()
@@ -151,13 +151,13 @@ def main() -> None:
                 POLICY.format(observer=observer, plain=plain, secure=secure, ca=folder / "ca.pem")
             )
             boxes[observer] = stack.enter_context(executor.Sandbox(folder / observer, policy, "bubblewrap"))
-        contestants["broker, socket"] = in_sandbox(boxes["auto"], "bench.test")
-        contestants["broker, attach stream"] = in_sandbox(boxes["guest"], "bench.test")
+        contestants["proxy, socket"] = in_sandbox(boxes["auto"], "bench.test")
+        contestants["proxy, attach stream"] = in_sandbox(boxes["guest"], "bench.test")
         if options.mitmdump:
             port, mitmproxy = start_mitmproxy(stack, options.mitmdump, folder)
             trust = f"--cacert {folder}/mitm/mitmproxy-ca-cert.pem"
             contestants["mitmproxy"] = on_host(bases, f"-x http://127.0.0.1:{port} {trust}")
-        with_token = {**contestants, "broker, socket, credential": in_sandbox(boxes["auto"], "token.test")}
+        with_token = {**contestants, "proxy, socket, credential": in_sandbox(boxes["auto"], "token.test")}
         measure(with_token, "https", "", "/1", 1, 1)
 
         size, count, rounds = options.megabytes * 10**6, options.requests, options.rounds

@@ -1,6 +1,6 @@
-"""The upstream server for broker.py, on loopback: GET /N gives N bytes. It prints its two ports, then serves.
+"""The upstream server for proxy.py, on loopback: GET /N gives N bytes. It prints its two ports, then serves.
 
-python benchmarks/broker_server.py CA_FILE
+python benchmarks/proxy_server.py CA_FILE
 """
 
 import os
@@ -9,7 +9,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from executor.proxy.authority import Authority
+from executor.proxy.authority import CertificateAuthority
 
 BLOCK = memoryview(os.urandom(1 << 20))
 
@@ -32,7 +32,7 @@ def serve(listener: socket.socket, context: object) -> None:
 
 
 def main() -> None:
-    authority = Authority()
+    authority = CertificateAuthority()
     with open(sys.argv[1], "wb") as file:
         file.write(authority.certificate)
     ports = []
