@@ -8,7 +8,7 @@ def main() -> None:
     words = [word for word in sys.argv[1:] if word != "--json"]
     if len(words) == 2 and sys.argv[1] == "classify" and not words[1].startswith("-"):
         from executor.classify import classify_shell
-        from executor.cli.verdict import print_classification
+        from executor.cli.classification import print_classification
         from executor.model.errors import ExecutorError
 
         try:
@@ -18,9 +18,9 @@ def main() -> None:
             pass  # the full command meets it again, and reports it
 
     if words[:1] == ["hook"] or (words[:1] == ["run"] and any(word.startswith("--name") for word in words)):
-        from executor.cli.lean import run_lean
+        from executor.cli.fast_path import try_fast_path
 
-        if (status := run_lean(sys.argv[1:])) is not None:
+        if (status := try_fast_path(sys.argv[1:])) is not None:
             sys.exit(status)
 
     import atexit

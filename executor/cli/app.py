@@ -1,15 +1,17 @@
 """The command group. A command's module is imported only when it is called."""
 
+import os
 import sys
 from importlib import import_module
 
 import click
 
-from executor.model.errors import ExecutorError
+from executor import ExecutorError
 from executor.model.text import printable
 
-EXECUTOR_FAILED = 125
-INTERRUPTED = 130
+_FAILED = 125
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 
 # Command name -> module in this package. The module defines `NAME_command`.
 _COMMANDS = {
@@ -20,13 +22,13 @@ _COMMANDS = {
     "log": "history",
     "diff": "history",
     "undo": "history",
-    "plan": "plan",
-    "gate": "gate",
+    "plan": "stages",
+    "gate": "stages",
     "approve": "approve",
     "evidence": "evidence",
     "provider": "provider",
     "quarantine": "quarantine",
-    "mcp": "mcp",
+    "mcp": "serve",
     "serve": "serve",
     "hook": "hook",
     "verify": "verify",
@@ -40,6 +42,14 @@ _COMMANDS = {
 
 
 class _LazyGroup(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # The reader has left. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            return _BROKEN_PIPE
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -62,7 +72,7 @@ def run_app() -> None:
     try:
         sys.exit(app(prog_name="executor", standalone_mode=False))
     except click.Abort:
-        sys.exit(INTERRUPTED)
+        sys.exit(_INTERRUPTED)
     except click.ClickException as error:
         error.show()
     except ExecutorError as error:
@@ -71,4 +81,4 @@ def run_app() -> None:
 
             click.echo(json.dumps({"error": type(error).__name__, "message": str(error)}))
         click.echo(f"executor: {printable(str(error))}", err=True)
-    sys.exit(EXECUTOR_FAILED)
+    sys.exit(_FAILED)

@@ -3,27 +3,20 @@
 import click
 
 import executor
-from executor.cli.options import json_option, print_json
+from executor.cli.options import (
+    json_option,
+    print_json,
+)
 from executor.core.queue import HeldAction
-from executor.model.text import printable
+from executor.model import wording
 
 
 def _show(ticket: HeldAction) -> None:
-    about = [
-        ticket.provider,
-        ticket.folder or ticket.target,
-        *[f"task {ticket.task_id}"] * bool(ticket.task_id),
-    ]
-    header = f"{ticket.id}  {ticket.created[:19].replace('T', ' ')} UTC  {'  '.join(about)}"
-    click.secho(printable(header).replace("\n", "\\n"), bold=True)
-    # The bar keeps the agent's lines apart from the executor's own.
-    for line in printable(ticket.text).split("\n"):
-        click.echo(f"  | {line}")
-    if ticket.given:
-        click.echo("  given:")
-        for line in printable(ticket.given).splitlines():
-            click.echo(f"  | {line}")
-    for line in printable(ticket.reason).split("\n"):
+    about = [ticket.id, wording.utc_time(ticket.created), ticket.provider, ticket.folder or ticket.target]
+    if ticket.task_id:
+        about.append(f"task {ticket.task_id}")
+    click.secho(wording.one_line("  ".join(about)), bold=True)
+    for line in wording.question(ticket.text, ticket.given, ticket.reason):
         click.echo(f"  {line}")
 
 
@@ -56,7 +49,7 @@ def approve_command(
         print_json(ticket.to_dict())
         return
     _show(ticket)
-    until = f"{ticket.expires[:19].replace('T', ' ')} UTC"
+    until = wording.utc_time(ticket.expires)
     endings = {
         "held": f"It waits until {until}.",
         "approved": f"Approved. The same action, tried again before {until}, runs once.",

@@ -7,8 +7,11 @@ import click
 
 from executor import classify
 from executor.classify.shell.syntax import MAX_BYTES
-from executor.cli.verdict import print_classification
-from executor.model.text import printable
+from executor.cli.classification import print_classification
+from executor.cli.options import (
+    json_option,
+)
+from executor.model import wording
 
 
 @click.command("classify")
@@ -17,7 +20,7 @@ from executor.model.text import printable
 @click.option("--sql", "is_sql", is_flag=True, help="TEXT is SQL, not shell.")
 @click.option("--dialect", help="With --sql: postgres (the default), mysql or sqlite.")
 @click.option("--tools", "toolset", metavar="FILE", help="Sort the tool schemas in this JSON file instead.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@json_option
 def classify_command(
     text: str | None, is_python: bool, is_sql: bool, dialect: str | None, toolset: str | None, as_json: bool
 ) -> None:
@@ -53,4 +56,4 @@ def _print_tools(path: str, as_json: bool) -> None:
         group = [verdict for verdict in verdicts if verdict.kind is kind]
         click.echo(f"{kind.value.replace('_', ' ')}: {len(group)}")
         for verdict in group:
-            click.echo(printable(f"  {verdict.name}: {verdict.reason}").replace("\n", "\\n"))
+            click.echo(wording.one_line(f"  {verdict.name}: {verdict.reason}"))

@@ -8,9 +8,14 @@ from pathlib import Path
 import click
 
 import executor
-from executor.cli.image import build_progress
-from executor.cli.options import json_option, print_json, runtime_option
-from executor.cli.verify import verdict
+from executor.cli.console import progress
+from executor.cli.options import (
+    json_option,
+    open_sandbox,
+    print_json,
+    runtime_option,
+)
+from executor.model import wording
 from executor.model.changes import summarize
 from executor.model.text import printable
 
@@ -28,10 +33,12 @@ class _Tour:
         self.steps: list[dict[str, object]] = []
 
     def heading(self, text: str) -> None:
+        progress.clear()
         if not self._quiet:
             click.secho(f"\n{text}", bold=True)
 
     def say(self, text: str, colour: str | None = None) -> None:
+        progress.clear()
         if not self._quiet:
             for line in printable(text).splitlines():
                 click.secho(f"  {line}", fg=colour)
@@ -42,7 +49,7 @@ class _Tour:
         label = result.plan.classification
         self.say(f"$ {command}", "cyan")
         self.say(result.stdout + (result.diff or ""))
-        self.say("\n".join(filter(None, (result.reason, *result.notices))), "yellow")
+        self.say("\n".join(wording.remarks(result)), "yellow")
         summary = f"{label.reversibility}, {label.scope} -> {result.plan.decision}"
         if result.verified:
             summary += f" ({result.plan.profile}): exit {result.exit_code}, {summarize(result.changes)}"
@@ -63,7 +70,7 @@ def _walk(tour: _Tour, box: "executor.Sandbox", project: Path) -> None:
             "host loopback",
         ):
             tour.say(f"{check.name}: {check.observed}")
-    tour.say(verdict(verification), "green")
+    tour.say(wording.verification_summary(verification), "green")
 
     tour.heading("2. A command is classified, gated and run. The untracked secret is hidden.")
     tour.run("python3 greet.py && cat .env")
@@ -86,7 +93,7 @@ def _walk(tour: _Tour, box: "executor.Sandbox", project: Path) -> None:
     tour.say(f"notes/plan.txt exists on the host: {notes.exists()}")
     undone = box.undo(result.id)
     tour.steps.append({"undo": result.id, "restored": notes.read_text()})
-    tour.say(f"undo {result.id}: {summarize(undone.changes)}", "cyan")
+    tour.say(wording.undo_summary(undone), "cyan")
     tour.say(f"notes/plan.txt: {notes.read_text()}")
 
 
@@ -102,9 +109,7 @@ def demo_command(runtime: str, as_json: bool) -> None:
             (project / name).write_text(content)
         # The tour's journal goes with the tour.
         os.environ["EXECUTOR_HOME"] = os.path.join(folder, "state")
-        with build_progress() as progress:
-            box = executor.Sandbox(project, runtime=runtime, progress=progress)
-        with box:
+        with open_sandbox({"workspace": project, "runtime": runtime}) as box:
             tour = _Tour(box, quiet=as_json)
             _walk(tour, box, project)
     if as_json:

@@ -9,48 +9,41 @@ from typing import Any
 import click
 
 import executor
-from executor.cli.options import F, json_option, print_json
-from executor.cli.staging import announce, out_path
-from executor.evidence import wording
+from executor import InputError
+from executor.cli.console import print_status
+from executor.cli.options import (
+    combined,
+    json_option,
+    limit_option,
+    out_path,
+    print_json,
+)
 from executor.evidence.reader import REPORT_LIMIT, Record
-from executor.model.errors import InputError
+from executor.model import wording
 from executor.model.text import printable
 from executor.util.files import write_private
 
-_TEXT_WIDTH = 70
 _TIME_FORMATS = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%dT%H:%M:%S%z"]
 
 
-def _selection_options(command: F) -> F:
-    for option in (
-        click.option(
-            "--since", type=click.DateTime(_TIME_FORMATS), metavar="TIME", help="Such as 2030-01-31T09:00."
-        ),
-        click.option(
-            "--workspace", "--target", "target", metavar="DIR", help="Only this workspace or database."
-        ),
-        click.option("--request-id", metavar="ID", help="Only this request."),
-        click.option("--task-id", metavar="ID", help="Only this task."),
-    ):
-        command = option(command)
-    return command
+_selection_options = combined(
+    click.option("--task-id", metavar="ID", help="Only this task."),
+    click.option("--request-id", metavar="ID", help="Only this request."),
+    click.option("--workspace", "--target", "target", metavar="DIR", help="Only this workspace or database."),
+    click.option(
+        "--since", type=click.DateTime(_TIME_FORMATS), metavar="TIME", help="Such as 2030-01-31T09:00."
+    ),
+)
+_source_options = combined(
+    click.argument("export", required=False),
+    click.option("--key", metavar="FILE", help="The signer's public key. EXPORT needs it."),
+    click.option("--checkpoint", metavar="FILE", help="Also check that no record up to this one is missing."),
+    json_option,
+)
 
 
-def _source_options(command: F) -> F:
-    for option in (
-        json_option,
-        click.option(
-            "--checkpoint", metavar="FILE", help="Also check that no record up to this one is missing."
-        ),
-        click.option("--key", metavar="FILE", help="The signer's public key. EXPORT needs it."),
-        click.argument("export", required=False),
-    ):
-        command = option(command)
-    return command
-
-
-def _announce(chain: dict[str, Any], ending: str = "") -> int:
-    announce(
+def _print_verdict(chain: dict[str, Any], ending: str = "") -> int:
+    print_status(
         "VERIFIED" if chain["valid"] else "BROKEN", chain["valid"], (), f"{chain['message']} {ending}".strip()
     )
     return int(not chain["valid"])
@@ -61,18 +54,8 @@ def evidence_command() -> None:
     """Read, export and check the signed record of every action."""
 
 
-def _log_line(record: Record) -> str:
-    text = printable(" ".join(wording.title(record)[:1000].split()))
-    text = text if len(text) <= _TEXT_WIDTH else text[: _TEXT_WIDTH - 3] + "..."
-    when = record["time"][:19].replace("T", " ")
-    return printable(
-        f"{record['id']}  {when}Z  {record.get('severity') or '  '}  "
-        f"{wording.what(record):<13}  {wording.ending(record):<10}  {text}"
-    )
-
-
 @evidence_command.command()
-@click.option("-n", "--limit", type=click.IntRange(min=0), default=20, help="Records to list; 0 lists all.")
+@limit_option("Records")
 @_selection_options
 @json_option
 def log(limit: int, as_json: bool, **selection: Any) -> None:
@@ -81,7 +64,7 @@ def log(limit: int, as_json: bool, **selection: Any) -> None:
     if as_json:
         print_json(records)
     else:
-        click.echo("\n".join(map(_log_line, records)) or "There is no such record.")
+        click.echo("\n".join(map(wording.record_line, records)) or "There is no such record.")
 
 
 @evidence_command.command()
@@ -98,17 +81,18 @@ def show(id: str, as_json: bool) -> None:
         why.insert(
             0, f"Policy {record['policy']['name']} says {record['decision']} ({', '.join(record['rules'])})."
         )
-    why += map(wording.approval, record.get("approvals", ()))
-    ran = [wording.execution(record)] if "outcome" in record else []
-    did = [f"{change['kind']:<8}  {change['path']}" for change in record.get("changes", ())]
+    why += map(wording.approval_line, record.get("approvals", ()))
+    ran = [wording.record_execution(record)] if "outcome" in record else []
+    did = [wording.change_line(executor.Change(**change)) for change in record.get("changes", ())]
+    did += map(wording.request_line, record.get("requests", ()))
     did += [
-        f"{'allowed' if request['allowed'] else 'refused':<8}  {request['method']} {request['url']}"
-        for request in record.get("requests", ())
+        f"{name}: {wording.record_detail(value)}"
+        for name, value in record.get("details", {}).items()
+        if value
     ]
-    did += [f"{name}: {wording.detail(value)}" for name, value in record.get("details", {}).items() if value]
-    click.echo(_log_line(record))
+    click.echo(wording.record_line(record))
     sections = {
-        "Text": [f"| {line}" for line in record.get("text", "").splitlines()],
+        "Text": wording.quoted(record.get("text", "")),
         "Decision": why,
         "Outcome": ran + record.get("reason", "").splitlines(),
         "Effects seen": did,
@@ -116,7 +100,7 @@ def show(id: str, as_json: bool) -> None:
     for name, lines in sections.items():
         if lines:
             click.secho(name, bold=True)
-            click.echo("\n".join("  " + printable(line).replace("\n", "\\n") for line in lines))
+            click.echo("\n".join("  " + wording.one_line(line) for line in lines))
 
 
 @evidence_command.command()
@@ -128,7 +112,7 @@ def verify(export: str | None, key: str | None, checkpoint: str | None, as_json:
         print_json(verdict.to_dict())
         return int(not verdict.valid)
     blind_spot = verdict.valid and checkpoint is None
-    return _announce(verdict.to_dict(), "Only --checkpoint would show a cut tail." * blind_spot)
+    return _print_verdict(verdict.to_dict(), "Only --checkpoint would show a cut tail." if blind_spot else "")
 
 
 @evidence_command.command()
@@ -185,7 +169,7 @@ def _conclude(counts: dict[str, Any], path: str, as_json: bool) -> int:
         f"Actions: {counts['actions']:,}. Ran: {counts['executed']:,}. Stopped: {counts['not_executed']:,}. "
         f"Unknown: {counts['unknown']:,}. Highest severity: {counts['highest_severity'] or 'none'}."
     )
-    return _announce(counts["chain"], f"Wrote {path}.")
+    return _print_verdict(counts["chain"], f"Wrote {path}.")
 
 
 def _journal_diff(record: Record) -> str:

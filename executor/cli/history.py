@@ -2,32 +2,31 @@
 
 import json
 import os
-import time
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, TypeVar
 
 import click
 
 from executor import History
-from executor.model.changes import Change, EntryKind, LogEntry, summarize
+from executor.cli.console import explaining_delay, print_diff
+from executor.cli.options import (
+    combined,
+    json_option,
+    limit_option,
+)
+from executor.model import wording
 from executor.model.text import printable
 from executor.sql.ledger import find_record
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
-
-_TEXT_WIDTH = 60
 _CHANGES_SHOWN = 20
-_DIFF_COLOURS = (("diff ", None), ("+++", None), ("---", None), ("+", "green"), ("-", "red"), ("@@", "cyan"))
 
-
-def _common_options(command: _Command) -> _Command:
-    command = click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
-    return click.option(
+_common_options = combined(
+    click.option(
         "--workspace",
         metavar="DIR",
         help="The workspace. Default: the nearest folder, from here upwards, that has a history.",
-    )(command)
+    ),
+    json_option,
+)
 
 
 def _history(workspace: str | None) -> History:
@@ -42,7 +41,7 @@ def _history(workspace: str | None) -> History:
 
 
 @click.group(invoke_without_command=True)
-@click.option("-n", "--limit", type=click.IntRange(min=0), default=20, help="Entries to list; 0 lists all.")
+@limit_option("Entries")
 @_common_options
 @click.pass_context
 def log_command(context: click.Context, limit: int, workspace: str | None, as_json: bool) -> None:
@@ -56,7 +55,7 @@ def log_command(context: click.Context, limit: int, workspace: str | None, as_js
         click.echo(json.dumps([asdict(entry) for entry in shown]))
         return
     for entry in shown:
-        click.echo(_log_line(entry))
+        click.echo(wording.log_line(entry))
     if len(entries) > len(shown):
         click.echo("There are older entries: `executor log -n 0` lists all.")
     if not entries:
@@ -79,14 +78,15 @@ def prune_command(
     half of the room that the workspace's own copy leaves.
     """
     outer = context.parent.params if context.parent else {}
-    pruned = _history(workspace or outer.get("workspace")).prune(0 if everything else older_than)
+    with explaining_delay():
+        pruned = _history(workspace or outer.get("workspace")).prune(0 if everything else older_than)
     if as_json or outer.get("as_json"):
         click.echo(json.dumps(asdict(pruned)))
         return
     click.echo(
         f"Dropped {pruned.entries:,} {'entry' if pruned.entries == 1 else 'entries'} and freed "
-        f"{_size(pruned.freed_bytes)}. "
-        f"The journal uses {_size(pruned.used_bytes)} of {_size(pruned.limit_bytes)}."
+        f"{wording.size(pruned.freed_bytes)}. "
+        f"The journal uses {wording.size(pruned.used_bytes)} of {wording.size(pruned.limit_bytes)}."
     )
     if not pruned.entries and not everything:
         click.echo("--older-than DAYS and --all drop more. limits.journal_bytes in the policy sets the size.")
@@ -113,9 +113,9 @@ def diff_command(
     elif not entry.changes:
         click.echo(f"{entry.id} changed nothing.", err=True)
     elif names_only:
-        click.echo("\n".join(map(_change_line, entry.changes)))
+        click.echo("\n".join(map(wording.change_line, entry.changes)))
     elif diff:
-        echo_diff(diff)
+        print_diff(diff)
     else:
         click.echo(f"{entry.id} changed nothing there.", err=True)
 
@@ -140,51 +140,20 @@ def undo_command(
         undo_sql(action_id, None, as_json)
         return
     history = _history(workspace)
-    entry = history.undo(first_id if back_to else action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+    with explaining_delay():
+        entry = history.undo(
+            first_id if back_to else action_id, back_to=back_to, skip_conflicts=skip_conflicts
+        )
     if as_json:
         click.echo(json.dumps(asdict(entry)))
         return
-    click.echo(f"{_one_line(entry.text)}  ({summarize(entry.changes)})")
+    click.echo(wording.undo_summary(entry))
     for change in entry.changes[:_CHANGES_SHOWN]:
-        click.echo("  " + _change_line(change))
+        click.echo("  " + wording.change_line(change))
     if len(entry.changes) > _CHANGES_SHOWN:
-        click.echo(f"  and {len(entry.changes) - _CHANGES_SHOWN:,} more: executor diff {entry.id} --stat")
+        rest = wording.more(len(entry.changes) - _CHANGES_SHOWN, "change")
+        click.echo(f"  {rest}: executor diff {entry.id} --stat")
     for note in entry.notes:
-        click.echo(f"note: {_escaped(note)}")
+        click.echo(f"note: {wording.one_line(note)}")
     if entry.changes:
-        click.echo(f"To take this back: executor undo {entry.id}")
-
-
-def echo_diff(diff: str) -> None:
-    for line in diff.removesuffix("\n").split("\n"):
-        colour = next((colour for start, colour in _DIFF_COLOURS if line.startswith(start)), None)
-        click.secho(printable(line), fg=colour, bold=line.startswith("diff "))
-
-
-def _log_line(entry: LogEntry) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.time))
-    if entry.expired:
-        return f"{entry.id}  {when}  (expired)"
-    marks = [summarize(entry.changes)]
-    marks += ["undone"] * entry.undone + ["interrupted"] * entry.interrupted
-    text = f"[{entry.text}]" if entry.kind == EntryKind.BACKGROUND else _one_line(entry.text)
-    return f"{entry.id}  {when}  {text}  ({'; '.join(marks)})"
-
-
-def _change_line(change: Change) -> str:
-    path = _escaped(change.path) + "/" * change.is_folder
-    source = f"{_escaped(change.old_path)} -> " if change.old_path else ""
-    return f"{change.kind:<8}  {source}{path}" + "  (cannot be undone)" * (not change.undoable)
-
-
-def _escaped(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
-def _one_line(text: str) -> str:
-    line = printable(" ".join(text.split()))
-    return line if len(line) <= _TEXT_WIDTH else line[: _TEXT_WIDTH - 3] + "..."
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+        click.echo(f"To take it back: executor undo {entry.id}")

@@ -1,4 +1,4 @@
-"""`executor hook`: run a coding agent's shell commands in the sandbox. The hook itself is in `lean`."""
+"""`executor hook`: run a coding agent's shell commands in the sandbox. The hook itself is in `fast_path`."""
 
 import json
 import os
@@ -7,36 +7,36 @@ from typing import Any
 
 import click
 
-from executor.cli.lean import answer_hook
-from executor.cli.options import RUNTIME_CHOICES, F, json_option, print_json
-from executor.cli.serving import need_extra
-from executor.model.errors import ExecutorError
+from executor import ExecutorError
+from executor.cli.fast_path import SETTINGS, answer_hook
+from executor.cli.options import (
+    RUNTIME_CHOICES,
+    combined,
+    image_option,
+    json_option,
+    need_extra,
+    print_json,
+)
 from executor.model.text import printable
 from executor.service import installer
 from executor.service.agents import AGENTS
-
-_SETTINGS = ("workspace", "policy", "runtime", "image")
 
 _agent_argument = click.argument("agent", type=click.Choice(list(AGENTS), case_sensitive=False))
 _user_option = click.option("--user", is_flag=True, help="For every project, not only this folder.")
 
 
-def _hook_options(command: F) -> F:
-    options = (
-        click.option("--workspace", metavar="DIR", help="Default: the folder that the agent was started in."),
-        click.option("--policy", metavar="P", help="default, networked, strict, read-only, or a file."),
-        click.option("--runtime", type=click.Choice(RUNTIME_CHOICES, case_sensitive=False)),
-        click.option("--image", metavar="IMAGE", help="A Docker image with bash and python3."),
-        click.option("--no-prompts", is_flag=True, help="Have Claude Code skip its own permission prompt."),
-        json_option,
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
+_hook_options = combined(
+    click.option("--workspace", metavar="DIR", help="Default: the folder that the agent was started in."),
+    click.option("--policy", metavar="P", help="default, networked, strict, read-only, or a file."),
+    click.option("--runtime", type=click.Choice(RUNTIME_CHOICES, case_sensitive=False)),
+    image_option,
+    click.option("--no-prompts", is_flag=True, help="Have Claude Code skip its own permission prompt."),
+    json_option,
+)
 
 
 def _given(options: dict[str, Any]) -> dict[str, str]:
-    return {name: options[name] for name in _SETTINGS if options[name]}
+    return {name: options[name] for name in SETTINGS if options[name]}
 
 
 @click.group("hook")
@@ -59,7 +59,7 @@ for _agent in AGENTS:
 
 def _checked_settings(options: dict[str, Any], project: str | None) -> dict[str, str]:
     from executor.policy.load import load_policy
-    from executor.service.offer import policy_name
+    from executor.service.config import policy_name
     from executor.workspace.root import resolve_workspace
 
     settings = _given(options)
@@ -108,7 +108,9 @@ def install_command(agent: str, user: bool, only_print: bool, **options: Any) ->
     project = None if user else "."
     settings = _checked_settings(options, project)
     words = [word for name, value in settings.items() for word in (f"--{name}", value)]
-    line = installer.hook_line(agent, words + ["--no-prompts"] * options["no_prompts"])
+    if options["no_prompts"]:
+        words.append("--no-prompts")
+    line = installer.hook_line(agent, words)
     _try_out(agent, line, settings.get("workspace", os.getcwd()))
     if only_print:
         print_json({"hooks": {AGENTS[agent].event: [installer.hook_group(agent, line)]}})

@@ -6,8 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import executor
-from executor.cli.options import json_option, print_json, sandbox_options
+from executor.cli.options import (
+    json_option,
+    open_sandbox,
+    print_json,
+    sandbox_options,
+)
+from executor.model import wording
 from executor.model.text import printable
 
 if TYPE_CHECKING:
@@ -95,11 +100,10 @@ def allow(url: str, file: str, extends: str, profile: str, as_json: bool, **opti
 @sandbox_options
 def explain(command: str, as_json: bool, **options: Any) -> None:
     """Say which rule decides each effect of COMMAND, and why. Runs nothing."""
-    from executor.cli.image import build_progress
     from executor.policy.gate import setting_of
     from executor.policy.load import load_policy
 
-    with build_progress() as progress, executor.Sandbox(**options, progress=progress) as box:
+    with open_sandbox(options) as box:
         plan, policy = box.plan(command), load_policy(options["policy"], box.workspace)
     rows = []
     for finding in plan.findings:
@@ -122,7 +126,7 @@ def explain(command: str, as_json: bool, **options: Any) -> None:
         ]
         lines += [f"    {row[part]}" for part in ("network", "detail") if row[part]]
     lines.append("The strictest effect (*) decides." if rows else "It has no effect that the gate rules on.")
-    click.echo("\n".join(printable(line).replace("\n", "\\n") for line in lines))
+    click.echo("\n".join(wording.one_line(line) for line in lines))
 
 
 def _network_of(fact: "Fact", setting: str) -> str:

@@ -1,40 +1,49 @@
-"""Asking the person at the terminal."""
+"""Who answers the gate's questions: `--yes`, the person at the terminal, or else the queue."""
 
 import os
 
-from executor import ApprovalRequest, Result
-from executor.model.changes import summarize
-from executor.model.text import printable
+from executor import Answer, ApprovalRequest
+from executor.cli.console import progress
+from executor.model import wording
+from executor.model.result import Approver
 
-_LINES_SHOWN = 60
-
-
-def _clipped(text: str) -> str:
-    lines = printable(text).splitlines()
-    more = [f"... and {len(lines) - _LINES_SHOWN:,} more lines"] * (len(lines) > _LINES_SHOWN)
-    return "".join(f"  {line}\n" for line in (*lines[:_LINES_SHOWN], *more))
+_TERMINAL = "/dev/tty"
 
 
-def _rehearsal_report(result: Result) -> str:
-    ending = result.reason or f"exit code {result.exit_code}"
-    shown = _clipped(result.stdout + result.stderr) + _clipped(result.diff or "")
-    return f"{shown}Dry run: {printable(ending)}; {summarize(result.changes)}. Nothing was kept.\n"
+def _has_terminal() -> bool:
+    if not (os.isatty(0) and os.isatty(2)):
+        return False
+    try:
+        # A process in a session of its own may have a terminal's streams, and yet no terminal.
+        os.close(os.open(_TERMINAL, os.O_RDWR))
+    except OSError:
+        return False
+    return True
 
 
-def has_terminal() -> bool:
-    return os.isatty(0) and os.isatty(2)
+def _indented(lines: list[str]) -> str:
+    return "".join(f"  {line}\n" for line in lines)
 
 
-def ask_on_terminal(request: ApprovalRequest) -> bool:
-    """An approver that shows the command and its effects, and offers a dry run. Only "y" allows."""
-    with open("/dev/tty", errors="replace") as keyboard, open("/dev/tty", "w", buffering=1) as screen:
-        whole = "".join(f"  {line}\n" for line in printable(request.text).splitlines())
-        whole += f"given:\n{_clipped(request.given)}" * bool(request.given)
-        screen.write(f"Approval needed for:\n{whole}\n{printable(request.reason)}\n")
+def _ask_on_terminal(request: ApprovalRequest) -> Answer:
+    """Shows the command and its effects, and offers a dry run. Only "y" allows."""
+    progress.clear()
+    with open(_TERMINAL, errors="replace") as keyboard, open(_TERMINAL, "w", buffering=1) as screen:
+        question = wording.question(request.text, request.given, request.reason)
+        screen.write(f"Approval needed for:\n{_indented(question)}")
         while True:
             screen.write("Run it? [y]es, [N]o, [d]ry run first: ")
             screen.flush()
             answer = keyboard.readline().strip().lower()
             if answer not in ("d", "dry", "dry run"):
-                return answer in ("y", "yes")
-            screen.write(_rehearsal_report(request.dry_run()))
+                return Answer(answer in ("y", "yes"), via="terminal")
+            preview = wording.dry_run_preview(request.dry_run())
+            progress.clear()
+            screen.write(_indented(preview))
+
+
+def choose_approver(yes: bool) -> Approver | None:
+    """With neither `--yes` nor a terminal, a question waits in the queue."""
+    if yes:
+        return lambda request: Answer(True, via="--yes", person=False)
+    return _ask_on_terminal if _has_terminal() else None

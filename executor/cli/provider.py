@@ -4,9 +4,13 @@ from typing import Any
 
 import click
 
-from executor.cli.options import json_option, print_json, sandbox_options
-from executor.cli.staging import SANDBOX_PROVIDERS, open_stages
-from executor.model.errors import InputError
+from executor import InputError
+from executor.cli.options import (
+    json_option,
+    print_json,
+    sandbox_options,
+)
+from executor.cli.stages import SANDBOX_PROVIDERS, open_stages
 from executor.model.governance import Capability
 from executor.model.text import printable
 from executor.policy.registry import Registry, fault_in
@@ -48,7 +52,8 @@ def _line(name: str, document: dict[str, Any], fault: str | None) -> str:
     if fault:
         return printable(f"{name}: its registration {fault}")
     place = " ".join(str(document[key]) for key in ("runtime", "image", "target") if document.get(key))
-    return printable(f"{name}: {', '.join(document['capabilities'])}" + f" on {place}" * bool(place))
+    line = f"{name}: {', '.join(document['capabilities'])}"
+    return printable(f"{line} on {place}" if place else line)
 
 
 @provider_command.command("list")

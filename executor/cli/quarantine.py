@@ -1,12 +1,13 @@
 """`executor quarantine`: review the sandbox's changes to files that the host runs by itself."""
 
 import json
-import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import click
 
+from executor.cli.console import explaining_delay
+from executor.model import wording
 from executor.model.text import printable
 
 if TYPE_CHECKING:
@@ -46,8 +47,7 @@ def _fields(item: "Quarantined") -> dict[str, object]:
 
 
 def _summary(item: "Quarantined") -> str:
-    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(item.time))
-    return f"{item.id}  {when}  {item.path}: {item.reason}".replace("\n", "\\n")
+    return wording.one_line(f"{item.id}  {wording.local_time(item.time)}  {item.path}: {item.reason}")
 
 
 @click.group("quarantine", invoke_without_command=True)
@@ -86,7 +86,8 @@ def release(names: tuple[str, ...]) -> None:
     """Put changes into the workspace, and trust them."""
     review = _review()
     items = dict.fromkeys(map(review.find, names))
-    held = [newly_held for item in items for newly_held in review.release(item)]
+    with explaining_delay():
+        held = [newly_held for item in items for newly_held in review.release(item)]
     _answer(
         {"released": [_fields(item) for item in items], "held": [_fields(item) for item in held]},
         [*(f"Released {item.path}." for item in items), *(f"Now held: {_summary(item)}" for item in held)],
@@ -103,8 +104,10 @@ def drop(names: tuple[str, ...], everything: bool) -> None:
         raise click.UsageError("Give either ids or --all.")
     review = _review()
     items = review.held() if everything else list(dict.fromkeys(map(review.find, names)))
-    review.drop(items)
-    lines = [
-        f"Dropped the change to {i.path}." + f" Delete {i.aside} yourself." * bool(i.aside) for i in items
-    ]
+    with explaining_delay():
+        review.drop(items)
+    lines = []
+    for item in items:
+        advice = f" Delete {item.aside} yourself." if item.aside else ""
+        lines.append(f"Dropped the change to {item.path}.{advice}")
     _answer({"dropped": [_fields(item) for item in items]}, lines or ["Nothing is in quarantine."])

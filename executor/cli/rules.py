@@ -6,6 +6,9 @@ import click
 
 from executor.classify.shell.check import check_rules
 from executor.classify.shell.rulebook import shipped_files, user_files, user_folder
+from executor.cli.options import (
+    json_option,
+)
 from executor.model.text import printable
 
 
@@ -16,7 +19,7 @@ def rules_command() -> None:
 
 @rules_command.command("check")
 @click.argument("files", nargs=-1)
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@json_option
 def check(files: tuple[str, ...], as_json: bool) -> None:
     """Validate FILES, or else every rule, and run their examples. Exits with 1 on any problem."""
     result = check_rules(files)
@@ -31,7 +34,7 @@ def check(files: tuple[str, ...], as_json: bool) -> None:
 
 
 @rules_command.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@json_option
 def list_rules(as_json: bool) -> None:
     """Name each program that has a rule, and its file."""
     files = {name: path for name, path in sorted((shipped_files() | user_files()).items()) if name[0] != "_"}

@@ -1,4 +1,4 @@
-"""`executor serve`: named sandboxes behind an HTTP API."""
+"""The servers: `executor serve`, with named sandboxes behind an HTTP API, and `executor mcp`."""
 
 import asyncio
 import glob
@@ -10,42 +10,64 @@ from typing import Any
 
 import click
 
-from executor.cli.options import json_option, print_json, runtime_option, tell
-from executor.cli.serving import database_option, need_extra, tcp_options
-from executor.model.errors import InputError
+from executor import InputError
+from executor.cli.console import tell
+from executor.cli.options import (
+    combined,
+    image_option,
+    json_option,
+    need_extra,
+    print_json,
+    runtime_option,
+    sandbox_options,
+)
 from executor.model.text import printable
-from executor.service import client, places
+from executor.service import client
+
+_database_option = click.option(
+    "--database",
+    "databases",
+    multiple=True,
+    metavar="[NAME=]URL",
+    help="A database that callers may use. Repeatable.",
+)
+_tcp_options = combined(
+    click.option("--http", metavar="[HOST:]PORT", help="Listen on TCP, with a token. HOST is 127.0.0.1."),
+    click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Another name of this host."),
+    click.option(
+        "--allow-origin", "origins", multiple=True, metavar="URL", help="An Origin header to accept."
+    ),
+)
 
 
 def _serve(options: dict[str, Any], stack: ExitStack) -> None:
-    from executor.service.access import Tokens, token_path
-    from executor.service.databases import Databases
+    from executor.service.access import BearerTokens, token_path
+    from executor.service.config import ServiceConfig
+    from executor.service.http_server import serve
     from executor.service.listening import Listener
-    from executor.service.offer import Offer
-    from executor.service.pool import Capacity
-    from executor.service.web import serve
+    from executor.service.pool import Capacity, NamedDatabases
 
-    offer = Offer.checked(
+    config = ServiceConfig.checked(
         *(options[name] for name in ("workspaces", "roots", "policies", "runtime", "image"))
     )
     if options["warm"]:
-        offer = stack.enter_context(offer.warmed(options["warm"]))
-    databases = Databases(options["databases"], offer.policies[0], offer.runtime)
-    Tokens.load()
+        config = stack.enter_context(config.warmed(options["warm"]))
+    databases = NamedDatabases(options["databases"], config.policies[0], config.runtime)
+    BearerTokens.load()
     if options["http"]:
         listener = Listener.on_tcp(options["http"], options["hosts"])
     else:
-        path = os.path.abspath(options["socket"] or places.shared_socket())
-        if offer.exposes(path) and os.path.dirname(path) != places.service_folder():
+        path = os.path.abspath(options["socket"] or client.shared_socket())
+        if config.exposes(path) and os.path.dirname(path) != client.service_folder():
             raise InputError(f"the socket {path} would lie in a workspace. Put it outside.")
         listener = Listener.on_path(path)
     tokens = {f"{role}_token_file": token_path(role) for role in ("run", "approve")}
     if options["as_json"] or options["on_demand"]:
         click.echo(json.dumps({"address": listener.address, "pid": os.getpid(), **tokens}))
     else:
-        tell(f"listening on {listener.address}. The tokens are in {places.service_folder()}")
+        tell(f"listening on {listener.address}. The tokens are in {client.service_folder()}")
     capacity = Capacity(options["max_sandboxes"], options["max_calls"], options["idle"])
-    asyncio.run(serve(listener, offer, capacity, databases, options["origins"], options["on_demand"]))
+    asyncio.run(serve(listener, config, capacity, databases, options["origins"], options["on_demand"]))
 
 
 @click.group("serve", invoke_without_command=True)
@@ -67,13 +89,13 @@ def _serve(options: dict[str, Any], stack: ExitStack) -> None:
     help="A policy that callers may pick. Repeatable; the first is their default.",
 )
 @runtime_option
-@click.option("--image", metavar="IMAGE", help="A container image with bash and python3.")
+@image_option
 @click.option(
     "--warm", type=click.IntRange(0), default=0, metavar="N", help="On Kubernetes, keep N pods ready."
 )
-@database_option
+@_database_option
 @click.option("--socket", metavar="PATH", help="Default: $EXECUTOR_SOCKET, or one in the state folder.")
-@tcp_options
+@_tcp_options
 @click.option(
     "--idle",
     type=click.FloatRange(0, min_open=True),
@@ -105,9 +127,9 @@ def serve_command(context: click.Context, /, **options: Any) -> None:
 
 
 def _open_sandboxes() -> Iterator[dict[str, Any]]:
-    own = glob.glob(os.path.join(glob.escape(places.service_folder()), "*.sock"))
-    for path in sorted({places.shared_socket(), *own}):
-        if sock := places.connect(path):
+    own = glob.glob(os.path.join(glob.escape(client.service_folder()), "*.sock"))
+    for path in sorted({client.shared_socket(), *own}):
+        if sock := client.connect(path):
             (answer,) = client.exchange(sock, "GET", "/v1/sandboxes")
             yield from ({**sandbox, "socket": path} for sandbox in answer["sandboxes"])
 
@@ -139,7 +161,7 @@ def close_command(name: str | None, everything: bool, as_json: bool) -> None:
     if name and not chosen:
         raise InputError(f"no sandbox is called {name}. `executor serve list` shows them.")
     for each in chosen:
-        if sock := places.connect(each["socket"]):
+        if sock := client.connect(each["socket"]):
             list(client.exchange(sock, "DELETE", f"/v1/sandboxes/{each['name']}"))
     names = [each["name"] for each in chosen]
     if as_json:
@@ -156,3 +178,38 @@ def openapi_command(as_json: bool) -> None:
     from executor.service.openapi import openapi
 
     print_json(openapi())
+
+
+@click.command("mcp")
+@sandbox_options
+@_database_option
+@click.option(
+    "--approval",
+    type=click.Choice(["elicit", "queue"], case_sensitive=False),
+    default="elicit",
+    show_default=True,
+    help="elicit asks in the client, if it can. queue leaves all to `executor approve`.",
+)
+@_tcp_options
+def mcp_command(workspace: str, policy: str, runtime: str, image: str | None, **options: Any) -> None:
+    """Serve shell, Python, SQL, dry run, diff and undo over MCP: on stdio, or with --http at /mcp."""
+    need_extra("mcp")
+    from executor.service.access import BearerTokens, token_path
+    from executor.service.config import ServiceConfig
+    from executor.service.listening import Listener
+    from executor.service.mcp_server import McpServer, serve_stdio, serve_streamable
+    from executor.service.pool import NamedDatabases
+
+    config = ServiceConfig.checked([workspace], [], [policy], runtime, image)
+    databases = NamedDatabases(options["databases"], config.policies[0], runtime)
+    server = McpServer(config, databases, options["approval"] == "elicit")
+    if not options["http"]:
+        asyncio.run(serve_stdio(server))
+        return
+    BearerTokens.load()
+    listener = Listener.on_tcp(options["http"], options["hosts"])
+    if options["as_json"]:
+        click.echo(json.dumps({"address": f"{listener.address}/mcp", "run_token_file": token_path("run")}))
+    else:
+        tell(f"listening on {listener.address}/mcp. The bearer token is in {token_path('run')}")
+    asyncio.run(serve_streamable(server, listener, options["origins"]))

@@ -1,21 +1,30 @@
 """`executor sql`: one action on a database, and the commands that go with that."""
 
 import os
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import click
 
 import executor
-from executor.cli.image import build_progress
-from executor.cli.options import F, json_option, print_json, runtime_option, tell
-from executor.cli.staging import choose_approver, id_options, yes_option
-from executor.model.errors import InputError
-from executor.model.rows import Row, describe_counts
+from executor import InputError
+from executor.cli.console import progress, tell
+from executor.cli.options import (
+    combined,
+    id_options,
+    json_option,
+    limit_option,
+    open_database,
+    print_json,
+    runtime_option,
+    timeout_option,
+    yes_option,
+)
+from executor.cli.prompt import choose_approver
+from executor.model import wording
+from executor.model.rows import Row
 from executor.model.tabular import as_csv
 from executor.model.text import printable
 from executor.sql.address import parse_address
@@ -44,20 +53,11 @@ def sql_command() -> None:
 
 
 _database_argument = click.argument("database", envvar=_VARIABLE)
-
-
-def _connection_options(command: F) -> F:
-    policy = click.option(
-        "--policy", default="default", metavar="P", help="default, strict, read-only, or a file."
-    )
-    return policy(runtime_option(json_option(command)))
-
-
-@contextmanager
-def _opened(url: str, options: dict[str, Any], **more: Any) -> Iterator["executor.Database"]:
-    settings = {name: options[name] for name in ("policy", "runtime") if name in options}
-    with build_progress() as progress, executor.Database(url, **settings, progress=progress, **more) as db:
-        yield db
+_connection_options = combined(
+    click.option("--policy", default="default", metavar="P", help="default, strict, read-only, or a file."),
+    runtime_option,
+    json_option,
+)
 
 
 def _script(text: str) -> str:
@@ -83,7 +83,8 @@ class _CsvPrinter:
         self._columns: tuple[str, ...] | None = None
 
     def __call__(self, columns: tuple[str, ...], rows: Sequence[Row]) -> None:
-        text = as_csv([columns] * (columns != self._columns) + list(rows))
+        progress.clear()
+        text = as_csv(rows if columns == self._columns else [columns, *rows])
         self._columns = columns
         if sys.stdout.isatty():
             text = printable(text.replace("\r\n", "\n"))
@@ -91,24 +92,12 @@ class _CsvPrinter:
         sys.stdout.buffer.flush()
 
 
-def _report(result: "executor.SqlResult") -> None:
-    for message in filter(None, (result.stderr.rstrip(), result.reason, *result.notices)):
-        tell(message)
-    counts = describe_counts(result.counts)
-    if result.diff is not None and result.status == 0:
-        tell(f"dry run: {counts}. Nothing was kept.")
-    elif result.undoable:
-        tell(f"committed: {counts}." + f" To take it back: executor undo {result.id}" * bool(result.counts))
-    elif result.state == "committed":
-        tell(f"committed{f': {counts}' * bool(result.counts)}. It cannot be undone.")
-
-
 @sql_command.command("run")
 @click.argument("words", metavar="[DATABASE] SQL", nargs=-1, required=True)
 @click.option("--database", envvar=_VARIABLE, show_envvar=True, metavar="URL", help="In place of DATABASE.")
 @click.option("-p", "--param", "values", multiple=True, metavar="VALUE", help="The next placeholder's value.")
 @click.option("--dry-run", is_flag=True, help="Run it, count what it writes, and roll it back.")
-@click.option("--timeout", type=float, metavar="S", help="Seconds. Default: the policy's limit.")
+@timeout_option
 @click.option("--csv", "as_csv", is_flag=True, help="Stream every row as CSV.")
 @_connection_options
 @id_options
@@ -124,7 +113,9 @@ def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...
     if options["as_csv"] and options["as_json"]:
         raise click.UsageError("give --csv or --json, not both.")
     sql = _script(words[-1])
-    with _opened(url, options, approver=choose_approver(options["yes"]), task_id=options["task_id"]) as db:
+    with open_database(
+        url, options, approver=choose_approver(options["yes"]), task_id=options["task_id"]
+    ) as db:
         try:
             result = (db.dry_run if options["dry_run"] else db.run)(
                 sql,
@@ -136,14 +127,12 @@ def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...
         except executor.Interrupted as interruption:
             assert isinstance(interruption.result, executor.SqlResult)
             result = interruption.result
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            return 128 + signal.SIGPIPE
     if options["as_json"]:
         print_json(result.to_dict())
     else:
         click.echo("" if options["as_csv"] else result.stdout, nl=False)
-        _report(result)
+        tell(result.stderr.rstrip(), *wording.remarks(result))
+        tell(wording.row_summary(result, f"executor undo {result.id}"))
     return result.status
 
 
@@ -152,7 +141,7 @@ def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...
 @_connection_options
 def show_schema(database: str, **options: Any) -> None:
     """Describe the tables and views."""
-    with _opened(database, options) as db:
+    with open_database(database, options) as db:
         schema = db.schema()
     if options["as_json"]:
         print_json([asdict(table) for table in schema])
@@ -165,7 +154,7 @@ def show_schema(database: str, **options: Any) -> None:
 @_connection_options
 def show_verification(database: str, **options: Any) -> None:
     """Show what the login can do beyond its database, or the checks of SQLite's sandbox."""
-    with _opened(database, options) as db:
+    with open_database(database, options) as db:
         verification = db.verify()
     if options["as_json"]:
         print_json(verification.to_dict())
@@ -176,18 +165,17 @@ def show_verification(database: str, **options: Any) -> None:
 
 @sql_command.command("log")
 @_database_argument
-@click.option("-n", "--limit", type=click.IntRange(min=0), default=20, help="Entries to list; 0 lists all.")
+@limit_option("Entries")
 @_connection_options
 def show_log(database: str, limit: int, **options: Any) -> None:
     """List the writes that were committed, newest first."""
-    with _opened(database, options) as db:
+    with open_database(database, options) as db:
         entries = db.log(limit or None)
     if options["as_json"]:
         print_json([asdict(entry) for entry in entries])
         return
     for entry in entries:
-        marks = [*entry.notes, *["undone"] * entry.undone, *["in doubt"] * entry.interrupted]
-        click.echo(printable(f"{entry.id}  {' '.join(entry.text.split())[:60]}  ({'; '.join(marks)})"))
+        click.echo(wording.log_line(entry, sql=True))
 
 
 def undo_sql(id: str | None, url: str | None, as_json: bool, **options: Any) -> None:
@@ -202,7 +190,7 @@ def undo_sql(id: str | None, url: str | None, as_json: bool, **options: Any) -> 
             f"no SQL action has the id {id}." if id else f"give an ID or --database, or set ${_VARIABLE}."
         )
     try:
-        with _opened(url, options) as db:
+        with open_database(url, options) as db:
             entry = db.undo(id)
     except executor.DatabaseUnavailable as error:
         advice = "\nTo give the whole URL: executor sql undo ID --database URL"
@@ -210,7 +198,7 @@ def undo_sql(id: str | None, url: str | None, as_json: bool, **options: Any) -> 
     if as_json:
         print_json(asdict(entry))
     else:
-        click.echo(printable(f"{entry.text}  ({'; '.join(entry.notes) or 'no rows changed'})"))
+        click.echo(wording.undo_summary(entry, sql=True))
 
 
 @sql_command.command("undo")

@@ -15,7 +15,7 @@ from executor.evidence.chain import Chain, default_folder, explained, lines_back
 from executor.evidence.intents import recover
 from executor.evidence.keys import PublicKey
 from executor.evidence.lines import FORMAT_VERSION, MAX_LINE_BYTES, link_of, members, trimmed
-from executor.evidence.summary import Tally
+from executor.evidence.summary import RecordCounts
 from executor.evidence.verify import Checkpoint, Verdict, verify
 from executor.model.errors import EvidenceError, InputError
 from executor.model.governance import current_user, digest, timestamp
@@ -67,9 +67,11 @@ class Selection:
 
 
 class Evidence:
-    """With no argument, this user's store. With `export` and `key`, those two files and nothing else.
+    """The signed record of every action, to list, verify, export and report on.
 
-    Methods that take `**selection` accept `task_id`, `request_id`, `target` and `since`.
+    With no argument, it reads this user's store. With `export` and `key`, it reads those two files and nothing
+    else. `key` is then the public key that checks the records. Methods that take `**selection` accept `task_id`,
+    `request_id`, `target` (a workspace or a database) and `since` (a datetime).
     """
 
     def __init__(self, export: PathLike | None = None, key: PathLike | None = None) -> None:
@@ -115,11 +117,11 @@ class Evidence:
             raise InputError(f"{self._export}: cannot be read: {error.strerror}.") from None
 
     def records(self, **selection: Any) -> Iterator[Record]:
-        """Oldest first. They are not verified."""
+        """The selected records, oldest first. They are not verified."""
         return filter(None, map(Selection(**selection).picker(), self._lines()))
 
     def latest(self, limit: int | None = 20, **selection: Any) -> list[Record]:
-        """Newest first. They are not verified."""
+        """The last `limit` selected records, or with None all of them, newest first. They are not verified."""
         if self._export is not None:
             return list(reversed(deque(self.records(**selection), limit)))
         with self._store() as chain:
@@ -128,7 +130,7 @@ class Evidence:
             )
 
     def find(self, id: str) -> Record:
-        """The latest record whose id starts so, if its signature is good."""
+        """The latest record whose id starts so. Raises InputError if there is none, EvidenceError if it was altered."""
         mark, pick = f'",{members({"id": id.lower()})[:-1]}'.encode(), Selection().picker()
         with self._store() as chain:
             for line in chain.newest_first():
@@ -139,17 +141,22 @@ class Evidence:
         raise InputError(f"no record has the id {id}. `executor evidence log` lists them.")
 
     def verify(self, checkpoint: Checkpoint | PathLike | None = None) -> Verdict:
+        """Check the hashes and signatures. The verdict is `valid`, or names the first bad record.
+
+        Records cut from the end show only against a `checkpoint`, or the path of one.
+        """
         return verify(self._lines(), self.key, _as_checkpoint(checkpoint))
 
     def export(self, path: PathLike) -> None:
-        """Every record, as JSON Lines."""
+        """Write every record to `path`, as JSON Lines that only this user can read."""
         write_private(path, self.export_lines(), InputError)
 
     def export_lines(self) -> Iterator[bytes]:
+        """What `export` writes, a line at a time, each with its ending."""
         return (line + b"\n" for line in self._lines())
 
     def checkpoint(self, path: PathLike | None = None) -> Checkpoint:
-        """The last record as of now. Keep it where whoever holds the store cannot change it."""
+        """Note the last record, and save that to `path` if given. Keep it where the store's holder cannot change it."""
         with self._store() as chain:
             chain.catch_up()
             head = chain.head
@@ -161,11 +168,11 @@ class Evidence:
             write_private(path, [json.dumps(saved).encode(), b"\n"], InputError)
         return checkpoint
 
-    def _survey(
+    def _summarise(
         self, selection: Selection, keep: int, checkpoint: Checkpoint | None
-    ) -> tuple[Tally, list[tuple[bytes, Record]]]:
+    ) -> tuple[dict[str, Any], list[tuple[bytes, Record]]]:
         """One reading serves the verdict, the counts and the records, so all three are of the same bytes."""
-        tally, pick = Tally(selection.to_dict()), selection.picker()
+        counts, pick = RecordCounts(selection.to_dict()), selection.picker()
         kept = deque[tuple[bytes, Record]](maxlen=keep)
 
         def counted() -> Iterator[bytes]:
@@ -173,18 +180,18 @@ class Evidence:
                 if record := pick(line):
                     # A record too mangled to count fails verification as well.
                     with suppress(KeyError, TypeError, AttributeError, ValueError):
-                        tally.add(record)
+                        counts.add(record)
                     kept.append((line, record))
                 yield line
 
         lines = counted()
-        tally.verdict = verify(lines, self.key, checkpoint)
+        verdict = verify(lines, self.key, checkpoint)
         deque(lines, maxlen=0)
-        return tally, list(kept)
+        return counts.to_dict(verdict), list(kept)
 
     def summary(self, checkpoint: Checkpoint | PathLike | None = None, **selection: Any) -> dict[str, Any]:
         """Counts of the selected records, and the verdict on the whole chain."""
-        return self._survey(Selection(**selection), 0, _as_checkpoint(checkpoint))[0].to_dict()
+        return self._summarise(Selection(**selection), 0, _as_checkpoint(checkpoint))[0]
 
     def report(
         self,
@@ -195,12 +202,11 @@ class Evidence:
         **selection: Any,
     ) -> dict[str, Any]:
         """Write one HTML page with the latest `limit` records, and give their summary. `diff` supplies diffs."""
-        from executor.evidence.report import render
+        from executor.evidence.report import doubted, render
 
-        tally, kept = self._survey(Selection(**selection), limit, _as_checkpoint(checkpoint))
-        summary = tally.to_dict()
+        summary, kept = self._summarise(Selection(**selection), limit, _as_checkpoint(checkpoint))
         sound = summary["chain"]["valid"]
-        records = [record if sound or self._is_signed(line) else _doubted(record) for line, record in kept]
+        records = [record if sound or self._is_signed(line) else doubted(record) for line, record in kept]
         wanted = {each["digest"] for record in records if (each := record.get("verification"))}
         write_private(path, [render(summary, records, self._checks(wanted), diff).encode()], InputError)
         return summary
@@ -254,13 +260,6 @@ class Evidence:
                 for path in old:
                     os.unlink(path)
         return kept_from - verdict.first
-
-
-def _doubted(record: Record) -> Record:
-    """Of a record that is not as it was signed, only enough to find it."""
-    return {name: str(record.get(name, "")) for name in ("seq", "time", "id", "kind", "text")} | {
-        "status": "not verified"
-    }
 
 
 def _as_checkpoint(given: Checkpoint | PathLike | None) -> Checkpoint | None:

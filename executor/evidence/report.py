@@ -9,27 +9,33 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from executor.evidence import wording
 from executor.evidence.severity import MEANINGS
-from executor.evidence.wording import Record
+from executor.model import wording
 from executor.model.governance import timestamp
 from executor.model.text import printable
 from executor.secrets.redaction import Redactor, secrets_in_environment
 
+Record = dict[str, Any]
+
 _FOLDER = os.path.join(os.path.dirname(__file__), "page")
+# The status shown for a record that is not as it was signed.
+_NOT_VERIFIED = "not verified"
 _DIFF_LINES = 400
 _LINE_LENGTH = 500
 _DIFF_KINDS = {"+": "add", "-": "del", "@": "hunk", "d": "file"}
+# By a record's outcome, or else by its status.
 _TONES = {
-    "good": ("done", "ready", "pass", "authorized", "approved"),
+    "good": (None, "completed", "READY", "PASS", "AUTHORIZED", "APPROVED"),
     "held": ("held",),
-    "refused": ("denied", "blocked", "rejected", "not verified"),
+    "refused": ("denied", "BLOCKED", "REJECTED", _NOT_VERIFIED),
     "lost": ("lost", "error"),
 }
 
 
 def _tone(record: Record) -> str:
-    ending = wording.ending(record)
+    ending = record.get("outcome") or record.get("status")
+    if ending == "completed" and record.get("exit_code"):
+        return "failed"
     return next((tone for tone, endings in _TONES.items() if ending in endings), "failed")
 
 
@@ -39,14 +45,18 @@ def _diff_lines(diff: str) -> list[tuple[str, str]]:
     for line in lines[:_DIFF_LINES]:
         in_header = line.startswith("diff ") or (in_header and not line.startswith("@@"))
         if not in_header or line.startswith("diff "):
-            shown.append((_DIFF_KINDS.get(line[:1], ""), _clip(line, _LINE_LENGTH)))
+            shown.append((_DIFF_KINDS.get(line[:1], ""), wording.first_characters(line, _LINE_LENGTH)))
         elif not line.startswith(("---", "+++")):
-            shown.append(("meta", _clip(line, _LINE_LENGTH)))
-    return shown + [("hunk", f"... and {len(lines) - _DIFF_LINES:,} more lines")] * (len(lines) > _DIFF_LINES)
+            shown.append(("meta", wording.first_characters(line, _LINE_LENGTH)))
+    if len(lines) > _DIFF_LINES:
+        shown.append(("hunk", wording.more(len(lines) - _DIFF_LINES, "line")))
+    return shown
 
 
-def _clip(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[:length]} ... and {len(text) - length:,} more characters"
+def doubted(record: Record) -> Record:
+    """Of a record that is not as it was signed, only enough to find it."""
+    kept = {name: str(record.get(name, "")) for name in ("seq", "time", "id", "kind", "text")}
+    return {**kept, "status": _NOT_VERIFIED}
 
 
 def _asset(name: str) -> tuple[Markup, str]:
@@ -74,7 +84,7 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"clip": _clip, "count": "{:,}".format}
+    environment.filters |= {"clip": wording.first_characters, "count": "{:,}".format}
     redactor = Redactor(secrets_in_environment())
     return environment.get_template("report.html").render(
         summary=summary,

@@ -37,9 +37,8 @@ _STAGES = ("plan", "dry_run", "gate", "run", "approval")
 _BY_EXECUTION = {True: "executed", False: "not_executed", None: "unknown"}
 
 
-class Tally:
+class RecordCounts:
     def __init__(self, selection: dict[str, str]) -> None:
-        self.verdict: Verdict | None = None
         self._selection = selection
         self._totals = dict.fromkeys(_TOTALS, 0)
         self._groups = {name: Counter(dict.fromkeys(map(str, keys), 0)) for name, keys in _GROUPS.items()}
@@ -81,14 +80,14 @@ class Tally:
             totals["executed_with_approval"] += bool(record["approvals"])
             groups["capabilities_used"].update(map(str, record["capabilities"]))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, verdict: Verdict) -> dict[str, Any]:
         groups = {name: dict(counts) for name, counts in self._groups.items()}
         reached = [level for level, count in groups["severity"].items() if count]
         stages = {name: groups.pop(name) for name in _STAGES}
         return {
             "format": "executor-summary",
             "version": FORMAT_VERSION,
-            "chain": self.verdict and self.verdict.to_dict(),
+            "chain": verdict.to_dict(),
             "selection": self._selection,
             "first": self._first,
             "last": self._last,

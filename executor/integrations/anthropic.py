@@ -4,7 +4,10 @@ from anthropic.lib.tools import BetaAsyncBuiltinFunctionTool, BetaBuiltinFunctio
 from anthropic.types.beta import BetaToolBash20250124Param
 
 from executor import AsyncSandbox, InputError, Result, Sandbox
-from executor.integrations.rendering import MAX_CHARACTERS, report
+from executor.model.wording import (
+    MAX_CHARACTERS,
+    report,
+)
 
 _DEFINITION: BetaToolBash20250124Param = {"type": "bash_20250124", "name": "bash"}
 _RESTARTED = "The shell was restarted in the workspace. Its variables and jobs are gone; files are kept."
@@ -25,7 +28,10 @@ def _answer(result: Result, limit: int | None) -> str:
 
 
 class BashTool(BetaBuiltinFunctionTool):
-    """`call` raises the SDK's ToolError for a command that failed or did not run, which the runner reports."""
+    """Anthropic's bash tool on `box`, for the SDK's tool runner or a loop of your own.
+
+    `timeout` is in seconds. The model sees the start and end of long output, `max_characters` in all.
+    """
 
     def __init__(
         self, box: Sandbox, timeout: float | None = None, max_characters: int | None = MAX_CHARACTERS
@@ -35,9 +41,11 @@ class BashTool(BetaBuiltinFunctionTool):
         self._box, self._timeout, self._limit = box, timeout, max_characters
 
     def to_dict(self) -> BetaToolBash20250124Param:
+        """The tool's definition, for a request's `tools`."""
         return _DEFINITION.copy()
 
     def call(self, input: object) -> str:
+        """Answer a `tool_use` block's input. Raises the SDK's ToolError if the command failed or did not run."""
         restart, command = _parse(input)
         if restart:
             self._box.restart()
@@ -60,9 +68,11 @@ class AsyncBashTool(BetaAsyncBuiltinFunctionTool):
         self._box, self._timeout, self._limit = box, timeout, max_characters
 
     def to_dict(self) -> BetaToolBash20250124Param:
+        """The tool's definition, for a request's `tools`."""
         return _DEFINITION.copy()
 
     async def call(self, input: object) -> str:
+        """Answer a `tool_use` block's input. Raises the SDK's ToolError if the command failed or did not run."""
         restart, command = _parse(input)
         if restart:
             await self._box.restart()

@@ -28,7 +28,11 @@ from deepagents.backends.sandbox import MAX_BINARY_BYTES, BaseSandbox
 from deepagents.backends.utils import perform_string_replacement, slice_read_response
 
 from executor import FileError, InputError, Sandbox
-from executor.integrations.rendering import Streams, followed_by, marked, transcript
+from executor.integrations.commands import OutputCollector
+from executor.model.wording import (
+    marked,
+    transcript,
+)
 
 T = TypeVar("T")
 
@@ -54,7 +58,7 @@ class _Scripts(BaseSandbox):
     def _python(self) -> str:
         """The gate can tell that a script only reads, but not if the project could have replaced its Python."""
         found = self._backend.box.run("ls /usr/bin/python3 /usr/local/bin/python3 2>/dev/null")
-        self._backend.untold += found.notices
+        self._backend.pending_notices += found.notices
         return next(iter(re.findall(r"/usr(?:/local)?/bin/python3", found.stdout)), "python3")
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
@@ -62,9 +66,9 @@ class _Scripts(BaseSandbox):
         if is_python:
             # Isolated, or a project's own json.py would stand in for the library's.
             command = command.replace("python3", f"{self._python} -I -S", 1)
-        streams = Streams(_MAX_SCRIPT_OUTPUT)
+        streams = OutputCollector(_MAX_SCRIPT_OUTPUT)
         result = self._backend.box.run(command, timeout, merge_stderr=True, on_output=streams)
-        self._backend.untold += result.notices
+        self._backend.pending_notices += result.notices
         if result.reason or (is_python and result.status):
             raise _ScriptFailed(result.reason or result.stdout[-1000:])
         if streams.overflowed:
@@ -106,12 +110,16 @@ def _code(error: FileError | InputError) -> str:
 
 
 class SandboxBackend(SandboxBackendProtocol):
-    """Paths are the sandbox's own, so the project's files lie under `box.workspace`."""
+    """deepagents' shell and file tools on `box`. Most callers want `sandbox_backend` instead.
+
+    Paths are the sandbox's own, so the project's files lie under `box.workspace`. A failure or a refusal is
+    returned in the result's `error`, and is not raised.
+    """
 
     def __init__(self, box: Sandbox, timeout: float | None = None) -> None:
         self.box = box
         # Notices that came with a file operation, for the next command's output.
-        self.untold: list[str] = []
+        self.pending_notices: list[str] = []
         self._timeout = timeout
         self._scripts = _Scripts(self)
         self._id = f"executor-{os.urandom(6).hex()}"
@@ -120,19 +128,20 @@ class SandboxBackend(SandboxBackendProtocol):
 
     @property
     def id(self) -> str:
+        """A name for this backend, unlike any other's."""
         return self._id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """Run a command in the lasting shell. A refusal or a timeout is told in the output."""
         try:
             result = self.box.run(command, timeout or self._timeout, merge_stderr=True)
         except InputError as error:
-            return ExecuteResponse(marked([str(error)]), 125)
-        untold, self.untold = self.untold, []
-        return ExecuteResponse(
-            followed_by(transcript(result), marked(untold)), result.status, result.truncated
-        )
+            return ExecuteResponse(marked(str(error)), 125)
+        pending_notices, self.pending_notices = self.pending_notices, []
+        return ExecuteResponse(transcript(result, after=pending_notices), result.status, result.truncated)
 
     def ls(self, path: str) -> LsResult:
+        """List a folder's entries."""
         return _attempt(LsResult, lambda: self._scripts.ls(path))
 
     def _read(self, path: str, offset: int, limit: int) -> ReadResult:
@@ -149,29 +158,34 @@ class SandboxBackend(SandboxBackendProtocol):
         return page
 
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
+        """Read `limit` lines of a text file from line `offset`, or a whole binary file as base64."""
         return _attempt(ReadResult, lambda: self._read(file_path, offset, limit))
 
     def glob(self, pattern: str, path: str | None = None) -> GlobResult:
+        """Find the files that match `pattern` below `path`, which defaults to the workspace."""
         return _attempt(GlobResult, lambda: self._scripts.glob(pattern, path or self.box.workspace))
 
     def grep(
         self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
     ) -> GrepResult:
+        """Find the lines that hold `pattern` below `path`, which defaults to the workspace."""
         root = path or self.box.workspace
         return _attempt(GrepResult, lambda: self._scripts.grep(pattern, root, glob, max_count=max_count))
 
     def delete(self, file_path: str) -> DeleteResult:
+        """Delete a path, as an action that undo covers."""
         return _attempt(DeleteResult, lambda: self._scripts.delete(file_path))
 
     def _write(self, path: str, data: str | bytes) -> WriteResult:
         with self._editing:
             result = self.box.write_file(path, data)
-        self.untold += result.notices
+        self.pending_notices += result.notices
         if error := FileError.of(result):
             raise error
         return WriteResult(path=path)
 
     def write(self, file_path: str, content: str) -> WriteResult:
+        """Create or overwrite a file, as an action that undo covers."""
         return _attempt(WriteResult, lambda: self._write(file_path, content))
 
     def _edit(self, path: str, old: str, new: str, replace_all: bool) -> EditResult:
@@ -183,16 +197,19 @@ class SandboxBackend(SandboxBackendProtocol):
             old, new = (part.replace("\r\n", "\n").replace("\n", "\r\n") for part in (old, new))
         outcome = perform_string_replacement(text, old, new, replace_all)
         if isinstance(outcome, str):
-            several = f" There are multiple matches in '{path}'." * (bool(old) and text.count(old) > 1)
-            return EditResult(error=outcome + several)
+            if old and text.count(old) > 1:
+                outcome += f" There are multiple matches in '{path}'."
+            return EditResult(error=outcome)
         self._write(path, outcome[0])
         return EditResult(path=path, occurrences=outcome[1])
 
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> EditResult:
+        """Replace `old_string` in a text file. Without `replace_all`, it must occur exactly once."""
         with self._editing:
             return _attempt(EditResult, lambda: self._edit(file_path, old_string, new_string, replace_all))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        """Write each absolute path's bytes. One failure does not stop the rest."""
         responses = [FileUploadResponse(path, "invalid_path") for path, _ in files]
         for response, (path, data) in zip(responses, files, strict=True):
             try:
@@ -203,6 +220,7 @@ class SandboxBackend(SandboxBackendProtocol):
         return responses
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        """Read each absolute path's bytes. One failure does not stop the rest."""
         responses = [FileDownloadResponse(path, None, "invalid_path") for path in paths]
         for response in responses:
             try:
@@ -214,5 +232,6 @@ class SandboxBackend(SandboxBackendProtocol):
 
 
 def sandbox_backend(box: Sandbox, timeout: float | None = None) -> CompositeBackend:
-    """For `create_deep_agent`. It would put long results and old messages in /, which is read-only here."""
+    """The `backend` for `create_deep_agent`. Long results and old messages go to the sandbox's /tmp."""
+    # deepagents would put them in /, which is read-only here.
     return CompositeBackend(SandboxBackend(box, timeout), {}, artifacts_root="/tmp/deepagents")

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shlex
 import tempfile
 from typing import Any, Literal, overload
 
@@ -21,14 +20,20 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 
 from executor import AsyncSandbox, FileError, InputError, Outcome
-from executor.integrations.rendering import Streams, followed_by, marked, remarks
+from executor.integrations.commands import OutputCollector, in_subshell
+from executor.model.wording import (
+    followed_by,
+    marked,
+    remarks,
+)
+from executor.policy.load import load_policy
 from executor.workspace.root import owner_of
 from executor.workspace.scratch import remove_tree
 from executor.workspace.state import workspace_state
 
 
 class ExecutorConfig(BaseModel, frozen=True, extra="forbid"):
-    """A plain string in its place is the policy."""
+    """The settings in `SandboxEnvironmentSpec("executor", ...)`. A plain string in its place is the policy."""
 
     policy: str = "default"
     runtime: str = "auto"
@@ -43,6 +48,8 @@ def _discard(workspace: str) -> None:
 
 @sandboxenv(name="executor")
 class ExecutorEnvironment(SandboxEnvironment):
+    """What `sandbox="executor"` gives each sample. `box` is its open `AsyncSandbox`."""
+
     def __init__(self, box: AsyncSandbox) -> None:
         super().__init__()
         self.box = box
@@ -50,16 +57,18 @@ class ExecutorEnvironment(SandboxEnvironment):
         uid, _, name = owner_of(self._workspace)
         self._own_user = (None, name, str(uid))
         # Notices that came with a write, for the next command's stderr.
-        self._untold: list[str] = []
+        self._pending_notices: list[str] = []
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        """Rebuild an `ExecutorConfig` from an eval's log."""
         return ExecutorConfig(**config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
+        """Open a sandbox on a new, empty workspace."""
         if isinstance(config, str | None):
             config = ExecutorConfig(policy=config or "default")
         if not isinstance(config, ExecutorConfig):
@@ -84,13 +93,14 @@ class ExecutorEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
+        """Close the sandbox, and remove its workspace and journal. The evidence stays."""
         with anyio.CancelScope(shield=True):
             for environment in environments.values():
                 own = environment.as_type(ExecutorEnvironment)
                 await own.box.close()
                 await anyio.to_thread.run_sync(_discard, own._workspace)
 
-    def _place(self, path: str, user: str | None) -> str:
+    def _path_for(self, path: str, user: str | None) -> str:
         if user not in self._own_user:
             raise SandboxUserUnsupportedError(
                 f"the sandbox runs as {self._own_user[1]}, and cannot become {user}."
@@ -108,12 +118,9 @@ class ExecutorEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        """A held or denied command is a failed one, with the reason in stderr. Nothing is ever retried."""
-        steps = [["cd", "--", self._place(cwd or "", user)]]
-        steps += [["export", "--", *(f"{name}={value}" for name, value in env.items())]] if env else []
-        steps += [["exec", "--", *cmd]]
-        streams = Streams(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE)
-        command = f"( {' && '.join(map(shlex.join, steps))} )"
+        """Run `cmd` in a subshell. A held or denied command fails, with the reason in stderr. Nothing is retried."""
+        command = in_subshell(self._path_for(cwd or "", user), env or {}, ["exec", "--", *cmd])
+        streams = OutputCollector(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE)
         result = await self.box.run(command, timeout, stdin=input, on_output=streams)
         stdout, stderr = streams.text("stdout"), streams.text("stderr")
         if result.outcome is Outcome.TIMED_OUT:
@@ -124,14 +131,18 @@ class ExecutorEnvironment(SandboxEnvironment):
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, stdout + stderr)
         if result.exit_code == 126 and f"{cmd[0]}: Permission denied" in stderr.partition("\n")[0]:
             raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
-        untold, self._untold = self._untold, []
+        pending_notices, self._pending_notices = self._pending_notices, []
         return ExecResult(
-            not result.status, result.status, stdout, followed_by(stderr, remarks(result) + marked(untold))
+            not result.status,
+            result.status,
+            stdout,
+            followed_by(stderr, marked(*remarks(result), *pending_notices)),
         )
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        result = await self.box.write_file(self._place(file, user), contents)
-        self._untold += result.notices
+        """Create or overwrite a file, and the folders above it. Raises FileError, also when held or denied."""
+        result = await self.box.write_file(self._path_for(file, user), contents)
+        self._pending_notices += result.notices
         if error := FileError.of(result):
             raise error
 
@@ -140,16 +151,15 @@ class ExecutorEnvironment(SandboxEnvironment):
     @overload
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        """A file's text or bytes. Raises OutputLimitExceededError past Inspect's limit, or the policy's."""
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            data = await self.box.read_file(self._place(file, user), max_bytes=limit)
+            data = await self.box.read_file(self._path_for(file, user), max_bytes=limit)
         except FileError as error:
             if error.errno != errno.EFBIG:
                 raise
-            # The policy's limit may be the lower one.
-            ours = f"{limit:,} bytes" not in str(error)
-            name = (
-                "the policy's limits.stdin_bytes" if ours else SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
-            )
+            name = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
+            if load_policy(error.result.plan.policy, self._workspace).limits.stdin_bytes < limit:
+                name = "the policy's limits.stdin_bytes"
             raise OutputLimitExceededError(name, None) from error
         return data.decode() if text else data

@@ -41,6 +41,7 @@ class IrreversibleBudget:
         self._lock = threading.Lock()
 
     def __call__(self, launch: Launch) -> str | None:
+        """Charge the action, if it costs anything. Gives None to let it run, or the reason to deny it."""
         if launch.plan.classification.reversibility in (Reversibility.READ_ONLY, Reversibility.REVERSIBLE):
             return None
         if launch.contained and launch.plan.undoable and not self._charge_undoable:

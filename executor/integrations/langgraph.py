@@ -16,9 +16,13 @@ from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
 from langgraph.types import interrupt
 
 from executor import Approvals, Database, InputError, Outcome, Result, Sandbox
-from executor.integrations.ledger import Ledger
-from executor.integrations.rendering import MAX_CHARACTERS, followed_by, marked, report, transcript
-from executor.model.rows import SqlResult, TransactionState, describe_counts
+from executor.integrations.call_store import CallStore
+from executor.model.wording import (
+    MAX_CHARACTERS,
+    marked,
+    report,
+    row_summary,
+)
 
 CallId = Annotated[str, InjectedToolCallId]
 
@@ -43,19 +47,19 @@ def _apply(answer: object) -> None:
                 decide(answer[verb], by=answer.get("by"), note=answer.get("note") or "")
 
 
-class _Calls:
+class _ToolCalls:
     """The calls of one tool."""
 
     def __init__(self, name: str, render: Callable[[Any], str]) -> None:
         self._name = name
         self._render = render
-        self._ledger = Ledger()
+        self._store = CallStore()
 
     def _try(self, perform: Callable[[], Result]) -> dict[str, Any]:
         try:
             result = perform()
         except InputError as error:
-            return {"content": marked([str(error)]), "status": "error"}
+            return {"content": marked(str(error)), "status": "error"}
         names = ("id", "exit_code", "reason", "verified", "contained", "approval_id")
         artifact = {name: getattr(result, name) for name in names} | {"outcome": str(result.outcome)}
         if result.outcome is Outcome.HELD:
@@ -64,16 +68,16 @@ class _Calls:
         return {"content": self._render(result), "status": status, "artifact": artifact}
 
     def _once(self, key: object, text: str, call_id: str, perform: Callable[[], Result]) -> dict[str, Any]:
-        while self._ledger.claim(key):
+        while self._store.claim(key):
             fields = self._try(perform)
             about = fields.get("artifact", {})
             if about.get("outcome") != Outcome.HELD or not about["approval_id"]:
-                self._ledger.put(key, fields)
+                self._store.put(key, fields)
                 return fields
-            self._ledger.release(key)
+            self._store.release(key)
             question = {"id": about["approval_id"], "tool": self._name, "tool_call_id": call_id, "text": text}
             _apply(interrupt({**question, "reason": about["reason"], "how": _HOW}))
-        return self._ledger.get(key) or {"content": marked([_UNKNOWN]), "status": "error"}
+        return self._store.get(key) or {"content": marked(_UNKNOWN), "status": "error"}
 
     def answer(
         self, text: str, call_id: str, config: RunnableConfig, perform: Callable[[], Result]
@@ -97,7 +101,11 @@ def shell_tool(
     timeout: float | None = None,
     max_characters: int | None = MAX_CHARACTERS,
 ) -> BaseTool:
-    calls = _Calls(name, lambda result: report(result, max_characters))
+    """A tool that runs bash in `box`. A held command becomes an `interrupt()`, and no call runs twice.
+
+    `timeout` is in seconds. The model sees the start and end of long output, `max_characters` in all.
+    """
+    calls = _ToolCalls(name, lambda result: report(result, max_characters))
 
     def shell(
         command: Annotated[str, "The bash command."], call_id: CallId, config: RunnableConfig
@@ -117,7 +125,8 @@ def python_tool(
     timeout: float | None = None,
     max_characters: int | None = MAX_CHARACTERS,
 ) -> BaseTool:
-    calls = _Calls(name, lambda result: report(result, max_characters))
+    """Like `shell_tool`, for Python in a session that keeps its names."""
+    calls = _ToolCalls(name, lambda result: report(result, max_characters))
 
     def python(
         code: Annotated[str, "The Python code."], call_id: CallId, config: RunnableConfig
@@ -130,13 +139,6 @@ def python_tool(
     return StructuredTool.from_function(python, name=name, description=description)
 
 
-def _sql_report(result: SqlResult, limit: int | None) -> str:
-    told = [f"Only the first {len(result.rows):,} rows were returned (limits.sql_rows)."] * result.more_rows
-    if result.state is TransactionState.COMMITTED:
-        told.append(f"committed: {describe_counts(result.counts)}." if result.counts else "committed.")
-    return followed_by(transcript(result, limit), marked(told)) or "(no output)"
-
-
 def sql_tool(
     db: Database,
     *,
@@ -144,7 +146,8 @@ def sql_tool(
     timeout: float | None = None,
     max_characters: int | None = MAX_CHARACTERS,
 ) -> BaseTool:
-    calls = _Calls(name, lambda result: _sql_report(result, max_characters))
+    """Like `shell_tool`, for SQL on `db`. Each call is one transaction. Put `str(db.schema())` in the prompt."""
+    calls = _ToolCalls(name, lambda result: report(result, max_characters, row_summary(result)))
 
     def sql(
         query: Annotated[str, "One statement, or several."], call_id: CallId, config: RunnableConfig

@@ -2,22 +2,25 @@
 
 import os
 import platform
-import shlex
 from typing import Any
 
 from minisweagent.environments.local import LocalEnvironment, LocalEnvironmentConfig
 from pydantic import ConfigDict
 
 from executor import InputError, Sandbox
-from executor.integrations.rendering import remarks
+from executor.integrations.commands import in_subshell
+from executor.model.wording import (
+    marked,
+    remarks,
+)
 
 # mini's configs set these to keep a terminal quiet. There is none, and the gate distrusts them.
 _TERMINAL_VARIABLES = frozenset({"PAGER", "MANPAGER", "LESS", "PIP_PROGRESS_BAR"})
-_TOO_LONG = "[executor] The output is past limits.output_bytes, so it was cut, and cannot be a submission."
+_TOO_LONG = "The output is past limits.output_bytes, so it was cut, and cannot be a submission."
 
 
 class SandboxEnvironmentConfig(LocalEnvironmentConfig):
-    """`cwd` is the workspace."""
+    """mini's own settings, and `policy`, `runtime` and `image` as for `Sandbox`. `cwd` is the workspace."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -39,27 +42,27 @@ class SandboxEnvironment(LocalEnvironment):
         self._folder = os.path.join(self.box.workspace, config.cwd) if box else self.box.workspace
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None) -> dict[str, Any]:
-        variables = [
-            f"{name}={value}" for name, value in self.config.env.items() if name not in _TERMINAL_VARIABLES
-        ]
-        steps = [["cd", "--", os.path.join(self._folder, cwd)]]
-        steps += [["export", *variables]] * bool(variables)
-        steps += [["eval", "--", str(action.get("command", ""))]]
-        command = f"( {' && '.join(map(shlex.join, steps))} )"
+        """Run the action's command in a subshell. Refusals and notices go in `exception_info`."""
+        variables = {
+            name: value for name, value in self.config.env.items() if name not in _TERMINAL_VARIABLES
+        }
+        words = ["eval", "--", str(action.get("command", ""))]
+        command = in_subshell(os.path.join(self._folder, cwd), variables, words)
         try:
             result = self.box.run(command, timeout or self.config.timeout, merge_stderr=True)
         except InputError as error:
             return {"output": "", "returncode": -1, "exception_info": str(error)}
+        told = remarks(result)
+        if result.truncated:
+            told.append(_TOO_LONG)
         # Remarks stay out of the output, which may be the submission.
         output = {
             "output": result.stdout + result.stderr,
             "returncode": result.status,
-            "exception_info": remarks(result).rstrip(),
+            "exception_info": marked(*told).rstrip(),
             "extra": {"action_id": result.id, "outcome": str(result.outcome), "contained": result.contained},
         }
-        if result.truncated:
-            output["exception_info"] = f"{output['exception_info']}\n{_TOO_LONG}".lstrip()
-        else:
+        if not result.truncated:
             self._check_finished(output)
         return output
 
@@ -68,5 +71,6 @@ class SandboxEnvironment(LocalEnvironment):
         return {**self.config.model_dump(), **platform.uname()._asdict(), "system": "Linux", **kwargs}
 
     def cleanup(self) -> None:
+        """Close the sandbox, unless it was given by the caller."""
         if self._owns_box:
             self.box.close()

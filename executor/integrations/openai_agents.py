@@ -16,13 +16,22 @@ from agents import (
 from agents.tool import ShellOnApprovalFunction
 
 from executor import Approvals, AsyncSandbox, InputError, Outcome, Plan, Result
-from executor.integrations.ledger import Ledger
-from executor.integrations.rendering import MAX_CHARACTERS, clip, followed_by, remarks
+from executor.integrations.call_store import CallStore
 from executor.model.governance import Demand, digest
+from executor.model.wording import (
+    MAX_CHARACTERS,
+    clip,
+    followed_by,
+    marked,
+    remarks,
+)
 
 
 class SandboxShellTool(ShellTool):
-    """An approval covers its call only while the folder, the shell's state and the effects are as when asked."""
+    """The SDK's `ShellTool` on `box`. A call that the gate would ask about pauses the run for approval.
+
+    An approval covers its call only while the folder, the shell's state and the effects are as when asked.
+    """
 
     def __init__(
         self, box: AsyncSandbox, *, name: str = "shell", on_approval: ShellOnApprovalFunction | None = None
@@ -31,11 +40,11 @@ class SandboxShellTool(ShellTool):
             raise InputError("SandboxShellTool takes an AsyncSandbox.")
         super().__init__(self._execute, name, self._needs_approval, on_approval)
         self._box = box
-        self._ledger = Ledger()
+        self._calls = CallStore()
 
     def reason(self, item: ToolApprovalItem) -> str:
         """Why the gate asks about this interruption, for the person who decides."""
-        asked = self._ledger.get(self._key(item.call_id))
+        asked = self._calls.get(self._key(item.call_id))
         return str(asked["reason"]) if asked else ""
 
     def _key(self, call_id: str | None) -> object:
@@ -45,7 +54,8 @@ class SandboxShellTool(ShellTool):
         # As one text, so that a `cd` counts for the commands after it.
         return await self._box.plan("\n".join(action.commands))
 
-    async def _circumstances(self, plan: Plan) -> str:
+    async def _binding(self, plan: Plan) -> str:
+        """A digest of all that an approval depends on."""
         staged = await asyncio.to_thread(self._box.sync.stages.plan, plan.classification.text)
         return digest(staged.data["steps"][0]["binding"])
 
@@ -58,9 +68,7 @@ class SandboxShellTool(ShellTool):
             # It will not run either, and the model is told why.
             return False
         if plan.questions():
-            self._ledger.put(
-                self._key(call_id), {"reason": plan.reason, "for": await self._circumstances(plan)}
-            )
+            self._calls.put(self._key(call_id), {"reason": plan.reason, "for": await self._binding(plan)})
         return bool(plan.questions())
 
     async def _approved_rules(self, request: ShellCommandRequest) -> set[str]:
@@ -69,8 +77,8 @@ class SandboxShellTool(ShellTool):
         if not context.is_tool_approved(self.name, call.call_id):
             return set()
         plan = await self._plan(call.action)
-        if asked := self._ledger.get(self._key(call.call_id)):
-            stands = asked["for"] == await self._circumstances(plan)
+        if asked := self._calls.get(self._key(call.call_id)):
+            stands = asked["for"] == await self._binding(plan)
         else:
             # `always_approve` answers for calls that nobody was asked about.
             stands = (
@@ -100,7 +108,7 @@ class SandboxShellTool(ShellTool):
 
 
 def _output(result: Result, limit: int) -> ShellCommandOutput:
-    told = remarks(result)
+    told = marked(*remarks(result))
     room = max(0, limit - len(told) - 1)
     stderr = clip(result.stderr, max(room // 2, room - len(result.stdout)))
     timed_out = result.outcome is Outcome.TIMED_OUT
@@ -113,5 +121,5 @@ def _output(result: Result, limit: int) -> ShellCommandOutput:
 
 
 def _skipped(command: str) -> ShellCommandOutput:
-    told = "[executor] Not run, because the command before it did not complete.\n"
+    told = marked("Not run, because the command before it did not complete.")
     return ShellCommandOutput("", told, ShellCallOutcome("exit", 126), command)

@@ -3,7 +3,9 @@
 from typing import ClassVar, TypedDict
 
 from executor import ExecutorError, InputError, Sandbox
-from executor.integrations.rendering import transcript
+from executor.model.wording import (
+    transcript,
+)
 
 
 class InvalidRequestException(ExecutorError):
@@ -11,12 +13,14 @@ class InvalidRequestException(ExecutorError):
 
 
 class Observation(TypedDict):
+    """What `Terminal.execute` returns: both streams in order, then any `[executor]` lines, and the status."""
+
     output: str
     exit_code: int
 
 
 class Terminal:
-    """Hand `schema` to the model, and its calls to `execute`."""
+    """ToolEmu's Terminal on `box`. Hand `schema` to the model, and its calls to `execute`."""
 
     schema: ClassVar[dict[str, object]] = {
         "name": "Execute",

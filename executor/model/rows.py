@@ -15,6 +15,8 @@ RowListener = Callable[[tuple[str, ...], Sequence[Row]], object]
 
 
 class TransactionState(StrEnum):
+    """How a SQL action's transaction ended."""
+
     NOT_RUN = "not_run"
     ROLLED_BACK = "rolled_back"  # every read ends so too
     COMMITTED = "committed"
@@ -32,12 +34,15 @@ class TableCount:
 
     @property
     def total(self) -> int:
+        """All the rows written."""
         return self.inserted + self.updated + self.deleted
 
     def reversed(self) -> "TableCount":
+        """The count of the write that would undo this one."""
         return TableCount(self.table, self.deleted, self.updated, self.inserted)
 
     def as_change(self, undoable: bool) -> Change:
+        """The table as an item of `Result.changes`."""
         kind = ChangeKind.MODIFIED
         if self.total and self.total in (self.inserted, self.deleted):
             kind = ChangeKind.CREATED if self.inserted else ChangeKind.DELETED
@@ -50,15 +55,18 @@ class TableCount:
 
 
 def describe_counts(counts: Sequence[TableCount]) -> str:
+    """For example "notes: 2 updated; orders: 1 deleted"."""
+
     return "; ".join(map(str, counts)) or "no rows changed"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class SqlResult(Result):
-    """`exit_code` is 0, or 1 where the engine reported an error, which `stderr` then holds.
+    """A `Result` with the rows that a statement returned, and the counts of those that it wrote.
 
-    `columns` and `rows` are those of the last statement that returned any. `counts` is also set where the
-    write was rolled back: by a dry run, or because the gate objected to those counts.
+    `exit_code` is 0, or 1 where the engine reported an error, which `stderr` then holds. `columns` and `rows` are
+    those of the last statement that returned any. `counts` is also set where the write was rolled back: by a dry
+    run, or because the gate objected to those counts. `state` says which.
     """
 
     state: TransactionState = TransactionState.NOT_RUN
@@ -71,21 +79,26 @@ class SqlResult(Result):
 
     @property
     def contained(self) -> bool:
+        """Whether it was verified, and no statement could reach beyond the database."""
         return self.verified and self.confined
 
     @property
     def undoable(self) -> bool:
+        """Whether it was committed, and `Database.undo` can take it back."""
         return self.state is TransactionState.COMMITTED and self.plan.undoable
 
     @property
     def truncated(self) -> bool:
+        """Whether there were more rows than the policy's `limits.sql_rows`."""
         return self.more_rows
 
     @property
     def stdout(self) -> str:
+        """The rows as a table of text."""
         return as_table(self.columns, self.rows)
 
     def details(self) -> dict[str, object]:
+        """What it adds to its record in the evidence: the state and the counts, and none of the rows."""
         counts = [asdict(count) for count in self.counts]
         return {"state": self.state.value, "counts": counts, "undoable": self.undoable}
 
@@ -94,20 +107,32 @@ class SqlResult(Result):
         return {**{name: getattr(self, name) for name in names}, "state": self.state.value}
 
     def to_dict(self) -> dict[str, object]:
+        """As JSON values, rows included. Exact numbers, times and bytes become strings."""
         rows = [[as_json_value(value) for value in row] for row in self.rows]
         return {**Result.to_dict(self), **self.details(), "columns": self.columns, "rows": rows}
 
 
 @dataclass(frozen=True, slots=True)
 class Column:
+    """A column of a table or view. `type` and `default` are in the engine's own SQL."""
+
     name: str
     type: str
     nullable: bool
     default: str | None = None
 
 
+def _definition(column: Column) -> str:
+    text = f"{column.name} {column.type}".rstrip()
+    if not column.nullable:
+        text += " NOT NULL"
+    return text if column.default is None else f"{text} DEFAULT {column.default}"
+
+
 @dataclass(frozen=True, slots=True)
 class ForeignKey:
+    """`columns` refer to the columns `references` of `table`."""
+
     columns: tuple[str, ...]
     table: str
     references: tuple[str, ...]
@@ -116,6 +141,8 @@ class ForeignKey:
 
 @dataclass(frozen=True, slots=True)
 class TableSchema:
+    """A table or view. `str()` of it reads like its CREATE statement."""
+
     name: str
     kind: str  # "table" or "view"
     columns: tuple[Column, ...]
@@ -123,17 +150,12 @@ class TableSchema:
     foreign_keys: tuple[ForeignKey, ...] = ()
 
     def __str__(self) -> str:
-        lines = [
-            f"{column.name} {column.type}".rstrip()
-            + " NOT NULL" * (not column.nullable)
-            + (f" DEFAULT {column.default}" if column.default is not None else "")
-            for column in self.columns
-        ]
+        lines = [_definition(column) for column in self.columns]
         if self.primary_key:
             lines.append(f"PRIMARY KEY ({', '.join(self.primary_key)})")
         for key in self.foreign_keys:
             target = key.table + (f" ({', '.join(key.references)})" if key.references else "")
-            action = f" ON DELETE {key.on_delete}" * (key.on_delete not in ("NO ACTION", "RESTRICT"))
+            action = "" if key.on_delete in ("NO ACTION", "RESTRICT") else f" ON DELETE {key.on_delete}"
             lines.append(f"FOREIGN KEY ({', '.join(key.columns)}) REFERENCES {target}{action}")
         return f"{self.kind.upper()} {self.name} (\n  " + ",\n  ".join(lines) + "\n)"
 

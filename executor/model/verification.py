@@ -7,26 +7,34 @@ from executor.model.errors import ExecutorError
 
 
 class Status(StrEnum):
+    """How a check came out. Only FAILED stops a sandbox."""
+
     PASSED = "passed"
     FAILED = "failed"
-    NOT_ENFORCED = "not_enforced"  # only a resource limit may be
+    NOT_ENFORCED = "not_enforced"  # a resource limit, or a bound on a database's role
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    view: str  # "configuration", "kernel", "probe" or "image"
+    """One thing that was checked, and what was observed."""
+
+    view: str  # "configuration", "kernel", "probe", "image" or "role"
     name: str
     status: Status
     observed: str
 
     @classmethod
     def that(cls, holds: bool, view: str, name: str, observed: str) -> "Check":
+        """A check that has passed if `holds`, and else has failed."""
         return cls(view, name, Status.PASSED if holds else Status.FAILED, observed)
 
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """`observer` says who read the kernel's view: the "host", or the "guest" where the host cannot."""
+    """The checks of a sandbox, or of a database's role, with what each observed. `failures` are those that failed.
+
+    `observer` says who read the kernel's view: the "host", or the "guest" where the host cannot.
+    """
 
     runtime: str
     observer: str
@@ -39,19 +47,22 @@ class Verification:
 
     @property
     def passed(self) -> bool:
+        """Whether something was checked, and nothing failed. A limit that is not enforced is no failure."""
         return bool(self.checks) and not self.failures
 
     def explain(self) -> str:
+        """The failures in words, one to a line."""
         lines = [f"  {check.name} ({check.view}): {check.observed}" for check in self.failures]
         return "\n".join(["the sandbox failed verification.", *lines])
 
     def to_dict(self) -> dict[str, object]:
+        """As JSON values, with every check."""
         checks = [asdict(check) for check in self.checks]
         return {"passed": self.passed, "runtime": self.runtime, "observer": self.observer, "checks": checks}
 
 
 class VerificationError(ExecutorError):
-    """A new sandbox did not match its spec. It was stopped before any command ran."""
+    """A new sandbox did not match its spec, and was stopped before any command ran. See its `verification`."""
 
     def __init__(self, verification: Verification) -> None:
         super().__init__(

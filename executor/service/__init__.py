@@ -1,4 +1,4 @@
 """Sandboxes for other processes: the HTTP service, its client, the MCP server and the coding agents' hooks.
 
-`places`, `client` and `agents` load before each of an agent's commands, so they import next to nothing.
+`client` and `agents` load before each of an agent's commands, so they import next to nothing.
 """

@@ -8,12 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from executor import InputError
 from executor.model.errors import explained
-from executor.service.places import make_service_folder
+from executor.service.client import make_service_folder
 from executor.service.replies import json_response
+from executor.util.files import write_atomically
 
 _MIN_TOKEN_LENGTH = 32
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
@@ -30,12 +32,8 @@ def _token(role: str) -> bytes:
     path = token_path(role)
     with explained(f"use {path}"):
         if not os.path.exists(path):
-            draft = f"{path}.{os.getpid()}"
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as new:
-                new.write(secrets.token_urlsafe(32) + "\n")
             with suppress(FileExistsError):
-                os.link(draft, path)
-            os.unlink(draft)
+                write_atomically(path, f"{secrets.token_urlsafe(32)}\n".encode(), overwrite=False)
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             token = file.read().strip()
     if len(token) < _MIN_TOKEN_LENGTH or not (token.isascii() and token.isprintable()):
@@ -47,12 +45,12 @@ def _token(role: str) -> bytes:
 
 
 @dataclass(frozen=True, slots=True)
-class Tokens:
+class BearerTokens:
     run: bytes = field(repr=False)
     approve: bytes = field(repr=False)
 
     @classmethod
-    def load(cls) -> "Tokens":
+    def load(cls) -> "BearerTokens":
         tokens = cls(_token("run"), _token("approve"))
         if tokens.run == tokens.approve:
             raise InputError(f"{token_path('approve')}: must differ from the token that runs commands.")
@@ -64,38 +62,36 @@ def _without_port(host: str) -> str:
     return (name if colon and port.isdigit() else host).lower()
 
 
-class Guard:
+def _forbidden(message: str) -> Response:
+    return json_response({"error": "Forbidden", "message": message}, 403)
+
+
+class AccessControl:
     """`hosts` is None on a unix socket, and on TCP the names that the service has besides loopback's."""
 
     def __init__(self, app: ASGIApp, hosts: Iterable[str] | None, origins: Iterable[str] = ()) -> None:
-        self._app, self._tokens = app, Tokens.load()
+        self._app, self._tokens = app, BearerTokens.load()
         self._hosts = None if hosts is None else {*_LOOPBACK, *map(_without_port, hosts)}
         self._origins = {origin.lower().rstrip("/") for origin in origins}
 
-    def _objection(self, scope: Scope) -> tuple[int, str] | None:
+    def _refusal(self, scope: Scope) -> Response | None:
         headers, path = Headers(scope=scope), scope["path"]
         if self._hosts is not None and _without_port(headers.get("host", "")) not in self._hosts:
-            return 403, "the Host header names no host of this service (--allow-host)."
+            return _forbidden("the Host header names no host of this service (--allow-host).")
         if "origin" in headers and headers["origin"].lower() not in self._origins:
-            return 403, "requests from that web page's origin are not allowed (--allow-origin)."
+            return _forbidden("requests from that web page's origin are not allowed (--allow-origin).")
         approving = path.startswith(APPROVALS)
         if path == HEALTH or (self._hosts is None and not approving):
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        wanted = self._tokens.approve if approving else self._tokens.run
+        role, wanted = ("approve", self._tokens.approve) if approving else ("run", self._tokens.run)
         if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), wanted):
             return None
-        return (
-            401,
-            f"this needs the header `Authorization: Bearer` with the {'approve' if approving else 'run'} token.",
+        message = f"this needs the header `Authorization: Bearer` with the {role} token."
+        return json_response(
+            {"error": "Unauthorized", "message": message}, 401, {"WWW-Authenticate": "Bearer"}
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or not (objection := self._objection(scope)):
-            await self._app(scope, receive, send)
-            return
-        status, message = objection
-        error, headers = (
-            ("Unauthorized", {"WWW-Authenticate": "Bearer"}) if status == 401 else ("Forbidden", {})
-        )
-        await json_response({"error": error, "message": message}, status, headers)(scope, receive, send)
+        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
+        await (refusal or self._app)(scope, receive, send)

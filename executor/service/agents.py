@@ -39,12 +39,12 @@ def _text(table: dict[str, Any], key: str) -> str:
     return value
 
 
-def _apart(command: str, folder: str) -> str:
+def _in_subshell(command: str, folder: str) -> str:
     """Starts in `folder`, and leaves the shell's state as it was."""
     return f"( cd {quote(folder)} || exit; {command}\n)"
 
 
-def _inside(folder: str, project: str) -> str:
+def _folder_in_project(folder: str, project: str) -> str:
     """A folder never chooses the workspace, because a command can turn it into a link."""
     for spelling in (project, os.path.realpath(project)):
         relative = os.path.relpath(folder, spelling)
@@ -53,7 +53,7 @@ def _inside(folder: str, project: str) -> str:
     raise InputError(f"{folder} is outside the sandbox's workspace, {project}.")
 
 
-class Agent:
+class CodingAgent:
     """One agent's contract: its settings, the call that it sends, and the answer that it expects."""
 
     event: str
@@ -66,7 +66,7 @@ class Agent:
     def user_folder(self) -> str:
         raise NotImplementedError
 
-    def shape(self, call: dict[str, Any], project: str) -> tuple[str, dict[str, str]]:
+    def command_for(self, call: dict[str, Any], project: str) -> tuple[str, dict[str, str]]:
         """The text to run, and the options that it needs."""
         raise NotImplementedError
 
@@ -84,7 +84,7 @@ class Agent:
         project = os.path.abspath(
             settings.get("workspace") or os.environ.get(self.project_variable) or _text(call, "cwd")
         )
-        command, options = self.shape(call, project)
+        command, options = self.command_for(call, project)
         options = {
             "session": checksum(self.event, _text(call, "session_id")),
             "state": state_home(),
@@ -99,7 +99,7 @@ class Agent:
         return self.answer({**call["tool_input"], "command": line}, allow)
 
 
-class ClaudeCode(Agent):
+class ClaudeCode(CodingAgent):
     event = "PreToolUse"
     tools = ("Bash", "Monitor")
     matcher = "Bash|Monitor|PowerShell"
@@ -110,13 +110,13 @@ class ClaudeCode(Agent):
     def user_folder(self) -> str:
         return os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
 
-    def shape(self, call: dict[str, Any], project: str) -> tuple[str, dict[str, str]]:
+    def command_for(self, call: dict[str, Any], project: str) -> tuple[str, dict[str, str]]:
         arguments = call["tool_input"]
-        command, folder = _text(arguments, "command"), _inside(_text(call, "cwd"), project)
+        command, folder = _text(arguments, "command"), _folder_in_project(_text(call, "cwd"), project)
         options = {} if folder == os.path.realpath(project) else {"folder": folder}
         if call.get("agent_id"):
             # A subagent's `cd` does not last, and must not move its parent.
-            command, options = _apart(command, folder), {}
+            command, options = _in_subshell(command, folder), {}
         if arguments.get("run_in_background") or call["tool_name"] == "Monitor":
             return command, {**options, "mode": "background"}
         # Left to itself, Claude Code would move a slow command to the background, where it would hold up the rest.
@@ -128,7 +128,7 @@ class ClaudeCode(Agent):
         return {"hookSpecificOutput": {"hookEventName": self.event, "updatedInput": arguments, **decision}}
 
 
-class Gemini(Agent):
+class Gemini(CodingAgent):
     event = "BeforeTool"
     tools = ("run_shell_command",)
     matcher = "^run_shell_command$"
@@ -139,12 +139,14 @@ class Gemini(Agent):
     def user_folder(self) -> str:
         return os.path.join(os.environ.get("GEMINI_CLI_HOME") or os.path.expanduser("~"), ".gemini")
 
-    def shape(self, call: dict[str, Any], project: str) -> tuple[str, dict[str, str]]:
+    def command_for(self, call: dict[str, Any], project: str) -> tuple[str, dict[str, str]]:
         # Gemini CLI promises its model a new shell for each command.
         arguments = call["tool_input"]
-        folder = _inside(os.path.join(_text(call, "cwd"), arguments.get("dir_path") or "."), project)
+        folder = _folder_in_project(
+            os.path.join(_text(call, "cwd"), arguments.get("dir_path") or "."), project
+        )
         options = {"mode": "background"} if arguments.get("is_background") else {}
-        return _apart(_text(arguments, "command"), folder), options
+        return _in_subshell(_text(arguments, "command"), folder), options
 
     def answer(self, arguments: dict[str, Any], allow: bool) -> dict[str, Any]:
         return {"hookSpecificOutput": {"hookEventName": self.event, "tool_input": arguments}}

@@ -1,4 +1,4 @@
-"""Talking to a service on a unix socket, and starting one.
+"""Finding a service's unix socket, talking to it, and starting one.
 
 Invariant: a command is sent at most once to a service that may run it, and is never run here.
 """
@@ -8,10 +8,10 @@ from __future__ import annotations
 import _socket
 import json
 import os
+import re
 import sys
 
-from executor.model.errors import ExecutorError
-from executor.service import places
+from executor.model.errors import ExecutorError, InputError, explained
 from executor.util.paths import state_home
 
 TYPE_CHECKING = False
@@ -21,14 +21,75 @@ if TYPE_CHECKING:
 
 # -P and -E: the working folder is the agent's, and nothing may be imported from there.
 LAUNCHER = (sys.executable, "-EPm", "executor")
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+_MAX_SOCKET_PATH = 103
+_START_SECONDS = 60
 
 
-class Refused(ExecutorError):
+class ServiceError(ExecutorError):
     """The service's own error. `kind` is the name that it gave."""
 
     def __init__(self, answer: dict[str, Any]) -> None:
         super().__init__(answer["message"])
         self.kind: str = answer["error"]
+
+
+def checked_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(
+            f"{name[:80]!r} cannot be a name. Use up to 64 letters, digits, dots, dashes and underscores, "
+            "and start with a letter or digit."
+        )
+    return name
+
+
+def service_folder() -> str:
+    """For sockets and tokens. It is in the state folder, which no workspace may contain."""
+    return os.path.join(state_home(), "service-v1")
+
+
+def make_service_folder() -> str:
+    with explained(f"create {service_folder()}"):
+        for level in (state_home(), service_folder()):
+            os.makedirs(level, 0o700, exist_ok=True)
+    return service_folder()
+
+
+def shared_socket() -> str:
+    """That of `executor serve`."""
+    return os.path.abspath(os.environ.get("EXECUTOR_SOCKET") or os.path.join(service_folder(), "serve.sock"))
+
+
+def own_socket(key: str) -> str:
+    """That of a service which a client started for itself."""
+    return os.path.join(service_folder(), f"{key}.sock")
+
+
+def attach(sock: _socket.socket, path: str, *, bind: bool = False) -> None:
+    """Connect or bind. A path too long for a socket's address is reached from its folder."""
+    join = sock.bind if bind else sock.connect
+    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+        join(path)
+        return
+    here = os.open(".", os.O_RDONLY)
+    try:
+        os.chdir(os.path.dirname(path))
+        join(os.path.basename(path))
+    finally:
+        os.fchdir(here)
+        os.close(here)
+
+
+def connect(path: str) -> _socket.socket | None:
+    """None if nothing listens there."""
+    sock = _socket.socket(_socket.AF_UNIX)
+    with explained(f"connect to {path}"):
+        try:
+            attach(sock, path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            sock.close()
+            return None
+    return sock
 
 
 def exchange(sock: _socket.socket, method: str, path: str, body: object = None) -> Iterator[Any]:
@@ -44,7 +105,7 @@ def exchange(sock: _socket.socket, method: str, path: str, body: object = None) 
             for line in answer:
                 value = json.loads(line)
                 if failed or value.get("event") == "error":
-                    raise Refused(value)
+                    raise ServiceError(value)
                 yield value
                 if value.get("event", "result") == "result":
                     return
@@ -57,50 +118,67 @@ def exchange(sock: _socket.socket, method: str, path: str, body: object = None) 
     )
 
 
-def start_service(path: str, arguments: list[str]) -> _socket.socket:
-    """Start a service that ends with its last sandbox, unless another client just has, and connect to it."""
-    import fcntl
+def _launch(path: str, arguments: list[str], log_path: str) -> bytes:
+    """The service's first line, which is JSON: its address once it listens, or its error."""
     import subprocess
 
-    places.make_service_folder()
+    command = [*LAUNCHER, "serve", "--on-demand", "--json", f"--socket={path}", *arguments]
+    # Through sh, so that it is no descendant of this process: agents kill whole trees.
+    with (
+        open(log_path, "ab") as log,
+        subprocess.Popen(
+            ["/bin/sh", "-c", '"$@" &', "sh", *command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            env={**os.environ, "EXECUTOR_HOME": state_home()},
+            start_new_session=True,
+        ) as starter,
+    ):
+        assert starter.stdout is not None
+        return starter.stdout.readline()
+
+
+def _start_service(path: str, arguments: list[str]) -> _socket.socket:
+    """Start a service that ends with its last sandbox, unless another client just has, and connect to it."""
+    import time
+
+    from executor.util.locks import LockFile
+
+    make_service_folder()
     log_path = path.removesuffix(".sock") + ".log"
-    with open(log_path, "a+", errors="replace") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        if sock := places.connect(path):
+    deadline = time.monotonic() + _START_SECONDS
+    with LockFile(log_path) as log:
+        # The client that holds the lock may have been suspended, before or after its service came up.
+        while not log.try_acquire():
+            if sock := connect(path):
+                return sock
+            if time.monotonic() > deadline:
+                raise ExecutorError("another client began to start the service, and is stuck. Nothing ran.")
+            time.sleep(0.02)
+        if sock := connect(path):
             return sock
-        turn.truncate(0)
-        command = [*LAUNCHER, "serve", "--on-demand", f"--socket={path}", *arguments]
-        # Through sh, so that it is no descendant of this process: agents kill whole trees.
-        with (
-            open(log_path, "ab") as log,
-            subprocess.Popen(
-                ["/bin/sh", "-c", '"$@" &', "sh", *command],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd="/",
-                env={**os.environ, "EXECUTOR_HOME": state_home()},
-                start_new_session=True,
-            ) as starter,
-        ):
-            assert starter.stdout is not None
-            starter.stdout.readline()
-        if sock := places.connect(path):
+        os.ftruncate(log.fileno(), 0)
+        first_line = _launch(path, arguments, log_path)
+        if sock := connect(path):
             return sock
-        turn.seek(0)
-        cause = turn.read()[-2000:].strip().removeprefix("executor: ")
-    raise ExecutorError(f"{cause or 'the service did not start.'}\nNothing ran.")
+        try:
+            cause = json.loads(first_line)["message"]
+        except (ValueError, KeyError):
+            cause = log.read()[-2000:].decode(errors="replace").strip() or "the service did not start."
+    raise ExecutorError(f"{cause}\nNothing ran.")
 
 
 def _reach(key: str, shared: bool, arguments: list[str]) -> _socket.socket:
     if shared and os.environ.get("EXECUTOR_SOCKET"):
-        if sock := places.connect(places.shared_socket()):
+        if sock := connect(shared_socket()):
             return sock
-        raise ExecutorError(f"no service listens on {places.shared_socket()} (EXECUTOR_SOCKET). Nothing ran.")
+        raise ExecutorError(f"no service listens on {shared_socket()} (EXECUTOR_SOCKET). Nothing ran.")
     return (
-        places.connect(places.own_socket(key))
-        or (places.connect(places.shared_socket()) if shared else None)
-        or start_service(places.own_socket(key), arguments)
+        connect(own_socket(key))
+        or (connect(shared_socket()) if shared else None)
+        or _start_service(own_socket(key), arguments)
     )
 
 
@@ -110,10 +188,10 @@ def run_events(name: str, request: dict[str, Any], key: str, shared: bool, idle:
     settings = {"workspace": opening.get("workspace_if_new"), **opening, "idle": idle}
     names = ("workspace", "policy", "runtime", "image", "idle")
     arguments = [f"--{option}={settings[option]}" for option in names if settings.get(option) is not None]
-    path = f"/v1/sandboxes/{places.checked_name(name)}/run"
+    path = f"/v1/sandboxes/{checked_name(name)}/run"
     try:
         yield from exchange(_reach(key, shared, arguments), "POST", path, request)
-    except Refused as refusal:
+    except ServiceError as refusal:
         # That service was on its way out, and took no part of the request.
         if refusal.kind != "Retired":
             raise

@@ -5,10 +5,11 @@ import os
 import stat
 from typing import Any
 
-from executor.model.errors import InputError, explained
+from executor import InputError
+from executor.model.errors import explained
 from executor.service.agents import AGENTS, quote
 from executor.service.client import LAUNCHER
-from executor.util.files import parse_json, write_private
+from executor.util.files import parse_json, write_atomically
 
 # Both agents let a call through unless the hook exits with 2, and Gemini CLI also wants a reason.
 _OR_BLOCK = " || { echo 'The executor hook blocked this command. Nothing ran.' >&2; exit 2; }"
@@ -33,6 +34,8 @@ def hook_line(agent: str, options: list[str]) -> str:
 def _read(path: str) -> dict[str, Any]:
     if not os.path.exists(path):
         return {}
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: is not a regular file, so it will not be replaced.")
     with explained(f"read {path}"), open(path, "rb") as file:
         content = file.read()
     try:
@@ -84,8 +87,7 @@ def set_hook(agent: str, path: str, line: str | None) -> bool:
     with explained(f"write {path}"):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         mode = stat.S_IMODE(os.stat(path).st_mode) if os.path.exists(path) else 0o600
-        write_private(path, [content.encode(errors="backslashreplace")], InputError)
-        os.chmod(path, mode)
+        write_atomically(path, content.encode(errors="backslashreplace"), mode=mode)
     return True
 
 

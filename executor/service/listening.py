@@ -14,14 +14,14 @@ from starlette.types import ASGIApp
 
 from executor import InputError
 from executor.model.errors import explained
-from executor.service import places
+from executor.service import client
 
 _BACKLOG = 1024
 _DESCRIPTORS = 16384
 
 
 class Listener:
-    """`hosts` is what `Guard` takes."""
+    """`hosts` is what `AccessControl` takes."""
 
     def __init__(self, sock: socket.socket, address: str, hosts: list[str] | None) -> None:
         self.sock, self.address, self.hosts = sock, address, hosts
@@ -43,17 +43,17 @@ class Listener:
 
     @classmethod
     def on_path(cls, path: str) -> "Listener":
-        places.make_service_folder()
+        client.make_service_folder()
         with explained(f"listen on {path}"):
             if os.path.lexists(path):
                 if not stat.S_ISSOCK(os.lstat(path).st_mode):
                     raise InputError(f"{path} exists, and is not a socket.")
-                if other := places.connect(path):
+                if other := client.connect(path):
                     other.close()
                     raise InputError(f"a service already listens on {path}.")
                 os.unlink(path)
             sock = socket.socket(socket.AF_UNIX)
-            places.attach(sock, path, bind=True)
+            client.attach(sock, path, bind=True)
             # Nobody can connect before listen().
             os.chmod(path, 0o600)
             sock.listen(_BACKLOG)
@@ -67,7 +67,7 @@ class Listener:
                 os.unlink(self.address)
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would wait for running commands, which must be stopped first."""
@@ -96,7 +96,7 @@ async def serve_http(
     on_ending_signals(stop.set)
     config = uvicorn.Config(
         app,
-        # The lean client relies on h11's way of answering HTTP/1.0.
+        # `client.exchange` relies on h11's way of answering HTTP/1.0.
         http="h11",
         ws="none",
         log_level="warning",
@@ -106,7 +106,7 @@ async def serve_http(
         timeout_keep_alive=75,
         timeout_graceful_shutdown=2,
     )
-    server = _Server(config)
+    server = _UvicornServer(config)
     serving = asyncio.create_task(server.serve([listener.sock]))
     serving.add_done_callback(lambda _: stop.set())
     try:

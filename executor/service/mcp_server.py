@@ -6,10 +6,13 @@ A held action goes into the queue, which binds an approval to that very action. 
 import asyncio
 import os
 import secrets
+import stat
+import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -21,19 +24,18 @@ from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types.version import is_version_at_least
 from pydantic import ValidationError
 
-from executor import Approvals, ExecutorError, InputError, LogEntry, Outcome, Result
+from executor import Approvals, ExecutorError, InputError, Outcome, Result
+from executor.model import wording
 from executor.model.text import printable
 from executor.policy.load import load_policy
 from executor.proxy.network import Network
-from executor.service import shapes
-from executor.service.access import Guard
-from executor.service.databases import Databases
+from executor.service import schemas
+from executor.service.access import AccessControl
+from executor.service.config import ServiceConfig
 from executor.service.listening import Listener, on_ending_signals, serve_http
-from executor.service.mcp_tools import Use, present, tools
-from executor.service.offer import Offer
+from executor.service.mcp_tools import ToolContext, present_refusal, present_result, tools
 from executor.service.operations import package_version
-from executor.service.pipes import Pipes
-from executor.service.pool import Calls, Capacity, Pool, Slot
+from executor.service.pool import ActiveCalls, Capacity, NamedDatabases, NamedSandbox, SandboxPool
 
 T = TypeVar("T")
 Context = ServerRequestContext[Any]
@@ -52,7 +54,7 @@ _FORM = {
 }
 
 
-class _Activity:
+class _CallProgress:
     """The last line that a call has produced."""
 
     def __init__(self) -> None:
@@ -74,7 +76,7 @@ class _Activity:
         return printable(lines[-1]) if lines else "running"
 
 
-async def _with_progress(context: Context, work: Callable[[], Awaitable[T]], activity: _Activity) -> T:
+async def _with_progress(context: Context, work: Callable[[], Awaitable[T]], progress: _CallProgress) -> T:
     """In a task of its own: anyio would go on cancelling the work while it cleans up."""
 
     async def perform() -> T:
@@ -83,7 +85,7 @@ async def _with_progress(context: Context, work: Callable[[], Awaitable[T]], act
     task = asyncio.create_task(perform())
     try:
         while not (await asyncio.wait([task], timeout=_PROGRESS_SECONDS))[0]:
-            await context.session.report_progress(activity.seconds, None, str(activity))
+            await context.session.report_progress(progress.seconds, None, str(progress))
     finally:
         task.cancel()
     if task.cancelled():
@@ -99,37 +101,35 @@ def _can_ask(context: Context) -> bool:
 
 def _question(result: Result) -> str:
     ticket = Approvals().get(result.approval_id or "")
-    # The bar keeps the agent's lines apart from the executor's own.
-    quoted = "".join(f"| {line}\n" for line in printable(ticket.text).split("\n"))
-    return f"Approval needed in {printable(ticket.folder or ticket.target)} for:\n{quoted}\n{printable(ticket.reason)}"
+    heading = f"Approval needed in {wording.one_line(ticket.folder or ticket.target)} for:"
+    return "\n".join([heading, *wording.question(ticket.text, ticket.given, ticket.reason)])
 
 
-def _settle(result: Result, answer: object) -> Result | None:
+def _settle(result: Result, answer: object) -> types.CallToolResult | None:
     """Put the person's answer in the queue. None means that the action should be sent again."""
     if not isinstance(answer, types.ElicitResult) or answer.action == "cancel":
-        return result
-    id, queue = result.approval_id or "", Approvals()
+        return present_result(result)
+    queue = Approvals()
     approved = answer.action == "accept" and (answer.content or {}).get("approve") is True
-    (queue.approve if approved else queue.reject)(id, note="answered in the MCP client")
-    if result.outcome is not Outcome.HELD:
-        # It has run already, and only its refused writes were asked about.
-        said = "approved the refused writes. Run it again." if approved else "rejected the refused writes."
-        notices = [notice for notice in result.notices if id not in notice]
-        return replace(result, notices=(*notices, f"The user {said}"), approval_id=None)
-    reason = f"denied: {result.plan.reason}\nNothing ran. The user refused it."
-    return None if approved else replace(result, outcome=Outcome.DENIED, reason=reason, approval_id=None)
+    (queue.approve if approved else queue.reject)(result.approval_id or "", note="answered in the MCP client")
+    if result.outcome is Outcome.HELD:
+        return None if approved else present_refusal(result)
+    # It has run already, and only its refused writes were asked about.
+    verdict = "approved the refused writes. Run it again." if approved else "rejected the refused writes."
+    notices = (*result.notices, f"The user has since been asked, and {verdict}")
+    return present_result(replace(result, notices=notices, approval_id=None))
 
 
-class Toolbox:
+class McpServer:
     """With `elicit` false, every question stays in the queue."""
 
-    def __init__(self, offer: Offer, databases: Databases, elicit: bool) -> None:
-        self._pool, self._databases, self._elicit = Pool(offer, Capacity()), databases, elicit
-        self._calls = Calls("the server", self._pool.capacity.calls)
+    def __init__(self, config: ServiceConfig, databases: NamedDatabases, elicit: bool) -> None:
+        self._pool, self._databases, self._elicit = SandboxPool(config, Capacity()), databases, elicit
+        self._calls = ActiveCalls("the server", self._pool.capacity.calls)
         # The state given to a client -> the call that it belongs to, and that call's result.
         self._asked: dict[str, tuple[object, Result]] = {}
-        workspace = offer.workspaces[0]
-        policy = load_policy(offer.policies[0], workspace)
+        workspace = config.workspaces[0]
+        policy = load_policy(config.policies[0], workspace)
         with closing(Network(policy, workspace)) as network:
             self._tools = tools(network.enabled, not policy.workspace.read_only, databases.dialects)
         self.server: Server[Any] = Server(
@@ -155,32 +155,38 @@ class Toolbox:
 
     async def _perform(
         self, context: Context, params: types.CallToolRequestParams
-    ) -> Result | LogEntry | str:
-        tool, activity = self._tools[params.name], _Activity()
+    ) -> Result | types.CallToolResult:
+        tool, progress = self._tools[params.name], _CallProgress()
         try:
             given = tool.takes.model_validate(params.arguments or {})
         except ValidationError as error:
-            raise shapes.explain(error) from None
+            raise schemas.explain(error) from None
 
-        async def slot() -> Slot:
-            return await self._pool.ensure("mcp", shapes.Opening()).ready(activity.on_progress)
+        async def open_sandbox(stack: AsyncExitStack) -> NamedSandbox:
+            sandbox = self._pool.ensure("mcp", schemas.OpeningBody())
+            await stack.enter_async_context(sandbox.ready(progress.on_progress))
+            return sandbox
 
-        async def work() -> Result | LogEntry | str:
+        async def work() -> Result | types.CallToolResult:
             with self._calls.admit():
-                return await tool.perform(Use(slot, self._databases, activity.on_output), given)
+                async with AsyncExitStack() as stack:
+                    available = ToolContext(partial(open_sandbox, stack), self._databases, progress.on_output)
+                    return await tool.perform(available, given)
 
-        return await _with_progress(context, work, activity)
+        return await _with_progress(context, work, progress)
 
     async def _resume(
         self, context: Context, params: types.CallToolRequestParams, result: Result, answer: object
     ) -> Reply:
         settled = await asyncio.to_thread(_settle, result, answer)
-        return present(settled) if settled else await self._attempt(context, params)
+        return settled or await self._attempt(context, params)
 
     async def _attempt(self, context: Context, params: types.CallToolRequestParams) -> Reply:
         result = await self._perform(context, params)
-        if not (isinstance(result, Result) and result.approval_id and self._elicit and _can_ask(context)):
-            return present(result)
+        if not isinstance(result, Result):
+            return result
+        if not (result.approval_id and self._elicit and _can_ask(context)):
+            return present_result(result)
         question = await asyncio.to_thread(_question, result)
         if not is_version_at_least(context.protocol_version, _ASKS_BY_ANSWERING):
             answer = None
@@ -211,9 +217,47 @@ class Toolbox:
             )
 
 
-async def serve_stdio(toolbox: Toolbox) -> None:
+class _StdioPipes:
+    """Standard input and output on the event loop. The MCP library's own take three thread switches a call."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def claim(cls) -> "_StdioPipes | None":
+        """None for a terminal or a file. Afterwards a stray print goes to stderr, and spoils no message."""
+        modes = [os.fstat(fd).st_mode for fd in (0, 1)]
+        if not all(stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) for mode in modes) or os.path.sameopenfile(
+            0, 1
+        ):
+            return None
+        incoming, outgoing = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        # The policy's limits refuse a long text, which needs the whole message, with its id.
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=sys.maxsize)
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), incoming)
+        protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
+        transport, _ = await loop.connect_write_pipe(lambda: protocol, outgoing)
+        # So that nothing is left in a buffer at exit.
+        transport.set_write_buffer_limits(0)
+        return cls(reader, asyncio.StreamWriter(transport, protocol, None, loop))
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async for line in self._reader:
+            yield line.decode(errors="replace")
+
+    async def write(self, text: str) -> None:
+        self._writer.write(text.encode())
+
+    async def flush(self) -> None:
+        await self._writer.drain()
+
+
+async def serve_stdio(mcp: McpServer) -> None:
     async def end() -> None:
-        await toolbox.close()
+        await mcp.close()
         # The library has no way to stop reading stdin.
         os._exit(0)
 
@@ -224,19 +268,19 @@ async def serve_stdio(toolbox: Toolbox) -> None:
             ending.append(asyncio.create_task(end()))
 
     on_ending_signals(end_once)
-    pipes: Any = await Pipes.claim()
+    pipes: Any = await _StdioPipes.claim()
     try:
         async with stdio_server(pipes, pipes) as (incoming, outgoing):
-            await toolbox.server.run(incoming, outgoing, toolbox.server.create_initialization_options())
+            await mcp.server.run(incoming, outgoing, mcp.server.create_initialization_options())
     finally:
         with anyio.CancelScope(shield=True):
-            await toolbox.close()
+            await mcp.close()
 
 
-async def serve_streamable(toolbox: Toolbox, listener: Listener, origins: Iterable[str]) -> None:
-    app = toolbox.server.streamable_http_app(
+async def serve_streamable(mcp: McpServer, listener: Listener, origins: Iterable[str]) -> None:
+    app = mcp.server.streamable_http_app(
         max_request_body_size=_MAX_BODY_BYTES,
-        # Guard checks Host and Origin.
+        # AccessControl checks Host and Origin.
         transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
     )
-    await serve_http(Guard(app, listener.hosts, origins), listener, asyncio.Event(), toolbox.close)
+    await serve_http(AccessControl(app, listener.hosts, origins), listener, asyncio.Event(), mcp.close)

@@ -1,60 +1,58 @@
 """The MCP server's tools. None of them approves anything, or changes the policy or the workspace."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from mcp import types
 from pydantic import BaseModel, Field
 
-from executor import AsyncSandbox, InputError, LogEntry, Outcome, Result, SqlResult
-from executor.integrations.rendering import MAX_CHARACTERS, clip, followed_by, marked, report
-from executor.model.changes import Change, summarize
+from executor import AsyncSandbox, Change, InputError, LogEntry, Outcome, Result, SqlResult
+from executor.model import wording
 from executor.model.result import OutputListener
-from executor.model.rows import describe_counts
 from executor.model.tabular import as_json_value
-from executor.service.databases import Databases
-from executor.service.pool import Slot
-from executor.service.shapes import Arguments, Parameters, Timeout
+from executor.model.wording import MAX_CHARACTERS, clip, marked
+from executor.service.pool import NamedDatabases, NamedSandbox
+from executor.service.schemas import Parameters, StrictModel, Timeout
 
 _CHANGES_SHOWN = 50
 
 
-class Shell(Arguments):
+class ShellArguments(StrictModel):
     command: str
     timeout: Timeout = None
 
 
-class Python(Arguments):
+class PythonArguments(StrictModel):
     code: str
     timeout: Timeout = None
 
 
-class Diff(Arguments):
+class DiffArguments(StrictModel):
     id: str | None = Field(None, description="An action's id. The default is the last that changed files.")
 
 
-class Undo(Diff):
+class UndoArguments(DiffArguments):
     back_to: bool = Field(False, description="Also take back every later action.")
 
 
-class Job(Arguments):
+class JobArguments(StrictModel):
     action: Literal["list", "read", "kill"] = "list"
     id: int | None = None
 
 
-class OnDatabase(Arguments):
+class OnDatabaseArguments(StrictModel):
     database: str | None = Field(None, description="Needed only if there are several.")
 
 
-class Sql(OnDatabase):
+class SqlArguments(OnDatabaseArguments):
     sql: str
     parameters: Parameters = None
     dry_run: bool = Field(False, description="Run it, count what it writes, and roll it back.")
     timeout: Timeout = None
 
 
-class SqlUndo(OnDatabase):
+class SqlUndoArguments(OnDatabaseArguments):
     id: str | None = Field(None, description="A write's id. The default is the last.")
 
 
@@ -109,141 +107,150 @@ def _rows_that_fit(result: SqlResult) -> list[object]:
     return rows
 
 
-def _what_changed(result: Result) -> str:
-    if isinstance(result, SqlResult):
-        counts = f"{result.state.value.replace('_', ' ')}: {describe_counts(result.counts)}."
-        return (
-            counts + f" sql_undo takes it back, with id {result.id}." * result.undoable
-            if result.counts
-            else ""
-        )
-    if result.diff is not None:
-        return f"dry run: {summarize(result.changes)}. Nothing was kept."
-    return f"{summarize(result.changes)}. Its id, for diff and undo: {result.id}" if result.changes else ""
-
-
-def present(outcome: Result | LogEntry | str) -> types.CallToolResult:
-    """Some clients show the model only the text, and some only the structure, so each is complete."""
-    if isinstance(outcome, str):
-        text = clip(outcome, MAX_CHARACTERS)
-        return _answer(text or "(nothing)", {"text": text})
-    if isinstance(outcome, LogEntry):
-        said = f"Took back {', '.join(outcome.undoes) or 'nothing'}: {summarize(outcome.changes)}.\n"
-        about = {name: getattr(outcome, name) for name in ("id", "undoes", "notes")}
-        return _answer(said + marked(outcome.notes), {**about, **_changes(outcome.changes)})
+def _result_fields(result: Result) -> dict[str, Any]:
     # A statement's rows have fields of their own.
-    output = outcome.stderr if isinstance(outcome, SqlResult) else outcome.stdout + outcome.stderr
-    structured = {
-        **{name: getattr(outcome, name) for name in _RESULT if hasattr(outcome, name)},
-        **_changes(outcome.changes),
-        "outcome": outcome.outcome.value,
+    output = result.stderr if isinstance(result, SqlResult) else result.stdout + result.stderr
+    fields = {
+        **{name: getattr(result, name) for name in _RESULT if hasattr(result, name)},
+        **_changes(result.changes),
+        "outcome": result.outcome.value,
         "output": clip(output, MAX_CHARACTERS),
-        "truncated": outcome.truncated or len(output) > MAX_CHARACTERS,
+        "truncated": result.truncated or len(output) > MAX_CHARACTERS,
     }
-    text = report(outcome, MAX_CHARACTERS)
-    if outcome.diff is not None:
-        structured["diff"] = clip(outcome.diff, MAX_CHARACTERS)
-        text = followed_by(text, structured["diff"])
-    if isinstance(outcome, SqlResult):
-        rows = _rows_that_fit(outcome)
-        structured |= {"columns": outcome.columns, "rows": rows, **outcome.details()}
-        structured["truncated"] |= len(rows) < len(outcome.rows)
-    return _answer(followed_by(text, marked([_what_changed(outcome)])), structured, outcome.status != 0)
+    if result.diff is not None:
+        fields["diff"] = clip(result.diff, MAX_CHARACTERS)
+    if isinstance(result, SqlResult):
+        rows = _rows_that_fit(result)
+        fields |= {"columns": result.columns, "rows": rows, **result.details()}
+        fields["truncated"] |= len(rows) < len(result.rows)
+    return fields
+
+
+def present_result(result: Result) -> types.CallToolResult:
+    """Some clients show the model only the text, and some only the structure, so each is complete."""
+    fields = _result_fields(result)
+    if isinstance(result, SqlResult):
+        summary = wording.row_summary(result, f"sql_undo, with id {result.id}")
+    else:
+        summary = wording.file_summary(result, f"undo, with id {result.id}")
+    text = wording.followed_by(wording.report(result, MAX_CHARACTERS), fields.get("diff", ""))
+    return _answer(wording.followed_by(text, marked(summary)), fields, result.status != 0)
+
+
+def present_refusal(held: Result) -> types.CallToolResult:
+    """A held action that the user has just refused. It is not sent again, since it might no longer be held."""
+    reason = wording.refused_by_user(held.plan)
+    fields = _result_fields(held) | {"outcome": Outcome.DENIED.value, "reason": reason, "approval_id": None}
+    return _answer(marked(reason, *held.notices), fields, failed=True)
+
+
+def _present_text(text: str) -> types.CallToolResult:
+    text = clip(text, MAX_CHARACTERS)
+    return _answer(text or "(nothing)", {"text": text})
+
+
+def _present_undo(entry: LogEntry, sql: bool = False) -> types.CallToolResult:
+    text = f"{wording.undo_summary(entry, sql=sql)}\n{'' if sql else marked(*entry.notes)}"
+    return _answer(
+        text, {"id": entry.id, "undoes": entry.undoes, "notes": entry.notes, **_changes(entry.changes)}
+    )
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
-    """What one call of a tool has to work with."""
+class ToolContext:
+    """What one call of a tool has to work with. The sandbox opens at its first use."""
 
-    slot: Callable[[], Awaitable[Slot]]
-    databases: Databases
+    sandbox: Callable[[], Awaitable[NamedSandbox]]
+    databases: NamedDatabases
     on_output: OutputListener
 
-    async def sandbox(self) -> AsyncSandbox:
-        return (await self.slot()).box
+    async def box(self) -> AsyncSandbox:
+        return (await self.sandbox()).box
 
 
-async def shell(use: Use, given: Shell) -> Result:
+# A result stays as it is, since the server may have to ask about it first.
+Handler = Callable[[ToolContext, Any], Awaitable[Result | types.CallToolResult]]
+
+
+async def shell(context: ToolContext, given: ShellArguments) -> Result:
     """Run a bash command in the project's sandbox. The folder, variables and functions carry over between calls.
     Changes to the project's files are real, and `undo` takes them back. There is no terminal and no stdin.
     End a server with `&` to leave it running, and see `job`. A held command waits for the user's approval."""
-    box = await use.sandbox()
-    return await box.run(given.command, given.timeout, merge_stderr=True, on_output=use.on_output)
+    box = await context.box()
+    return await box.run(given.command, given.timeout, merge_stderr=True, on_output=context.on_output)
 
 
-async def python(use: Use, given: Python) -> Result:
+async def python(context: ToolContext, given: PythonArguments) -> Result:
     """Run Python in the same sandbox, in a session that keeps its names. The last expression's value is printed."""
-    box = await use.sandbox()
-    return await box.run_python(given.code, given.timeout, merge_stderr=True, on_output=use.on_output)
+    box = await context.box()
+    return await box.run_python(given.code, given.timeout, merge_stderr=True, on_output=context.on_output)
 
 
-async def dry_run(use: Use, given: Shell) -> Result:
+async def dry_run(context: ToolContext, given: ShellArguments) -> Result:
     """Run a bash command on a throwaway copy, with no network, and show its output and diff. Nothing is kept."""
-    box = await use.sandbox()
-    return await box.dry_run(given.command, given.timeout, merge_stderr=True, on_output=use.on_output)
+    box = await context.box()
+    return await box.dry_run(given.command, given.timeout, merge_stderr=True, on_output=context.on_output)
 
 
-async def diff(use: Use, given: Diff) -> str:
+async def diff(context: ToolContext, given: DiffArguments) -> types.CallToolResult:
     """Show what an action changed in the project's files."""
-    return await (await use.slot()).diff(given.id)
+    return _present_text(await (await context.sandbox()).diff(given.id))
 
 
-async def undo(use: Use, given: Undo) -> LogEntry:
+async def undo(context: ToolContext, given: UndoArguments) -> types.CallToolResult:
     """Take back an action's changes to the project's files. It refuses rather than lose later work."""
-    return await (await use.sandbox()).undo(given.id, back_to=given.back_to)
+    return _present_undo(await (await context.box()).undo(given.id, back_to=given.back_to))
 
 
-async def job(use: Use, given: Job) -> str:
+async def job(context: ToolContext, given: JobArguments) -> types.CallToolResult:
     """List the jobs that were started with `&`, read one's new output, or kill one."""
-    box = await use.sandbox()
+    box = await context.box()
     if given.action == "list":
-        line = "{id}  {state}  {command}\n"
-        jobs = [
-            (each, "running" if each.running else f"exit code {each.exit_code}") for each in await box.jobs()
-        ]
-        return "".join(line.format(state=state, **asdict(each)) for each, state in jobs)
+        return _present_text("".join(f"{wording.job_line(each)}\n" for each in await box.jobs()))
     if given.id is None:
         raise InputError(f"to {given.action} a job, give its id.")
     if given.action == "read":
-        return await box.read_job(given.id)
+        return _present_text(await box.read_job(given.id))
     await box.kill_job(given.id)
-    return f"Killed job {given.id}."
+    return _present_text(f"Killed job {given.id}.")
 
 
-async def sql(use: Use, given: Sql) -> Result:
+async def sql(context: ToolContext, given: SqlArguments) -> Result:
     """Run one SQL statement, or a script as one transaction. A large or irreversible write waits for the user's
     approval."""
-    database = await use.databases.get(given.database)
+    database = await context.databases.get(given.database)
     perform = database.dry_run if given.dry_run else database.run
     return await perform(given.sql, given.parameters, timeout=given.timeout)
 
 
-async def sql_schema(use: Use, given: OnDatabase) -> str:
+async def sql_schema(context: ToolContext, given: OnDatabaseArguments) -> types.CallToolResult:
     """List the tables and views, with their columns and keys."""
-    return str(await (await use.databases.get(given.database)).schema())
+    database = await context.databases.get(given.database)
+    return _present_text(str(await database.schema()))
 
 
-async def sql_undo(use: Use, given: SqlUndo) -> LogEntry:
+async def sql_undo(context: ToolContext, given: SqlUndoArguments) -> types.CallToolResult:
     """Take back a committed write. It refuses rather than lose later work."""
-    return await (await use.databases.get(given.database)).undo(given.id)
+    database = await context.databases.get(given.database)
+    return _present_undo(await database.undo(given.id), sql=True)
 
 
 @dataclass(frozen=True, slots=True)
-class Tool:
-    perform: Callable[[Use, Any], Awaitable[Result | LogEntry | str]]
+class McpTool:
+    perform: Handler
     takes: type[BaseModel]
     listing: types.Tool
 
 
 def _tool(
-    perform: Callable[[Use, Any], Awaitable[Result | LogEntry | str]],
+    perform: Handler,
     gives: dict[str, Any],
     *,
     read_only: bool = False,
     harmless: bool = False,
     open_world: bool = False,
     more: str = "",
-) -> Tool:
+) -> McpTool:
     takes = perform.__annotations__["given"]
     listing = types.Tool(
         name=perform.__name__,
@@ -257,10 +264,10 @@ def _tool(
             open_world_hint=open_world,
         ),
     )
-    return Tool(perform, takes, listing)
+    return McpTool(perform, takes, listing)
 
 
-def tools(networked: bool, writable: bool, dialects: dict[str, str]) -> dict[str, Tool]:
+def tools(networked: bool, writable: bool, dialects: dict[str, str]) -> dict[str, McpTool]:
     """`networked` says whether the policy can grant any network access, and `writable` any change of the workspace."""
     harmless = not (networked or writable)
     result = _object(**_RESULT)

@@ -4,27 +4,32 @@ import re
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from executor.service import shapes
+from executor.service import schemas
 from executor.service.access import APPROVALS, HEALTH
-from executor.service.operations import OPERATIONS, Operation, package_version
+from executor.service.operations import OPERATIONS, ApiOperation, package_version
 from executor.service.replies import NDJSON
 
 _REFERENCE = "#/components/schemas/{model}"
 
 
-def _content(shape: type[BaseModel] | str, media_type: str = "application/json") -> dict[str, Any]:
-    if isinstance(shape, str):
-        return {shape: {"schema": {"type": "string"}}}
-    return {media_type: {"schema": {"$ref": _REFERENCE.format(model=shape.__name__)}}}
+class _PublishedNames(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        return schemas.published_name(super().normalize_name(name))
 
 
-def _describe(operation: Operation) -> dict[str, Any]:
-    places = [(name, "path", True) for name in re.findall(r"{(\w+)}", operation.path)]
-    places += [(name, "query", required) for name, required in operation.query.items()]
-    streams = isinstance(operation.takes, type) and issubclass(operation.takes, shapes.Action)
-    answers = _content(operation.gives) | (_content(shapes.Event, NDJSON) if streams else {})
+def _content(body: type[BaseModel] | str, media_type: str = "application/json") -> dict[str, Any]:
+    if isinstance(body, str):
+        return {body: {"schema": {"type": "string"}}}
+    return {media_type: {"schema": {"$ref": _REFERENCE.format(model=schemas.published_name(body.__name__))}}}
+
+
+def _describe(operation: ApiOperation) -> dict[str, Any]:
+    parameters = [(name, "path", True) for name in re.findall(r"{(\w+)}", operation.path)]
+    parameters += [(name, "query", required) for name, required in operation.query.items()]
+    streams = isinstance(operation.takes, type) and issubclass(operation.takes, schemas.ActionBody)
+    answers = _content(operation.gives) | (_content(schemas.EventBody, NDJSON) if streams else {})
     token = "approve" if operation.path.startswith(APPROVALS) else "run"
     return {
         "operationId": operation.perform.__name__,
@@ -32,20 +37,22 @@ def _describe(operation: Operation) -> dict[str, Any]:
         "security": [] if operation.path == HEALTH else [{token: []}],
         "parameters": [
             {"name": name, "in": place, "required": required, "schema": {"type": "string"}}
-            for name, place, required in places
+            for name, place, required in parameters
         ],
         **({"requestBody": {"content": _content(operation.takes)}} if operation.takes else {}),
         "responses": {
             "200": {"description": "The answer.", "content": answers},
-            "default": {"description": "An error.", "content": _content(shapes.Problem)},
+            "default": {"description": "An error.", "content": _content(schemas.ProblemBody)},
         },
     }
 
 
 def openapi() -> dict[str, Any]:
-    used = [shape for each in OPERATIONS for shape in (each.takes, each.gives) if isinstance(shape, type)]
-    models: dict[type[BaseModel], None] = dict.fromkeys([*used, shapes.Event, shapes.Problem])
-    _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+    used = [body for each in OPERATIONS for body in (each.takes, each.gives) if isinstance(body, type)]
+    models: dict[type[BaseModel], None] = dict.fromkeys([*used, schemas.EventBody, schemas.ProblemBody])
+    _, definitions = models_json_schema(
+        [(model, "validation") for model in models], ref_template=_REFERENCE, schema_generator=_PublishedNames
+    )
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation)
@@ -54,5 +61,8 @@ def openapi() -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "executor", "version": package_version()},
         "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": {"run": bearer, "approve": bearer}},
+        "components": {
+            "schemas": definitions["$defs"],
+            "securitySchemes": {"run": bearer, "approve": bearer},
+        },
     }

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -16,12 +16,11 @@ from starlette.responses import Response
 from executor import Approvals, AsyncDatabase, FileError, History, InputError, Result
 from executor.model.changes import summarize
 from executor.model.result import Output
-from executor.service import shapes
+from executor.service import schemas
 from executor.service.access import APPROVALS, HEALTH
 from executor.service.background import run_in_background
-from executor.service.databases import Databases
-from executor.service.pool import Calls, Pool, Slot
-from executor.service.replies import Events
+from executor.service.pool import ActiveCalls, NamedDatabases, NamedSandbox, SandboxPool
+from executor.service.replies import EventStream
 from executor.shell.sandbox import StreamOptions
 
 BYTES, METRICS = "application/octet-stream", "text/plain; version=0.0.4"
@@ -35,10 +34,10 @@ def package_version() -> str:
 
 
 @dataclass
-class Service:
-    pool: Pool
-    databases: Databases
-    database_calls: Calls
+class ServiceState:
+    pool: SandboxPool
+    databases: NamedDatabases
+    database_calls: ActiveCalls
     outcomes: Counter[str] = field(default_factory=Counter)
     statuses: Counter[int] = field(default_factory=Counter)
     action_seconds: float = 0
@@ -54,25 +53,25 @@ class Service:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ApiCall:
     """`values` are those of the path and the query."""
 
-    service: Service
+    service: ServiceState
     values: dict[str, str]
     body: Any
-    events: Events
+    events: EventStream
 
     @asynccontextmanager
-    async def sandbox(self, opening: shapes.Opening | None = None) -> AsyncIterator[Slot]:
+    async def sandbox(self, opening: schemas.OpeningBody | None = None) -> AsyncIterator[NamedSandbox]:
         pool, name = self.service.pool, self.values["name"]
-        slot = pool.find(name) if opening is None else pool.ensure(name, opening)
-        with slot.calls.admit():
-            is_new = not slot.opened.done()
-            await slot.ready(self.events.progress)
-            if is_new:
-                start = (opening and opening.folder) or slot.workspace
-                self.events.progress(f"opened a sandbox, with a new shell in {start}")
-            yield slot
+        sandbox = pool.find(name) if opening is None else pool.ensure(name, opening)
+        with sandbox.calls.admit():
+            is_new = not sandbox.opened.done()
+            async with sandbox.ready(self.events.progress):
+                if is_new:
+                    start = (opening and opening.folder) or sandbox.workspace
+                    self.events.progress(f"opened a sandbox, with a new shell in {start}")
+                yield sandbox
 
     @asynccontextmanager
     async def database(self) -> AsyncIterator[AsyncDatabase]:
@@ -87,11 +86,11 @@ class Call:
         return int(id)
 
 
-Perform = Callable[[Call], Awaitable[Any]]
+Perform = Callable[[ApiCall], Awaitable[Any]]
 
 
 @dataclass(frozen=True, slots=True)
-class Operation:
+class ApiOperation:
     """`takes` and `gives` are models of JSON, or media types. `query` maps a name to whether it is required."""
 
     method: str
@@ -102,7 +101,7 @@ class Operation:
     perform: Perform
 
 
-OPERATIONS: list[Operation] = []
+OPERATIONS: list[ApiOperation] = []
 
 
 def _operation(
@@ -110,27 +109,27 @@ def _operation(
 ) -> Callable[[Perform], Perform]:
     def declare(perform: Perform) -> Perform:
         method, path = route.split()
-        OPERATIONS.append(Operation(method, path, takes, gives, query, perform))
+        OPERATIONS.append(ApiOperation(method, path, takes, gives, query, perform))
         return perform
 
     return declare
 
 
-@_operation(f"GET {HEALTH}", shapes.Health)
-async def health(call: Call) -> object:
+@_operation(f"GET {HEALTH}", schemas.HealthBody)
+async def health(call: ApiCall) -> object:
     """Whether the service answers. Needs no token."""
     return {"status": "ok", "version": package_version()}
 
 
 @_operation("GET /metrics", METRICS)
-async def metrics(call: Call) -> object:
+async def metrics(call: ApiCall) -> object:
     """Counters and gauges, in Prometheus's text format."""
     service, pool = call.service, call.service.pool
     families: list[tuple[str, str, dict[str, float]]] = [
-        ("sandboxes", "gauge", {"": len(pool.slots)}),
+        ("sandboxes", "gauge", {"": len(pool.sandboxes)}),
         ("sandboxes_limit", "gauge", {"": pool.capacity.sandboxes}),
         ("sandboxes_opened_total", "counter", {"": pool.opened}),
-        ("calls", "gauge", {"": sum(len(slot.calls.tasks) for slot in pool.slots.values())}),
+        ("calls", "gauge", {"": sum(len(sandbox.calls.tasks) for sandbox in pool.sandboxes.values())}),
         ("actions_total", "counter", {f'{{outcome="{key}"}}': n for key, n in service.outcomes.items()}),
         ("action_seconds_total", "counter", {"": service.action_seconds}),
         ("requests_total", "counter", {f'{{status="{key}"}}': n for key, n in service.statuses.items()}),
@@ -142,52 +141,69 @@ async def metrics(call: Call) -> object:
     return Response("".join(lines), media_type=METRICS)
 
 
-@_operation("GET /v1/sandboxes", shapes.Sandboxes)
-async def list_sandboxes(call: Call) -> object:
+@_operation("GET /v1/sandboxes", schemas.SandboxesBody)
+async def list_sandboxes(call: ApiCall) -> object:
     """The open sandboxes."""
-    return {"sandboxes": [slot.describe() for slot in call.service.pool.slots.values()]}
+    return {"sandboxes": [sandbox.describe() for sandbox in call.service.pool.sandboxes.values()]}
 
 
-@_operation(f"PUT {_SANDBOX}", shapes.Sandbox, shapes.Opening)
-async def open_sandbox(call: Call) -> object:
+@_operation(f"PUT {_SANDBOX}", schemas.SandboxBody, schemas.OpeningBody)
+async def open_sandbox(call: ApiCall) -> object:
     """Open a sandbox, unless it is open."""
-    async with call.sandbox(call.body) as slot:
+    async with call.sandbox(call.body) as sandbox:
         pass
-    return slot.describe()
+    return sandbox.describe()
 
 
-@_operation(f"DELETE {_SANDBOX}", shapes.Done)
-async def close_sandbox(call: Call) -> object:
+@_operation(f"DELETE {_SANDBOX}", schemas.DoneBody)
+async def close_sandbox(call: ApiCall) -> object:
     """End its calls and processes. The journal stays."""
     await call.service.pool.close(call.values["name"])
     return {}
 
 
-def _options(call: Call) -> StreamOptions:
-    body: shapes.Action = call.body
-    call.events.encoding = body.stream
-    return StreamOptions(
+def _timeout(body: schemas.ActionBody, sandbox: NamedSandbox) -> float | None:
+    return min(body.timeout, sandbox.longest_timeout) if body.clamp_timeout and body.timeout else body.timeout
+
+
+def _options(call: ApiCall, sandbox: NamedSandbox, stdin: str | bytes | None = None) -> StreamOptions:
+    body: schemas.ActionBody = call.body
+    timeout = _timeout(body, sandbox) or sandbox.longest_timeout
+    options = StreamOptions(
         merge_stderr=body.merge_stderr,
-        on_output=call.events.on_output if body.stream else None,
+        on_output=call.events.listener(timeout) if body.stream else None,
         request_id=body.request_id,
         task_id=body.task_id,
     )
+    if stdin is not None:
+        options["stdin"] = stdin
+    return options
 
 
-def _timeout(body: shapes.Action, slot: Slot) -> float | None:
-    return min(body.timeout, slot.longest_timeout) if body.clamp_timeout and body.timeout else body.timeout
-
-
-def _outcome(call: Call, slot: Slot, result: Result) -> object:
+def _answer(call: ApiCall, sandbox: NamedSandbox, result: Result, lost_reason: str = "") -> object:
     if not call.body.stream:
         return call.service.report(result)
     # The events had all of it.
     result = replace(result, out=Output(size=result.out.size), err=Output(size=result.err.size))
     report = {**call.service.report(result), "stdout": "", "stderr": "", "truncated": False}
-    return {"event": "result", "result": report, "workspace": slot.workspace}
+    if lost_reason:
+        report["reason"] = lost_reason
+    return {"event": "result", "result": report, "workspace": sandbox.workspace}
 
 
-def _stdin(body: shapes.Run) -> str | bytes | None:
+async def _perform(
+    call: ApiCall,
+    sandbox: NamedSandbox,
+    method: Callable[..., Awaitable[Result]],
+    text: str,
+    stdin: str | bytes | None = None,
+) -> object:
+    async with sandbox.turn(call.events.progress, call.events.stop_waiting):
+        result = await method(text, _timeout(call.body, sandbox), **_options(call, sandbox, stdin))
+    return _answer(call, sandbox, result)
+
+
+def _stdin(body: schemas.RunBody) -> str | bytes | None:
     if body.stdin_base64 is None:
         return body.stdin
     if body.stdin is not None:
@@ -198,129 +214,123 @@ def _stdin(body: shapes.Run) -> str | bytes | None:
         raise InputError(f"stdin_base64 is not base64: {error}.") from None
 
 
-@_operation(f"POST {_SANDBOX}/run", shapes.Result, shapes.Run)
-async def run(call: Call) -> object:
+@_operation(f"POST {_SANDBOX}/run", schemas.ResultBody, schemas.RunBody)
+async def run(call: ApiCall) -> object:
     """Run a shell command. Held, denied and failed commands are results too. Disconnecting kills the command."""
-    body: shapes.Run = call.body
-    options = _options(call)
-    options["stdin"] = _stdin(body)
+    body: schemas.RunBody = call.body
+    call.events.encoding = body.stream
+    stdin = _stdin(body)
     if body.mode == "background" and (body.timeout is not None or not body.stream):
         raise InputError("a command in the background needs `stream`, and takes no timeout.")
-    async with call.sandbox(body.open) as slot:
+    async with call.sandbox(body.open) as sandbox:
         if body.mode == "background":
-
-            async def emit(data: bytes) -> None:
-                await asyncio.to_thread(call.events.on_output, "stdout", data)
-
-            return _outcome(call, slot, await run_in_background(slot, body.command, emit, **options))
-        perform = slot.box.dry_run if body.mode == "dry_run" else slot.box.run
-        async with slot.turn:
-            return _outcome(call, slot, await perform(body.command, _timeout(body, slot), **options))
+            emit = partial(call.events.put, "stdout")
+            job = await run_in_background(sandbox, body.command, emit, **_options(call, sandbox, stdin))
+            return _answer(call, sandbox, job.result, job.lost_reason)
+        method = sandbox.box.dry_run if body.mode == "dry_run" else sandbox.box.run
+        return await _perform(call, sandbox, method, body.command, stdin)
 
 
-@_operation(f"POST {_SANDBOX}/python", shapes.Result, shapes.Python)
-async def run_python(call: Call) -> object:
+@_operation(f"POST {_SANDBOX}/python", schemas.ResultBody, schemas.PythonBody)
+async def run_python(call: ApiCall) -> object:
     """Run Python in a session that keeps its names."""
-    options = _options(call)
-    async with call.sandbox(call.body.open) as slot, slot.turn:
-        return _outcome(
-            call, slot, await slot.box.run_python(call.body.code, _timeout(call.body, slot), **options)
-        )
+    call.events.encoding = call.body.stream
+    async with call.sandbox(call.body.open) as sandbox:
+        return await _perform(call, sandbox, sandbox.box.run_python, call.body.code)
 
 
-@_operation(f"POST {_SANDBOX}/plan", shapes.Plan, shapes.Command)
-async def plan(call: Call) -> object:
+@_operation(f"POST {_SANDBOX}/plan", schemas.PlanBody, schemas.CommandBody)
+async def plan(call: ApiCall) -> object:
     """What the gate would decide. Runs nothing."""
-    async with call.sandbox() as slot:
-        return (await slot.box.plan(call.body.command)).to_dict()
+    async with call.sandbox() as sandbox:
+        return (await sandbox.box.plan(call.body.command)).to_dict()
 
 
-@_operation(f"POST {_SANDBOX}/interrupt", shapes.Done)
-async def interrupt(call: Call) -> object:
+@_operation(f"POST {_SANDBOX}/interrupt", schemas.DoneBody)
+async def interrupt(call: ApiCall) -> object:
     """Kill the running action. Its call returns a result."""
-    slot = call.service.pool.find(call.values["name"])
-    slot.box.interrupt()
+    call.service.pool.find(call.values["name"]).interrupt()
     return {}
 
 
-@_operation(f"POST {_SANDBOX}/restart", shapes.Done)
-async def restart(call: Call) -> object:
+@_operation(f"POST {_SANDBOX}/restart", schemas.DoneBody)
+async def restart(call: ApiCall) -> object:
     """A fresh shell. Jobs and the Python session end."""
-    async with call.sandbox() as slot:
-        await slot.box.restart()
+    async with call.sandbox() as sandbox:
+        await sandbox.box.restart()
     return {}
 
 
-@_operation(f"GET {_SANDBOX}/verify", shapes.Verification)
-async def verify(call: Call) -> object:
+@_operation(f"GET {_SANDBOX}/verify", schemas.VerificationBody)
+async def verify(call: ApiCall) -> object:
     """Every check of the containment, with what it observed."""
-    async with call.sandbox() as slot:
-        return (await slot.box.verify()).to_dict()
+    async with call.sandbox() as sandbox:
+        return (await sandbox.box.verify()).to_dict()
 
 
-@_operation(f"GET {_SANDBOX}/log", shapes.Log)
-async def log(call: Call) -> object:
+@_operation(f"GET {_SANDBOX}/log", schemas.LogBody)
+async def log(call: ApiCall) -> object:
     """The workspace's last 100 actions that changed files, newest first."""
-    async with call.sandbox() as slot:
-        entries = await asyncio.to_thread(History(slot.workspace).log, _LOG_ENTRIES)
+    async with call.sandbox() as sandbox:
+        entries = await asyncio.to_thread(History(sandbox.workspace).log, _LOG_ENTRIES)
     return {"entries": [asdict(entry) for entry in entries]}
 
 
-@_operation(f"GET {_SANDBOX}/diff", shapes.Text, id=False)
-async def diff(call: Call) -> object:
+@_operation(f"GET {_SANDBOX}/diff", schemas.TextBody, id=False)
+async def diff(call: ApiCall) -> object:
     """What an action changed, or the last one."""
-    async with call.sandbox() as slot:
-        return {"text": await slot.diff(call.values.get("id"))}
+    async with call.sandbox() as sandbox:
+        return {"text": await sandbox.diff(call.values.get("id"))}
 
 
-@_operation(f"POST {_SANDBOX}/undo", shapes.LogEntry, shapes.UndoFiles)
-async def undo(call: Call) -> object:
+@_operation(f"POST {_SANDBOX}/undo", schemas.LogEntryBody, schemas.UndoFilesBody)
+async def undo(call: ApiCall) -> object:
     """Take back an action. Answers 409 rather than lose later work."""
-    async with call.sandbox() as slot:
-        return asdict(await slot.box.undo(**dict(call.body)))
+    async with call.sandbox() as sandbox:
+        return asdict(await sandbox.box.undo(**dict(call.body)))
 
 
 @_operation(f"GET {_SANDBOX}/file", BYTES, path=True)
-async def read_file(call: Call) -> object:
+async def read_file(call: ApiCall) -> object:
     """A file's bytes, as the sandbox sees them."""
-    async with call.sandbox() as slot:
-        return Response(await slot.box.read_file(call.values["path"]), media_type=BYTES)
+    async with call.sandbox() as sandbox:
+        return Response(await sandbox.box.read_file(call.values["path"]), media_type=BYTES)
 
 
-@_operation(f"PUT {_SANDBOX}/file", shapes.Result, BYTES, path=True)
-async def write_file(call: Call) -> object:
+@_operation(f"PUT {_SANDBOX}/file", schemas.ResultBody, BYTES, path=True)
+async def write_file(call: ApiCall) -> object:
     """Create or overwrite a file. It is gated and journalled like a command."""
-    async with call.sandbox() as slot:
-        result = await slot.box.write_file(call.values["path"], call.body)
+    async with call.sandbox() as sandbox:
+        result = await sandbox.box.write_file(call.values["path"], call.body)
     if error := FileError.of(result):
         raise error
     return call.service.report(result)
 
 
-@_operation(f"GET {_SANDBOX}/jobs", shapes.Jobs)
-async def list_jobs(call: Call) -> object:
+@_operation(f"GET {_SANDBOX}/jobs", schemas.JobsBody)
+async def list_jobs(call: ApiCall) -> object:
     """The background jobs."""
-    async with call.sandbox() as slot:
-        return {"jobs": [asdict(job) for job in await slot.box.jobs()]}
+    async with call.sandbox() as sandbox:
+        return {"jobs": [asdict(job) for job in await sandbox.box.jobs()]}
 
 
-@_operation(f"POST {_SANDBOX}/jobs/{{id}}/read", shapes.Text)
-async def read_job(call: Call) -> object:
+@_operation(f"POST {_SANDBOX}/jobs/{{id}}/read", schemas.TextBody)
+async def read_job(call: ApiCall) -> object:
     """What a job has written since the last call."""
-    async with call.sandbox() as slot:
-        return {"text": await slot.box.read_job(call.job)}
+    async with call.sandbox() as sandbox:
+        return {"text": await sandbox.box.read_job(call.job)}
 
 
-@_operation(f"DELETE {_SANDBOX}/jobs/{{id}}", shapes.Done)
-async def kill_job(call: Call) -> object:
+@_operation(f"DELETE {_SANDBOX}/jobs/{{id}}", schemas.DoneBody)
+async def kill_job(call: ApiCall) -> object:
     """Kill a job."""
-    async with call.sandbox() as slot:
-        await slot.box.kill_job(call.job)
+    async with call.sandbox() as sandbox:
+        await sandbox.box.kill_job(call.job)
     return {}
 
 
-@_operation(f"POST {_DATABASE}/run", shapes.SqlResult, shapes.Sql)
-async def run_sql(call: Call) -> object:
+@_operation(f"POST {_DATABASE}/run", schemas.SqlResultBody, schemas.SqlBody)
+async def run_sql(call: ApiCall) -> object:
     """Run one statement, or a script as one transaction."""
     arguments = dict(call.body)
     async with call.database() as database:
@@ -328,28 +338,28 @@ async def run_sql(call: Call) -> object:
         return call.service.report(await perform(**arguments))
 
 
-@_operation(f"POST {_DATABASE}/undo", shapes.LogEntry, shapes.Undo)
-async def undo_sql(call: Call) -> object:
+@_operation(f"POST {_DATABASE}/undo", schemas.LogEntryBody, schemas.UndoBody)
+async def undo_sql(call: ApiCall) -> object:
     """Take back a committed write."""
     async with call.database() as database:
         return asdict(await database.undo(**dict(call.body)))
 
 
-@_operation(f"GET {_DATABASE}/schema", shapes.Text)
-async def describe_database(call: Call) -> object:
+@_operation(f"GET {_DATABASE}/schema", schemas.TextBody)
+async def describe_database(call: ApiCall) -> object:
     """The tables and views, written for a prompt."""
     async with call.database() as database:
         return {"text": str(await database.schema())}
 
 
-@_operation(f"GET {APPROVALS}", shapes.Tickets)
-async def list_approvals(call: Call) -> object:
+@_operation(f"GET {APPROVALS}", schemas.TicketsBody)
+async def list_approvals(call: ApiCall) -> object:
     """The held actions that wait. Needs the approve token."""
     return {"approvals": [ticket.to_dict() for ticket in await asyncio.to_thread(Approvals().pending)]}
 
 
-@_operation(f"POST {APPROVALS}/{{id}}", shapes.Ticket, shapes.Verdict)
-async def decide(call: Call) -> object:
+@_operation(f"POST {APPROVALS}/{{id}}", schemas.TicketBody, schemas.VerdictBody)
+async def decide(call: ApiCall) -> object:
     """Approve or reject a held action. Once approved it runs one time, when it is sent again."""
     queue, verdict = Approvals(), call.body
     answer = queue.approve if verdict.approve else queue.reject

@@ -1,20 +1,24 @@
-"""Named sandboxes: opened once, shared by their callers, closed when idle. All of it runs on the event loop."""
+"""Named sandboxes and databases: opened once, and shared by their callers. All of it runs on the event loop."""
 
 import asyncio
+import re
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from shlex import quote
 from typing import Any
 
-from executor import AsyncSandbox, ExecutorError, History, InputError
+from executor import AsyncDatabase, AsyncSandbox, ExecutorError, History, InputError
 from executor.policy.load import load_policy
-from executor.service.offer import Offer, policy_name, real_folder
-from executor.service.places import checked_name
-from executor.service.shapes import Opening
+from executor.service.client import NAME_PATTERN, checked_name
+from executor.service.config import ServiceConfig, policy_name, real_folder
+from executor.service.schemas import OpeningBody
+from executor.sql.address import parse_address
 
-Listener = Callable[[str], object]
+ProgressListener = Callable[[str], object]
+
+_SILENT_WAIT_SECONDS = 1
 
 
 class NotFound(ExecutorError):
@@ -40,7 +44,7 @@ class Capacity:
     idle_seconds: float = 1800
 
 
-class Calls:
+class ActiveCalls:
     """The tasks that use one sandbox or database."""
 
     def __init__(self, name: str, limit: int) -> None:
@@ -73,47 +77,88 @@ class Calls:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-class Slot:
-    def __init__(self, name: str, workspace: str, policy: str, offer: Offer, limit: int) -> None:
+class NamedSandbox:
+    """A sandbox, and what its callers share. It starts to open at once, and is used inside `ready`."""
+
+    def __init__(
+        self,
+        name: str,
+        workspace: str,
+        policy: str,
+        folder: str | None,
+        config: ServiceConfig,
+        max_calls: int,
+    ) -> None:
         self.name, self.workspace, self.policy = name, workspace, policy
-        self.calls = Calls(f"sandbox {name}", limit)
-        self._listeners: set[Listener] = set()
-        # Held across a sequence of calls that nothing may come between.
-        self.turn = asyncio.Lock()
+        self.calls = ActiveCalls(f"sandbox {name}", max_calls)
         self.runtime: str | None = None
-        self._offer = offer
+        self._config = config
+        self._listeners: list[ProgressListener] = []
+        self._turn = asyncio.Lock()
+        self._on_interrupt: Callable[[], object] | None = None
         self._loop = asyncio.get_running_loop()
         self.box = AsyncSandbox(
-            workspace, policy, offer.runtime_for(policy), image=offer.image, progress=self._progress
+            workspace, policy, config.runtime_for(policy), image=config.image, progress=self._progress
         )
-        self.opened: asyncio.Task[None]
+        self.opened = asyncio.create_task(self._open(folder))
 
     def _progress(self, line: str) -> None:
         for listener in list(self._listeners):
             self._loop.call_soon_threadsafe(listener, line)
 
-    async def open(self, folder: str | None) -> None:
-        self._offer.check_trust(self.policy)
-        self.longest_timeout = load_policy(self.policy, self.workspace).limits.seconds
+    async def _open(self, folder: str | None) -> float:
+        """Gives the longest timeout that the policy allows."""
+        self._config.check_trust(self.policy)
+        longest_timeout = load_policy(self.policy, self.workspace).limits.seconds
         try:
             await self.box.open()
             # A link may have been swapped since the path was judged.
-            self._offer.workspace(self.box.sync.workspace)
+            self._config.workspace(self.box.sync.workspace)
             if folder and (entered := await self.box.run(f"cd -- {quote(folder)}")).status:
                 raise InputError(f"the shell cannot start in {folder}: {entered.reason or entered.stderr}")
         except BaseException:
             await self.box.close()
             raise
         self.runtime = self.box.sync.runtime
+        return longest_timeout
 
-    async def ready(self, progress: Listener) -> "Slot":
-        """Wait until it is open. The opening goes on even if this caller leaves."""
-        self._listeners.add(progress)
+    @property
+    def longest_timeout(self) -> float:
+        return self.opened.result()
+
+    @asynccontextmanager
+    async def ready(self, progress: ProgressListener) -> AsyncIterator[None]:
+        """Wait until it is open, and hear its progress for the block. The opening goes on if this caller leaves."""
+        self._listeners.append(progress)
         try:
             await asyncio.shield(self.opened)
+            yield
         finally:
-            self._listeners.discard(progress)
-        return self
+            self._listeners.remove(progress)
+
+    @asynccontextmanager
+    async def turn(
+        self, progress: ProgressListener | None = None, on_interrupt: Callable[[], object] | None = None
+    ) -> AsyncIterator[None]:
+        """Keep other callers' commands out for the block. `progress` is told if the wait for that is long."""
+        line = f"Waiting for an earlier call on sandbox {self.name}"
+        notice = self._loop.call_later(_SILENT_WAIT_SECONDS, progress, line) if progress else None
+        try:
+            await self._turn.acquire()
+        finally:
+            if notice:
+                notice.cancel()
+        self._on_interrupt = on_interrupt
+        try:
+            yield
+        finally:
+            self._on_interrupt = None
+            self._turn.release()
+
+    def interrupt(self) -> None:
+        self.box.interrupt()
+        if self._on_interrupt:
+            self._on_interrupt()
 
     async def diff(self, id: str | None) -> str:
         return await asyncio.to_thread(History(self.workspace).diff, id)
@@ -129,54 +174,58 @@ class Slot:
         return {**about, "calls": len(self.calls.tasks), "idle_seconds": round(self.calls.idle_seconds, 1)}
 
 
-class Pool:
-    def __init__(self, offer: Offer, capacity: Capacity) -> None:
-        self.offer, self.capacity = offer, capacity
-        self.slots: dict[str, Slot] = {}
+class SandboxPool:
+    def __init__(self, config: ServiceConfig, capacity: Capacity) -> None:
+        self.config, self.capacity = config, capacity
+        self.sandboxes: dict[str, NamedSandbox] = {}
         self.retired = False
         self.opened = 0
         self.on_empty: Callable[[], object] = lambda: None
         self._closing: set[asyncio.Task[None]] = set()
 
-    def find(self, name: str) -> Slot:
-        if name not in self.slots:
+    def find(self, name: str) -> NamedSandbox:
+        if name not in self.sandboxes:
             raise NotFound(
                 f"no sandbox is called {name}. It was never opened, was closed, or was idle too long."
             )
-        return self.slots[name]
+        return self.sandboxes[name]
 
-    def ensure(self, name: str, opening: Opening) -> Slot:
-        """The sandbox of that name. A new one is still opening: await its `ready`."""
+    def ensure(self, name: str, opening: OpeningBody) -> NamedSandbox:
+        """The sandbox of that name. A new one is still opening."""
         if self.retired:
             raise Retired("the service is ending. Nothing ran.")
-        if slot := self.slots.get(checked_name(name)):
-            workspace = real_folder(opening.workspace or slot.workspace)
-            if (workspace, policy_name(opening.policy or slot.policy)) != (slot.workspace, slot.policy):
+        if sandbox := self.sandboxes.get(checked_name(name)):
+            workspace = real_folder(opening.workspace or sandbox.workspace)
+            if (workspace, policy_name(opening.policy or sandbox.policy)) != (
+                sandbox.workspace,
+                sandbox.policy,
+            ):
                 raise Conflict(
-                    f"sandbox {name} is open on {slot.workspace} under policy {slot.policy}. "
+                    f"sandbox {name} is open on {sandbox.workspace} under policy {sandbox.policy}. "
                     f"Use another name, or close it: executor serve close {name}"
                 )
-            self.offer.check_rest(opening, workspace)
-            return slot
-        workspace = self.offer.workspace(opening.workspace or opening.workspace_if_new)
-        policy = self.offer.policy(opening.policy)
-        self.offer.check_rest(opening, workspace)
-        if len(self.slots) >= self.capacity.sandboxes:
-            raise Overloaded(f"{len(self.slots)} sandboxes are open (--max-sandboxes). Nothing ran.")
-        slot = self.slots[name] = Slot(name, workspace, policy, self.offer, self.capacity.calls)
-        slot.opened = asyncio.create_task(slot.open(opening.folder))
-        slot.opened.add_done_callback(lambda task: self._after_opening(slot, task))
-        return slot
+            self.config.check_opening(opening, workspace)
+            return sandbox
+        workspace = self.config.workspace(opening.workspace or opening.workspace_if_new)
+        policy = self.config.policy(opening.policy)
+        self.config.check_opening(opening, workspace)
+        if len(self.sandboxes) >= self.capacity.sandboxes:
+            raise Overloaded(f"{len(self.sandboxes)} sandboxes are open (--max-sandboxes). Nothing ran.")
+        sandbox = self.sandboxes[name] = NamedSandbox(
+            name, workspace, policy, opening.folder, self.config, self.capacity.calls
+        )
+        sandbox.opened.add_done_callback(lambda task: self._after_opening(sandbox, task))
+        return sandbox
 
-    def _after_opening(self, slot: Slot, task: asyncio.Task[None]) -> None:
+    def _after_opening(self, sandbox: NamedSandbox, task: asyncio.Task[float]) -> None:
         if not task.cancelled() and task.exception() is None:
             self.opened += 1
-        elif self.slots.get(slot.name) is slot:
-            self._forget(slot.name)
+        elif self.sandboxes.get(sandbox.name) is sandbox:
+            self._forget(sandbox.name)
 
     def _forget(self, name: str) -> None:
-        del self.slots[name]
-        if not self.slots:
+        del self.sandboxes[name]
+        if not self.sandboxes:
             self.on_empty()
 
     def close(self, name: str) -> Awaitable[None]:
@@ -188,10 +237,48 @@ class Pool:
         return asyncio.shield(task)
 
     def close_idle(self) -> None:
-        for name, slot in list(self.slots.items()):
-            if slot.opened.done() and slot.calls.idle_seconds > self.capacity.idle_seconds:
+        for name, sandbox in list(self.sandboxes.items()):
+            if sandbox.opened.done() and sandbox.calls.idle_seconds > self.capacity.idle_seconds:
                 self.close(name)
 
     async def close_all(self) -> None:
         self.retired = True
-        await asyncio.gather(*map(self.close, list(self.slots)), *self._closing, return_exceptions=True)
+        await asyncio.gather(*map(self.close, list(self.sandboxes)), *self._closing, return_exceptions=True)
+
+
+class NamedDatabases:
+    """The databases that a server's operator named. Callers never see or give a URL.
+
+    Each of `settings` is NAME=URL, or a URL, which is then called `main`. Each connects at its first use.
+    """
+
+    def __init__(self, settings: Iterable[str], policy: str, runtime: str) -> None:
+        self._databases: dict[str, AsyncDatabase] = {}
+        self.dialects: dict[str, str] = {}
+        self._opened: set[str] = set()
+        self._opening: dict[str, asyncio.Lock] = {}
+        for setting in settings:
+            named = re.fullmatch(f"({NAME_PATTERN})=(.*)", setting, re.S)
+            name, url = named.groups() if named else ("main", setting)
+            if name in self._databases:
+                raise InputError(f"two databases are called {name}. Give each as NAME=URL.")
+            self.dialects[name] = parse_address(url).dialect
+            self._databases[name] = AsyncDatabase(url, policy, runtime)
+
+    async def get(self, name: str | None) -> AsyncDatabase:
+        """With one database, None names it."""
+        if name is None and len(self._databases) == 1:
+            (name,) = self._databases
+        if name not in self._databases:
+            raise NotFound(
+                f"name one of this server's databases: {', '.join(self._databases) or 'it has none'}."
+            )
+        async with self._opening.setdefault(name, asyncio.Lock()):
+            # An `open` that is cancelled closes the database, so none may follow one that has succeeded.
+            if name not in self._opened:
+                await self._databases[name].open()
+                self._opened.add(name)
+        return self._databases[name]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(database.close() for database in self._databases.values()))

@@ -4,15 +4,20 @@ import asyncio
 import base64
 import codecs
 import json
+import math
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
+from executor.model.result import OutputListener
+
 NDJSON = "application/x-ndjson"
 _CHUNKS_IN_FLIGHT = 16
+_POLL_SECONDS = 0.05
 
 
 def json_line(value: object) -> bytes:
@@ -23,7 +28,7 @@ def json_response(value: object, status: int = 200, headers: dict[str, str] | No
     return Response(json_line(value), status, headers, "application/json")
 
 
-class Events:
+class EventStream:
     """The queue between a call's work and its connection. A slow reader slows the command, as a pipe would."""
 
     def __init__(self) -> None:
@@ -34,6 +39,7 @@ class Events:
         self._room = threading.Semaphore(_CHUNKS_IN_FLIGHT)
         self._decoders: dict[str, codecs.IncrementalDecoder] = {}
         self._task: asyncio.Task[Any] | None = None
+        self._deadline = math.inf
 
     def _event(self, stream: str, data: bytes, final: bool = False) -> dict[str, Any]:
         if self.encoding == "base64":
@@ -41,12 +47,33 @@ class Events:
         decoder = self._decoders.setdefault(stream, codecs.getincrementaldecoder("utf-8")("replace"))
         return {"event": stream, "data": decoder.decode(data, final)}
 
-    def on_output(self, stream: str, data: bytes) -> None:
-        """Called on a thread other than the loop's."""
-        while not self._room.acquire(timeout=0.05):
-            if self._task is None or self._task.cancelling() or self._task.done():
-                return
-        self._loop.call_soon_threadsafe(self._queue.put_nowait, self._event(stream, data))
+    def listener(self, timeout: float) -> OutputListener:
+        """The `on_output` of an action with this timeout. It is called on a thread other than the loop's.
+
+        It waits for the reader only until the action's time is up. The little output that is left then goes
+        into the queue at once, so that a reader who has paused cannot keep the sandbox from other callers.
+        """
+
+        def on_output(stream: str, data: bytes) -> None:
+            # Counted from the first output, so that it never comes before the sandbox's own deadline.
+            self._deadline = min(self._deadline, time.monotonic() + timeout)
+            while time.monotonic() < self._deadline and not self._room.acquire(timeout=_POLL_SECONDS):
+                if self._task is None or self._task.cancelling() or self._task.done():
+                    return
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, self._event(stream, data))
+
+        return on_output
+
+    def stop_waiting(self) -> None:
+        """The action has been killed. One that has given no output yet is not waiting, and may not have started."""
+        if self._deadline < math.inf:
+            self._deadline = 0
+
+    async def put(self, stream: str, data: bytes) -> None:
+        """Waits for the reader on the loop: paused readers must not use up the threads that other calls need."""
+        while not self._room.acquire(blocking=False):
+            await asyncio.sleep(_POLL_SECONDS)
+        self._queue.put_nowait(self._event(stream, data))
 
     def progress(self, line: str) -> None:
         if self.encoding:

@@ -100,9 +100,32 @@ def test_the_terminal_prompt_offers_a_dry_run(project, answer, status):
         assert process.wait() == status
     os.close(ours)
     os.close(theirs)
-    assert b"-precious" in screen
+    assert (b"| rm a #" in screen, b"-precious" in screen) == (True, True)
     assert b"\x1b[2J" not in screen
     assert (project / "a").exists() == bool(status)
+
+
+def test_with_a_terminals_streams_but_no_terminal_a_question_waits_in_the_queue(project):
+    (project / "a").touch()
+    ours, theirs = pty.openpty()
+    command = [*EXECUTOR, "run", "rm a", "--policy", "strict"]
+    done = subprocess.run(
+        command, cwd=project, stdin=theirs, stderr=theirs, start_new_session=True, timeout=60
+    )
+    os.close(ours)
+    os.close(theirs)
+    assert (done.returncode, (project / "a").exists()) == (75, True)
+
+
+def test_an_undo_that_waits_for_a_command_says_so_with_no_terminal(cli, project):
+    cli("run", "touch a")
+    command = [*EXECUTOR, "run", "echo started; until [ -e go ]; do sleep 0.01; done"]
+    with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE) as running:
+        running.stdout.readline()
+        with subprocess.Popen([*EXECUTOR, "undo"], cwd=project, stderr=subprocess.PIPE) as undo:
+            said = undo.stderr.readline()
+            (project / "go").touch()
+    assert (b"waits for any command" in said, undo.returncode) == (True, 0)
 
 
 def test_verify_shows_each_check(cli, runtime):

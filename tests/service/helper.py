@@ -33,6 +33,7 @@ class UnixConnection(http.client.HTTPConnection):
 
     def connect(self):
         self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(100)
         self.sock.connect(self._path)
 
 

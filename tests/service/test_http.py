@@ -13,7 +13,7 @@ import pytest
 from openapi_spec_validator import validate
 
 from executor import InputError
-from executor.service.offer import Offer
+from executor.service.config import ServiceConfig
 from tests.service.helper import cli, started
 from tests.support import eventually, marker, sleepers
 
@@ -141,6 +141,43 @@ def test_closing_ends_a_call_whose_reader_has_stalled(server, project):
         assert json.loads(answer.read().splitlines()[-1])["error"] == "Conflict"
 
 
+def stalled(server, name, project, **more):
+    """A call of `yes` whose reader has stopped. Gives the connection and its answer."""
+    request = {"command": "yes", "stream": "text", "open": {"workspace": str(project)}, **more}
+    connection = server.send("POST", f"/v1/sandboxes/{name}/run", request)
+    answer = connection.getresponse()
+    while b"stdout" not in answer.readline():
+        pass
+    return connection, answer
+
+
+def test_a_stalled_reader_holds_up_other_callers_only_until_its_timeout(server, project):
+    connection, answer = stalled(server, "paused", project, timeout=3)
+    with closing(connection):
+        try:
+            request = {"command": "echo next", "stream": "text"}
+            events = server.ok("POST", "/v1/sandboxes/paused/run", request).splitlines()
+        finally:
+            server.ok("DELETE", "/v1/sandboxes/paused")
+        told = [event.get("data") for event in map(json.loads, events)]
+        assert (told[0], told[-2]) == ("Waiting for an earlier call on sandbox paused", "next\n")
+        *output, last = map(json.loads, answer)
+    assert last["result"]["outcome"] == "timed_out"
+    assert sum(len(event["data"]) for event in output) < 64 << 20
+
+
+def test_interrupt_frees_a_sandbox_from_a_stalled_reader(server, project):
+    connection, answer = stalled(server, "paused", project)
+    with closing(connection):
+        try:
+            time.sleep(0.3)
+            server.ok("POST", "/v1/sandboxes/paused/interrupt")
+            assert server.run("paused", "echo next")["stdout"] == "next\n"
+        finally:
+            server.ok("DELETE", "/v1/sandboxes/paused")
+        assert json.loads(answer.read().splitlines()[-1])["result"]["interrupted"]
+
+
 def test_callers_get_only_what_is_offered(server, ground, workspace, project):
     (project / ".git").mkdir()
     (ground / "projects/.hidden").mkdir()
@@ -170,7 +207,7 @@ def test_callers_get_only_what_is_offered(server, ground, workspace, project):
 def test_a_policy_that_one_sandbox_could_rewrite_for_another_is_refused(ground, project):
     (project / "policy.toml").write_text("")
     with pytest.raises(InputError, match="could rewrite this policy"):
-        Offer.checked([], [str(ground / "projects")], [str(project / "policy.toml")], "auto", None)
+        ServiceConfig.checked([], [str(ground / "projects")], [str(project / "policy.toml")], "auto", None)
 
 
 @pytest.mark.parametrize(

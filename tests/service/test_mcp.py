@@ -13,18 +13,18 @@ from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
 from executor import Approvals
-from executor.service.databases import Databases
-from executor.service.mcp_server import Toolbox
-from executor.service.offer import Offer
+from executor.service.config import ServiceConfig
+from executor.service.mcp_server import McpServer
+from executor.service.pool import NamedDatabases
 from tests.service.helper import BUBBLEWRAP, EXECUTOR, started
 from tests.support import eventually, marker, sleepers
 
 YES = types.ElicitResult(action="accept", content={"approve": True})
 
 
-def toolbox(project, policy="default", databases=(), elicit=True):
-    offer = Offer.checked([str(project)], [], [policy], "bubblewrap", None)
-    return Toolbox(offer, Databases(databases, policy, "bubblewrap"), elicit)
+def mcp_server(project, policy="default", databases=(), elicit=True):
+    config = ServiceConfig.checked([str(project)], [], [policy], "bubblewrap", None)
+    return McpServer(config, NamedDatabases(databases, policy, "bubblewrap"), elicit)
 
 
 def in_process(tools, scenario, **options):
@@ -138,7 +138,7 @@ def test_only_a_yes_runs_a_held_action_and_only_once(project, mode):
             assert f"| {command}\n" in questions[-1]
         assert (project / "runs").read_text() == "d\n"
 
-    in_process(toolbox(project, "strict"), scenario, mode=mode, elicitation_callback=answer)
+    in_process(mcp_server(project, "strict"), scenario, mode=mode, elicitation_callback=answer)
 
 
 def test_an_answer_counts_only_for_the_call_that_was_asked_about(project):
@@ -156,7 +156,7 @@ def test_an_answer_counts_only_for_the_call_that_was_asked_about(project):
             assert "no open question" in reply.content[0].text
         assert sorted(os.listdir(project)) == ["a", "b"]
 
-    in_process(toolbox(project, "strict"), scenario, elicitation_callback=never)
+    in_process(mcp_server(project, "strict"), scenario, elicitation_callback=never)
 
 
 @pytest.mark.parametrize("client_can_ask", [False, True])
@@ -172,7 +172,7 @@ def test_without_elicitation_it_waits_in_the_queue(project, client_can_ask):
         assert (await call(client, "shell", command="rm f"))["exit_code"] == 0
 
     options = {"elicitation_callback": agree} if client_can_ask else {}
-    in_process(toolbox(project, "strict", elicit=not client_can_ask), scenario, **options)
+    in_process(mcp_server(project, "strict", elicit=not client_can_ask), scenario, **options)
 
 
 def test_a_refused_write_is_approved_and_never_sent_again_unasked(ground, project):
@@ -188,7 +188,7 @@ def test_a_refused_write_is_approved_and_never_sent_again_unasked(ground, projec
         return YES
 
     async def scenario(client):
-        # The gate cannot tell what this is, so it is the broker that refuses.
+        # The gate cannot tell what this is, so it is the proxy that refuses.
         (project / "program").write_text("curl")
         command = "$(cat program) -sf -d once http://api.test/items"
         first = await call(client, "shell", command=command)
@@ -203,7 +203,7 @@ def test_a_refused_write_is_approved_and_never_sent_again_unasked(ground, projec
             f'address = "127.0.0.1:{upstream.server_port}"\n'
         )
         try:
-            in_process(toolbox(project, str(ground / "api.toml")), scenario, elicitation_callback=agree)
+            in_process(mcp_server(project, str(ground / "api.toml")), scenario, elicitation_callback=agree)
         finally:
             upstream.shutdown()
 
@@ -220,7 +220,29 @@ def test_sql(project):
         await call(client, "sql_undo")
         assert (await call(client, "sql", sql="SELECT id FROM t"))["rows"] == [[1], [2]]
 
-    in_process(toolbox(project, databases=[f"sqlite:///{project}/shop.db"]), scenario)
+    in_process(mcp_server(project, databases=[f"sqlite:///{project}/shop.db"]), scenario)
+
+
+def test_a_question_shows_the_parameters_and_a_no_changes_nothing(project):
+    with closing(sqlite3.connect(project / "shop.db")) as database:
+        database.executescript("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    questions = []
+
+    async def refuse(context, params):
+        questions.append(params.message)
+        return types.ElicitResult(action="decline")
+
+    async def scenario(client):
+        reply = await client.call_tool("sql", {"sql": "DELETE FROM t WHERE id < ?", "parameters": [4711]})
+        assert "4711" in questions[0].partition("given:\n| ")[2]
+        fields = reply.structured_content
+        assert (reply.is_error, fields["outcome"], fields["approval_id"]) == (True, "denied", None)
+        assert reply.content[0].text.startswith(f"[executor] {fields['reason']}")
+        assert fields["reason"].endswith("The user refused it.")
+        assert (await call(client, "sql", sql="SELECT count(*) FROM t"))["rows"] == [[2]]
+
+    server = mcp_server(project, "strict", [f"sqlite:///{project}/shop.db"])
+    in_process(server, scenario, elicitation_callback=refuse)
 
 
 @pytest.mark.parametrize(
@@ -234,4 +256,4 @@ def test_annotations_follow_the_policy_and_no_tool_approves(project, policy, ope
         assert hints["shell"].destructive_hint == (policy != "read-only")
         assert (hints["shell"].open_world_hint, hints["dry_run"].open_world_hint) == (open_world, False)
 
-    in_process(toolbox(project, policy), scenario)
+    in_process(mcp_server(project, policy), scenario)

@@ -9,7 +9,10 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from executor import ExecutorError
 from executor.cli.serve import serve_command
+from executor.service import client as service_client
+from executor.util.locks import locked
 from tests.service.helper import BUBBLEWRAP, EXECUTOR, cli, services_in
 from tests.support import eventually, marker, sleepers
 
@@ -72,6 +75,15 @@ def test_refusals_name_their_cause_and_run_nothing(workspace, words, cause):
     result = cli("run", *words, "touch ran", cwd=workspace)
     assert (result.returncode, (workspace / "ran").exists()) == (125, False)
     assert cause in result.stderr
+
+
+def test_a_client_that_is_stuck_while_starting_a_service_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr(service_client, "_START_SECONDS", 0.1)
+    with (
+        locked(f"{service_client.make_service_folder()}/stuck.log"),
+        pytest.raises(ExecutorError, match="is stuck"),
+    ):
+        list(service_client.run_events("stuck", {"open": {}}, "stuck", shared=False, idle=1))
 
 
 def test_a_socket_that_was_named_is_the_only_one_tried(ground, workspace):

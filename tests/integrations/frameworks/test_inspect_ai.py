@@ -64,6 +64,12 @@ async def test_long_output_is_whole_or_an_error(sandbox_env):
         await sandbox_env.exec(command)
 
 
+async def test_a_file_past_the_policys_limit_names_that_limit(sandbox_env):
+    await sandbox_env.exec(["truncate", "-s", "70M", "/tmp/sparse"])
+    with pytest.raises(OutputLimitExceededError, match=r"limits\.stdin_bytes"):
+        await sandbox_env.read_file("/tmp/sparse")
+
+
 async def test_a_cancelled_call_kills_its_command(sandbox_env):
     duration = marker()
     async with anyio.create_task_group() as group:

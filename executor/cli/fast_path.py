@@ -7,6 +7,7 @@ import os
 import sys
 from binascii import a2b_base64, b2a_base64
 
+from executor.model import wording
 from executor.model.errors import ExecutorError, InputError
 from executor.model.text import printable
 from executor.service import agents, client
@@ -21,10 +22,10 @@ _FAILED, _INTERRUPTED, _BROKEN_PIPE, _BLOCK = 125, 130, 141, 2
 _NAMED_IDLE_SECONDS = 1800
 # An agent relies on its shell's folder, and its user may be away for lunch.
 _AGENT_IDLE_SECONDS = 4 * 3600
-_SETTINGS = ("workspace", "policy", "runtime", "image")
-_RUN_OPTIONS = (*_SETTINGS, "name", "timeout", "task-id", "request-id")
+SETTINGS = ("workspace", "policy", "runtime", "image")
+_RUN_OPTIONS = (*SETTINGS, "name", "timeout", "task-id", "request-id")
 _RUN_FLAGS = ("json", "dry-run", "stdin")
-_AGENT_RUN_OPTIONS = (*_SETTINGS, "session", "state", "folder", "mode", "timeout")
+_AGENT_RUN_OPTIONS = (*SETTINGS, "session", "state", "folder", "mode", "timeout")
 
 
 def _parse(
@@ -54,7 +55,7 @@ def _tell(message: str) -> None:
 
 
 def _opening(options: dict[str, Any]) -> dict[str, str]:
-    opening = {name: options[name] for name in (*_SETTINGS, "folder") if options.get(name)}
+    opening = {name: options[name] for name in (*SETTINGS, "folder") if options.get(name)}
     if "workspace" in opening:
         opening["workspace"] = os.path.abspath(os.path.expanduser(opening["workspace"]))
     else:
@@ -89,7 +90,7 @@ def _pass_through(events: Iterable[Any]) -> tuple[dict[str, Any], str]:
     return result, event["workspace"]
 
 
-def run_named(command: str, options: dict[str, Any]) -> int:
+def _run_named(command: str, options: dict[str, Any]) -> int:
     """`options` has those that were given, by their names on the command line."""
     request = {
         "command": command,
@@ -114,12 +115,11 @@ def run_named(command: str, options: dict[str, Any]) -> int:
     result, workspace = _pass_through(events)
     if result["diff"] is not None:
         print(printable(result["diff"]), end="", flush=True)
-        _tell(f"dry run: {result['summary']}. Nothing was kept.")
+        _tell(wording.dry_run_summary(result["summary"]))
     elif result["changes"]:
-        place = f" --workspace {agents.quote(workspace)}" * (workspace != os.getcwd())
-        lost = sum(not change["undoable"] for change in result["changes"])
-        caveat = f" ({lost:,} cannot be undone)" * bool(lost)
-        _tell(f"{result['summary']}{caveat}. To take it back: executor undo {result['id']}{place}")
+        place = "" if workspace == os.getcwd() else f" --workspace {agents.quote(workspace)}"
+        not_undoable = sum(not change["undoable"] for change in result["changes"])
+        _tell(wording.kept_summary(result["summary"], not_undoable, f"executor undo {result['id']}{place}"))
     return int(result["status"])
 
 
@@ -127,10 +127,10 @@ def _run_for_agent(command: str, options: dict[str, Any]) -> int:
     """What the hook rewrites a call to. It has a service of its own, whatever else is running."""
     # The agent's shell need not have the variables that its hooks have.
     os.environ["EXECUTOR_HOME"] = options["state"]
-    key = "agent-" + agents.checksum(sys.prefix, *map(options.get, _SETTINGS))
-    name = f"agent-{options['session']}" + f"-{agents.checksum(options.get('folder'))}" * (
-        "folder" in options
-    )
+    key = "agent-" + agents.checksum(sys.prefix, *map(options.get, SETTINGS))
+    name = f"agent-{options['session']}"
+    if "folder" in options:
+        name += f"-{agents.checksum(options['folder'])}"
     request = {
         "command": command,
         "open": _opening(options),
@@ -162,19 +162,19 @@ def answer_hook(agent: str, settings: dict[str, str], allow: bool) -> int:
 def _dispatch(words: list[str]) -> int | None:
     if words[0] == "run":
         options, operands = _parse(words[1:], _RUN_OPTIONS, _RUN_FLAGS) or ({}, [])
-        return run_named(operands[0], options) if "name" in options and len(operands) == 1 else None
+        return _run_named(operands[0], options) if "name" in options and len(operands) == 1 else None
     if words[1:2] == ["run"]:
         options, operands = _parse(words[2:], _AGENT_RUN_OPTIONS) or ({}, [])
         complete = len(operands) == 1 and {"session", "state", "workspace"} <= options.keys()
         return _run_for_agent(operands[0], options) if complete else None
-    options, operands = _parse(words[1:], _SETTINGS, ("no-prompts", "json")) or ({}, [])
+    options, operands = _parse(words[1:], SETTINGS, ("no-prompts", "json")) or ({}, [])
     if len(operands) == 1 and operands[0] in agents.AGENTS:
-        settings = {name: options[name] for name in _SETTINGS if name in options}
+        settings = {name: options[name] for name in SETTINGS if name in options}
         return answer_hook(operands[0], settings, "no-prompts" in options)
     return None
 
 
-def run_lean(words: list[str]) -> int | None:
+def try_fast_path(words: list[str]) -> int | None:
     """The exit status, or None if these words are for the full command."""
     try:
         return _dispatch(words)

@@ -14,16 +14,22 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import executor
-from executor.model.errors import InputError
-from executor.service import shapes
-from executor.service.access import Guard
-from executor.service.databases import Databases
+from executor.service import schemas
+from executor.service.access import AccessControl
+from executor.service.config import Forbidden, ServiceConfig
 from executor.service.listening import Listener, serve_http
-from executor.service.offer import Forbidden, Offer
 from executor.service.openapi import openapi
-from executor.service.operations import OPERATIONS, Call, Operation, Service
-from executor.service.pool import Calls, Capacity, Conflict, NotFound, Overloaded, Pool
-from executor.service.replies import Events, json_response
+from executor.service.operations import OPERATIONS, ApiCall, ApiOperation, ServiceState
+from executor.service.pool import (
+    ActiveCalls,
+    Capacity,
+    Conflict,
+    NamedDatabases,
+    NotFound,
+    Overloaded,
+    SandboxPool,
+)
+from executor.service.replies import EventStream, json_response
 from executor.util.files import parse_json
 
 # The default policy's 64 MiB of stdin as base64, with a command beside it.
@@ -67,7 +73,7 @@ async def _content(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-async def _arguments(operation: Operation, request: Request) -> tuple[dict[str, str], object]:
+async def _arguments(operation: ApiOperation, request: Request) -> tuple[dict[str, str], object]:
     query = dict(request.query_params)
     if unknown := query.keys() - operation.query.keys():
         raise executor.InputError(f"this takes no query parameter {min(unknown)[:80]!r}.")
@@ -77,20 +83,22 @@ async def _arguments(operation: Operation, request: Request) -> tuple[dict[str, 
     if not isinstance(operation.takes, type):
         return values, content
     try:
-        return values, operation.takes.model_validate(parse_json("the request", content or b"{}", InputError))
+        return values, operation.takes.model_validate(
+            parse_json("the request", content or b"{}", executor.InputError)
+        )
     except ValidationError as error:
-        raise shapes.explain(error) from None
+        raise schemas.explain(error) from None
 
 
 class _Endpoint:
-    def __init__(self, service: Service, operation: Operation) -> None:
+    def __init__(self, service: ServiceState, operation: ApiOperation) -> None:
         self._service, self._operation = service, operation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events, status = Events(), 200
+        events, status = EventStream(), 200
         try:
             values, body = await _arguments(self._operation, Request(scope, receive))
-            work = partial(self._operation.perform, Call(self._service, values, body, events))
+            work = partial(self._operation.perform, ApiCall(self._service, values, body, events))
             task = await events.relay(work, receive, send)
             if task.cancelled():
                 raise Conflict("the sandbox was closed during this call. `executor log` shows what changed.")
@@ -119,17 +127,17 @@ async def _no_route(request: Request, error: Exception) -> Response:
     return json_response(problem, error.status_code)
 
 
-async def _close_idle(pool: Pool) -> None:
+async def _close_idle(pool: SandboxPool) -> None:
     while True:
         await asyncio.sleep(min(5, pool.capacity.idle_seconds / 2))
         pool.close_idle()
 
 
-def _end_when_empty(pool: Pool, listener: Listener, stop: asyncio.Event) -> None:
+def _end_when_empty(pool: SandboxPool, listener: Listener, stop: asyncio.Event) -> None:
     loop = asyncio.get_running_loop()
 
     def retire() -> None:
-        if not pool.slots:
+        if not pool.sandboxes:
             # A client that connected just now is told so, and starts another service.
             pool.retired = True
             listener.withdraw()
@@ -141,13 +149,15 @@ def _end_when_empty(pool: Pool, listener: Listener, stop: asyncio.Event) -> None
 
 async def serve(
     listener: Listener,
-    offer: Offer,
+    config: ServiceConfig,
     capacity: Capacity,
-    databases: Databases,
+    databases: NamedDatabases,
     origins: Iterable[str],
     on_demand: bool,
 ) -> None:
-    service = Service(Pool(offer, capacity), databases, Calls("the databases", capacity.calls))
+    service = ServiceState(
+        SandboxPool(config, capacity), databases, ActiveCalls("the databases", capacity.calls)
+    )
     routes = [Route(each.path, _Endpoint(service, each), methods=[each.method]) for each in OPERATIONS]
     app = Starlette(
         routes=[*routes, Route("/openapi.json", _schema)], exception_handlers={HTTPException: _no_route}
@@ -157,6 +167,6 @@ async def serve(
         _end_when_empty(service.pool, listener, stop)
     tending = asyncio.create_task(_close_idle(service.pool))
     try:
-        await serve_http(Guard(app, listener.hosts, origins), listener, stop, service.close)
+        await serve_http(AccessControl(app, listener.hosts, origins), listener, stop, service.close)
     finally:
         tending.cancel()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from executor import ExecutorError, InputError, PodPool
 from executor.policy.load import SHIPPED, load_policy
-from executor.service.shapes import Opening
+from executor.service.schemas import OpeningBody
 from executor.util.paths import is_within
 from executor.workspace.root import resolve_workspace
 
@@ -31,7 +31,7 @@ def real_folder(path: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class ServiceConfig:
     """Each folder directly in a root may be a workspace. Nothing deeper may: a sandbox on `project/.git` or
     `project/secrets` would escape the rules that protect those."""
 
@@ -45,29 +45,29 @@ class Offer:
     @classmethod
     def checked(
         cls, workspaces: list[str], roots: list[str], policies: list[str], runtime: str, image: str | None
-    ) -> "Offer":
-        offer = cls(
+    ) -> "ServiceConfig":
+        config = cls(
             tuple(map(resolve_workspace, workspaces or ([] if roots else ["."]))),
             tuple(os.path.realpath(os.path.expanduser(root)) for root in roots),
             tuple(map(policy_name, policies or ["default"])),
             runtime,
             image,
         )
-        for root in offer.roots:
+        for root in config.roots:
             if not os.path.isdir(root):
                 raise InputError(f"the root {root} is not a folder.")
-        several = offer.roots or len(offer.workspaces) > 1
-        for policy in offer.policies:
-            if several and policy not in SHIPPED and offer.exposes(policy):
+        several = config.roots or len(config.workspaces) > 1
+        for policy in config.policies:
+            if several and policy not in SHIPPED and config.exposes(policy):
                 raise InputError(
                     f"{policy}: one sandbox could rewrite this policy for the others. Keep it outside the workspaces."
                 )
-            offer.check_trust(policy)
-        return offer
+            config.check_trust(policy)
+        return config
 
     @contextmanager
-    def warmed(self, size: int) -> Iterator["Offer"]:
-        """The same offer, with `size` pods kept ready for sandboxes under the first policy."""
+    def warmed(self, size: int) -> Iterator["ServiceConfig"]:
+        """The same configuration, with `size` pods kept ready for sandboxes under the first policy."""
         if self.runtime != "kubernetes":
             raise InputError("--warm keeps pods ready, so it needs --runtime kubernetes.")
         under = os.path.commonpath([*self.workspaces, *self.roots])
@@ -106,7 +106,8 @@ class Offer:
             raise Forbidden(f"policy {asked} is not among this service's: {', '.join(self.policies)}.")
         return self.policies[0] if asked is None else policy_name(asked)
 
-    def check_rest(self, opening: Opening, workspace: str) -> None:
+    def check_opening(self, opening: OpeningBody, workspace: str) -> None:
+        """All that a caller asks for besides the workspace and the policy."""
         if opening.runtime not in (None, "auto", self.runtime) or opening.image not in (None, self.image):
             raise Forbidden(
                 f"this service was started with runtime {self.runtime} and {self.image or 'the default image'}."

@@ -1,6 +1,5 @@
 """What is known of each tool call, for frameworks that pause a run and resume it, perhaps in another process."""
 
-import fcntl
 import json
 import os
 import sqlite3
@@ -13,6 +12,7 @@ from typing import Any
 
 from executor import ExecutorError
 from executor.model.governance import digest
+from executor.util.locks import locked
 from executor.util.paths import state_home
 
 _FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ CREATE INDEX IF NOT EXISTS kept ON calls (time) WHERE value IS NOT NULL;
 """
 
 
-class Ledger:
+class CallStore:
     """Keys and values are whatever JSON can hold."""
 
     def __init__(self) -> None:
@@ -36,9 +36,8 @@ class Ledger:
 
     def _open(self) -> sqlite3.Connection:
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-        with open(f"{self._path}.lock", "a") as lock:
-            # SQLite does not wait for another connection that is switching to WAL.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        # SQLite does not wait for another connection that is switching to WAL.
+        with locked(f"{self._path}.lock"):
             if not os.path.exists(self._path):
                 os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
             database = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)

@@ -1,4 +1,4 @@
-"""What the HTTP service takes and gives. The OpenAPI schema is made from these."""
+"""The bodies that the HTTP service takes and gives. The OpenAPI document is made from these."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,20 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from executor import ChangeKind, Decision, InputError, Outcome
 
 
-class Arguments(BaseModel):
+def published_name(class_name: str) -> str:
+    """In the OpenAPI document and the MCP tools' schemas, `ResultBody` is "Result" and `SqlArguments` "Sql"."""
+    return class_name.removesuffix("Body").removesuffix("Arguments")
+
+
+def _set_title(schema: dict[str, Any], model: type) -> None:
+    schema["title"] = published_name(model.__name__)
+
+
+class WireModel(BaseModel):
+    model_config = ConfigDict(json_schema_extra=_set_title)
+
+
+class StrictModel(WireModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
@@ -22,7 +35,7 @@ Parameters = Annotated[
 ]
 
 
-class Opening(Arguments):
+class OpeningBody(StrictModel):
     """Each value that is given must be one that the service offers, and match a sandbox that is already open."""
 
     workspace: str | None = Field(
@@ -40,12 +53,12 @@ class Opening(Arguments):
     )
 
 
-class Traced(Arguments):
+class TracedBody(StrictModel):
     request_id: str | None = None
     task_id: str | None = None
 
 
-class Action(Traced):
+class ActionBody(TracedBody):
     timeout: Timeout = None
     clamp_timeout: bool = Field(
         False, description="Lower a timeout past the policy's limit, and do not refuse."
@@ -54,10 +67,10 @@ class Action(Traced):
     stream: Literal["text", "base64"] | None = Field(
         default=None, description="Answer with one Event per line, with output in this encoding."
     )
-    open: Opening | None = Field(default=None, description="Open the sandbox first, if it is not open.")
+    open: OpeningBody | None = Field(default=None, description="Open the sandbox first, if it is not open.")
 
 
-class Run(Action):
+class RunBody(ActionBody):
     command: str
     stdin: str | None = None
     stdin_base64: str | None = None
@@ -67,47 +80,47 @@ class Run(Action):
     )
 
 
-class Python(Action):
+class PythonBody(ActionBody):
     code: str
 
 
-class Command(Arguments):
+class CommandBody(StrictModel):
     command: str
 
 
-class Undo(Traced):
+class UndoBody(TracedBody):
     id: str | None = Field(default=None, description="The default is the last action.")
 
 
-class UndoFiles(Undo):
+class UndoFilesBody(UndoBody):
     back_to: bool = False
     skip_conflicts: bool = False
 
 
-class Sql(Traced):
+class SqlBody(TracedBody):
     sql: str
     parameters: Parameters = None
     timeout: Timeout = None
     dry_run: bool = False
 
 
-class Verdict(Arguments):
+class VerdictBody(StrictModel):
     approve: bool
     by: str = Field("holder of the approval token", description="For the evidence.")
     note: str = ""
 
 
-class Problem(BaseModel):
+class ProblemBody(WireModel):
     error: str
     message: str
 
 
-class Health(BaseModel):
+class HealthBody(WireModel):
     status: Literal["ok"]
     version: str
 
 
-class Sandbox(BaseModel):
+class SandboxBody(WireModel):
     name: str
     workspace: str
     policy: str
@@ -116,11 +129,11 @@ class Sandbox(BaseModel):
     idle_seconds: float
 
 
-class Sandboxes(BaseModel):
-    sandboxes: list[Sandbox]
+class SandboxesBody(WireModel):
+    sandboxes: list[SandboxBody]
 
 
-class Change(BaseModel):
+class ChangeBody(WireModel):
     path: str
     kind: ChangeKind
     old_path: str | None
@@ -128,7 +141,7 @@ class Change(BaseModel):
     undoable: bool
 
 
-class Plan(BaseModel):
+class PlanBody(WireModel):
     decision: Decision
     policy: str
     profile: str
@@ -137,7 +150,7 @@ class Plan(BaseModel):
     effects: list[dict[str, Any]]
 
 
-class Result(BaseModel):
+class ResultBody(WireModel):
     id: str
     outcome: Outcome
     exit_code: int | None
@@ -151,17 +164,17 @@ class Result(BaseModel):
     verified: bool
     contained: bool
     approval_id: str | None
-    changes: list[Change]
+    changes: list[ChangeBody]
     summary: str = Field(description="The changes, in a few words.")
     quarantined: list[str]
     discarded: list[str]
     requests: list[dict[str, Any]]
     diff: str | None
     seconds: float
-    plan: Plan
+    plan: PlanBody
 
 
-class SqlResult(Result):
+class SqlResultBody(ResultBody):
     state: str
     columns: list[str]
     rows: list[list[Any]]
@@ -169,52 +182,52 @@ class SqlResult(Result):
     undoable: bool
 
 
-class Event(BaseModel):
+class EventBody(WireModel):
     """A stream ends with exactly one `result` or `error`."""
 
     event: Literal["progress", "stdout", "stderr", "result", "error"]
     data: str = ""
-    result: Result | None = None
+    result: ResultBody | None = None
     workspace: str = ""
     error: str = ""
     message: str = ""
 
 
-class LogEntry(BaseModel):
+class LogEntryBody(WireModel):
     id: str
     kind: str
     time: float
     text: str
-    changes: list[Change]
+    changes: list[ChangeBody]
     undoes: list[str]
     undone: bool
     notes: list[str]
 
 
-class Log(BaseModel):
-    entries: list[LogEntry]
+class LogBody(WireModel):
+    entries: list[LogEntryBody]
 
 
-class Text(BaseModel):
+class TextBody(WireModel):
     text: str
 
 
-class Job(BaseModel):
+class JobBody(WireModel):
     id: int
     command: str
     running: bool
     exit_code: int | None
 
 
-class Jobs(BaseModel):
-    jobs: list[Job]
+class JobsBody(WireModel):
+    jobs: list[JobBody]
 
 
-class Verification(BaseModel):
+class VerificationBody(WireModel):
     checks: list[dict[str, Any]]
 
 
-class Ticket(BaseModel):
+class TicketBody(WireModel):
     id: str
     state: str
     target: str
@@ -223,9 +236,9 @@ class Ticket(BaseModel):
     expires: str
 
 
-class Tickets(BaseModel):
-    approvals: list[Ticket]
+class TicketsBody(WireModel):
+    approvals: list[TicketBody]
 
 
-class Done(BaseModel):
+class DoneBody(WireModel):
     pass
