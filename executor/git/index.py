@@ -79,10 +79,11 @@ def staged_content(index: bytes) -> bytes | None:
 
 
 def _without_caches(index: bytes, name_bytes: int) -> bytes:
-    kept, at = [], _HEADER.size
+    kept: list[bytes] = []
+    at = _HEADER.size
     for path, start, flags_end, end in _entries(index, name_bytes):
-        mode = index[start + _MODE_AT : start + _MODE_AT + 4]
-        kept += [mode, index[start + _STAT_BYTES : flags_end], path, b"\0"]
+        mode_at = start + _MODE_AT
+        kept += (index[mode_at : mode_at + 4], index[start + _STAT_BYTES : flags_end], path, b"\0")
         at = end
     checksum_at = len(index) - name_bytes
     while at < checksum_at:

@@ -73,9 +73,9 @@ class RefChange(NamedTuple):
 class Permit:
     """One network write, as it is put to a person and then matched on the wire. `Sandbox.approve` takes it.
 
-    `operation` is an HTTP method, PUSH, TUNNEL, WEBSOCKET or an AWS `service:Operation`. `values` are a push's
-    options or an AWS call's arguments. `body` is a digest of the body, and `request` one of the whole request.
-    An empty `url`, `body` or `request` binds nothing.
+    `operation` is an HTTP method, "git push", "connect", "websocket" or an AWS `service:Operation`. `values`
+    are a push's options or an AWS call's arguments. `body` is a digest of the body, and `request` one of the whole
+    request. An empty `url`, `body` or `request` binds nothing.
     """
 
     operation: str

@@ -1,6 +1,7 @@
 """What a secret is called, what it looks like, and how it may be encoded.
 
 Detection, redaction and masking all build on these, so that what one knows for a secret, the others do too.
+Start each alternative with a plain character, which lets a search skip most of a text.
 """
 
 import base64
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from urllib.parse import quote, quote_plus
 
 # Names, in any case. These tell of a secret at the end of any name: PGPASSWORD, authToken.
-NAME_ENDINGS = r"password|passwd|passphrase|_pwd|secret|token|(?:api|access|private|secret)[_-]?key"
+NAME_ENDINGS = r"pass(?:word|wd|phrase)|_pwd|secret(?:[_-]?key)?|token|a(?:pi|ccess)[_-]?key|private[_-]?key"
 # These do so only as a word of their own: DB_PASS, but not BYPASS.
 NAME_WORDS = r"pass|pat|key|credentials?"
 # These do so in a URL's query, since a signed link is a credential too.
@@ -19,8 +20,8 @@ QUERY_WORDS = r"sig|jwt|pwd"
 
 # What the tokens of well-known services start with. At least 16 characters follow.
 TOKEN_PREFIXES = (
-    r"gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|sk-|[sr]k_(?:live|test)_|whsec_|hf_|pypi-Ag|AIza|ya29\."
-    r"|dop_v1_|shpat_|SG\.|AGE-SECRET-KEY-"
+    r"gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|sk-|sk_(?:live|test)_|rk_(?:live|test)_|whsec_|hf_"
+    r"|pypi-Ag|AIza|ya29\.|dop_v1_|shpat_|SG\.|AGE-SECRET-KEY-"
 )
 # Tokens whose start is too common to go by: npm's, AWS key ids, and JSON web tokens.
 WHOLE_TOKENS = r"npm_[A-Za-z0-9]{30,}+|(?:AKIA|ASIA)[A-Z0-9]{16}|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+"

@@ -29,6 +29,7 @@ _QUOTED = r"""(?<=')[^\s'`;&|<>()]++(?=')|(?<=")(?!\$)[^\s"`;&|<>()]++(?=")"""
 _VALUE = rf"""["']?({_QUOTED}|{_WORD})"""
 # A parameter that the proxy has masked stays as it is, so that its request can still be approved.
 _NOT_MASKED = r"(?!\*\*\*(?:&|\Z))"
+_ASSIGNED_WORD = "|".join(f"{word}=" for word in f"{NAME_WORDS}|{QUERY_WORDS}".split("|"))
 # Each has a hint, which is far quicker to look for, in lower case. Its group is the secret.
 _SHAPES = (
     (
@@ -52,16 +53,16 @@ _SHAPES = (
     ),
     # Code says `key=` all the time. So such a word counts in a variable's name, unless a path follows,
     # and in a query, before a long value.
-    (rf"(?:{NAME_WORDS})=", rf"""(?<=[A-Z0-9]_)(?=[A-Z]++=)(?i:{NAME_WORDS})=(?!["']?[/~.]){_VALUE}"""),
+    (_ASSIGNED_WORD, rf"""(?<=[A-Z0-9]_)(?=[A-Z]++=)(?i:{NAME_WORDS})=(?!["']?[/~.]){_VALUE}"""),
     (
-        rf"(?:{NAME_WORDS}|{QUERY_WORDS})=",
+        _ASSIGNED_WORD,
         rf"[?&](?:[\w.-]{{0,40}}[_.-])?(?i:{NAME_WORDS}|{QUERY_WORDS})=([\w%+/=.~-]{{16,}}+)",
     ),
     (r"password|identified", r"(?i:password|identified\ by)\ ++'((?>(?:[^'\n`$;]|''|\$(?!\())+))'"),
     (r"curl", rf"""\ (?:-u|--user)[\ =]?["']?[\w.@-]++:({_WORD})"""),
     (r"mysql|mariadb", rf"""\ -p["']?({_WORD})"""),
 )
-_HINT = re.compile("|".join(hint for hint, _ in _SHAPES))
+_HINT = re.compile("|".join(dict.fromkeys(hint for hint, _ in _SHAPES)))
 
 
 def _blank(match: re.Match[str]) -> str:

@@ -76,7 +76,18 @@ def test_a_configured_value_goes_in_every_encoding(secret, before, after):
 
 
 @pytest.mark.parametrize(
-    "unit", ["://a:", "token=", "eyJaaaaaaaaa-", "password '", "PRIVATE KEY----- a", "curl -u a"]
+    "unit",
+    [
+        "://a:",
+        "token=",
+        "eyJaaaaaaaaa-",
+        "password '",
+        "PRIVATE KEY----- a",
+        "curl -u a",
+        "A_KEY=",
+        "&a_key=",
+        "Private-Lines: 1 a",
+    ],
 )
 def test_repetition_does_not_make_it_quadratic(unit):
     started = time.process_time()
