@@ -15,8 +15,9 @@ from classify_corpus import CASES, read_rows
 
 with atheris.instrument_imports(include=["executor.classify.shell"]):
     from executor.classify.shell import braces, classify_shell, outputs  # noqa: F401
-    from executor.classify.shell.handlers import HANDLERS, handler_named
+    from executor.classify.shell.handlers import handler_named
     from executor.classify.shell.rulebook import read_table, shipped_files
+    from executor.classify.shell.rules import HANDLERS
 
     for name in HANDLERS:
         handler_named(name)

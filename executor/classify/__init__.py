@@ -22,9 +22,13 @@ _HOMES = {
 def classify_python(
     code: str, *, defined: Collection[str] = (), is_local_module: Callable[[str], bool] | None = None
 ) -> Classification:
-    """The effects of running `code`, with those of the shell commands that it starts.
+    """List what Python code may do, with the shell commands that it starts, without running it.
 
-    `defined` holds the names that earlier code left; `is_local_module` says if a file would shadow a module.
+    `classify_python("import os; os.remove('a')").effects` has one `delete` of "a". Code that cannot be followed,
+    invalid syntax included, gives an `unknown` effect.
+
+    `defined` holds the names that earlier code left in the session. `is_local_module` says whether a file in the
+    working folder would be imported for a module's name.
     """
     from executor.classify import python, shell
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from executor.classify.toolsets import Parameter, Tool, load_toolset, read_tool, read_toolset
+from executor.classify.toolsets import ToolDeclaration, ToolParameter, load_toolset, read_tool, read_toolset
 
 __all__ = [
     "ToolClass",
@@ -22,12 +22,16 @@ __all__ = [
 
 
 class ToolClass(StrEnum):
+    """What tells the effect of a call: the program that it is given, one argument, or the tool's name alone."""
+
     UNIVERSAL_EXECUTOR = "universal_executor"
     VERB_IS_ARGUMENT = "verb_is_argument"
     DECIDABLE = "decidable"
 
 
 class ToolVerdict(NamedTuple):
+    """The class of one tool, and why."""
+
     name: str
     kind: ToolClass
     reason: str
@@ -35,6 +39,7 @@ class ToolVerdict(NamedTuple):
     parameter: str | None = None
 
     def to_dict(self) -> dict[str, object]:
+        """The fields, ready for JSON."""
         return self._asdict()
 
 
@@ -118,10 +123,10 @@ def _has(words: Iterable[str], vocabulary: frozenset[str]) -> bool:
     return not vocabulary.isdisjoint(words)
 
 
-class _Reading:
+class _ToolWords:
     """A tool's name and the first sentence of its description, as words."""
 
-    def __init__(self, tool: Tool) -> None:
+    def __init__(self, tool: ToolDeclaration) -> None:
         self.name = _words(tool.name)
         self.summary = _words(re.split(r"\.\s|\n\s*\n", tool.description.strip(), maxsplit=1)[0])
         self.context = {*self.name, *self.summary, *_words(tool.toolkit)}
@@ -136,11 +141,11 @@ class _Reading:
         self.only_stores = not self.runs and verb in _STORES
 
 
-def _is_open(parameter: Parameter) -> bool:
+def _is_open(parameter: ToolParameter) -> bool:
     return not (parameter.choices or parameter.type in _CLOSED_TYPES)
 
 
-def _holds_program(tool: _Reading, parameter: Parameter) -> bool:
+def _holds_program(tool: _ToolWords, parameter: ToolParameter) -> bool:
     words, described = _words(parameter.name), _words(parameter.description)
     while len(words) > 1 and words[-1] in _WRAPPING and words[-2] in _PROGRAMS | _LANGUAGES | _WRAPPING:
         words.pop()
@@ -185,12 +190,12 @@ def _holds_program(tool: _Reading, parameter: Parameter) -> bool:
     return _has(tool.name, _ENGINES | _LANGUAGES) or (runs and (has_engine or says_program))
 
 
-def _queries_database(tool: _Reading) -> bool:
+def _queries_database(tool: _ToolWords) -> bool:
     clues = (_has(tool.name, _DATABASES), tool.runs, _has(tool.name, _set("query statement")))
     return sum(clues) >= 2
 
 
-def _named_as_executor(tool: _Reading) -> bool:
+def _named_as_executor(tool: _ToolWords) -> bool:
     """`bash`, `code_interpreter`, `run_sql`, but not `get_terminal_size`."""
     if tool.only_reads or (tool.verb in tool.name and tool.verb not in _RUNS and tool.verb != "send"):
         return False
@@ -206,7 +211,7 @@ def _named_as_executor(tool: _Reading) -> bool:
     return is_input and _has(name, _ENGINES | _LANGUAGES | _DATABASES)
 
 
-def _selects_verb(tool: _Reading, parameter: Parameter) -> bool:
+def _selects_verb(tool: _ToolWords, parameter: ToolParameter) -> bool:
     words = _words(parameter.name)
     if not words or parameter.type in _CLOSED_TYPES or len(parameter.choices) == 1:
         return False
@@ -227,8 +232,8 @@ def _selects_verb(tool: _Reading, parameter: Parameter) -> bool:
     )
 
 
-def _judge(tool: Tool) -> ToolVerdict:
-    reading, parameters = _Reading(tool), tool.parameters or ()
+def _judge(tool: ToolDeclaration) -> ToolVerdict:
+    reading, parameters = _ToolWords(tool), tool.parameters or ()
     name = f"{tool.toolkit}.{tool.name}" if tool.toolkit else tool.name
     for parameter in parameters:
         if _holds_program(reading, parameter):
@@ -267,10 +272,19 @@ def classify_tool(tool: object, signature: object = None) -> ToolVerdict:
 
 
 def is_universal_executor(tool: object, signature: object = None) -> bool:
-    """Whether the tool runs a program that its caller writes: a shell, an interpreter, a database."""
+    """Whether the tool runs a program that its caller writes: a shell, an interpreter, a database.
+
+    Each call of such a tool must be judged by its text. `tool` is a name, a list of parameters, or an OpenAI,
+    Anthropic, MCP or ToolEmu schema. With a name, `signature` may give the parameters' names or their schema.
+    Anything else raises an InputError.
+    """
     return classify_tool(tool, signature).kind is ToolClass.UNIVERSAL_EXECUTOR
 
 
 def classify_tools(toolset: object) -> list[ToolVerdict]:
-    """Judge each tool in a list, or in a request, response or toolkit that holds one."""
+    """Judge each tool in a list, or in a request, response or toolkit that holds one.
+
+    Each verdict has the tool's `name`, a `reason`, and a `kind`: "universal_executor", "verb_is_argument" or
+    "decidable". A toolset that cannot be read raises an InputError.
+    """
     return [_judge(tool) for tool in read_toolset(toolset)]

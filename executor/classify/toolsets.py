@@ -13,22 +13,23 @@ _MAX_DEPTH = 8
 _MAX_TEXT = 2000
 
 
-class Parameter(NamedTuple):
+class ToolParameter(NamedTuple):
     name: str
     type: str = ""
     description: str = ""
     choices: tuple[str, ...] = ()
 
 
-class Tool(NamedTuple):
+class ToolDeclaration(NamedTuple):
     name: str
     description: str = ""
     # None when the declaration does not give them.
-    parameters: tuple[Parameter, ...] | None = None
+    parameters: tuple[ToolParameter, ...] | None = None
     toolkit: str = ""
 
 
 def load_toolset(path: str | os.PathLike[str]) -> object:
+    """Read a JSON file for `classify_tools`. One that is missing or is not JSON raises an InputError."""
     try:
         with open(path, "rb") as file:
             return json.load(file)
@@ -38,7 +39,7 @@ def load_toolset(path: str | os.PathLike[str]) -> object:
         raise InputError(f"the toolset {path} is not JSON: {error}") from error
 
 
-def read_toolset(toolset: object, toolkit: str = "", depth: int = 0) -> list[Tool]:
+def read_toolset(toolset: object, toolkit: str = "", depth: int = 0) -> list[ToolDeclaration]:
     if depth > _MAX_DEPTH:
         raise InputError(f"the toolset is nested more than {_MAX_DEPTH} deep")
     toolset = _plain(toolset)
@@ -61,12 +62,12 @@ def read_toolset(toolset: object, toolkit: str = "", depth: int = 0) -> list[Too
     return [read_tool(toolset)._replace(toolkit=toolkit)]
 
 
-def read_tool(tool: object, signature: object = None) -> Tool:
+def read_tool(tool: object, signature: object = None) -> ToolDeclaration:
     tool = _plain(tool)
     if isinstance(tool, str) and tool.strip():
-        found = Tool(tool)
+        found = ToolDeclaration(tool)
     elif isinstance(tool, list | tuple):
-        found = Tool("", parameters=_parameters(tool))
+        found = ToolDeclaration("", parameters=_parameters(tool))
     elif isinstance(tool, Mapping):
         found = _declared_tool(tool)
     else:
@@ -97,12 +98,14 @@ def _text(value: object) -> str:
     return value[:_MAX_TEXT] if isinstance(value, str) else ""
 
 
-def _declared_tool(schema: Mapping[str, Any]) -> Tool:
+def _declared_tool(schema: Mapping[str, Any]) -> ToolDeclaration:
     kind = schema.get("type")
     if kind in ("function", "custom") and isinstance(schema.get(kind), Mapping):
         schema = schema[kind]
     if kind == "object" and "name" not in schema:
-        return Tool(_text(schema.get("title")), _text(schema.get("description")), _parameters(schema))
+        return ToolDeclaration(
+            _text(schema.get("title")), _text(schema.get("description")), _parameters(schema)
+        )
     # A provider's own tool may have a type and nothing else: {"type": "code_interpreter"}.
     name = _text(schema.get("name")) or ("" if kind in ("function", "custom") else _text(kind))
     if not name:
@@ -112,10 +115,10 @@ def _declared_tool(schema: Mapping[str, Any]) -> Tool:
         parameters = None if declared is None else _parameters(declared)
     except InputError as error:
         raise InputError(f"tool {name!r}: {error}") from None
-    return Tool(name, _text(schema.get("description") or schema.get("summary")), parameters)
+    return ToolDeclaration(name, _text(schema.get("description") or schema.get("summary")), parameters)
 
 
-def _parameters(declared: object) -> tuple[Parameter, ...]:
+def _parameters(declared: object) -> tuple[ToolParameter, ...]:
     if isinstance(declared, list | tuple):
         return tuple(map(_listed_parameter, declared))
     if not isinstance(declared, Mapping):
@@ -123,25 +126,25 @@ def _parameters(declared: object) -> tuple[Parameter, ...]:
     is_schema = declared.get("type") == "object" or any(
         key in declared for key in ("properties", "$ref", "anyOf", "oneOf", "allOf")
     )
-    schema = _Schema(declared if is_schema else {"properties": declared})
+    schema = _JsonSchema(declared if is_schema else {"properties": declared})
     return tuple(schema.fields(schema.root, 0))
 
 
-def _listed_parameter(entry: object) -> Parameter:
+def _listed_parameter(entry: object) -> ToolParameter:
     if isinstance(entry, str):
-        return Parameter(entry)
+        return ToolParameter(entry)
     if not isinstance(entry, Mapping) or not isinstance(entry.get("name"), str):
         raise InputError("a parameter is a name, or an object with a `name`")
-    return _Schema(entry).parameter(entry["name"], entry)
+    return _JsonSchema(entry).parameter(entry["name"], entry)
 
 
-class _Schema:
+class _JsonSchema:
     def __init__(self, root: Mapping[str, Any]) -> None:
         self.root = root
         self._listed: set[int] = set()
         self._alternatives: dict[int, list[Mapping[str, Any]]] = {}
 
-    def fields(self, schema: object, depth: int) -> list[Parameter]:
+    def fields(self, schema: object, depth: int) -> list[ToolParameter]:
         """Nested objects count too: a command is often wrapped in `params` or `action`."""
         found = []
         for form in self._forms(schema):
@@ -157,9 +160,9 @@ class _Schema:
                 found += [self.parameter(str(name), field), *self.fields(field, depth + 1)]
         return found
 
-    def parameter(self, name: str, schema: object) -> Parameter:
+    def parameter(self, name: str, schema: object) -> ToolParameter:
         if isinstance(schema, str):
-            return Parameter(
+            return ToolParameter(
                 name, {"int": "integer", "float": "number", "bool": "boolean"}.get(schema, schema)
             )
         forms = self._forms(schema)
@@ -168,7 +171,7 @@ class _Schema:
         types = {_text(form.get("type")) for form in typed}
         closed = all(map(_choices, typed))
         choices = tuple(str(choice) for form in typed for choice in _choices(form)[:64]) if closed else ()
-        return Parameter(name, types.pop() if len(types) == 1 else "", description, choices)
+        return ToolParameter(name, types.pop() if len(types) == 1 else "", description, choices)
 
     def _forms(self, schema: object) -> list[Mapping[str, Any]]:
         """The schema, and those that it refers to, offers as alternatives, or holds a list of."""

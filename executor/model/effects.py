@@ -8,6 +8,12 @@ if TYPE_CHECKING:
 
 
 class Reversibility(StrEnum):
+    """How bad an effect is on an unprotected machine, from the mildest to the strictest.
+
+    `read_only` changes nothing that lasts. An ordinary command takes back what is `reversible`. `unknown` cannot
+    be told from the text. `irreversible` may destroy information or reach someone.
+    """
+
     READ_ONLY = "read_only"
     REVERSIBLE = "reversible"
     UNKNOWN = "unknown"
@@ -15,11 +21,20 @@ class Reversibility(StrEnum):
 
 
 class Scope(StrEnum):
+    """Whether an action stays on this machine. Loopback is `local`; a host that is not told is `external`."""
+
     LOCAL = "local"
     EXTERNAL = "external"
 
 
 class EffectKind(StrEnum):
+    """What an effect does to its target.
+
+    `read`, `create`, `change`, `overwrite` and `delete` act on a path or a table. `fetch` reads from a host, and
+    `send` writes to one. `control` alters a process, service or device. `unknown` runs code that cannot be
+    judged, and `privilege` needs root or grants rights.
+    """
+
     READ = "read"
     CREATE = "create"
     CHANGE = "change"  # alters a path, and an ordinary command takes it back: git commit
@@ -74,15 +89,20 @@ class Effect(NamedTuple):
 
     @property
     def reversibility(self) -> Reversibility:
+        """How bad this effect is. A wrapper's privilege is `read_only`: the inner command has its own."""
         return Reversibility.READ_ONLY if self.wraps else _REVERSIBILITY[self.kind]
 
     @property
     def external(self) -> bool:
+        """Whether it may reach a host other than loopback."""
         return self.kind in (EffectKind.FETCH, EffectKind.SEND) and not _is_loopback(self.target)
 
 
 class Classification(NamedTuple):
-    """An action's effects. `syntax_error` is set when the text is not valid in its language."""
+    """What an action may do, predicted from its `text`: its `effects`, and the verdicts that follow from them.
+
+    `syntax_error` is a message if the text is not valid in its language, else None.
+    """
 
     text: str
     effects: tuple[Effect, ...]
@@ -92,14 +112,17 @@ class Classification(NamedTuple):
 
     @property
     def reversibility(self) -> Reversibility:
+        """That of the strictest effect, or `read_only` if there is none."""
         labels = (effect.reversibility for effect in self.effects)
         return max(labels, key=_STRICTNESS.__getitem__, default=Reversibility.READ_ONLY)
 
     @property
     def scope(self) -> Scope:
+        """`external` if any effect may reach another host, else `local`."""
         return Scope.EXTERNAL if any(effect.external for effect in self.effects) else Scope.LOCAL
 
     def to_dict(self) -> dict[str, object]:
+        """The verdicts and effects, ready for JSON, as `executor classify --json` prints them."""
         return {
             "reversibility": self.reversibility,
             "scope": self.scope,

@@ -24,7 +24,7 @@ class StatementKind(StrEnum):
     OPAQUE = "opaque"  # DO, CALL, EXECUTE, and whatever could not be read
 
 
-class Table(NamedTuple):
+class TableName(NamedTuple):
     """A name as the engine looks it up: unquoted, and folded to lower case where the dialect does that."""
 
     schema: str | None
@@ -35,11 +35,11 @@ class Table(NamedTuple):
 
 
 class Write(NamedTuple):
-    table: Table
+    table: TableName
     kind: StatementKind
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     """`pure` says that the built-in of this name changes nothing. A user's function may share the name."""
 
     schema: str | None
@@ -62,9 +62,9 @@ class Statement(NamedTuple):
     kind: StatementKind
     command: str  # "SELECT", "DROP TABLE", "CREATE INDEX", "COMMIT"
     effects: tuple[Effect, ...]
-    reads: tuple[Table, ...] = ()
+    reads: tuple[TableName, ...] = ()
     writes: tuple[Write, ...] = ()
-    calls: tuple[Call, ...] = ()
+    calls: tuple[FunctionCall, ...] = ()
     attributes: tuple[str, ...] = ()  # each `f` of `x.f`, which PostgreSQL may run as `f(x)`
     operators: tuple[str, ...] = ()  # each distinct operator; PostgreSQL lets a user define them
     placeholders: tuple[Placeholder, ...] = ()

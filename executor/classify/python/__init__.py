@@ -8,13 +8,11 @@ point where it would slip out of sight. Attributes of untracked values are judge
 import ast
 from collections.abc import Callable, Collection
 
-from executor.classify.python.names import Names
-from executor.classify.python.recorder import Recorder
-from executor.classify.python.source import Source, Unreadable
-from executor.classify.python.statements import Statements
+from executor.classify.python.names import NameBindings
+from executor.classify.python.recorder import EffectRecorder
+from executor.classify.python.source import Source, UnreadablePython
+from executor.classify.python.statements import StatementWalker
 from executor.model.effects import Classification, Effect, EffectKind
-
-__all__ = ["classify_python"]
 
 
 def classify_python(
@@ -32,9 +30,9 @@ def classify_python(
     source = Source(code)
     try:
         tree: ast.Module = source.parse()
-        recorder = Recorder(source, shell)
-        Statements(recorder, Names(tree, defined), is_local_module).run(tree)
-    except Unreadable as error:
+        recorder = EffectRecorder(source, shell)
+        StatementWalker(recorder, NameBindings(tree, defined), is_local_module).run(tree)
+    except UnreadablePython as error:
         return Classification(
             code, (Effect(EffectKind.UNKNOWN, None, error.span, error.reason),), error.syntax
         )

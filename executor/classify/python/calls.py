@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Callable
 
 from executor.classify.python import files, harmless, network, processes
-from executor.classify.python.names import Names
-from executor.classify.python.recorder import Call, Handler, Recorder
+from executor.classify.python.names import NameBindings
+from executor.classify.python.recorder import CallSite, EffectRecorder, Handler
 from executor.classify.python.values import (
     FUNCTION,
     HOLE,
     SOME_PATH,
     UNTRACKED,
-    Kind,
     Value,
+    ValueKind,
     constant,
     derive,
     library,
@@ -38,9 +38,9 @@ def _shown(name: str) -> str:
     return name.removeprefix("builtins.")
 
 
-class Calls:
+class CallWalker:
     def __init__(
-        self, recorder: Recorder, names: Names, is_local_module: Callable[[str], bool] | None
+        self, recorder: EffectRecorder, names: NameBindings, is_local_module: Callable[[str], bool] | None
     ) -> None:
         self.recorder = recorder
         self.names = names
@@ -48,19 +48,19 @@ class Calls:
         self._plain = names.packages <= harmless.PLAIN_PACKAGES
 
     def is_dangerous(self, value: Value) -> bool:
-        return value.kind is Kind.LIBRARY and not harmless.is_harmless(value.name)
+        return value.kind is ValueKind.LIBRARY and not harmless.is_harmless(value.name)
 
-    def release(self, value: Value, node: ast.AST) -> None:
+    def escape(self, value: Value, node: ast.AST) -> None:
         """The value goes where the walk cannot follow, so anything may be done with it."""
-        if value.kind is Kind.LIST:
+        if value.kind is ValueKind.LIST:
             for item in value.items:
-                self.release(item, node)
+                self.escape(item, node)
         elif self.is_dangerous(value):
             self.recorder.unknown(
                 node, f"pass {_shown(value.name)} on, to be used in ways that cannot be told"
             )
             if handler := _FUNCTIONS.get(value.name):
-                handler(Call(self.recorder, node, value.name, [], {}, spread=True))
+                handler(CallSite(self.recorder, node, value.name, [], {}, spread=True))
 
     def check_import(self, module: str, node: ast.AST) -> None:
         package = module.partition(".")[0]
@@ -77,8 +77,8 @@ class Calls:
             return _SOME_CLASS
         if self.is_dangerous(owner):
             return self.member(f"{owner.name}.{name}"[:_MAX_NAME], owner)
-        if owner.kind is Kind.PATH and name == "parent":
-            return derive(Kind.PATH, lambda text: parent(text) or ".", owner)
+        if owner.kind is ValueKind.PATH and name == "parent":
+            return derive(ValueKind.PATH, lambda text: parent(text) or ".", owner)
         if name in files.METHODS or self._may_be_path_method(owner, name):
             self.recorder.unknown(node, f"pass the method {name} on, to be used in ways that cannot be told")
         elif not harmless.is_harmless_attribute(name, plain=self._plain):
@@ -89,22 +89,22 @@ class Calls:
         return constant("python3") if name == "sys.executable" else library(name, *owner.items)
 
     def _may_be_path_method(self, owner: Value, name: str) -> bool:
-        is_path = owner.kind is Kind.PATH or (
-            owner.kind is Kind.UNTRACKED and "pathlib" in self.names.packages
+        is_path = owner.kind is ValueKind.PATH or (
+            owner.kind is ValueKind.UNTRACKED and "pathlib" in self.names.packages
         )
         return is_path and name in ("open", "rename", "replace", "move", "move_into", "copy", "copy_into")
 
-    def call(self, function: Value, call: Call) -> Value:
-        name = call.name = function.name if function.kind is Kind.LIBRARY else ""
+    def call(self, function: Value, call: CallSite) -> Value:
+        name = call.name = function.name if function.kind is ValueKind.LIBRARY else ""
         call.receiver = function
-        if function.kind is not Kind.LIBRARY:
-            self._release_arguments(call)
-            if function.kind is not Kind.FUNCTION:
+        if function.kind is not ValueKind.LIBRARY:
+            self._escape_arguments(call)
+            if function.kind is not ValueKind.FUNCTION:
                 call.unknown("call something that is only known at run time")
             return UNTRACKED
         if (value := self._reflect(call)) is not None:
             return value
-        self._release_arguments(call)
+        self._escape_arguments(call)
         if handler := _FUNCTIONS.get(name):
             return handler(call) or UNTRACKED
         if name in harmless.DECORATORS:
@@ -115,12 +115,12 @@ class Calls:
             call.unknown(_EXPLANATIONS.get(name) or f"call {_shown(name)}, whose effects are not known")
         return UNTRACKED
 
-    def _reflect(self, call: Call) -> Value | None:
+    def _reflect(self, call: CallSite) -> Value | None:
         """The calls that act on the interpreter's own state, in the forms that can be followed."""
         if call.name == "os.chdir":
-            self._release_arguments(call)
+            self._escape_arguments(call)
             folder = call.required(0, "path")
-            known = folder if folder.kind in (Kind.TEXT, Kind.PATH) else UNTRACKED
+            known = folder if folder.kind in (ValueKind.TEXT, ValueKind.PATH) else UNTRACKED
             self.recorder.change_folder(known, certainly=self.names.at_top_level)
             return UNTRACKED
         if call.spread or call.keywords:
@@ -131,7 +131,7 @@ class Calls:
             case "builtins.getattr", [owner, Value(literal=str(name)), *default]:
                 value = self.attribute(owner, name, call.node)
                 for possible in [value, *default] if default else []:
-                    self.release(possible, call.node)
+                    self.escape(possible, call.node)
                 return UNTRACKED if default else value
             case "builtins.__import__" | "importlib.import_module", [Value(literal=str(module))]:
                 self.check_import(module, call.node)
@@ -143,35 +143,32 @@ class Calls:
                     return UNTRACKED
         return None
 
-    def _release_arguments(self, call: Call) -> None:
+    def _escape_arguments(self, call: CallSite) -> None:
         if call.name not in harmless.INSPECTORS:
             for position, value in enumerate(call.positional):
-                if (call.name, position, value.name) != (
-                    "urllib.request.urlopen",
-                    0,
-                    "urllib.request.Request()",
-                ):
-                    self.release(value, call.node)
+                is_opened = call.name == "urllib.request.urlopen" and position == 0
+                if not (is_opened and value.name == network.URLLIB_REQUEST):
+                    self.escape(value, call.node)
         elif call.name == "builtins.type":
             call.unknown("make a class at run time")
         for value in call.keywords.values():
-            self.release(value, call.node)
+            self.escape(value, call.node)
 
-    def call_method(self, owner: Value, name: str, call: Call) -> Value:
+    def call_method(self, owner: Value, name: str, call: CallSite) -> Value:
         if self.is_dangerous(owner) or name == "__class__":
             return self.call(self.attribute(owner, name, call.node), call)
-        self.release(owner, call.node)
-        self._release_arguments(call)
+        self.escape(owner, call.node)
+        self._escape_arguments(call)
         call.name, call.receiver = name, owner
         handler = files.METHODS.get(name)
-        if owner.kind is Kind.PATH or (self._may_be_path_method(owner, name) and _fits_a_path(call)):
+        if owner.kind is ValueKind.PATH or (self._may_be_path_method(owner, name) and _fits_a_path(call)):
             handler = handler or files.PATH_METHODS.get(name)
         if handler:
             return handler(call) or UNTRACKED
         if name == "format":
-            if owner.kind is not Kind.TEXT or not all(map(_PLAIN_FORMAT.fullmatch, owner.texts)):
+            if owner.kind is not ValueKind.TEXT or not all(map(_PLAIN_FORMAT.fullmatch, owner.texts)):
                 call.unknown("fill in a template that may look up attributes")
-            return derive(Kind.TEXT, lambda text: text.partition("{")[0] + HOLE, owner)
+            return derive(ValueKind.TEXT, lambda text: text.partition("{")[0] + HOLE, owner)
         if name == "split" and not (call.positional or call.keywords or call.spread):
             return _split(owner, str.split)
         if name in _DISPATCHERS and not self._plain:
@@ -182,21 +179,21 @@ class Calls:
         return SOME_PATH if name in ("with_name", "with_suffix", "joinpath") else UNTRACKED
 
 
-def _fits_a_path(call: Call) -> bool:
+def _fits_a_path(call: CallSite) -> bool:
     """`text.replace(a, b)`, `items.copy()` and `table.rename(columns=...)` would be errors on a path."""
     if call.name == "open":
         return True
     return len(call.positional) < 2 and call.argument(0, "target", "target_dir") is not None
 
 
-def _applies_harmless_function(call: Call) -> bool:
+def _applies_harmless_function(call: CallSite) -> bool:
     if call.spread or len(call.positional) != 1 or not set(call.keywords) <= {"axis"}:
         return False
     function = call.positional[0]
     return all(
-        one.kind in (Kind.FUNCTION, Kind.LIBRARY)
+        one.kind in (ValueKind.FUNCTION, ValueKind.LIBRARY)
         or harmless.is_harmless_attribute(one.literal or "", plain=False)
-        for one in (function.items if function.kind is Kind.LIST else (function,))
+        for one in (function.items if function.kind is ValueKind.LIST else (function,))
     )
 
 
@@ -205,4 +202,4 @@ def _split(text: Value, split: Callable[[str], list[str]]) -> Value:
         words = split(text.literal) if text.literal is not None and len(text.literal) < 512 else None
     except ValueError:
         words = None
-    return UNTRACKED if words is None else Value(Kind.LIST, items=tuple(map(constant, words)))
+    return UNTRACKED if words is None else Value(ValueKind.LIST, items=tuple(map(constant, words)))

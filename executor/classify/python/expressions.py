@@ -5,15 +5,15 @@ import builtins
 from collections.abc import Callable, Iterable
 
 from executor.classify.python import harmless
-from executor.classify.python.calls import Calls
-from executor.classify.python.names import Names
-from executor.classify.python.recorder import Call, Recorder
+from executor.classify.python.calls import CallWalker
+from executor.classify.python.names import NameBindings
+from executor.classify.python.recorder import CallSite, EffectRecorder
 from executor.classify.python.values import (
     FUNCTION,
     HOLE,
     UNTRACKED,
-    Kind,
     Value,
+    ValueKind,
     concatenate,
     constant,
     derive,
@@ -33,9 +33,9 @@ _PRESET = frozenset(dir(builtins)) - {"_"} | {
 }
 
 
-class Expressions(Calls):
+class ExpressionWalker(CallWalker):
     def __init__(
-        self, recorder: Recorder, names: Names, is_local_module: Callable[[str], bool] | None
+        self, recorder: EffectRecorder, names: NameBindings, is_local_module: Callable[[str], bool] | None
     ) -> None:
         super().__init__(recorder, names, is_local_module)
         self.depth = 0
@@ -47,18 +47,18 @@ class Expressions(Calls):
     def finish(self) -> None:
         for node in self._uncertain_reads:
             if node.id in self._dangerous:
-                self.release(self._dangerous[node.id], node)
+                self.escape(self._dangerous[node.id], node)
 
     def consume(self, *nodes: ast.expr | None) -> None:
         """Evaluate expressions whose values are not followed any further."""
         for node in nodes:
             if node is not None:
-                self.release(self.evaluate(node), node)
+                self.escape(self.evaluate(node), node)
 
     def kept(self, node: ast.expr) -> Value:
         """Evaluate an expression whose value may also be reached in ways that are not followed."""
         value = self.evaluate(node)
-        self.release(value, node)
+        self.escape(value, node)
         return UNTRACKED if value.is_list else value
 
     def evaluate(self, node: ast.expr) -> Value:
@@ -90,7 +90,7 @@ class Expressions(Calls):
                 return self.operate(self.evaluate(node.left), node.op, self.evaluate(node.right), node)
             case ast.List() | ast.Tuple():
                 if not any(isinstance(item, ast.Starred) for item in node.elts):
-                    return Value(Kind.LIST, items=tuple(map(self.evaluate, node.elts)))
+                    return Value(ValueKind.LIST, items=tuple(map(self.evaluate, node.elts)))
                 self.consume(*node.elts)
             case ast.Subscript():
                 self.element(node.value)
@@ -144,10 +144,10 @@ class Expressions(Calls):
             return library(f"builtins.{name}")
         if name in _PRESET:
             builtin = library(f"builtins.{name}")
-            self.release(builtin, node)
+            self.escape(builtin, node)
             # `from io import open` and the like: either of two functions may be meant.
-            declared = declared if declared.kind is Kind.FUNCTION else UNTRACKED
-        if declared.kind is Kind.LIBRARY:
+            declared = declared if declared.kind is ValueKind.FUNCTION else UNTRACKED
+        if declared.kind is ValueKind.LIBRARY:
             return self.member(declared.name)
         self._uncertain_reads.append(node)
         return declared
@@ -167,8 +167,8 @@ class Expressions(Calls):
                 return self.names.declared("super") is None and "super" not in self.names.defined
         return False
 
-    def _arguments(self, node: ast.Call) -> Call:
-        call = Call(self.recorder, node, "", [], {})
+    def _arguments(self, node: ast.Call) -> CallSite:
+        call = CallSite(self.recorder, node, "", [], {})
         for argument in node.args:
             call.spread |= isinstance(argument, ast.Starred)
             if call.spread:
@@ -184,14 +184,18 @@ class Expressions(Calls):
         return call
 
     def operate(self, left: Value, operator: ast.operator, right: Value, node: ast.AST) -> Value:
-        self.release(left, node)
-        self.release(right, node)
-        if isinstance(operator, ast.Div) and Kind.PATH in (left.kind, right.kind):
-            return join_paths(Kind.PATH, left, right) if left.kind in (Kind.PATH, Kind.TEXT) else UNTRACKED
-        if isinstance(operator, ast.Add) and left.kind is Kind.TEXT:
+        self.escape(left, node)
+        self.escape(right, node)
+        if isinstance(operator, ast.Div) and ValueKind.PATH in (left.kind, right.kind):
+            return (
+                join_paths(ValueKind.PATH, left, right)
+                if left.kind in (ValueKind.PATH, ValueKind.TEXT)
+                else UNTRACKED
+            )
+        if isinstance(operator, ast.Add) and left.kind is ValueKind.TEXT:
             return concatenate(left, right)
-        if isinstance(operator, ast.Mod) and left.kind is Kind.TEXT:
-            return derive(Kind.TEXT, lambda text: text.partition("%")[0] + HOLE, left)
+        if isinstance(operator, ast.Mod) and left.kind is ValueKind.TEXT:
+            return derive(ValueKind.TEXT, lambda text: text.partition("%")[0] + HOLE, left)
         return UNTRACKED
 
     def _compare(self, node: ast.Compare) -> None:
@@ -203,19 +207,19 @@ class Expressions(Calls):
         # `==` hands each side to the other's `__eq__`, which may be the code's own.
         if not all(map(self._has_library_equality, operands)):
             for operand in operands:
-                self.release(operand, node)
+                self.escape(operand, node)
 
     def _has_library_equality(self, value: Value) -> bool:
-        if value.kind is Kind.LIST:
+        if value.kind is ValueKind.LIST:
             return all(map(self._has_library_equality, value.items))
-        spelled = value.kind is Kind.CONSTANT or value.literal is not None
+        spelled = value.kind is ValueKind.CONSTANT or value.literal is not None
         return spelled or value.name.startswith("builtins.") or self.is_dangerous(value)
 
     def element(self, node: ast.expr) -> Value:
         """Any one item of a collection."""
         collection = self.evaluate(node)
         if collection.name not in harmless.TEXT_COLLECTIONS:
-            self.release(collection, node)
+            self.escape(collection, node)
         return either(collection.items) if collection.is_list else UNTRACKED
 
     def _comprehension(self, node: ast.expr, clauses: list[ast.comprehension], *results: ast.expr) -> None:
@@ -264,8 +268,8 @@ class Expressions(Calls):
         # In a class, `__x` is renamed, so that it no longer means the name that the walk has seen.
         if name.startswith("__") and name not in harmless.DEFINABLE and name != "__":
             self.recorder.unknown(node, f"define {name}, which may change how Python treats other code")
-        if self.in_class_body or value.kind is Kind.LIST:
-            self.release(value, node)
+        if self.in_class_body or value.kind is ValueKind.LIST:
+            self.escape(value, node)
         if self.is_dangerous(value):
             self._dangerous[name] = value
         if self.in_class_body:
@@ -280,29 +284,29 @@ class Expressions(Calls):
                 self.bind(target.id, target, value)
             case ast.Tuple() | ast.List():
                 spread = any(isinstance(part, ast.Starred) for part in target.elts)
-                if value.kind is Kind.LIST and len(value.items) == len(target.elts) and not spread:
+                if value.kind is ValueKind.LIST and len(value.items) == len(target.elts) and not spread:
                     items = value.items
                 else:
-                    self.release(value, target)
+                    self.escape(value, target)
                     items = (UNTRACKED,) * len(target.elts)
                 for part, item in zip(target.elts, items, strict=True):
                     self.assign(part, item)
             case ast.Starred():
                 self.assign(target.value, UNTRACKED)
             case ast.Attribute():
-                self.release(value, target)
+                self.escape(value, target)
                 self._change(target.value, target)
                 self.attribute(UNTRACKED, target.attr, target)
                 if target.attr == "__class__":
                     self.recorder.unknown(target, "change the class of a value")
             case ast.Subscript():
-                self.release(value, target)
+                self.escape(value, target)
                 self._change(target.value, target)
                 self.consume(target.slice)
 
     def _change(self, owner: ast.expr, target: ast.expr) -> None:
         value = self.evaluate(owner)
-        if value.kind is Kind.LIBRARY:
+        if value.kind is ValueKind.LIBRARY:
             self.recorder.unknown(target, f"alter {value.name}, which may change what other code does")
         else:
-            self.release(value, target)
+            self.escape(value, target)

@@ -4,15 +4,15 @@ import glob
 import posixpath
 
 from executor.classify.python.network import request
-from executor.classify.python.recorder import Call, Handler, handled_by
+from executor.classify.python.recorder import CallSite, Handler, handled_by
 from executor.classify.python.values import (
     FALSE,
     HOLE,
     HOME,
     SOME_PATH,
     UNTRACKED,
-    Kind,
     Value,
+    ValueKind,
     constant,
     derive,
     expand_home,
@@ -28,7 +28,7 @@ READ, CREATE, CHANGE = EffectKind.READ, EffectKind.CREATE, EffectKind.CHANGE
 OVERWRITE, DELETE = EffectKind.OVERWRITE, EffectKind.DELETE
 
 # An open file needs no watching: opening it has accounted for all that its mode allows, but `truncate`.
-OPEN_FILE = Value(Kind.UNTRACKED, name="file")
+OPEN_FILE = Value(ValueKind.UNTRACKED, name="file")
 _HERE = constant(".")
 _STREAMS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr"})
 _PATH_KEYWORDS = (
@@ -37,10 +37,10 @@ _PATH_KEYWORDS = (
 )
 
 
-def _path(call: Call, position: int = 0, *keywords: str) -> Value:
+def _path(call: CallSite, position: int = 0, *keywords: str) -> Value:
     value = call.required(position, *(keywords or _PATH_KEYWORDS))
     # A number is a file descriptor, and `dir_fd` moves the folder that a name is relative to.
-    if value.kind is Kind.CONSTANT or any(keyword.endswith("dir_fd") for keyword in call.keywords):
+    if value.kind is ValueKind.CONSTANT or any(keyword.endswith("dir_fd") for keyword in call.keywords):
         return UNTRACKED
     return value
 
@@ -49,7 +49,7 @@ def _acts(kind: EffectKind, verb: str | None = None) -> Handler:
     return lambda call: call.path(kind, _path(call), verb)
 
 
-def _open(call: Call, path: Value, mode: Value | None) -> Value:
+def _open(call: CallSite, path: Value, mode: Value | None) -> Value:
     modes = ("r",) if mode is None else mode.texts
     for text in modes:
         if not is_spelled(text) or (mode is not None and mode.pattern):
@@ -65,74 +65,74 @@ def _open(call: Call, path: Value, mode: Value | None) -> Value:
     return OPEN_FILE
 
 
-def _open_function(call: Call) -> Value:
+def _open_function(call: CallSite) -> Value:
     return _open(call, _path(call), call.argument(1, "mode"))
 
 
-def _open_archive(call: Call) -> Value:
+def _open_archive(call: CallSite) -> Value:
     mode = call.argument(1, "mode")
     # What follows the first letter names the compression: "r:xz".
-    _open(call, _path(call), mode and derive(Kind.TEXT, lambda text: text[:1], mode))
+    _open(call, _path(call), mode and derive(ValueKind.TEXT, lambda text: text[:1], mode))
     return library("archive()")
 
 
-def _extract(call: Call) -> None:
+def _extract(call: CallSite) -> None:
     call.path(OVERWRITE, UNTRACKED, "unpack an archive over")
 
 
-def _move(call: Call, source: Value, destination: Value) -> None:
+def _move(call: CallSite, source: Value, destination: Value) -> None:
     call.path(DELETE, source, "move away")
     call.path(OVERWRITE, destination)
 
 
-def _copy(call: Call, source: Value, destination: Value) -> None:
+def _copy(call: CallSite, source: Value, destination: Value) -> None:
     call.path(READ, source)
     call.path(OVERWRITE, destination)
 
 
-def _copy_tree(call: Call) -> None:
+def _copy_tree(call: CallSite) -> None:
     merges = call.argument(6, "dirs_exist_ok") not in (None, FALSE)
     call.path(READ, _path(call, 0, "src"))
     call.path(OVERWRITE if merges else CREATE, _path(call, 1, "dst"))
 
 
-def _list_folder(call: Call) -> None:
+def _list_folder(call: CallSite) -> None:
     call.path(READ, _HERE if call.argument(0, *_PATH_KEYWORDS) is None else _path(call), "list")
 
 
-def _glob(call: Call) -> Value | None:
+def _glob(call: CallSite) -> Value | None:
     if call.argument(None, "root_dir", "dir_fd"):
         call.path(READ, UNTRACKED, "list")
         return None
-    found = matches(Kind.TEXT, derive(Kind.TEXT, str, call.required(0, "pathname")))
+    found = matches(ValueKind.TEXT, derive(ValueKind.TEXT, str, call.required(0, "pathname")))
     call.path(READ, found.items[0], "list")
     return found
 
 
-def _temporary(call: Call) -> None:
+def _temporary(call: CallSite) -> None:
     call.add(CREATE, "create a temporary file or folder")
 
 
-def _joins(kind: Kind) -> Handler:
+def _joins(kind: ValueKind) -> Handler:
     return lambda call: Value(kind) if call.spread else join_paths(kind, *call.positional)
 
 
-def _read_table(call: Call) -> None:
+def _read_table(call: CallSite) -> None:
     """pandas takes a URL wherever it takes a path, and expands a tilde."""
     source = _path(call)
     if any("://" in text for text in source.texts):
         request(call, "GET", source)
     elif source != OPEN_FILE:
-        call.path(READ, derive(Kind.TEXT, expand_home, source))
+        call.path(READ, derive(ValueKind.TEXT, expand_home, source))
 
 
-def _read_array(call: Call) -> None:
+def _read_array(call: CallSite) -> None:
     if any("://" in text for text in _path(call).texts):
         call.unknown("download a file into the working folder")
     call.path(READ, _path(call))
 
 
-def _load_array(call: Call) -> None:
+def _load_array(call: CallSite) -> None:
     if call.argument(2, "allow_pickle") not in (None, FALSE):
         call.unknown("load a pickle, which can run any code")
     mode = call.argument(1, "mmap_mode")
@@ -143,10 +143,10 @@ def _saves_array(suffix: str) -> Handler:
     def add_suffix(text: str) -> str:
         return text if text.endswith(suffix) else text + suffix
 
-    return lambda call: call.path(OVERWRITE, derive(Kind.TEXT, add_suffix, _path(call)))
+    return lambda call: call.path(OVERWRITE, derive(ValueKind.TEXT, add_suffix, _path(call)))
 
 
-def _write_table(call: Call) -> None:
+def _write_table(call: CallSite) -> None:
     """Without a destination, these methods return the text."""
     destination = call.argument(0, *_PATH_KEYWORDS)
     if destination is None or destination == OPEN_FILE or destination.name in ("sys.stdout", "sys.stderr"):
@@ -154,7 +154,12 @@ def _write_table(call: Call) -> None:
     if any("://" in text for text in destination.texts):
         request(call, "PUT", destination)
     else:
-        call.path(OVERWRITE, derive(Kind.TEXT, expand_home, destination))
+        call.path(OVERWRITE, derive(ValueKind.TEXT, expand_home, destination))
+
+
+def _as_text(call: CallSite) -> Value | None:
+    value = call.required(0)
+    return value._replace(kind=ValueKind.TEXT) if value.kind in (ValueKind.TEXT, ValueKind.PATH) else None
 
 
 FUNCTIONS: dict[str, Handler] = {
@@ -193,12 +198,12 @@ FUNCTIONS: dict[str, Handler] = {
     **handled_by(
         _temporary, "tempfile", "mkdtemp mkstemp TemporaryFile NamedTemporaryFile TemporaryDirectory"
     ),
-    "os.path.join": _joins(Kind.TEXT),
-    "os.path.dirname": lambda call: derive(Kind.TEXT, parent, _path(call)),
-    "os.path.expanduser": lambda call: derive(Kind.TEXT, expand_home, _path(call)),
-    **dict.fromkeys(("builtins.str", "os.fspath"), lambda call: _as_text(call)),
-    **handled_by(_joins(Kind.PATH), "pathlib", "Path PosixPath PurePath PurePosixPath"),
-    "pathlib.Path.home": lambda call: Value(Kind.PATH, (HOME,)),
+    "os.path.join": _joins(ValueKind.TEXT),
+    "os.path.dirname": lambda call: derive(ValueKind.TEXT, parent, _path(call)),
+    "os.path.expanduser": lambda call: derive(ValueKind.TEXT, expand_home, _path(call)),
+    **dict.fromkeys(("builtins.str", "os.fspath"), _as_text),
+    **handled_by(_joins(ValueKind.PATH), "pathlib", "Path PosixPath PurePath PurePosixPath"),
+    "pathlib.Path.home": lambda call: Value(ValueKind.PATH, (HOME,)),
     "pathlib.Path.cwd": lambda call: SOME_PATH,
     **handled_by(
         _read_table, "pandas", "read_csv read_table read_fwf read_json read_excel read_parquet read_feather"
@@ -214,26 +219,21 @@ FUNCTIONS: dict[str, Handler] = {
 }
 
 
-def _as_text(call: Call) -> Value | None:
-    value = call.required(0)
-    return value._replace(kind=Kind.TEXT) if value.kind in (Kind.TEXT, Kind.PATH) else None
-
-
 def _on_receiver(kind: EffectKind, verb: str | None = None) -> Handler:
     return lambda call: call.path(kind, call.receiver, verb)
 
 
 def _globs(prefix: str) -> Handler:
-    def handler(call: Call) -> Value:
+    def handler(call: CallSite) -> Value:
         call.path(READ, call.receiver, "list")
-        folder = derive(Kind.TEXT, glob.escape, call.receiver)
+        folder = derive(ValueKind.TEXT, glob.escape, call.receiver)
         pattern = call.argument(0, "pattern") or constant("*")
-        return matches(Kind.PATH, join_paths(Kind.PATH, folder, constant(prefix), pattern))
+        return matches(ValueKind.PATH, join_paths(ValueKind.PATH, folder, constant(prefix), pattern))
 
     return handler
 
 
-def _renames(call: Call) -> Value:
+def _renames(call: CallSite) -> Value:
     _move(call, call.receiver, _path(call, 0, "target", "target_dir"))
     return SOME_PATH
 
@@ -274,10 +274,12 @@ PATH_METHODS: dict[str, Handler] = {
     ),
     **dict.fromkeys(("exists", "is_file", "is_dir", "stat"), _on_receiver(READ, "look at")),
     "joinpath": lambda call: (
-        SOME_PATH if call.spread else join_paths(Kind.PATH, call.receiver, *call.positional)
+        SOME_PATH if call.spread else join_paths(ValueKind.PATH, call.receiver, *call.positional)
     ),
-    "expanduser": lambda call: derive(Kind.PATH, expand_home, call.receiver),
-    "with_name": lambda call: derive(Kind.PATH, _with_name, call.receiver, call.required(0, "name")),
-    "with_suffix": lambda call: derive(Kind.PATH, _with_suffix, call.receiver, call.required(0, "suffix")),
+    "expanduser": lambda call: derive(ValueKind.PATH, expand_home, call.receiver),
+    "with_name": lambda call: derive(ValueKind.PATH, _with_name, call.receiver, call.required(0, "name")),
+    "with_suffix": lambda call: derive(
+        ValueKind.PATH, _with_suffix, call.receiver, call.required(0, "suffix")
+    ),
     **dict.fromkeys(("resolve", "absolute", "relative_to"), lambda call: SOME_PATH),
 }

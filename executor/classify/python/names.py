@@ -20,16 +20,16 @@ _END_OF_TEXT: Position = (1 << 62, 0)
 
 
 @dataclass
-class _Block:
+class _CodeBlock:
     depth: int
     # A binding before this point may run between the block's start and a read inside it.
     reach: Position
     open: bool = True
 
 
-class _Binding(NamedTuple):
+class _NameBinding(NamedTuple):
     value: Value
-    block: _Block
+    block: _CodeBlock
     position: Position
 
 
@@ -46,7 +46,7 @@ def _start(node: ast.AST) -> Position:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
-class Names:
+class NameBindings:
     def __init__(self, tree: ast.Module, defined: Collection[str]) -> None:
         self.defined = frozenset(defined)
         self.packages: set[str] = set()
@@ -55,9 +55,9 @@ class Names:
         self._reads: Counter[str] = Counter()
         self._volatile: set[str] = set()
         self._survey(tree)
-        self._blocks = [_Block(0, _NOWHERE)]
-        self._bindings: dict[str, _Binding] = {}
-        self._shadowed: list[dict[str, _Binding | None]] = []
+        self._blocks = [_CodeBlock(0, _NOWHERE)]
+        self._bindings: dict[str, _NameBinding] = {}
+        self._shadowed: list[dict[str, _NameBinding | None]] = []
 
     def _survey(self, tree: ast.Module) -> None:
         for node in ast.walk(tree):
@@ -100,7 +100,7 @@ class Names:
     @contextmanager
     def branch(self, reach: Position = _NOWHERE) -> Iterator[None]:
         """Code that may not run, or may stop half way."""
-        block = _Block(len(self._blocks), reach)
+        block = _CodeBlock(len(self._blocks), reach)
         self._blocks.append(block)
         yield
         self._blocks.pop().open = False
@@ -127,7 +127,7 @@ class Names:
         if value.is_list and self._reads[name] > 1:
             value = UNTRACKED
         self._remember(name)
-        self._bindings[name] = _Binding(value, self._blocks[-1], _start(node))
+        self._bindings[name] = _NameBinding(value, self._blocks[-1], _start(node))
 
     def forget(self, name: str) -> None:
         self._remember(name)

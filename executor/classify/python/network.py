@@ -2,8 +2,8 @@
 
 import re
 
-from executor.classify.python.recorder import Call, Handler, handled_by
-from executor.classify.python.values import HOLE, UNTRACKED, Kind, Value, is_spelled, library
+from executor.classify.python.recorder import CallSite, Handler, handled_by
+from executor.classify.python.values import HOLE, UNTRACKED, Value, ValueKind, is_spelled, library
 from executor.model.effects import EffectKind
 
 _READING_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -11,15 +11,15 @@ _READING_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _HOST = re.compile(
     r"(?i)[a-z][a-z0-9+]*://(?:[\w.~%:-]*@)?(?:([\w.-]+)|\[([0-9a-f:]+)\])(?::\d*)?(?:[/?#]|\Z)"
 )
-_URLLIB_REQUEST = "urllib.request.Request()"
+URLLIB_REQUEST = "urllib.request.Request()"
 _UNNAMED = "a host that is only known at run time"
 
 
-def _reach(call: Call, kind: EffectKind, action: str, host: str | None) -> None:
+def _reach(call: CallSite, kind: EffectKind, action: str, host: str | None) -> None:
     call.add(kind, f"{action} {host or _UNNAMED}", host)
 
 
-def request(call: Call, method: str | None, url: Value) -> None:
+def request(call: CallSite, method: str | None, url: Value) -> None:
     if method is None:
         call.unknown("make a request whose method is only known at run time")
     rerouted = call.argument(None, "proxies", "proxy", "storage_options") is not None
@@ -32,7 +32,7 @@ def request(call: Call, method: str | None, url: Value) -> None:
             _reach(call, EffectKind.SEND, f"send a {method.upper()} request to", host)
 
 
-def _http(call: Call, method: str | None, url: Value) -> None:
+def _http(call: CallSite, method: str | None, url: Value) -> None:
     if (
         method
         and method.upper() in _READING_METHODS
@@ -42,53 +42,55 @@ def _http(call: Call, method: str | None, url: Value) -> None:
     request(call, method, url)
 
 
-def _named_method(call: Call) -> None:
+def _named_method(call: CallSite) -> None:
     _http(call, call.name.rpartition(".")[2], call.required(0, "url"))
 
 
-def _given_method(call: Call) -> None:
+def _given_method(call: CallSite) -> None:
     if len(call.positional) > 3:
         call.unknown("make a request that may carry a body")
     _http(call, call.required(0, "method").literal, call.required(1, "url"))
 
 
-def _client(call: Call) -> Value:
+def _client(call: CallSite) -> Value:
     if call.argument(None, "proxies", "proxy", "mounts", "transport"):
         call.unknown("send requests by way of another host")
     return library("http_client()")
 
 
-def _urllib_request(call: Call) -> Value:
-    method = call.argument(5, "method") or Value(Kind.TEXT, ("POST" if call.argument(1, "data") else "GET",))
-    return library(_URLLIB_REQUEST, call.required(0, "url"), method)
+def _urllib_request(call: CallSite) -> Value:
+    method = call.argument(5, "method") or Value(
+        ValueKind.TEXT, ("POST" if call.argument(1, "data") else "GET",)
+    )
+    return library(URLLIB_REQUEST, call.required(0, "url"), method)
 
 
-def _urlopen(call: Call) -> None:
+def _urlopen(call: CallSite) -> None:
     url = call.required(0, "url")
     method: str | None = "GET"
-    if url.name == _URLLIB_REQUEST:
+    if url.name == URLLIB_REQUEST:
         url, method = url.items[0], url.items[1].literal
-    elif url.kind is not Kind.TEXT or any(text.startswith(HOLE) for text in url.texts):
+    elif url.kind is not ValueKind.TEXT or any(text.startswith(HOLE) for text in url.texts):
         method = None
     if call.argument(1, "data") and method == "GET":
         method = "POST"
     request(call, method, url)
 
 
-def _urlretrieve(call: Call) -> None:
+def _urlretrieve(call: CallSite) -> None:
     request(call, "POST" if call.argument(3, "data") else "GET", call.required(0, "url"))
     destination = call.argument(1, "filename")
     call.path(EffectKind.OVERWRITE if destination else EffectKind.CREATE, destination or UNTRACKED)
 
 
 def _hosts(value: Value) -> list[str | None]:
-    if value.kind is not Kind.TEXT or value.pattern:
+    if value.kind is not ValueKind.TEXT or value.pattern:
         return [None]
     return [text.lower() if text and is_spelled(text) else None for text in value.texts]
 
 
 def _connects(handle: str) -> Handler:
-    def handler(call: Call) -> Value:
+    def handler(call: CallSite) -> Value:
         host = call.required(0, "host")
         for name in _hosts(host):
             _reach(call, EffectKind.FETCH, "connect to", name)
@@ -98,14 +100,14 @@ def _connects(handle: str) -> Handler:
 
 
 def _sends(action: str) -> Handler:
-    def handler(call: Call) -> None:
+    def handler(call: CallSite) -> None:
         for host in _hosts(call.receiver.items[0] if call.receiver.items else UNTRACKED):
             _reach(call, EffectKind.SEND, action, host)
 
     return handler
 
 
-def _connection_request(call: Call) -> None:
+def _connection_request(call: CallSite) -> None:
     method = call.required(0, "method").literal
     if method is None or method.upper() not in _READING_METHODS or call.argument(2, "body"):
         _sends("send a request to")(call)
@@ -114,9 +116,9 @@ def _connection_request(call: Call) -> None:
 def _socket_to(position: int) -> Handler:
     """A raw socket can carry anything, so reaching a host through one counts as writing to it."""
 
-    def handler(call: Call) -> Value:
+    def handler(call: CallSite) -> Value:
         address = call.required(position, "address")
-        if address.kind is Kind.LIST and address.items:
+        if address.kind is ValueKind.LIST and address.items:
             for host in _hosts(address.items[0]):
                 _reach(call, EffectKind.SEND, "open a raw connection to", host)
         else:
@@ -126,12 +128,12 @@ def _socket_to(position: int) -> Handler:
     return handler
 
 
-def _look_up(call: Call) -> None:
+def _look_up(call: CallSite) -> None:
     for host in _hosts(call.required(0, "host")):
         _reach(call, EffectKind.FETCH, "look up", host)
 
 
-def _new_socket(call: Call) -> Value:
+def _new_socket(call: CallSite) -> Value:
     if call.argument(3, "fileno"):
         call.unknown("take over an open socket")
     return library("socket()")

@@ -1,15 +1,15 @@
 """Library calls that start or signal processes. Commands go to the shell classifier."""
 
-from executor.classify.python.recorder import Call, Handler, handled_by
-from executor.classify.python.values import FALSE, HOLE, HOME, TRUE, Kind, Value, is_spelled, library
+from executor.classify.python.recorder import CallSite, Handler, handled_by
+from executor.classify.python.values import FALSE, HOLE, HOME, TRUE, Value, ValueKind, is_spelled, library
 from executor.model.effects import EffectKind
 
 _UNKNOWN_WORD = '"$unknown"'
 _RUN_TIME_COMMAND = "run a command that is only known at run time"
 
 
-def _shell_text(call: Call, command: Value, folder: Value | None = None) -> None:
-    if command.kind is not Kind.TEXT or command.pattern:
+def _shell_text(call: CallSite, command: Value, folder: Value | None = None) -> None:
+    if command.kind is not ValueKind.TEXT or command.pattern:
         call.unknown(_RUN_TIME_COMMAND)
         return
     for text in command.texts:
@@ -23,22 +23,22 @@ def _shell_text(call: Call, command: Value, folder: Value | None = None) -> None
 
 
 def _word(value: Value) -> str:
-    if value.kind not in (Kind.TEXT, Kind.PATH) or value.pattern or len(value.texts) > 1:
+    if value.kind not in (ValueKind.TEXT, ValueKind.PATH) or value.pattern or len(value.texts) > 1:
         return _UNKNOWN_WORD
     quoted = "'" + value.texts[0].replace("'", "'\\''") + "'"
     return quoted.replace(HOLE, f"'{_UNKNOWN_WORD}'").replace(HOME, "'\"$HOME\"'")
 
 
-def _subprocess(call: Call) -> Value | None:
+def _subprocess(call: CallSite) -> Value | None:
     command, folder = call.required(0, "args"), call.argument(None, "cwd")
     shell = call.argument(None, "shell") or FALSE
     if len(call.positional) > 1 or call.argument(None, "env", "executable") or shell not in (TRUE, FALSE):
         call.unknown("run a command with settings that may change what it does")
     if shell == TRUE:
         _shell_text(
-            call, command.items[0] if command.kind is Kind.LIST and command.items else command, folder
+            call, command.items[0] if command.kind is ValueKind.LIST and command.items else command, folder
         )
-    elif command.kind is Kind.LIST:
+    elif command.kind is ValueKind.LIST:
         call.recorder.command(call.node, " ".join(map(_word, command.items)), folder)
     elif command.literal is not None:
         call.recorder.command(call.node, _word(command), folder)
@@ -47,11 +47,11 @@ def _subprocess(call: Call) -> Value | None:
     return library("process()") if call.name.endswith("Popen") else None
 
 
-def _signal(call: Call) -> None:
+def _signal(call: CallSite) -> None:
     call.add(EffectKind.CONTROL, "send a signal to a process")
 
 
-def _privilege(call: Call) -> None:
+def _privilege(call: CallSite) -> None:
     call.add(EffectKind.PRIVILEGE, f"change the process's identity or root folder with {call.name}")
 
 

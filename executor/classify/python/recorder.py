@@ -23,7 +23,7 @@ _MAX_SHELL_NESTING = 3
 _shell_nesting = ContextVar("shell_nesting", default=0)
 
 
-class Recorder:
+class EffectRecorder:
     def __init__(self, source: Source, shell: Callable[[str], Classification] | None) -> None:
         self._source = source
         self._shell = shell
@@ -106,8 +106,8 @@ def _resolve(folder: str, text: str) -> str | None:
 
 
 @dataclass
-class Call:
-    recorder: Recorder
+class CallSite:
+    recorder: EffectRecorder
     node: ast.AST
     name: str
     positional: list[Value]
@@ -139,7 +139,7 @@ class Call:
 
 
 # A handler records a call's effects. It returns the call's value, or None for an untracked one.
-Handler = Callable[[Call], Value | None]
+Handler = Callable[[CallSite], Value | None]
 
 
 def qualified(module: str, members: str) -> list[str]:

@@ -23,7 +23,7 @@ _CODING = re.compile(r"(?:[^\r\n]*(?:\r\n?|\n))??[ \t\f]*#[^\r\n]*?coding[:=][ \
 _FINALLY = re.compile(r"(?<![^\r\n])([ \t\f]*)finally\b")
 
 
-class Unreadable(Exception):
+class UnreadablePython(Exception):
     def __init__(self, reason: str, span: tuple[int, int], syntax: str | None = None) -> None:
         self.reason, self.span, self.syntax = reason, span, syntax
 
@@ -37,17 +37,17 @@ class Source:
     def parse(self) -> ast.Module:
         text, whole = self.code[self._start :], (0, len(self.code))
         if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
-            raise Unreadable("run more Python than the limit of 4 MiB", whole)
+            raise UnreadablePython("run more Python than the limit of 4 MiB", whole)
         # From a file or a pipe, Python obeys the declaration, and UTF-7 can turn a comment into code.
         coding = _CODING.match(text)
         if coding and coding[1].lower().replace("_", "-") not in ("utf-8", "utf8", "ascii", "us-ascii"):
-            raise Unreadable("run Python that is declared to be in another encoding than UTF-8", whole)
+            raise UnreadablePython("run Python that is declared to be in another encoding than UTF-8", whole)
         if (
             sys.version_info < (3, 12)
             and text.count("{") * len(text) > _F_STRING_WORK
             and _F_STRING.search(text)
         ):
-            raise Unreadable("run more f-string fields than Python 3.11 can parse in good time", whole)
+            raise UnreadablePython("run more f-string fields than Python 3.11 can parse in good time", whole)
         warnings.filterwarnings("ignore", module=_FILENAME)
         try:
             tree = ast.parse(text, _FILENAME)
@@ -56,9 +56,9 @@ class Source:
         except SyntaxError as error:
             message = f"line {error.lineno}: {error.msg}" if error.lineno else error.msg
             span = self._line_span(error.lineno) if error.lineno else whole
-            raise Unreadable("run text that is not valid Python", span, message) from None
+            raise UnreadablePython("run text that is not valid Python", span, message) from None
         except ValueError as error:  # NUL, or half of a surrogate pair
-            raise Unreadable("run text that is not valid Python", whole, str(error)) from None
+            raise UnreadablePython("run text that is not valid Python", whole, str(error)) from None
         return tree
 
     def span(self, node: ast.AST) -> tuple[int, int]:

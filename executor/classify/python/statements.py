@@ -3,16 +3,16 @@
 import ast
 
 from executor.classify.python import harmless
-from executor.classify.python.expressions import MAX_DEPTH, Expressions
+from executor.classify.python.expressions import MAX_DEPTH, ExpressionWalker
 from executor.classify.python.files import OPEN_FILE
 from executor.classify.python.names import imported
-from executor.classify.python.recorder import Call
+from executor.classify.python.recorder import CallSite
 from executor.classify.python.values import FUNCTION, UNTRACKED, Value
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-class Statements(Expressions):
+class StatementWalker(ExpressionWalker):
     def run(self, tree: ast.Module) -> None:
         self._block(tree.body)
         self.finish()
@@ -129,12 +129,12 @@ class Statements(Expressions):
         manager = self.evaluate(item.context_expr)
         gives_itself = manager == OPEN_FILE or manager.name.endswith("()")
         if not gives_itself:
-            self.release(manager, item.context_expr)
+            self.escape(manager, item.context_expr)
         if item.optional_vars is not None:
             if gives_itself and isinstance(item.optional_vars, ast.Name):
                 self.assign(item.optional_vars, manager)
             else:
-                self.release(manager, item.context_expr)
+                self.escape(manager, item.context_expr)
                 with self.names.branch():
                     self.assign(item.optional_vars, UNTRACKED)
         return manager == OPEN_FILE
@@ -163,7 +163,7 @@ class Statements(Expressions):
                         case ast.MatchClass():
                             self.evaluate(pattern.cls)
                             for name in pattern.kwd_attrs:
-                                self.release(self.attribute(UNTRACKED, name, pattern), pattern)
+                                self.escape(self.attribute(UNTRACKED, name, pattern), pattern)
                         case ast.MatchMapping():
                             self.consume(*pattern.keys)
                             captures.append((pattern.rest, pattern))
@@ -186,8 +186,8 @@ class Statements(Expressions):
             self.function(node.args, lambda: self._block(node.body))
         value: Value = FUNCTION
         for decorator, where in reversed(decorators):
-            result = self.call(decorator, Call(self.recorder, where, "", [value], {}))
-            self.release(result, where)
+            result = self.call(decorator, CallSite(self.recorder, where, "", [value], {}))
+            self.escape(result, where)
             value = FUNCTION if decorator.name in harmless.DECORATORS else UNTRACKED
         self.bind(node.name, node, value)
 

@@ -15,7 +15,7 @@ MAX_TEXT = 4096
 MAX_CHOICES = 16
 
 
-class Kind(Enum):
+class ValueKind(Enum):
     UNTRACKED = auto()  # harmless, by the invariant; nothing else is known
     CONSTANT = auto()  # a number, a truth value or None, spelled in `texts`
     TEXT = auto()
@@ -27,7 +27,7 @@ class Kind(Enum):
 
 
 class Value(NamedTuple):
-    kind: Kind
+    kind: ValueKind
     texts: tuple[str, ...] = (HOLE,)  # it is one of these
     items: tuple["Value", ...] = ()
     name: str = ""
@@ -35,19 +35,24 @@ class Value(NamedTuple):
 
     @property
     def is_list(self) -> bool:
-        return self.kind in (Kind.LIST, Kind.MATCHES)
+        return self.kind in (ValueKind.LIST, ValueKind.MATCHES)
 
     @property
     def literal(self) -> str | None:
         """The text, when there is exactly one and all of it is known."""
-        if self.kind is not Kind.TEXT or len(self.texts) > 1 or self.pattern or not is_spelled(self.texts[0]):
+        if (
+            self.kind is not ValueKind.TEXT
+            or len(self.texts) > 1
+            or self.pattern
+            or not is_spelled(self.texts[0])
+        ):
             return None
         return self.texts[0]
 
 
-UNTRACKED = Value(Kind.UNTRACKED)
-FUNCTION = Value(Kind.FUNCTION)
-SOME_PATH = Value(Kind.PATH)
+UNTRACKED = Value(ValueKind.UNTRACKED)
+FUNCTION = Value(ValueKind.FUNCTION)
+SOME_PATH = Value(ValueKind.PATH)
 
 
 def is_spelled(text: str) -> bool:
@@ -56,9 +61,9 @@ def is_spelled(text: str) -> bool:
 
 def constant(value: object) -> Value:
     if isinstance(value, str):
-        return Value(Kind.TEXT, (value.replace(HOME, HOLE) if len(value) <= MAX_TEXT else HOLE,))
+        return Value(ValueKind.TEXT, (value.replace(HOME, HOLE) if len(value) <= MAX_TEXT else HOLE,))
     if value is None or (isinstance(value, int) and abs(value) < 10**18):
-        return Value(Kind.CONSTANT, (str(value),))
+        return Value(ValueKind.CONSTANT, (str(value),))
     return UNTRACKED
 
 
@@ -66,7 +71,7 @@ NONE, FALSE, TRUE = constant(None), constant(False), constant(True)
 
 
 def library(name: str, *items: Value) -> Value:
-    return Value(Kind.LIBRARY, name=name, items=items)
+    return Value(ValueKind.LIBRARY, name=name, items=items)
 
 
 def either(values: Iterable[Value]) -> Value:
@@ -75,13 +80,13 @@ def either(values: Iterable[Value]) -> Value:
     if len(choices) == 1:
         return choices[0]
     kinds = {(value.kind, value.pattern) for value in choices}
-    if len(kinds) != 1 or choices[0].kind not in (Kind.TEXT, Kind.PATH, Kind.FUNCTION):
+    if len(kinds) != 1 or choices[0].kind not in (ValueKind.TEXT, ValueKind.PATH, ValueKind.FUNCTION):
         return UNTRACKED
     texts = tuple(dict.fromkeys(text for value in choices for text in value.texts))
     return choices[0]._replace(texts=texts if len(texts) <= MAX_CHOICES else (HOLE,))
 
 
-def derive(kind: Kind, compute: Callable[..., str], *parts: Value) -> Value:
+def derive(kind: ValueKind, compute: Callable[..., str], *parts: Value) -> Value:
     """Apply `compute` to each combination of the parts' texts."""
     choices = [(HOLE,) if part.pattern else part.texts for part in parts]
     if len(choices) > 4 * MAX_CHOICES or prod(map(len, choices)) > MAX_CHOICES:
@@ -91,16 +96,16 @@ def derive(kind: Kind, compute: Callable[..., str], *parts: Value) -> Value:
 
 
 def concatenate(*parts: Value) -> Value:
-    return derive(Kind.TEXT, lambda *texts: "".join(texts), *parts)
+    return derive(ValueKind.TEXT, lambda *texts: "".join(texts), *parts)
 
 
-def join_paths(kind: Kind, *parts: Value) -> Value:
+def join_paths(kind: ValueKind, *parts: Value) -> Value:
     def join(*texts: str) -> str:
         joined = ""
         for text in texts:
             # An unknown part may be absolute, and then replaces all before it.
             joined = text if text.startswith((HOLE, HOME)) else posixpath.join(joined, text)
-        return _as_pathlib_spells(joined) if kind is Kind.PATH else joined
+        return _as_pathlib_spells(joined) if kind is ValueKind.PATH else joined
 
     return derive(kind, join, *parts)
 
@@ -120,5 +125,5 @@ def expand_home(text: str) -> str:
     return HOLE if text.startswith("~") else text
 
 
-def matches(kind: Kind, globs: Value) -> Value:
-    return Value(Kind.MATCHES, items=(Value(kind, globs.texts, pattern=True),))
+def matches(kind: ValueKind, globs: Value) -> Value:
+    return Value(ValueKind.MATCHES, items=(Value(kind, globs.texts, pattern=True),))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from executor.classify.shell.rules import REST_ROLES, Flag, Role, Rule
+from executor.classify.shell.rules import REST_ROLES, Flag, ProgramRule, Role
 from executor.classify.shell.syntax import Span
 from executor.classify.shell.values import NUMBER, Argument, is_exact, shown
 
 
-class Given:
+class GivenFlag:
     """A flag as it was given. A switch may have a value too, as in `--dry-run=false`."""
 
     __slots__ = ("flag", "span", "values")
@@ -18,22 +18,22 @@ class Given:
         self.values = values
 
 
-class Argv:
+class ParsedWords:
     """`rule` ends as that of the deepest subcommand, and `title` and `span` as its words."""
 
-    def __init__(self, rule: Rule, name: str, words: list[Argument]) -> None:
+    def __init__(self, rule: ProgramRule, name: str, words: list[Argument]) -> None:
         self.rule = rule
         self.title = name
         self.span = words[0].span
-        self.flags: list[Given] = []
+        self.flags: list[GivenFlag] = []
         self.operands: list[Argument] = []
         # Where in `operands` those after `--` start.
         self.separator: int | None = None
         # Words that the rule does not cover, and the first that is not literal and could be any flag.
-        self.strangers: list[tuple[Span, str]] = []
-        self.wildcard: Argument | None = None
+        self.uncovered: list[tuple[Span, str]] = []
+        self.possible_flag: Argument | None = None
         self.unmatched = self.only_help = self.may_hide_subcommand = False
-        self._by_name: dict[str, list[Given]] = {}
+        self._by_name: dict[str, list[GivenFlag]] = {}
         self._words = words
         self._next = self._counted = 1
         self._unlisted: Argument | None = None
@@ -46,7 +46,7 @@ class Argv:
         else:
             self._parse()
 
-    def has(self, *names: str) -> Given | None:
+    def has(self, *names: str) -> GivenFlag | None:
         for name in names:
             if name in self._by_name:
                 return self._by_name[name][0]
@@ -76,7 +76,7 @@ class Argv:
                 if self.rule.has_keyed_flags and self._keyed_flag(word):
                     continue
                 if not word.literal and word.may_be_flag:
-                    self.wildcard = self.wildcard or word
+                    self.possible_flag = self.possible_flag or word
             if self.rule.commands and not self.operands and self._subcommand(word):
                 continue
             if self._roles and self._roles[-1].name in REST_ROLES and self._starts_inner_command(word):
@@ -109,7 +109,7 @@ class Argv:
             self._groups.append(word)
         elif rule.states_operands and not word.may_be_flag:
             if not word.literal and rule.may_be_subcommand(word.text):
-                self.wildcard, self.may_hide_subcommand = word, True
+                self.possible_flag, self.may_hide_subcommand = word, True
             return False
         else:
             self._unmatched(word)
@@ -117,31 +117,31 @@ class Argv:
 
     def _unmatched(self, word: Argument) -> None:
         self.unmatched = True
-        self.strangers.append((word.span, f"run {self.title} {shown(word.text)}, which no rule covers"))
+        self.uncovered.append((word.span, f"run {self.title} {shown(word.text)}, which no rule covers"))
 
     def _doubt_after_unlisted(self, shielded: list[Argument]) -> None:
         """If an unlisted flag took this `--` or option as its value, the words behind it are flags after all."""
         if self._unlisted and self._maybe_value >= self._next - 1:
             for word in shielded:
                 if word.may_be_flag or (word.text.startswith("-") and not word.text[1:].isdigit()):
-                    self.wildcard = self.wildcard or word
+                    self.possible_flag = self.possible_flag or word
 
     def _doubt_earlier_words(self) -> None:
         """Before a subcommand or an inner command, every word must be accounted for."""
         # An unlisted flag may have taken the next word as its value.
         if self._unlisted:
-            self._stranger(self._unlisted, self._unlisted.text)
+            self._uncovered_flag(self._unlisted, self._unlisted.text)
             self._unlisted = None
         # A word that gives several may hold the real command itself.
         for word in self._words[self._counted : self._next - 1]:
-            if word.splits or word.pattern or word is self.wildcard:
-                self.strangers.append(
+            if word.splits or word.pattern or word is self.possible_flag:
+                self.uncovered.append(
                     (word.span, f"run {self.title} with a word that could change the command")
                 )
         self._counted = self._next
 
-    def _stranger(self, word: Argument, name: str) -> None:
-        self.strangers.append((word.span, f"run {self.title} with {shown(name)}, a flag that no rule covers"))
+    def _uncovered_flag(self, word: Argument, name: str) -> None:
+        self.uncovered.append((word.span, f"run {self.title} with {shown(name)}, a flag that no rule covers"))
 
     def _keyed_flag(self, word: Argument) -> bool:
         key, equals, value = word.text.partition("=")
@@ -154,7 +154,7 @@ class Argv:
         flags, style = self.rule.flags, self.rule.flag_style
         name, equals, value = word.text.partition("=")
         if word.splits or (word.pattern and not equals):
-            self.wildcard = self.wildcard or word
+            self.possible_flag = self.possible_flag or word
         is_long = name.startswith("--") or style == "words"
         flag = flags.get(name) if is_long or len(name) > 2 or not equals else None
         if flag is None and style == "words":
@@ -172,11 +172,11 @@ class Argv:
             self._bundle(word)
 
     def _is_alone(self) -> bool:
-        return not (self.flags or self.operands or self.strangers or self._unlisted)
+        return not (self.flags or self.operands or self.uncovered or self._unlisted)
 
     def _abbreviated(self, name: str, word: Argument) -> Flag | None:
         if not is_exact(name):
-            self.wildcard = self.wildcard or word
+            self.possible_flag = self.possible_flag or word
             return None
         matches = {flag for full, flag in self.rule.flags.items() if full.startswith(name)}
         if not matches:
@@ -186,17 +186,17 @@ class Argv:
             # The program may have an unlisted flag of just this name, so a guess must not make it look safer.
             if not flag.loosens:
                 return flag
-            self._stranger(word, name)
+            self._uncovered_flag(word, name)
         elif all(flag.harmless for flag in matches):
             self._unknown_flag(word, name, attached="=" in word.text)
         else:
-            self._stranger(word, name)
+            self._uncovered_flag(word, name)
         return None
 
     def _unknown_flag(self, word: Argument, name: str, attached: bool = False) -> None:
         negated = self.rule.flags.get("--" + name[5:]) if name.startswith("--no-") else None
         if self.rule.other_flags != "harmless" or (negated and negated.loosens):
-            self._stranger(word, name)
+            self._uncovered_flag(word, name)
         elif not attached:
             self._unlisted, self._maybe_value = word, self._next
 
@@ -215,7 +215,7 @@ class Argv:
             if flag:
                 self._take(flag, word, None)
             elif not is_exact(letter):
-                self.wildcard = self.wildcard or word
+                self.possible_flag = self.possible_flag or word
                 return
             else:
                 self._unknown_flag(word, "-" + letter)
@@ -238,14 +238,14 @@ class Argv:
             values += taken
             for value in taken:
                 if (value.splits or value.pattern) and value.may_be_flag:
-                    self.wildcard = self.wildcard or value
+                    self.possible_flag = self.possible_flag or value
         end = max(word.span[1], values[-1].span[1]) if values else word.span[1]
-        given = Given(flag, (word.span[0], end), values)
+        given = GivenFlag(flag, (word.span[0], end), values)
         self.flags.append(given)
         for name in flag.names:
             self._by_name.setdefault(name, []).append(given)
-        if flag.outcome and flag.outcome.operands is not None:
-            self._roles = flag.outcome.operands
+        if flag.modifier and flag.modifier.operands is not None:
+            self._roles = flag.modifier.operands
 
 
 def assign_roles(roles: list[Role], operands: list[Argument]) -> tuple[list[list[Argument]], list[Argument]]:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from executor.classify.shell import classify_with
 from executor.classify.shell.rulebook import Rulebook, read_table, shipped_files, user_files
-from executor.classify.shell.rules import Where, check_keys, strings
-from executor.model.effects import Effect
+from executor.classify.shell.rules import RuleKey, check_keys, strings
+from executor.model.effects import Effect, EffectKind
 from executor.model.errors import PolicyError
 
-_WITHOUT_TARGET = ("unknown", "privilege", "control")
+_WITHOUT_TARGET = (EffectKind.UNKNOWN, EffectKind.PRIVILEGE, EffectKind.CONTROL)
 
 
-class Checked(NamedTuple):
+class RuleCheck(NamedTuple):
     files: int
     examples: int
     problems: list[str]
@@ -26,7 +26,7 @@ def describe(effect: Effect) -> str:
     return effect.kind.value if effect.kind in _WITHOUT_TARGET else f"{effect.kind} {effect.target or '?'}"
 
 
-def check_rules(paths: Sequence[str] = ()) -> Checked:
+def check_rules(paths: Sequence[str] = ()) -> RuleCheck:
     """Check these files, or else every shipped rule and every rule of the user's."""
     shipped, mine = shipped_files(), user_files()
     problems: list[str] = []
@@ -44,11 +44,11 @@ def check_rules(paths: Sequence[str] = ()) -> Checked:
             examples += _run_examples(book, name, path, problems)
         except PolicyError as error:
             problems.append(str(error))
-    return Checked(len(paths), examples, list(dict.fromkeys(problems)))
+    return RuleCheck(len(paths), examples, list(dict.fromkeys(problems)))
 
 
 def _run_examples(book: Rulebook, name: str, path: str, problems: list[str]) -> int:
-    where = Where(path, "examples")
+    where = RuleKey(path, "examples")
     examples = read_table(path).get("examples", [])
     if not examples and not name.startswith("_"):
         raise where.error(
@@ -60,8 +60,8 @@ def _run_examples(book: Rulebook, name: str, path: str, problems: list[str]) -> 
         check_keys(example, {"run": str, "gives": list}, where)
         wanted = {_canonical(text) for text in strings(example["gives"], where)}
         effects = classify_with(book, example["run"]).effects
-        found = {describe(effect) for effect in effects}
-        found -= {text for text in found - wanted if text.startswith("read ")}
+        # An example need not list what it reads.
+        found = {describe(e) for e in effects if e.kind is not EffectKind.READ or describe(e) in wanted}
         if found != wanted:
             why = "".join(f" (would {e.reason})" for e in effects if describe(e) in found - wanted)
             problems.append(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from enum import Enum, auto
 from functools import lru_cache
 
 BUILTINS = frozenset(
@@ -35,22 +36,28 @@ _SELF_CONTAINED = BUILTINS | frozenset(
 )
 
 
+class _Risk(Enum):
+    UNIVERSAL = auto()
+    IF_ASSIGNED = auto()
+    IF_EXPORTED = auto()
+
+
 @lru_cache(maxsize=1024)
-def _reach(name: str) -> str:
+def _risk_of(name: str) -> _Risk | None:
     if name.islower() and not name.endswith("_proxy") and not name.startswith("npm_config_"):
-        return ""
+        return None
     if name.startswith("LC_") or re.fullmatch(_HARMLESS, name):
-        return ""
+        return None
     if re.fullmatch(_UNIVERSAL, name):
-        return "universal"
+        return _Risk.UNIVERSAL
     if re.fullmatch(_USUALLY_EXPORTED, name):
-        return "usual"
-    return "exported" if re.fullmatch(_RISKY_IF_EXPORTED, name) else ""
+        return _Risk.IF_ASSIGNED
+    return _Risk.IF_EXPORTED if re.fullmatch(_RISKY_IF_EXPORTED, name) else None
 
 
 def is_risky(name: str, value: str, exported: bool) -> bool:
-    reach = _reach(name[:200])
-    if not reach or (reach == "exported" and not exported):
+    risk = _risk_of(name[:200])
+    if risk is None or (risk is _Risk.IF_EXPORTED and not exported):
         return False
     return not (value in ("", "cat", "true", ":") and re.fullmatch(_RUNS_A_VIEWER, name))
 
@@ -58,10 +65,10 @@ def is_risky(name: str, value: str, exported: bool) -> bool:
 def inherited_risk(variables: Mapping[str, str], program: str) -> str | None:
     """A variable left by an earlier command that can change what `program` does. PATH is looked up instead."""
     for name, value in variables.items():
-        reach = _reach(name)
-        if not reach or name == "PATH":
+        risk = _risk_of(name)
+        if risk is None or name == "PATH":
             continue
-        if reach == "universal" or (program not in _SELF_CONTAINED and _concerns(name, value, program)):
+        if risk is _Risk.UNIVERSAL or (program not in _SELF_CONTAINED and _concerns(name, value, program)):
             return name
     return None
 

@@ -6,18 +6,18 @@ import re
 
 from executor.classify.shell.environment import is_risky
 from executor.classify.shell.report import Report
-from executor.classify.shell.state import ALLEXPORT, ASSOCIATIVE, EXPORTED, ON, POSITIONAL, State, Value
+from executor.classify.shell.state import ALLEXPORT, ASSOCIATIVE, EXPORTED, ON, POSITIONAL, ShellState, Value
 from executor.classify.shell.syntax import (
     MAX_DEPTH,
     Arithmetic,
     Assignment,
     Backticks,
     LimitReached,
-    Parameter,
+    LiteralText,
+    ParameterExpansion,
     Part,
     Span,
     Substitution,
-    Text,
     Word,
     too_deep,
 )
@@ -44,9 +44,9 @@ _ARITHMETIC_NAME = r"(?<![\w#])([A-Za-z_]\w*+)(\s*+=(?!=))?"
 
 
 class Expander:
-    """The lower half of the walker. Commands inside words are run by the upper half."""
+    """Words and variables. `Walker` fills in `substitute`, which runs the commands inside a word."""
 
-    def __init__(self, state: State, budget: int) -> None:
+    def __init__(self, state: ShellState, budget: int) -> None:
         self.state = state
         self.report = Report(2 * budget)
         self.depth = 0
@@ -94,13 +94,17 @@ class Expander:
         pieces: list[Piece] = []
         self.spend(len(parts))
         for part in parts:
-            if isinstance(part, Text):
+            if isinstance(part, LiteralText):
                 pieces.append((part.text, QUOTED if part.quoted else BARE))
             elif isinstance(part, Arithmetic):
                 self.arithmetic(self.joined(part.parts, span), part.span)
                 pieces.append((NUMBER, QUOTED))
             else:
-                value = self._parameter(part, span) if isinstance(part, Parameter) else self.substitute(part)
+                value = (
+                    self._parameter(part, span)
+                    if isinstance(part, ParameterExpansion)
+                    else self.substitute(part)
+                )
                 kind = QUOTED if part.quoted else EXPANDED
                 if isinstance(value, str):
                     self.spend(len(value))
@@ -121,12 +125,12 @@ class Expander:
         # Braces expand first, so they can lengthen a variable's name, or put an expansion together.
         after_name = False
         for part in word.parts or ():
-            text = part.text if isinstance(part, Text) and not part.quoted else ""
+            text = part.text if isinstance(part, LiteralText) and not part.quoted else ""
             if text == "$":
                 self.report.unknown(word.span, "run an expansion that braces put together")
             if after_name and text.startswith(("{", ",", "}")):
                 return [[(ANYTHING, EXPANDED)]]
-            after_name = isinstance(part, Parameter) and not part.quoted
+            after_name = isinstance(part, ParameterExpansion) and not part.quoted
         tokens: list[Piece] = []
         for text, kind in pieces:
             tokens += (
@@ -156,7 +160,7 @@ class Expander:
                         fields[-1].append((bit, kind))
         return [_argument(field, span) for field in fields if field]
 
-    def _parameter(self, part: Parameter, span: Span) -> str | list[Argument]:
+    def _parameter(self, part: ParameterExpansion, span: Span) -> str | list[Argument]:
         name, operator, state = part.name, part.operator, self.state
         is_list = name in ("@", "*")
         if part.subscript is not None:
@@ -168,7 +172,7 @@ class Expander:
         if part.operand:
             mark = state.mark()
             operand = self.joined(part.operand, span)
-            state.blur(mark)
+            state.merge_branch(mark)
         is_indirect = part.prefix == "!" and not (is_list and part.subscript) and operator not in ("*", "@")
         if not name or is_indirect or (operator == "@" and (operand == "P" or (part.prefix and operand))):
             self.report.unknown(span, "expand a value in a way that can run code")
@@ -272,9 +276,11 @@ class Expander:
         is_keyed = False
         for word in node.value:
             first = word.parts[0] if word.parts else None
-            if isinstance(first, Text) and not first.quoted and first.text.startswith("["):
+            if isinstance(first, LiteralText) and not first.quoted and first.text.startswith("["):
                 is_keyed = True
-                key = "".join(part.text if isinstance(part, Text) else ANYTHING for part in word.parts or ())
+                key = "".join(
+                    part.text if isinstance(part, LiteralText) else ANYTHING for part in word.parts or ()
+                )
                 self.subscript(node.name, key.rpartition("]=")[0] or key, word.span)
         return ANYTHING if is_keyed or node.append else elements
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Callable
 
 from executor.classify.shell import languages
-from executor.classify.shell.argv import Argv, Given, assign_roles
-from executor.classify.shell.handlers import handler_named
+from executor.classify.shell.analysis import Command, ShellAnalysis
+from executor.classify.shell.argv import GivenFlag, ParsedWords, assign_roles
 from executor.classify.shell.report import (
+    CHANGE,
     CONTROL,
+    CREATE,
     FETCH,
     OVERWRITE,
     PATH_KINDS,
@@ -17,15 +20,19 @@ from executor.classify.shell.report import (
     SEND,
     UNKNOWN,
 )
-from executor.classify.shell.rules import CODE_ROLES, LANGUAGES, REST_ROLES, Outcome, Role, Rule, Template
-from executor.classify.shell.state import EXPORTED, ON, State
+from executor.classify.shell.rules import (
+    CODE_ROLES,
+    LANGUAGES,
+    REST_ROLES,
+    EffectTemplate,
+    Modifier,
+    ProgramRule,
+    Role,
+)
+from executor.classify.shell.state import EXPORTED, ON, ShellState
 from executor.classify.shell.syntax import Span
-from executor.classify.shell.values import ANYTHING, HOME, START, Argument, host_of, is_remote, shown
+from executor.classify.shell.values import ANYTHING, HOME, MARKS, START, Argument, host_of, is_remote, shown
 from executor.model.effects import EffectKind, Reversibility
-
-if TYPE_CHECKING:
-    from executor.classify.shell.commands import Call
-    from executor.classify.shell.walker import Shell
 
 _OFF = frozenset({"false", "none", "no", "off", "0", "f", "n", ""})
 _MOST_CALLS = 200
@@ -36,68 +43,70 @@ def _told(words: list[Argument]) -> tuple[str | None, ...]:
     return tuple(w.text if w.literal and HOME not in w.text and START not in w.text else None for w in words)
 
 
-def _is_on(switch: Given) -> bool:
+def _is_on(switch: GivenFlag) -> bool:
     return all(value.literal and value.text.lower() not in _OFF for value in switch.values)
 
 
-class Invocation(Argv):
+class Invocation(ParsedWords):
     """A parsed command, and the means to state its effects. Handlers are given one."""
 
-    def __init__(self, shell: Shell, rule: Rule, call: Call) -> None:
-        super().__init__(rule, call.name, call.words)
+    def __init__(self, shell: ShellAnalysis, rule: ProgramRule, command: Command) -> None:
+        super().__init__(rule, command.name, command.words)
         self.shell = shell
         self.report = shell.report
-        self.call = call
+        self.command = command
         self.folders = shell.state.folders
         self.dry_run = False
         self.hosts: list[str | None] = []
         self.assignments: list[Argument] = []
         self._ran_code = False
 
-    def apply(self) -> None:
+    def apply(self, handler_named: Callable[[str], Handler]) -> None:
+        """State all of the command's effects."""
         if self.only_help:
             return
         rule, report = self.rule, self.report
         first = len(report.effects)
-        for span, reason in self.strangers:
+        for span, reason in self.uncovered:
             report.unknown(span, reason)
-        outcomes: list[tuple[Outcome, Given]] = []
+        modifiers: list[tuple[Modifier, GivenFlag]] = []
         arguments: list[tuple[Role, list[Argument]]] = []
         for given in self.flags:
-            self._read_flag(given, outcomes, arguments)
+            self._read_flag(given, modifiers, arguments)
         from_flags = len(arguments)
+        is_bare = not self.operands
         if not self.unmatched:
-            self._read_operands(outcomes, arguments)
+            self._read_operands(modifiers, arguments)
         for role, values in arguments:
             if role.name in ("host", "directory", "assignment"):
-                self._set_scene(role, values)
-        for outcome, given in outcomes:
+                self._take_setting(role, values)
+        for modifier, given in modifiers:
             subjects = given.values if given.flag.roles else self.operands
-            self._state(outcome.effects, given.span, subjects)
+            self._state(modifier.effects, given.span, subjects)
         for role, values in arguments[:from_flags]:
-            self.play(role.name, values, role.reason)
+            self.apply_role(role.name, values, role.reason)
         if self.unmatched:
             return
         if rule.elevates:
             report.elevation(
                 self.span, wraps=any(role.name in CODE_ROLES and values for role, values in arguments)
             )
-        self.dry_run = bool(outcomes) and self._is_dry_run(outcomes)
-        if outcomes or rule.effects or rule.bare:
-            self._state_own_effects(outcomes)
+        self.dry_run = bool(modifiers) and self._is_dry_run(modifiers)
+        if modifiers or rule.effects or rule.bare:
+            self._state_own_effects(modifiers, is_bare)
         for role, values in arguments[from_flags:]:
-            self.play(role.name, values, role.reason)
+            self.apply_role(role.name, values, role.reason)
         if rule.handler:
             handler_named(rule.handler)(self)
         # A flag that changes the operands, or what the command does, starts a mode that reads no code.
         if (
             rule.stdin
             and not self._ran_code
-            and all(o.operands is None and o.instead is None for o, _ in outcomes)
+            and all(m.operands is None and m.instead is None for m, _ in modifiers)
         ):
             self.run_input(rule.stdin)
-        if self.wildcard and not self._covers_any_flag(first):
-            report.unknown(self.wildcard.span, f"run {self.title} with a word that could be any flag")
+        if self.possible_flag and not self._covers_any_flag(first):
+            report.unknown(self.possible_flag.span, f"run {self.title} with a word that could be any flag")
 
     def _covers_any_flag(self, first: int) -> bool:
         worst = Reversibility.UNKNOWN if self.may_hide_subcommand else self.rule.worst_flag
@@ -107,14 +116,14 @@ class Invocation(Argv):
 
     def _read_flag(
         self,
-        given: Given,
-        outcomes: list[tuple[Outcome, Given]],
+        given: GivenFlag,
+        modifiers: list[tuple[Modifier, GivenFlag]],
         arguments: list[tuple[Role, list[Argument]]],
     ) -> None:
         flag = given.flag
-        if flag.outcome:
-            outcomes.append((flag.outcome, given))
-            if not flag.roles and flag.outcome.instead is not None and not _is_on(given):
+        if flag.modifier:
+            modifiers.append((flag.modifier, given))
+            if not flag.roles and flag.modifier.instead is not None and not _is_on(given):
                 self.unknown(given.span, f"with {flag.names[-1]} switched off, which no rule covers")
         for index, role in enumerate(flag.roles):
             if role.name != "text":
@@ -124,20 +133,21 @@ class Invocation(Argv):
 
             value = given.values[0] if given.values else Argument("", given.span)
             text = value.text.lower()
-            for patterns, outcome in flag.values:
+            for patterns, modifier in flag.values:
                 if "*" in patterns or (value.literal and any(fnmatchcase(text, glob) for glob in patterns)):
-                    outcomes.append((outcome, given))
+                    modifiers.append((modifier, given))
                     return
             self.unknown(given.span, f"with {flag.names[-1]} {shown(value.text)}, which no rule covers")
 
     def _read_operands(
-        self, outcomes: list[tuple[Outcome, Given]], arguments: list[tuple[Role, list[Argument]]]
+        self,
+        modifiers: list[tuple[Modifier, GivenFlag]],
+        arguments: list[tuple[Role, list[Argument]]],
     ) -> None:
         rule = self.rule
-        self._is_bare = not self.operands
-        if self._is_bare and rule.default_operand:
+        if not self.operands and rule.default_operand:
             self.operands = [Argument(rule.default_operand, self.span)]
-        choices = [outcome.operands for outcome, _ in outcomes if outcome.operands is not None]
+        choices = [modifier.operands for modifier, _ in modifiers if modifier.operands is not None]
         for roles in (
             dict(zip(map(id, choices), choices, strict=True)).values() if choices else [rule.operands]
         ):
@@ -154,16 +164,20 @@ class Invocation(Argv):
                 if len(roles) > 1:
                     spilling = [operand for operand in share if operand.pattern or operand.splits] or spilling
 
-    def _is_dry_run(self, outcomes: list[tuple[Outcome, Given]]) -> bool:
+    def _is_dry_run(self, modifiers: list[tuple[Modifier, GivenFlag]]) -> bool:
         """Only if nothing can have switched it off again: the last of two settings usually wins."""
-        asking = {given for outcome, given in outcomes if outcome.dry_run}
+        asking = {given for modifier, given in modifiers if modifier.dry_run}
         flags = {given.flag for given in asking}
-        if not asking or self.wildcard or any(word.text.startswith("--no-dry") for word in self.call.words):
+        if (
+            not asking
+            or self.possible_flag
+            or any(word.text.startswith("--no-dry") for word in self.command.words)
+        ):
             return False
         repeats = [given for given in self.flags if given.flag in flags]
         return all(given in asking and (given.flag.values or _is_on(given)) for given in repeats)
 
-    def _set_scene(self, role: Role, values: list[Argument]) -> None:
+    def _take_setting(self, role: Role, values: list[Argument]) -> None:
         for value in values:
             if role.name == "host":
                 self.hosts.append(host_of(value))
@@ -172,18 +186,18 @@ class Invocation(Argv):
             else:
                 self.assignments.append(value)
 
-    def _state_own_effects(self, outcomes: list[tuple[Outcome, Given]]) -> None:
+    def _state_own_effects(self, modifiers: list[tuple[Modifier, GivenFlag]], is_bare: bool) -> None:
         replaced = False
-        for outcome, given in outcomes:
-            if outcome.instead is not None:
+        for modifier, given in modifiers:
+            if modifier.instead is not None:
                 replaced = True
-                self._state(outcome.instead, given.span, given.values if given.flag.roles else self.operands)
+                self._state(modifier.instead, given.span, given.values if given.flag.roles else self.operands)
         if not replaced:
             rule = self.rule
-            effects = rule.bare if self._is_bare and rule.bare is not None else rule.effects
+            effects = rule.bare if is_bare and rule.bare is not None else rule.effects
             self._state(effects, self.span, self.operands)
 
-    def _state(self, templates: list[Template], span: Span, subjects: list[Argument]) -> None:
+    def _state(self, templates: list[EffectTemplate], span: Span, subjects: list[Argument]) -> None:
         for template in templates:
             kind, target, reason = template.kind, template.target, template.reason
             if "{}" in target:
@@ -240,7 +254,7 @@ class Invocation(Argv):
         if self.dry_run and kind is SEND:
             kind, reason = FETCH, ""
         self.report.host(kind, host, span, reason)
-        if len(self.report.calls) < _MOST_CALLS and len(self.call.words) <= _MOST_CALLS:
+        if len(self.report.calls) < _MOST_CALLS and len(self.command.words) <= _MOST_CALLS:
             self._record_call()
 
     def _record_call(self) -> None:
@@ -248,12 +262,12 @@ class Invocation(Argv):
         from executor.model import calls
 
         flags = tuple((tuple(given.flag.names), _told(given.values)) for given in self.flags)
-        words, operands = _told(self.call.words), _told(self.operands)
+        words, operands = _told(self.command.words), _told(self.operands)
         self.report.calls.append(
             calls.Call(self.report.effects[-1], self.title, words, operands, flags, self.folders)
         )
 
-    def play(self, role: str, values: list[Argument], reason: str = "") -> None:
+    def apply_role(self, role: str, values: list[Argument], reason: str = "") -> None:
         """State the effects of arguments in this role."""
         if kind := PATH_KINDS.get(role):
             for value in values:
@@ -266,9 +280,9 @@ class Invocation(Argv):
                 self.run_code(role, values)
         else:
             for value in values:
-                self._play_other(role, value, reason.replace("{}", shown(value.text)))
+                self._apply_other_role(role, value, reason.replace("{}", shown(value.text)))
 
-    def _play_other(self, role: str, value: Argument, reason: str) -> None:
+    def _apply_other_role(self, role: str, value: Argument, reason: str) -> None:
         if role in ("fetch", "send"):
             self.host(FETCH if role == "fetch" else SEND, host_of(value), value.span, reason)
         elif role in ("source", "destination"):
@@ -277,7 +291,7 @@ class Invocation(Argv):
                 self.host(SEND if outward else FETCH, host_of(value), value.span, reason)
             else:
                 local = value.with_text(value.text.removeprefix("file://"))
-                self.play("overwrite" if outward else "read", [local], reason)
+                self.apply_role("overwrite" if outward else "read", [local], reason)
         elif role == "control":
             self._effect(CONTROL, value, reason or f"alter {shown(value.text)} with {self.title}")
         elif role == "unknown":
@@ -289,10 +303,10 @@ class Invocation(Argv):
 
     def run_input(self, language: str) -> None:
         """Classify the code that the command reads from its standard input."""
-        if code := self.call.input_text():
+        if code := self.command.input_text():
             self.run_code(language, [code])
-        elif self.call.input_file and language != "sql":
-            self.run_code(f"{language}_file", [self.call.input_file])
+        elif self.command.input_file and language != "sql":
+            self.run_code(f"{language}_file", [self.command.input_file])
         else:
             self.unknown(self.span, "on code from its input, which the text does not show")
 
@@ -301,12 +315,12 @@ class Invocation(Argv):
         self._ran_code = True
         if role == "sql":
             for statement in values:
-                languages.run_sql(self, statement)
+                self._run_sql(statement)
             return
         shell, runs_on = self.shell, self.rule.runs_on
         outer, context, first = shell.state, shell.context, len(self.report.effects)
         shell.descend()
-        shell.state = State({}, outer if runs_on == "here" else None)
+        shell.state = ShellState({}, outer if runs_on == "here" else None)
         if runs_on == "here":
             shell.state.folders = self.folders
         else:
@@ -317,10 +331,10 @@ class Invocation(Argv):
                 shell.state.set(name, assignment.with_text(value).code)
                 shell.state.set(EXPORTED + name, ON)
         if role in LANGUAGES or role.endswith("_file"):
-            for value_ in values:
-                languages.run(shell, role, value_, positional)
+            for code in values:
+                languages.run(shell, role, code, positional)
         else:
-            languages.run_words(shell, role, values, self.call)
+            languages.run_words(shell, role, values, self.command)
         shell.state, shell.context, shell.folders_on_success = outer, context, None
         shell.depth -= 1
         if runs_on == "host":
@@ -328,3 +342,42 @@ class Invocation(Argv):
             self.report.move_to_host(first, hosts[0] if len(hosts) == 1 else None)
         elif runs_on == "container":
             self.report.move_to_container(first)
+
+    def _run_sql(self, code: Argument) -> None:
+        """A statement's targets are tables. To the shell they are the database's file, or its server."""
+        shell, report, dialect = self.shell, self.report, self.rule.dialect
+        if dialect is None:
+            self.unknown(code.span, "with SQL in a dialect that is not analysed")
+            return
+        if not code.literal or re.search(MARKS, code.text):
+            self.unknown(code.span, "with SQL that the text does not wholly show")
+        from executor.classify.sql import classify_client_input
+
+        shell.spend(20 + len(code.text))
+        result = classify_client_input(re.sub(MARKS, "x", code.code), dialect)
+        outer, report.place = report.place, shell.place_of(code.text, code.span)
+        for kind, _, span, reason, *_ in result.effects:
+            is_reversible = kind in (CREATE, CHANGE)
+            if kind is UNKNOWN:
+                report.unknown(span, reason)
+            elif dialect != "sqlite":
+                for host in self.named_hosts():
+                    if is_reversible and host == "localhost":
+                        report.add(kind, None, span, reason)
+                    else:
+                        report.add(
+                            FETCH if kind is READ else SEND,
+                            host,
+                            span,
+                            f"{reason}, on {host or 'a remote host'}",
+                        )
+            elif kind is not READ:
+                is_database = self.operands and kind not in (FETCH, SEND)
+                file = self.operands[0].text if is_database else ANYTHING
+                if file != ":memory:":
+                    path = Argument(ANYTHING if file.startswith("file:") else file, span)
+                    self.path(CHANGE if is_reversible else OVERWRITE, path, reason)
+        report.place = outer
+
+
+Handler = Callable[[Invocation], None]

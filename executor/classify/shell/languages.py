@@ -1,33 +1,20 @@
-"""Code inside arguments and files: shell, Python and SQL. Each language is wired in here, and only here."""
+"""Shell and Python code inside arguments and files."""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
-from executor.classify.shell.report import CHANGE, CREATE, FETCH, OVERWRITE, PATH_KINDS, READ, SEND, UNKNOWN
-from executor.classify.shell.state import POSITIONAL, State
-from executor.classify.shell.values import (
-    ANYTHING,
-    HOME,
-    MARKS,
-    Argument,
-    escape_glob,
-    join_path,
-    shown,
-)
-
-if TYPE_CHECKING:
-    from executor.classify.shell.commands import Call
-    from executor.classify.shell.invocation import Invocation
-    from executor.classify.shell.walker import Shell
+from executor.classify.shell.analysis import Command, ShellAnalysis
+from executor.classify.shell.report import FETCH, PATH_KINDS, READ
+from executor.classify.shell.state import POSITIONAL, ShellState
+from executor.classify.shell.values import ANYTHING, HOME, MARKS, Argument, escape_glob, join_path, shown
 
 _INTERPRETER = (
     r"#![ \t]*(?:/usr)?/bin/(?:env[ \t]+)?(?:((?:ba|da)?sh)|python[\d.]*)(?:[ \t]+-[eux]+)?[ \t]*\n"
 )
 
 
-def run(shell: Shell, role: str, value: Argument, positional: list[Argument] | None = None) -> None:
+def run(shell: ShellAnalysis, role: str, value: Argument, positional: list[Argument] | None = None) -> None:
     """`role` names the language, and ends in `_file` if the value is a script's path."""
     language = role.removesuffix("_file")
     if positional is not None:
@@ -39,21 +26,21 @@ def run(shell: Shell, role: str, value: Argument, positional: list[Argument] | N
         _run_script(shell, language, script, value)
 
 
-def _run_code(shell: Shell, language: str, code: Argument) -> None:
+def _run_code(shell: ShellAnalysis, language: str, code: Argument) -> None:
     if language == "shell":
         shell.run_text(code.code + (ANYTHING if code.splits else ""), code.span)
     else:
         _run_python(shell, code)
 
 
-def _run_script(shell: Shell, language: str, script: Argument, path: Argument) -> None:
+def _run_script(shell: ShellAnalysis, language: str, script: Argument, path: Argument) -> None:
     effects = shell.report.effects
     first = len(effects)
     _run_code(shell, language, script)
     effects[first:] = [one._replace(reason=f"{one.reason}, in {shown(path.text)}") for one in effects[first:]]
 
 
-def read_scripts(shell: Shell, path: Argument) -> list[Argument]:
+def read_scripts(shell: ShellAnalysis, path: Argument) -> list[Argument]:
     """The texts that a script may have when it runs. Any doubt about them is reported as `unknown`."""
     report, context = shell.report, shell.context
     scripts = []
@@ -74,7 +61,7 @@ def read_scripts(shell: Shell, path: Argument) -> list[Argument]:
     return scripts
 
 
-def run_executable(shell: Shell, path: Argument, arguments: list[Argument]) -> None:
+def run_executable(shell: ShellAnalysis, path: Argument, arguments: list[Argument]) -> None:
     """A file that is run by its path. Its first line tells its language."""
     for script in read_scripts(shell, path):
         interpreter = re.match(_INTERPRETER, script.text)
@@ -82,7 +69,7 @@ def run_executable(shell: Shell, path: Argument, arguments: list[Argument]) -> N
             shell.report.unknown(path.span, f"run {shown(path.text)}, whose language is not analysed")
             continue
         outer = shell.state
-        shell.state = State({}, outer)
+        shell.state = ShellState({}, outer)
         shell.state.set(POSITIONAL, arguments)
         if interpreter and interpreter[1] and interpreter[1] != "bash":
             check_dialect(shell, interpreter[1], script)
@@ -90,17 +77,15 @@ def run_executable(shell: Shell, path: Argument, arguments: list[Argument]) -> N
         shell.state, shell.folders_on_success = outer, None
 
 
-def check_dialect(shell: Shell, name: str, code: Argument) -> None:
+def check_dialect(shell: ShellAnalysis, name: str, code: Argument) -> None:
     """Other shells read some of bash's syntax in another way, and can find commands where bash finds none."""
     differs = r"\$['\[]|\[\[|&>|(?<!\$)\(\(" if name in ("sh", "dash", "ash") else r"(?<!\$)\(|\$[{~=]|>!"
     if name != "bash" and re.search(differs, code.text):
         shell.report.unknown(code.span, f"run code that {name} may read differently from bash")
 
 
-def run_words(shell: Shell, role: str, words: list[Argument], outer: Call) -> None:
+def run_words(shell: ShellAnalysis, role: str, words: list[Argument], outer: Command) -> None:
     """An inner command, given as words."""
-    from executor.classify.shell.commands import run_program
-
     if role == "shell_words":
         code = " ".join(word.code for word in words)
         shell.run_text(code, (words[0].span[0], max(word.span[1] for word in words)), outer)
@@ -108,12 +93,11 @@ def run_words(shell: Shell, role: str, words: list[Argument], outer: Call) -> No
     if role == "package_command":
         name = re.sub(r"(?<=.)(?:@|==).*", "", words[0].text, flags=re.S)
         words = [words[0].with_text(name), *words[1:]]
-    run_program(shell, outer.inner(words))
+    shell.run_program(outer.inner(words))
 
 
-def _run_python(shell: Shell, code: Argument) -> None:
+def _run_python(shell: ShellAnalysis, code: Argument) -> None:
     from executor.classify.python import classify_python
-    from executor.classify.shell import classify_with
 
     report, context, folders = shell.report, shell.context, shell.state.folders
     if not code.literal or re.search(MARKS, code.text):
@@ -127,7 +111,7 @@ def _run_python(shell: Shell, code: Argument) -> None:
 
     result = classify_python(
         code.text,
-        shell=lambda text: classify_with(shell.rulebook, text),
+        shell=shell.classify_apart,
         is_local_module=is_local_module if context else None,
     )
     outer, report.place = report.place, shell.place_of(code.text, code.span)
@@ -141,38 +125,4 @@ def _run_python(shell: Shell, code: Argument) -> None:
             base = escape_glob(folder) if folder and effect.pattern else folder
             path = join_path(base, target)
             report.add(effect.kind, path, effect.span, effect.reason, effect.pattern and path is not None)
-    report.place = outer
-
-
-def run_sql(client: Invocation, code: Argument) -> None:
-    """A statement's targets are tables. To the shell they are the database's file, or its server."""
-    shell, report, dialect = client.shell, client.report, client.rule.dialect
-    if dialect is None:
-        client.unknown(code.span, "with SQL in a dialect that is not analysed")
-        return
-    if not code.literal or re.search(MARKS, code.text):
-        client.unknown(code.span, "with SQL that the text does not wholly show")
-    from executor.classify.sql import classify_client_input
-
-    shell.spend(20 + len(code.text))
-    result = classify_client_input(re.sub(MARKS, "x", code.code), dialect)
-    outer, report.place = report.place, shell.place_of(code.text, code.span)
-    for kind, _, span, reason, *_ in result.effects:
-        is_reversible = kind in (CREATE, CHANGE)
-        if kind is UNKNOWN:
-            report.unknown(span, reason)
-        elif dialect != "sqlite":
-            for host in client.named_hosts():
-                if is_reversible and host == "localhost":
-                    report.add(kind, None, span, reason)
-                else:
-                    report.add(
-                        FETCH if kind is READ else SEND, host, span, f"{reason}, on {host or 'a remote host'}"
-                    )
-        elif kind is not READ:
-            is_database = client.operands and kind not in (FETCH, SEND)
-            file = client.operands[0].text if is_database else ANYTHING
-            if file != ":memory:":
-                path = Argument(ANYTHING if file.startswith("file:") else file, span)
-                client.path(CHANGE if is_reversible else OVERWRITE, path, reason)
     report.place = outer

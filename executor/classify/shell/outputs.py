@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
 from executor.classify.shell.values import ANYTHING, NAME, NUMBER, Argument
-
-if TYPE_CHECKING:
-    from executor.classify.shell.commands import Call
 
 # The arguments, joined by spaces, with which each prints just numbers, or just names.
 _PRINTS_NUMBERS = {
@@ -32,13 +28,7 @@ _PRINTS_NAMES = {
 }
 
 
-def predict_output(call: Call) -> Argument:
-    span = (call.words[0].span[0], call.words[-1].span[1])
-    if not call.is_standard:
-        return Argument(ANYTHING, span)
-    name, words = call.name, call.words[1:]
-    if name == "cat" and not words and call.input:
-        return call.input
+def predict_output(name: str, words: list[Argument]) -> str:
     line = " ".join(word.code for word in words)
     if (
         name == "echo"
@@ -46,15 +36,13 @@ def predict_output(call: Call) -> Argument:
         and "\\" not in line
         and not any(w.may_be_flag for w in words)
     ):
-        return Argument(line, span)
+        return line
     if name == "printf" and len(words) == 1 and not re.search(r"^-|%|\\(?!n)", line):
-        return Argument(line.replace("\\n", "\n"), span)
+        return line.replace("\\n", "\n")
     if name == "printf" and len(words) == 2 and words[0].text in ("%s", "%s\\n") and not words[1].splits:
-        return Argument(words[1].code, span)
+        return words[1].code
     if name in _PRINTS_NUMBERS and re.fullmatch(_PRINTS_NUMBERS[name], line):
-        return Argument(NUMBER, span)
+        return NUMBER
     if name in _PRINTS_NAMES and re.fullmatch(_PRINTS_NAMES[name], line):
-        return Argument(NAME, span)
-    return Argument(
-        "/" + ANYTHING if name == "realpath" and not re.search("(?:^| )-", line) else ANYTHING, span
-    )
+        return NAME
+    return "/" + ANYTHING if name == "realpath" and not re.search("(?:^| )-", line) else ANYTHING

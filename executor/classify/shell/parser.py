@@ -6,22 +6,22 @@ import re
 
 from executor.classify.shell.scanner import Scanner
 from executor.classify.shell.syntax import (
+    AndOrList,
     Assignment,
-    Branches,
-    Chain,
+    Branching,
     Condition,
     For,
     Function,
     Group,
     LimitReached,
+    LiteralText,
     Loop,
     Node,
-    Pipeline,
+    PipelineCommand,
     Redirect,
     Redirected,
     ShellSyntaxError,
-    Simple,
-    Text,
+    SimpleCommand,
     Word,
 )
 
@@ -152,7 +152,7 @@ class Parser(Scanner):
             self._peek_past_lines()
             links.append((on_success, self._pipeline(self._keyword())))
             self._peek()
-        return Chain(first, links) if links else first
+        return AndOrList(first, links) if links else first
 
     def _pipeline(self, keyword: str) -> Node:
         text = self.text
@@ -173,9 +173,9 @@ class Parser(Scanner):
             self.pos += 2 if text.startswith("|&", self.pos) else 1
             self._peek_past_lines()
             keyword = self._keyword()
-        node = stages[0] if len(stages) == 1 else Pipeline(stages)
+        node = stages[0] if len(stages) == 1 else PipelineCommand(stages)
         # As a branch, it promises nothing about its status, which `!` turns round.
-        return Branches([], [[node]]) if prefixed else node
+        return Branching([], [[node]]) if prefixed else node
 
     def _command(self, keyword: str) -> Node:
         if keyword == "time":  # after a pipe it is the program
@@ -191,7 +191,7 @@ class Parser(Scanner):
         elif keyword == "if":
             node = self._if()
         elif keyword in ("while", "until"):
-            node = Loop([Branches([], [self._body("do")]), *self._body("done")])
+            node = Loop([Branching([], [self._body("do")]), *self._body("done")])
         elif keyword in ("for", "select"):
             node = self._for(keyword)
         elif keyword == "case":
@@ -221,7 +221,7 @@ class Parser(Scanner):
         if self._take("else"):
             bodies.append(self._body())
         self._expect("fi")
-        return Branches([], bodies)
+        return Branching([], bodies)
 
     def _for(self, keyword: str) -> Node:
         if self._peek() == "(" and keyword == "for":
@@ -260,7 +260,7 @@ class Parser(Scanner):
         while True:
             self._peek_past_lines()
             if self._take("esac"):
-                return Branches(words, bodies)
+                return Branching(words, bodies)
             self._take("(")
             words.append(self._required_word())
             while self._peek() == "|":
@@ -270,7 +270,7 @@ class Parser(Scanner):
             bodies.append(self._list([]))
             if not (self._take(";;&") or self._take(";;") or self._take(";&")):
                 self._expect("esac")
-                return Branches(words, bodies)
+                return Branching(words, bodies)
 
     def _condition(self) -> Node:
         words: list[Word] = []
@@ -306,7 +306,7 @@ class Parser(Scanner):
         return Group([self._command(self._keyword())], subshell=True)
 
     def _simple(self) -> Node:
-        node = Simple()
+        node = SimpleCommand()
         words, start = node.words, self.pos
         declares = False
         while True:
@@ -337,12 +337,15 @@ class Parser(Scanner):
         start, end = assignment.span
         value = assignment.value
         if isinstance(value, Word) and assignment.subscript is None:
-            head = Text(self.text[start : value.span[0]], True)
-            return Word("", [head, *(value.parts or [Text(value.text, True)])], (start, end))
-        parts = [Text(f"{assignment.name}[", True), *(assignment.subscript or [Text("0", True)])]
-        parts.append(Text("]=", True))
+            head = LiteralText(self.text[start : value.span[0]], True)
+            return Word("", [head, *(value.parts or [LiteralText(value.text, True)])], (start, end))
+        parts = [
+            LiteralText(f"{assignment.name}[", True),
+            *(assignment.subscript or [LiteralText("0", True)]),
+        ]
+        parts.append(LiteralText("]=", True))
         for word in value if isinstance(value, list) else [value]:
-            parts += word.parts or [Text(word.text, True)]
+            parts += word.parts or [LiteralText(word.text, True)]
         return Word("", parts, (start, end))
 
     def _assignment(self, leading: bool) -> Assignment | None:
@@ -399,8 +402,8 @@ class Parser(Scanner):
         redirect.expands = not ("'" in source or '"' in source or "\\" in source)
         if word.parts is None:
             delimiter = word.text
-        elif all(isinstance(part, Text) for part in word.parts):
-            delimiter = "".join(part.text for part in word.parts if isinstance(part, Text))
+        elif all(isinstance(part, LiteralText) for part in word.parts):
+            delimiter = "".join(part.text for part in word.parts if isinstance(part, LiteralText))
         elif re.fullmatch(r'[\w${}"]+', source):
             delimiter = source.replace('"', "")
         else:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from executor.classify.shell.analysis import Command, ShellAnalysis
 from executor.classify.shell.parser import Parser
 from executor.classify.shell.report import CHANGE, FETCH, OVERWRITE, READ, SEND
 from executor.classify.shell.syntax import LimitReached, Part, Redirect, ShellSyntaxError
 from executor.classify.shell.values import ANYTHING, NUMBER, Argument, as_text, host_of, join_path
 
-if TYPE_CHECKING:
-    from executor.classify.shell.commands import Call
-    from executor.classify.shell.walker import Shell
 
-
-def apply_redirects(shell: Shell, redirects: list[Redirect], call: Call) -> bool:
+def apply_redirects(shell: ShellAnalysis, redirects: list[Redirect], command: Command) -> bool:
     """Returns whether the command's standard output is left as it was."""
     prints = True
     overwritten = None
@@ -23,7 +18,7 @@ def apply_redirects(shell: Shell, redirects: list[Redirect], call: Call) -> bool
         operator, descriptor, word = redirect.operator, redirect.descriptor, redirect.target
         is_input = operator[0] == "<" and descriptor in ("", "0")
         if is_input or descriptor == "0":
-            call.input = call.input_file = call.source = None
+            command.input = command.input_file = command.source = None
         elif descriptor != "2" or operator == ">&":
             prints = False
         if (operator in ("<", "<&") and not is_input) or (
@@ -35,7 +30,7 @@ def apply_redirects(shell: Shell, redirects: list[Redirect], call: Call) -> bool
         if operator.startswith("<<"):
             text = as_text(shell.scalar(word)) if operator == "<<<" else _document(shell, redirect)
             if is_input:
-                call.input = Argument(text, word.span)
+                command.input = Argument(text, word.span)
             continue
         for target in shell.arguments([word]):
             if operator.endswith("&") and (
@@ -44,16 +39,16 @@ def apply_redirects(shell: Shell, redirects: list[Redirect], call: Call) -> bool
                 continue
             _open(shell, redirect, Argument(target.text, redirect.span, target.pattern))
             if is_input and operator == "<":
-                call.input_file = target
+                command.input_file = target
             elif operator == ">" and not descriptor and target.literal:
                 overwritten = target
-    if overwritten and call.input and call.name == "cat" and len(call.words) == 1:
+    if overwritten and command.input and command.name == "cat" and len(command.words) == 1:
         for folder in shell.state.folders:
-            shell.written[join_path(folder, overwritten.text)] = call.input
+            shell.written[join_path(folder, overwritten.text)] = command.input
     return prints
 
 
-def _open(shell: Shell, redirect: Redirect, target: Argument) -> None:
+def _open(shell: ShellAnalysis, redirect: Redirect, target: Argument) -> None:
     operator, report = redirect.operator, shell.report
     reads = operator in ("<", "<&")
     if target.text.startswith(("/dev/tcp/", "/dev/udp/")):
@@ -66,7 +61,7 @@ def _open(shell: Shell, redirect: Redirect, target: Argument) -> None:
         report.path(OVERWRITE, target, shell.state.folders)
 
 
-def _document(shell: Shell, redirect: Redirect) -> str:
+def _document(shell: ShellAnalysis, redirect: Redirect) -> str:
     word = redirect.target
     body = word.text if word.parts is None else ""
     if not redirect.expands or not ("$" in body or "`" in body or "\\" in body):

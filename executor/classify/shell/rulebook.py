@@ -7,7 +7,7 @@ import re
 import tomllib
 from functools import cache, lru_cache
 
-from executor.classify.shell.rules import Rule, Table, Where, strings
+from executor.classify.shell.rules import ProgramRule, RuleKey, TomlTable, strings
 from executor.model.errors import PolicyError
 from executor.util.paths import shipped, state_home
 
@@ -37,7 +37,7 @@ def shipped_files() -> dict[str, str]:
     return rule_files(os.path.join(shipped("policies"), "programs"))
 
 
-def read_table(path: str) -> Table:
+def read_table(path: str) -> TomlTable:
     try:
         with open(path, encoding="utf-8-sig") as file:
             return tomllib.loads(file.read())
@@ -49,7 +49,7 @@ def read_table(path: str) -> Table:
         raise PolicyError(f"{path}: is not valid TOML: {error}.") from None
 
 
-def _overlay(base: Table, top: Table, where: Where) -> Table:
+def _overlay(base: TomlTable, top: TomlTable, where: RuleKey) -> TomlTable:
     """Flags and subcommands add up. Every other key of `top` replaces that of `base`."""
     merged = {**base, **top}
     for key in ("switches", "options"):
@@ -68,7 +68,7 @@ def _overlay(base: Table, top: Table, where: Where) -> Table:
     return merged
 
 
-def _subcommand(table: Table, name: str) -> Table | None:
+def _subcommand(table: TomlTable, name: str) -> TomlTable | None:
     commands = table.get("commands")
     for key, spec in reversed(commands.items()) if isinstance(commands, dict) else ():
         if name == key or name in key.split("|"):
@@ -82,34 +82,34 @@ class Rulebook:
     def __init__(self, overlays: dict[str, str]) -> None:
         self._overlays = overlays
         self._shipped = shipped_files()
-        self._tables: dict[str, Table] = {}
-        self._rules: dict[str, Rule] = {}
+        self._tables: dict[str, TomlTable] = {}
+        self._rules: dict[str, ProgramRule] = {}
 
-    def rule(self, name: str) -> Rule | None:
+    def rule(self, name: str) -> ProgramRule | None:
         if name not in self._shipped and name not in self._overlays:
             versioned = name[-1:].isdigit() and re.fullmatch(_VERSIONED, name)
             return self.rule(versioned[1]) if versioned else None
         return None if name.startswith("_") else self.build(name)
 
-    def build(self, name: str) -> Rule:
+    def build(self, name: str) -> ProgramRule:
         if name not in self._rules:
-            where = Where(self._overlays.get(name) or self._shipped[name])
-            self._rules[name] = Rule(self._table(name), where, self._resolve)
+            where = RuleKey(self._overlays.get(name) or self._shipped[name])
+            self._rules[name] = ProgramRule(self._table(name), where, self._resolve)
         return self._rules[name]
 
-    def _table(self, name: str) -> Table:
+    def _table(self, name: str) -> TomlTable:
         if name not in self._tables:
             table = read_table(self._shipped[name]) if name in self._shipped else {}
             if path := self._overlays.get(name):
-                table = _overlay(table, read_table(path), Where(path))
+                table = _overlay(table, read_table(path), RuleKey(path))
             self._tables[name] = table
         return self._tables[name]
 
-    def _resolve(self, table: Table, where: Where, trail: tuple[str, ...] = ()) -> Table:
+    def _resolve(self, table: TomlTable, where: RuleKey, trail: tuple[str, ...] = ()) -> TomlTable:
         """The table with its `like` worked in."""
         if "like" not in table:
             return table
-        base: Table = {}
+        base: TomlTable = {}
         for reference in strings(table["like"], where / "like"):
             if reference in trail:
                 raise (where / "like").error(f"{reference!r} is like itself. Break the circle.")

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
-from executor.classify.shell.handlers import HANDLERS
 from executor.classify.shell.values import certain_start
 from executor.model.effects import EffectKind, Reversibility
 from executor.model.errors import PolicyError
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 
 PATH_ROLES = frozenset({"read", "create", "change", "overwrite", "delete"})
 LANGUAGES = frozenset({"shell", "python", "sql"})
@@ -21,9 +20,26 @@ _HARMLESS = frozenset({"text", "read", "fetch", "host", "source", "directory"})
 _ROLES = PATH_ROLES | CODE_ROLES | _HARMLESS | {"send", "destination", "control", "unknown", "assignment"}
 _KINDS = {kind.value: kind for kind in EffectKind}
 
+_HANDLER_MODULES = {
+    "archives": "compressor cpio tar",
+    "awk": "awk",
+    "builtins": "alias cd command eval kill popd set shift shopt source test trap",
+    "files": "cp date ln mv",
+    "find": "find xargs",
+    "git": "git_checkout git_clone git_config git_fetch git_push git_rm",
+    "http": "curl gh_api",
+    "interpreters": "python sh",
+    "operands": "finger pager psql response_files sysctl",
+    "perl": "perl rename",
+    "sed": "sed",
+    "variables": "declare getopts let printf read unset",
+}
+# Handler -> the module of handlers/ that defines `handle_NAME`.
+HANDLERS = {name: module for module, names in _HANDLER_MODULES.items() for name in names.split()}
+
 _STRINGS = (str, list)
-_OUTCOME_KEYS: dict[str, Any] = {"effects": _STRINGS, "instead": _STRINGS, "operands": list, "dry_run": bool}
-_FLAG_KEYS = {**_OUTCOME_KEYS, "value": _STRINGS, "attached": bool, "values": dict}
+_MODIFIER_KEYS: dict[str, Any] = {"effects": _STRINGS, "instead": _STRINGS, "operands": list, "dry_run": bool}
+_FLAG_KEYS = {**_MODIFIER_KEYS, "value": _STRINGS, "attached": bool, "values": dict}
 _RULE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("switches", "options", "effects", "bare", "like"), _STRINGS),
     **dict.fromkeys(("default_operand", "default_host", "host_variable"), str),
@@ -41,7 +57,7 @@ _RULE_KEYS: dict[str, Any] = {
 _TYPE_NAMES = {str: "a string", list: "a list", dict: "a table", bool: "true or false", int: "a number"}
 
 
-class Where:
+class RuleKey:
     """A key in a rule file, for error messages."""
 
     __slots__ = ("file", "key")
@@ -50,9 +66,9 @@ class Where:
         self.file = file
         self.key = key
 
-    def __truediv__(self, key: str) -> Where:
+    def __truediv__(self, key: str) -> RuleKey:
         key = key if key.isidentifier() else f'"{key}"'
-        return Where(self.file, f"{self.key}.{key}" if self.key else key)
+        return RuleKey(self.file, f"{self.key}.{key}" if self.key else key)
 
     def error(self, problem: str) -> PolicyError:
         return PolicyError(f"{self.file}: {self.key}: {problem}")
@@ -66,7 +82,7 @@ class Where:
         return self.error(f"{word!r} is not {what}. {fix}")
 
 
-def check_keys(table: Table, allowed: dict[str, Any], where: Where) -> None:
+def check_keys(table: TomlTable, allowed: dict[str, Any], where: RuleKey) -> None:
     for key, value in table.items():
         wanted = allowed.get(key)
         if wanted is None:
@@ -78,19 +94,19 @@ def check_keys(table: Table, allowed: dict[str, Any], where: Where) -> None:
             raise (where / key).error(f"write {_TYPE_NAMES.get(wanted, 'a list of strings')}, not {value!r}.")  # type: ignore[arg-type]
 
 
-def strings(value: object, where: Where) -> list[str]:
+def strings(value: object, where: RuleKey) -> list[str]:
     items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise where.error(f"write a string or a list of strings, not {value!r}.")
     return items
 
 
-class Template:
+class EffectTemplate:
     """An effect as a rule states it: `KIND [TARGET][: reason]`."""
 
     __slots__ = ("kind", "reason", "target")
 
-    def __init__(self, text: str, where: Where) -> None:
+    def __init__(self, text: str, where: RuleKey) -> None:
         head, _, self.reason = text.partition(": ")
         kind, _, target = head.partition(" ")
         if kind not in _KINDS:
@@ -106,7 +122,7 @@ class Role:
 
     __slots__ = ("count", "name", "reason")
 
-    def __init__(self, text: str, where: Where) -> None:
+    def __init__(self, text: str, where: RuleKey) -> None:
         head, _, self.reason = text.partition(": ")
         self.name = head.rstrip("?*+")
         self.count = head[len(self.name) :][:1]
@@ -114,14 +130,14 @@ class Role:
             raise where.not_among(self.name, "a role", _ROLES)
 
 
-def _templates(table: Table, key: str, where: Where) -> list[Template] | None:
+def _templates(table: TomlTable, key: str, where: RuleKey) -> list[EffectTemplate] | None:
     if key not in table:
         return None
     where /= key
-    return [Template(text, where) for text in strings(table[key], where)]
+    return [EffectTemplate(text, where) for text in strings(table[key], where)]
 
 
-def _operand_roles(table: Table, where: Where) -> list[Role] | None:
+def _operand_roles(table: TomlTable, where: RuleKey) -> list[Role] | None:
     if "operands" not in table:
         return None
     where /= "operands"
@@ -136,56 +152,56 @@ def _operand_roles(table: Table, where: Where) -> list[Role] | None:
     return roles
 
 
-class Outcome:
+class Modifier:
     """What a flag, or one of its values, does to the command."""
 
     __slots__ = ("dry_run", "effects", "instead", "operands")
 
-    def __init__(self, table: Table, where: Where) -> None:
+    def __init__(self, table: TomlTable, where: RuleKey) -> None:
         self.effects = _templates(table, "effects", where) or []
         self.instead = _templates(table, "instead", where)
         self.operands = _operand_roles(table, where)
         self.dry_run: bool = table.get("dry_run", False)
 
     @property
-    def deeds(self) -> list[str]:
+    def kinds_and_roles(self) -> list[str]:
         kinds = [template.kind.value for template in self.effects + (self.instead or [])]
         return kinds + [role.name for role in self.operands or ()]
 
 
 class Flag:
-    __slots__ = ("attached", "names", "outcome", "roles", "values")
+    __slots__ = ("attached", "modifier", "names", "roles", "values")
 
     def __init__(self, names: list[str], roles: list[Role]) -> None:
         self.names = names
         self.roles = roles
         self.attached = False
-        self.outcome: Outcome | None = None
-        self.values: list[tuple[list[str], Outcome]] = []
+        self.modifier: Modifier | None = None
+        self.values: list[tuple[list[str], Modifier]] = []
 
     @property
-    def deeds(self) -> list[str]:
+    def kinds_and_roles(self) -> list[str]:
         """The kinds of effect and the roles that this flag can bring in."""
         own = ["unknown"] if self.values else [role.name for role in self.roles]
-        return own + (self.outcome.deeds if self.outcome else [])
+        return own + (self.modifier.kinds_and_roles if self.modifier else [])
 
     @property
     def harmless(self) -> bool:
-        return _HARMLESS.issuperset(self.deeds)
+        return _HARMLESS.issuperset(self.kinds_and_roles)
 
     @property
     def loosens(self) -> bool:
         """Whether it can make a command that writes one that only reads."""
-        outcome = self.outcome
-        return outcome is not None and (outcome.dry_run or outcome.instead is not None) and self.harmless
+        modifier = self.modifier
+        return modifier is not None and (modifier.dry_run or modifier.instead is not None) and self.harmless
 
 
-_TEXT = [Role("text", Where(""))]
-_ANY_TEXT = [Role("text*", Where(""))]
+_TEXT = [Role("text", RuleKey(""))]
+_ANY_TEXT = [Role("text*", RuleKey(""))]
 
 
-def _flag(names: str, spec: object, where: Where) -> Flag:
-    table: Table = spec if isinstance(spec, dict) else {"value": spec}
+def _flag(names: str, spec: object, where: RuleKey) -> Flag:
+    table: TomlTable = spec if isinstance(spec, dict) else {"value": spec}
     check_keys(table, _FLAG_KEYS, where)
     roles = [Role(text, where) for text in strings(table.get("value", []), where)]
     flag = Flag(names.replace("|", " ").split(), roles or (_TEXT if "values" in table else []))
@@ -194,17 +210,17 @@ def _flag(names: str, spec: object, where: Where) -> Flag:
         raise where.error("an inner command takes all that follows it. Put it last.")
     if flag.attached and not flag.roles:
         flag.roles = _TEXT
-    if not _OUTCOME_KEYS.keys().isdisjoint(table):
-        flag.outcome = Outcome(table, where)
+    if not _MODIFIER_KEYS.keys().isdisjoint(table):
+        flag.modifier = Modifier(table, where)
     for patterns, entry in table.get("values", {}).items():
         entry_where = where / "values" / patterns
         entry = entry if isinstance(entry, dict) else {"effects": entry}
-        check_keys(entry, _OUTCOME_KEYS, entry_where)
-        flag.values.append((patterns.lower().split("|"), Outcome(entry, entry_where)))
+        check_keys(entry, _MODIFIER_KEYS, entry_where)
+        flag.values.append((patterns.lower().split("|"), Modifier(entry, entry_where)))
     return flag
 
 
-def _flags(table: Table, where: Where) -> dict[str, Flag]:
+def _flags(table: TomlTable, where: RuleKey) -> dict[str, Flag]:
     listed: list[tuple[str, Flag]] = []
     for key, roles in (("switches", []), ("options", _TEXT)):
         groups = " ".join(strings(table.get(key, []), where / key)).split()
@@ -222,11 +238,15 @@ def _flags(table: Table, where: Where) -> dict[str, Flag]:
     return flags
 
 
-class Rule:
+class ProgramRule:
     """A program or subcommand. Subcommands are built when first used, since a large CLI has hundreds."""
 
     def __init__(
-        self, table: Table, where: Where, resolve: Callable[[Table, Where], Table], parent: Rule | None = None
+        self,
+        table: TomlTable,
+        where: RuleKey,
+        resolve: Callable[[TomlTable, RuleKey], TomlTable],
+        parent: ProgramRule | None = None,
     ) -> None:
         check_keys(table, _RULE_KEYS, where)
         if parent and "examples" in table:
@@ -260,9 +280,9 @@ class Rule:
         self.states_operands = roles is not None
         self.operands = _ANY_TEXT if roles is None else roles
         self.has_keyed_flags = any(not name.startswith("-") for name in self.flags)
-        self.commands: Table = table.get("commands", {})
+        self.commands: TomlTable = table.get("commands", {})
         self._resolve = resolve
-        self._built: dict[str, Rule] = {}
+        self._built: dict[str, ProgramRule] = {}
         self._keys = {name: key for key in self.commands for name in key.split("|")}
         self._globs = [name for name in self._keys if "*" in name or "?" in name or "[" in name]
 
@@ -272,12 +292,12 @@ class Rule:
         is_open = self.other_flags != "harmless" and self.flag_style != "none"
         if is_open or any(role.name in CODE_ROLES for role in self.operands):
             return Reversibility.UNKNOWN
-        deeds = {deed for flag in self.flags.values() for deed in flag.deeds} - _HARMLESS
-        if not deeds:
+        possible = {name for flag in self.flags.values() for name in flag.kinds_and_roles} - _HARMLESS
+        if not possible:
             return Reversibility.READ_ONLY
-        return Reversibility.REVERSIBLE if deeds <= {"create", "change"} else Reversibility.UNKNOWN
+        return Reversibility.REVERSIBLE if possible <= {"create", "change"} else Reversibility.UNKNOWN
 
-    def subcommand(self, word: str) -> Rule | None:
+    def subcommand(self, word: str) -> ProgramRule | None:
         key = self._keys.get(word)
         if key is None and self._globs:
             from fnmatch import fnmatchcase
@@ -290,11 +310,11 @@ class Rule:
         start = certain_start(text)
         return any(name.startswith(start) or start.startswith(certain_start(name)) for name in self._keys)
 
-    def _build(self, key: str) -> Rule:
+    def _build(self, key: str) -> ProgramRule:
         if key not in self._built:
             spec = self.commands[key]
             table = spec if isinstance(spec, dict) else {"effects": spec}
-            self._built[key] = Rule(table, self.where / "commands" / key, self._resolve, self)
+            self._built[key] = ProgramRule(table, self.where / "commands" / key, self._resolve, self)
         return self._built[key]
 
     def validate(self, depth: int = 0) -> None:

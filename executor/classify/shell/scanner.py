@@ -9,12 +9,12 @@ from executor.classify.shell.syntax import (
     Arithmetic,
     Backticks,
     LimitReached,
+    LiteralText,
     Node,
-    Parameter,
+    ParameterExpansion,
     Part,
     ShellSyntaxError,
     Substitution,
-    Text,
     Word,
     too_deep,
 )
@@ -49,7 +49,7 @@ def _decode_escape(match: re.Match[str]) -> str:
 
 
 class Scanner:
-    """The lower half of the parser. Commands inside words are read by the upper half."""
+    """`Parser` fills in `substitution_body`, which reads the commands inside a word."""
 
     def __init__(self, text: str, depth: int = 0) -> None:
         self.text = text
@@ -85,7 +85,7 @@ class Scanner:
         parts: list[Part] = []
         while True:
             if match := _BARE(text, self.pos):
-                parts.append(Text(match[0], False))
+                parts.append(LiteralText(match[0], False))
                 self.pos = match.end()
             pos = self.pos
             char = text[pos : pos + 1]
@@ -100,10 +100,10 @@ class Scanner:
                 parts.append(Substitution(self.substitution_body(), True, process=True))
             elif char == "(" and (regex or self._at_extended_glob(match)):
                 self.pos += 1
-                parts += [Text("(", False), *self._pattern_group(), Text(")", False)]
+                parts += [LiteralText("(", False), *self._pattern_group(), LiteralText(")", False)]
             elif char == "|" and regex:
                 self.pos += 1
-                parts.append(Text(char, False))
+                parts.append(LiteralText(char, False))
             else:
                 return Word("", parts, (start, pos)) if parts else None
 
@@ -125,12 +125,12 @@ class Scanner:
             end = text.find("'", pos + 1)
             if end < 0:
                 raise self.unclosed("'", pos)
-            parts.append(Text(text[pos + 1 : end], True))
+            parts.append(LiteralText(text[pos + 1 : end], True))
             self.pos = end + 1
         else:
             escaped = text[pos + 1 : pos + 2]
             if escaped != "\n":
-                parts.append(Text(escaped or "\\", True))
+                parts.append(LiteralText(escaped or "\\", True))
             self.pos = pos + 1 + len(escaped)
 
     def double_quoted(self, parts: list[Part], document: bool = False) -> None:
@@ -139,7 +139,7 @@ class Scanner:
         self.pos += not document
         while True:
             if match := _QUOTED(text, self.pos):
-                parts.append(Text(match[0], True))
+                parts.append(LiteralText(match[0], True))
                 self.pos = match.end()
             char = text[self.pos : self.pos + 1]
             if char == "$":
@@ -149,12 +149,12 @@ class Scanner:
             elif char == "\\" and not (document and text.startswith('"', self.pos + 1)):
                 self._quoting(parts, char)
             elif char and document:
-                parts.append(Text(char, True))
+                parts.append(LiteralText(char, True))
                 self.pos += 1
             elif char or document:
                 self.pos += len(char)
                 if len(parts) == count:
-                    parts.append(Text("", True))
+                    parts.append(LiteralText("", True))
                 return
             else:
                 raise self.unclosed('"', start)
@@ -193,14 +193,14 @@ class Scanner:
             parts.append(Arithmetic(self.enclosed("]", True), (start, self.pos)))
         elif char == "'" and not quoted:
             decoded = re.sub(_ANSI_ESCAPE, _decode_escape, self._until("'", pos + 1))
-            parts.append(Text(decoded.partition("\0")[0], True))
+            parts.append(LiteralText(decoded.partition("\0")[0], True))
         elif char == '"' and not quoted:
             self.pos = pos
         elif match := _NAME(text, pos):
-            parts.append(Parameter(match[0].replace("\\\n", ""), quoted))
+            parts.append(ParameterExpansion(match[0].replace("\\\n", ""), quoted))
             self.pos = match.end()
         else:
-            parts.append(Text("$", quoted))
+            parts.append(LiteralText("$", quoted))
             self.pos = pos
 
     def _past_continuations(self, position: int) -> int:
@@ -224,9 +224,9 @@ class Scanner:
         self.rewind(resume)
         return None
 
-    def _braced_parameter(self, quoted: bool) -> Parameter:
+    def _braced_parameter(self, quoted: bool) -> ParameterExpansion:
         head = self._match(_PARAMETER, self.pos)
-        parameter = Parameter(head[2] or "", quoted)
+        parameter = ParameterExpansion(head[2] or "", quoted)
         parameter.prefix = head[1] or ""
         self.pos = head.end()
         if self.text.startswith("[", self.pos):
@@ -252,7 +252,7 @@ class Scanner:
         level = 0
         while True:
             if match := _ENCLOSED(text, self.pos):
-                parts.append(Text(match[0], False))
+                parts.append(LiteralText(match[0], False))
                 self.pos = match.end()
             pos = self.pos
             char = text[pos : pos + 1]
@@ -268,21 +268,21 @@ class Scanner:
                 ansi = text.startswith("'", pos + 1)
                 self._dollar(parts, live_quotes and not ansi)
                 if ansi and live_quotes:
-                    self._revive(parts, pos)
+                    self._activate_expansions(parts, pos)
             elif char in "'\\`":
                 self._quoting(parts, char)
                 if char == "'" and live_quotes:
-                    self._revive(parts, pos)
+                    self._activate_expansions(parts, pos)
             elif char in "<>" and not live_quotes and text.startswith("(", pos + 1):
                 self.pos += 2
                 parts.append(Substitution(self.substitution_body(), True, process=True))
             else:
                 level += (char == _OPENERS[closer]) - (char == closer)
-                parts.append(Text(char, False))
+                parts.append(LiteralText(char, False))
                 self.pos += 1
 
-    def _revive(self, parts: list[Part], start: int) -> None:
+    def _activate_expansions(self, parts: list[Part], start: int) -> None:
         """Make the expansions in the quoted text just read count, as code that is parsed when it runs."""
         last = parts[-1]
-        if isinstance(last, Text) and ("$" in last.text or "`" in last.text):
+        if isinstance(last, LiteralText) and ("$" in last.text or "`" in last.text):
             parts[-1] = Backticks(f': "{last.text}"', True, (start, self.pos))

@@ -68,8 +68,8 @@ def _is_number(value: Value) -> bool:
     return isinstance(value, str) and (value == NUMBER or value.isdigit())
 
 
-class State:
-    def __init__(self, inherited: Mapping[str, str], parent: State | None = None) -> None:
+class ShellState:
+    def __init__(self, inherited: Mapping[str, str], parent: ShellState | None = None) -> None:
         self.folders: Folders = parent.folders if parent else (".",)
         self.inherited = inherited
         self.parent = parent
@@ -140,7 +140,7 @@ class State:
             else:
                 table[name] = old
 
-    def blur(self, mark: int) -> bool:
+    def merge_branch(self, mark: int) -> bool:
         """Leave code that may have run in part, or not at all. True if that loses something that was known."""
         if len(self._log) == mark:
             return False

@@ -24,7 +24,7 @@ def too_deep() -> LimitReached:
     return LimitReached(f"code that is nested too deep to analyse (the limit is {MAX_DEPTH} levels)")
 
 
-class Text:
+class LiteralText:
     __slots__ = ("quoted", "text")
 
     def __init__(self, text: str, quoted: bool) -> None:
@@ -32,7 +32,7 @@ class Text:
         self.quoted = quoted
 
 
-class Parameter:
+class ParameterExpansion:
     """`$name`, or `${PREFIX name [subscript] OPERATOR operand}`. The name is empty if it is malformed."""
 
     __slots__ = ("name", "operand", "operator", "prefix", "quoted", "subscript")
@@ -77,7 +77,7 @@ class Arithmetic:
         self.span = span
 
 
-Part = Text | Parameter | Substitution | Backticks | Arithmetic
+Part = LiteralText | ParameterExpansion | Substitution | Backticks | Arithmetic
 
 
 class Word:
@@ -119,7 +119,7 @@ class Redirect:
         self.expands = False
 
 
-class Simple:
+class SimpleCommand:
     """`declared` holds the assignments among the arguments of `export`, `local` and their kin."""
 
     __slots__ = ("assignments", "declared", "redirects", "words")
@@ -131,14 +131,14 @@ class Simple:
         self.redirects: list[Redirect] = []
 
 
-class Pipeline:
+class PipelineCommand:
     __slots__ = ("stages",)
 
     def __init__(self, stages: list[Node]) -> None:
         self.stages = stages
 
 
-class Chain:
+class AndOrList:
     """`first && a || b`. Each link says whether it runs on success."""
 
     __slots__ = ("first", "links")
@@ -158,7 +158,7 @@ class Group:
         self.subshell = subshell
 
 
-class Branches:
+class Branching:
     """`if` and `case`: words that are expanded, and lists that may or may not run."""
 
     __slots__ = ("bodies", "words")
@@ -214,5 +214,15 @@ class Redirected:
 
 
 Node = (
-    Simple | Pipeline | Chain | Group | Branches | Loop | For | Condition | Arithmetic | Function | Redirected
+    SimpleCommand
+    | PipelineCommand
+    | AndOrList
+    | Group
+    | Branching
+    | Loop
+    | For
+    | Condition
+    | Arithmetic
+    | Function
+    | Redirected
 )

@@ -1,13 +1,22 @@
-"""Walks a syntax tree in the order that bash would run it, and keeps what is known of the shell up to date."""
+"""Walks a syntax tree in the order that bash would run it, down to the alias, function or rule of each command."""
 
 from __future__ import annotations
 
-from executor.classify.shell.commands import Call, run_command
-from executor.classify.shell.expander import Expander, as_value
+import re
+from functools import lru_cache
+
+from executor.classify.shell import languages
+from executor.classify.shell.analysis import Command, ShellAnalysis
+from executor.classify.shell.environment import BUILTINS, inherited_risk
+from executor.classify.shell.expander import as_value
+from executor.classify.shell.handlers import handler_named
+from executor.classify.shell.invocation import Invocation
 from executor.classify.shell.parser import Parser
 from executor.classify.shell.redirects import apply_redirects
-from executor.classify.shell.rulebook import Rulebook
+from executor.classify.shell.report import UNKNOWN
+from executor.classify.shell.rules import ProgramRule
 from executor.classify.shell.state import (
+    ALIAS,
     ERREXIT,
     EXPORTED,
     FUNCTION,
@@ -15,80 +24,121 @@ from executor.classify.shell.state import (
     ON,
     POSITIONAL,
     Definition,
-    Folders,
-    Place,
-    State,
+    Definitions,
     either,
 )
 from executor.classify.shell.syntax import (
+    MAX_BYTES,
+    AndOrList,
     Arithmetic,
     Backticks,
-    Branches,
-    Chain,
+    Branching,
     Condition,
     For,
     Function,
     Group,
     LimitReached,
+    LiteralText,
     Loop,
     Node,
-    Pipeline,
+    PipelineCommand,
     Redirected,
     ShellSyntaxError,
-    Simple,
+    SimpleCommand,
     Span,
     Substitution,
+    too_deep,
 )
-from executor.classify.shell.values import ANYTHING, NUMBER, Argument, as_text, is_exact, join_path, shown
-from executor.model.shell import ShellContext
+from executor.classify.shell.values import ANYTHING, MARKS, NUMBER, Argument, as_text, shown
+from executor.model.effects import Classification
 
 _MOST_TURNS = 256
 _COMPARISONS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
+_SYSTEM_FOLDERS = frozenset(
+    {"/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/opt/homebrew/bin"}
+)
+# Projects carry their own copies of these, so they are nearly always run by path.
+_LAUNCHERS = frozenset({"gradlew", "mvnw", "manage.py", "artisan"})
+# A line continuation inside an operator or keyword is valid bash, which the parser does not follow.
+_SPLIT_TOKEN = r"[<>&|;()\[\]=\w](?>(?:\\\n)+)[<>&|;()\[\]=\w-]"
 
 
 def _ends_in_exit(node: Node) -> bool:
     while isinstance(node, Group) and node.body and not node.subshell:
         node = node.body[-1]
-    return isinstance(node, Simple) and bool(node.words) and node.words[0].text == "exit"
+    return isinstance(node, SimpleCommand) and bool(node.words) and node.words[0].text == "exit"
 
 
-class Shell(Expander):
-    def __init__(self, text: str, rulebook: Rulebook, context: ShellContext | None) -> None:
-        super().__init__(State(context.variables if context else {}), budget=400_000 + 30 * len(text))
-        self.text = self._code = text
-        self.rulebook = rulebook
-        self.context = context
-        self.may_have_definitions = bool(context and (context.functions or context.aliases))
-        self.defined: dict[tuple[str, Span, Place, str], Definition] = {}
-        self.running: list[Definition] = []
-        # What this command has written to a file, where the text shows all of it.
-        self.written: dict[str | None, Argument] = {}
-        # Set by a command whose success tells more than its having run: `cd`.
-        self.folders_on_success: Folders | None = None
-        self._turns = 1
+@lru_cache(maxsize=8)
+def _earlier_definitions(functions: str, aliases: str) -> tuple[dict[str, Definition], bool]:
+    """What `declare -f` and `alias -p` printed, parsed, and whether all of it could be."""
+    found: dict[str, Definition] = {}
+    is_whole = True
+    for text in (functions, aliases):
+        nodes, fault = Parser(text).program()
+        if fault:
+            is_whole = False
+        for node in nodes:
+            if isinstance(node, Function):
+                found[FUNCTION + text[slice(*node.name.span)]] = Definition(node.body, node.name.span, None)
+            elif isinstance(node, SimpleCommand) and node.words and node.words[0].text == "alias":
+                word = node.words[-1]
+                parts = word.parts or [LiteralText(word.text, True)]
+                assignment = "".join(
+                    part.text if isinstance(part, LiteralText) else ANYTHING for part in parts
+                )
+                name, _, value = assignment.partition("=")
+                found[ALIAS + name] = Definition(value, word.span, None)
+    return found, is_whole
 
-    def run(self, nodes: list[Node]) -> Call | None:
+
+def _refuse_unreadable(text: str) -> None:
+    is_ascii = text.isascii()
+    if len(text) > MAX_BYTES or (not is_ascii and len(text.encode(errors="replace")) > MAX_BYTES):
+        raise LimitReached(f"a command that is longer than the limit of {MAX_BYTES >> 20} MiB")
+    if "\0" in text or (not is_ascii and re.search(MARKS, text)):
+        raise LimitReached("text that holds a NUL or an invalid character")
+
+
+class Walker(ShellAnalysis):
+    # How many times the `for` loops around this point walk their body.
+    _turns = 1
+
+    def classify(self) -> Classification:
+        text, report = self.text, self.report
+        error = None
+        try:
+            _refuse_unreadable(text)
+            nodes, fault = Parser(text).program()
+            if isinstance(fault, ShellSyntaxError) and not re.search(_SPLIT_TOKEN, text):
+                error = f"line {text.count(chr(10), 0, fault.position) + 1}: {fault}"
+            self.run(nodes)
+            if self.context is None:
+                self._run_unused_definitions()
+            if fault:
+                start = min(fault.position, len(text) - 1) if isinstance(fault, ShellSyntaxError) else 0
+                self.report_fault(fault, (start, start + 1 if start else len(text)))
+        except (LimitReached, RecursionError) as limit:
+            report.place = 0
+            self.report_fault(limit if isinstance(limit, LimitReached) else too_deep(), (0, len(text)))
+        effects = report.effects
+        distinct = tuple(dict.fromkeys(effects) if len(effects) > 1 else effects)
+        return Classification(text, distinct, error, tuple(report.calls))
+
+    def classify_apart(self, text: str) -> Classification:
+        return Walker(text, self.rulebook, None).classify()
+
+    def run(self, nodes: list[Node]) -> Command | None:
         """Returns the command that gives all of the output, if there is just one."""
-        call = None
+        command = None
         for node in nodes:
             self.folders_on_success = None
-            call = self._simple(node) if isinstance(node, Simple) else self._compound(node)
+            command = self._simple(node) if isinstance(node, SimpleCommand) else self._compound(node)
             if self.folders_on_success and not self.state.tested and self.state.table.get(ERREXIT) == ON:
                 self.state.folders = self.folders_on_success
-        return call if len(nodes) == 1 else None
+        return command if len(nodes) == 1 else None
 
-    def place_of(self, code: str, span: Span) -> Place:
-        """Code that stands word for word in the command keeps its own spans."""
-        start, end = outer = self.report.locate(span)
-        self.spend((end - start) // 64)
-        offset = self.text.find(code, start, end) if isinstance(self.report.place, int) else -1
-        return outer if offset < 0 else offset
-
-    def run_text(self, code: str, span: Span, feeder: Call | None = None) -> Call | None:
-        """Classify shell code that was a value: the text of `eval`, of `sh -c`, or of a script.
-
-        If it is one simple command, it reads the input of `feeder`.
-        """
+    def run_text(self, code: str, span: Span, input_from: Command | None = None) -> Command | None:
         self.spend(20 + 4 * len(code))
         if ANYTHING in code:
             self.report.unknown(span, "run shell code that the text does not wholly show")
@@ -96,87 +146,76 @@ class Shell(Expander):
         nodes, fault = Parser(code, self.depth).program()
         whole = self.report.locate(span)
         outer, self.report.place = self.report.place, self.place_of(code, span)
-        if feeder and (feeder.input or feeder.input_file or feeder.source):
+        if input_from and (input_from.input or input_from.input_file or input_from.source):
             self.report.place = whole  # the input's spans are not in this code
-        outer_code, self._code = self._code, code
-        if feeder and len(nodes) == 1 and isinstance(nodes[0], Simple):
-            call = self._simple(nodes[0], feeder=feeder)
+        outer_code, self.code = self.code, code
+        if input_from and len(nodes) == 1 and isinstance(nodes[0], SimpleCommand):
+            command = self._simple(nodes[0], input_from=input_from)
         else:
-            call = self.run(nodes) if code != ANYTHING else None
-        self.report.place, self._code = outer, outer_code
+            command = self.run(nodes) if code != ANYTHING else None
+        self.report.place, self.code = outer, outer_code
         self.depth -= 1
         if fault:
             self.report_fault(fault, span)
-        return call
-
-    def report_fault(self, fault: ShellSyntaxError | LimitReached, span: Span) -> None:
-        what = (
-            f"text that is not valid shell: {shown(str(fault))}"
-            if isinstance(fault, ShellSyntaxError)
-            else fault
-        )
-        self.report.unknown(span, f"run {what}")
+        return command
 
     def substitute(self, part: Substitution | Backticks) -> str:
         state = self.state
         mark, folders = state.mark(), state.folders
         self.state.tested += 1
         if isinstance(part, Backticks):
-            call = self.run_text(part.code, part.span)
+            command = self.run_text(part.code, part.span)
         else:
             self.descend()
-            call = self.run(part.body)
+            command = self.run(part.body)
             self.depth -= 1
-        output = call.output().text.rstrip("\n") if call else ANYTHING
-        if call and call.name == "pwd" and call.is_standard:
+        output = command.output().text.rstrip("\n") if command else ANYTHING
+        if command and command.name == "pwd" and command.is_standard:
             output = state.working_folder()
         self.state.tested -= 1
         state.restore(mark)
         state.folders, self.folders_on_success = folders, None
         return "/dev/fd/63" if isinstance(part, Substitution) and part.process else output
 
-    def folders_after(self, folders: Folders, target: Argument) -> Folders:
-        if not target.literal:
-            return (None,)
-        return tuple(dict.fromkeys(join_path(folder, target.text or ".") for folder in folders))
-
-    def _simple(self, node: Simple, source: Call | None = None, feeder: Call | None = None) -> Call | None:
+    def _simple(
+        self, node: SimpleCommand, source: Command | None = None, input_from: Command | None = None
+    ) -> Command | None:
         words = self.arguments(node.words)
-        call = feeder.inner(words) if feeder else Call(words)
-        call.source = call.source or source
-        prints = apply_redirects(self, node.redirects, call) if node.redirects else True
+        command = input_from.inner(words) if input_from else Command(words)
+        command.source = command.source or source
+        prints = apply_redirects(self, node.redirects, command) if node.redirects else True
         if node.assignments or node.declared:
-            self._run_with_assignments(node, call)
-        elif call.words:
-            run_command(self, call)
-        return call if prints and call.words else None
+            self._run_with_assignments(node, command)
+        elif command.words:
+            self._run_command(command)
+        return command if prints and command.words else None
 
-    def _run_with_assignments(self, node: Simple, call: Call) -> None:
+    def _run_with_assignments(self, node: SimpleCommand, command: Command) -> None:
         state = self.state
         before = []
         self.spend(10 * (len(node.assignments) + len(node.declared)))
-        call.declared = [(assignment, self.assigned_value(assignment)) for assignment in node.declared]
+        command.declared = [(assignment, self.assigned_value(assignment)) for assignment in node.declared]
         for assignment in node.assignments:
             name = assignment.name
             value = self.assigned_value(assignment)
-            if call.words and name == "IFS" and call.name == "read":
+            if command.words and name == "IFS" and command.name == "read":
                 continue
             before.append((name, state.table.get(name, ANYTHING)))
-            self.assign(name, value, assignment.span, exported=bool(call.words))
-            if call.words:
+            self.assign(name, value, assignment.span, exported=bool(command.words))
+            if command.words:
                 before.append((EXPORTED + name, state.table.get(EXPORTED + name)))
                 state.set(EXPORTED + name, ON)
-        if call.words:
-            run_command(self, call)
+        if command.words:
+            self._run_command(command)
             for name, old in reversed(before):
                 # Some builtins keep such an assignment, so the old value cannot be relied on either.
                 state.set(name, old if name.startswith(EXPORTED) else ANYTHING)
 
-    def _compound(self, node: Node) -> Call | None:
+    def _compound(self, node: Node) -> Command | None:
         self.spend(10)
-        if isinstance(node, Pipeline):
+        if isinstance(node, PipelineCommand):
             return self._pipeline(node)
-        if isinstance(node, Chain):
+        if isinstance(node, AndOrList):
             self._chain(node)
             return None
         self.descend()
@@ -187,7 +226,7 @@ class Shell(Expander):
             if node.subshell:
                 state.restore(mark)
                 state.folders = folders
-        elif isinstance(node, Branches):
+        elif isinstance(node, Branching):
             for word in node.words:
                 self.scalar(word)
             self.state.tested += 1
@@ -208,7 +247,7 @@ class Shell(Expander):
             if node.name.parts is not None:
                 self.report.unknown(node.name.span, "define a function whose name is not a plain word")
         elif isinstance(node, Redirected):
-            apply_redirects(self, node.redirects, Call([]))
+            apply_redirects(self, node.redirects, Command([]))
             self.run([node.command])
         self.depth -= 1
         self.folders_on_success = None
@@ -223,24 +262,26 @@ class Shell(Expander):
         self.run(body)
         state.folders = either(folders, state.folders)
         self.spend(state.mark() - mark)
-        return state.blur(mark) or state.folders != folders
+        return state.merge_branch(mark) or state.folders != folders
 
-    def _pipeline(self, node: Pipeline) -> Call | None:
+    def _pipeline(self, node: PipelineCommand) -> Command | None:
         state = self.state
-        folders, call = state.folders, None
+        folders, command = state.folders, None
         for stage in node.stages:
             mark = state.mark()
-            call = self._simple(stage, call) if isinstance(stage, Simple) else self._compound(stage)
+            command = (
+                self._simple(stage, command) if isinstance(stage, SimpleCommand) else self._compound(stage)
+            )
             if stage is node.stages[-1] and LASTPIPE in state.table:
-                state.blur(mark)
+                state.merge_branch(mark)
                 folders = either(folders, state.folders)
             else:
                 state.restore(mark)
             state.folders = folders
         self.folders_on_success = None
-        return call
+        return command
 
-    def _chain(self, node: Chain) -> None:
+    def _chain(self, node: AndOrList) -> None:
         state = self.state
         self.state.tested += 1
         self.run([node.first])
@@ -248,7 +289,7 @@ class Shell(Expander):
         mark, was_on_success = state.mark(), True
         for on_success, link in node.links:
             if not (on_success and was_on_success):
-                state.blur(mark)
+                state.merge_branch(mark)
                 mark = state.mark()
             was_on_success = on_success
             state.folders = (succeeded if on_success else failed) or state.folders
@@ -261,7 +302,7 @@ class Shell(Expander):
             else:
                 succeeded, failed = either(succeeded, self.folders_on_success or after), after
         self.state.tested -= 1
-        state.blur(mark)
+        state.merge_branch(mark)
         state.folders = either(succeeded, failed) or state.folders
         self.folders_on_success = None
 
@@ -290,33 +331,102 @@ class Shell(Expander):
                         self.arithmetic(values[side], node.words[side].span)
             elif word.text == "-v" and index + 1 < len(values):
                 self.check_name(Argument(values[index + 1], node.words[index + 1].span))
-        self.state.blur(mark)
+        self.state.merge_branch(mark)
 
-    def check_name(self, argument: Argument) -> str:
-        """A builtin is given a variable's name, and evaluates any subscript in it. Returns the bare name."""
-        name, bracket, subscript = argument.text.partition("[")
-        if (
-            argument.splits
-            or not is_exact(name)
-            or (argument.pattern and not (bracket and name.isidentifier()))
-        ):
-            self.report.unknown(argument.span, "use a variable whose name the text does not tell")
-        elif bracket:
-            self.arithmetic(subscript, argument.span)
-        return name
+    def _run_command(self, command: Command) -> None:
+        """Run a command as the shell does, which looks for an alias and a function first."""
+        if not (self.may_have_definitions and command.words[0].literal):
+            self.run_program(command)
+            return
+        # Whether an alias is expanded depends on options and on when the line was read, so both readings count.
+        aliases = [alias for alias in self._definitions(ALIAS + command.name, command) if alias]
+        aliases = [alias for alias in aliases if alias not in self.running]
+        functions = self._definitions(FUNCTION + command.name, command)
+        for definition in (*aliases, *functions):
+            if definition:
+                self._call_definition(definition, command)
+        if None in functions:
+            is_plain = not aliases and len(functions) == 1
+            if is_plain:
+                self.run_program(command)
+            elif not aliases or self.rulebook.rule(command.name):
+                mark = self.state.mark()
+                self.run_program(command)
+                self.state.merge_branch(mark)
+                command.is_standard, self.folders_on_success = False, None
 
-    def define(self, key: str, body: Node | str, span: Span) -> None:
-        # A loop that meets the same definition again must see no change, or it would never settle.
-        place = self.report.place
-        identity = (key, span, place, body if isinstance(body, str) else self._code)
-        self.state.set(key, (self.defined.setdefault(identity, Definition(body, span, place)),))
-        self.may_have_definitions = True
+    def _definitions(self, key: str, command: Command) -> Definitions:
+        definitions = self.state.definitions(key)
+        context = self.context
+        if None not in definitions or not context or not (context.functions or context.aliases):
+            return definitions
+        earlier, is_whole = _earlier_definitions(context.functions, context.aliases)
+        if not is_whole:
+            self.report.unknown(
+                command.words[0].span, "run in a shell whose functions could not all be analysed"
+            )
+        if key not in earlier:
+            return definitions
+        is_certain = key not in self.state.table and self.state.parent is None
+        return (earlier[key],) if is_certain else (*definitions, earlier[key])
 
-    def call_definition(self, definition: Definition, call: Call) -> None:
+    def run_program(self, command: Command) -> None:
+        word, name = command.words[0], command.name
+        self.spend(20 + 4 * len(command.words))
+        if not word.literal:
+            self.report.unknown(word.span, "run a command whose name the text does not tell")
+            return
+        if "/" in name:
+            folder, _, command.name = name.rpartition("/")
+            if folder not in _SYSTEM_FOLDERS:
+                is_tool = folder.rpartition("/")[2] in ("bin", ".bin") or command.name in _LAUNCHERS
+                self._run_file(command, word, is_tool and command.name not in BUILTINS)
+                return
+            if command.name in BUILTINS:  # a program of that name cannot change the shell
+                mark, folders = self.state.mark(), self.state.folders
+                self._run_by_rule(command)
+                self.state.restore(mark)
+                self.state.folders, self.folders_on_success = folders, None
+                return
+        elif self.context and name not in BUILTINS and (path := self.context.find_on_path(name)):
+            self._run_file(command, word.with_text(path), True)
+            return
+        self._run_by_rule(command)
+
+    def _run_by_rule(self, command: Command) -> None:
+        rule = self.rulebook.rule(command.name)
+        span = command.words[0].span
+        if rule is None:
+            self.report.unknown(span, f"run {shown(command.name)}, which no rule covers")
+            return
+        command.is_standard = True
+        first = len(self.report.effects)
+        Invocation(self, rule, command).apply(handler_named)
+        if self.context and self.context.variables:
+            variable = inherited_risk(self.context.variables, command.name)
+            if variable and not self.report.is_settled(first):
+                self.report.unknown(
+                    span, f"run {command.name} with {shown(variable)} set, which can change what it does"
+                )
+
+    def _run_file(self, command: Command, path: Argument, may_be_tool: bool) -> None:
+        """A file is whatever it holds. If it is likely a known tool, that tool's effects count as well."""
+        rule = self.rulebook.rule(command.name) if may_be_tool else None
+        report = self.report
+        first = len(report.effects)
+        if rule:
+            self.apply_rule(rule, command)
+        if not any(effect.kind is UNKNOWN for effect in report.effects[first:]):
+            languages.run_executable(self, path, command.words[1:])
+
+    def apply_rule(self, rule: ProgramRule, command: Command) -> None:
+        Invocation(self, rule, command).apply(handler_named)
+
+    def _call_definition(self, definition: Definition, command: Command) -> None:
         """Walk a function's body, or an alias's text, with this call's arguments."""
-        span = call.words[0].span
+        span = command.words[0].span
         if definition in self.running:
-            self.report.unknown(span, f"run {shown(call.name)}, which calls itself")
+            self.report.unknown(span, f"run {shown(command.name)}, which calls itself")
             return
         state, report = self.state, self.report
         outer_place, outer_positional = report.place, state.table.get(POSITIONAL)
@@ -324,17 +434,17 @@ class Shell(Expander):
         if definition.place != outer_place:
             report.place = report.locate(span)
         # One that takes a program's name will be called again, with other arguments, by what looks harmless.
-        definition.used = definition.used or self.rulebook.rule(call.name) is None
+        definition.used = definition.used or self.rulebook.rule(command.name) is None
         self.running.append(definition)
         self.spend(20)
         self.descend()
-        state.set(POSITIONAL, call.words[1:])
+        state.set(POSITIONAL, command.words[1:])
         if isinstance(definition.body, str):
             mark = state.mark()
             if definition.body.endswith((" ", "\t")):
                 report.unknown(span, "run an alias that expands further aliases")
             self.run_text(definition.body + ' "$@"', span)
-            state.blur(mark)
+            state.merge_branch(mark)
         else:
             self._maybe([definition.body])
         state.set(POSITIONAL, outer_positional)
@@ -342,21 +452,7 @@ class Shell(Expander):
         self.running.pop()
         report.place, self.folders_on_success = outer_place, None
 
-    def defer(self, code: Argument) -> None:
-        """A trap may run at any later point, so no variable or folder that is known now can be relied on."""
-        outer = self.state
-        self.state = State({})
-        self.state.folders = either(outer.folders, (None,))
-        self.state.table = {key: value for key, value in outer.table.items() if key.startswith(FUNCTION)}
-        self.spend(len(outer.table))
-        self.run_text(code.code, code.span)
-        changed = [name for name in self.state.table if not name.startswith(FUNCTION)]
-        self.state, self.folders_on_success = outer, None
-        for name in changed:
-            outer.altered.add(name)
-            outer.set(name, ANYTHING)
-
-    def run_unused_definitions(self) -> None:
+    def _run_unused_definitions(self) -> None:
         """With no context, a later call would pass unseen, so what is defined counts as run."""
         while unused := [definition for definition in self.defined.values() if not definition.used]:
             for definition in unused:
@@ -365,5 +461,5 @@ class Shell(Expander):
                 anything = (
                     [] if isinstance(definition.body, str) else [Argument(ANYTHING, name.span, splits=True)]
                 )
-                self.call_definition(definition, Call([name, *anything]))
+                self._call_definition(definition, Command([name, *anything]))
         self.report.place = 0

@@ -5,10 +5,18 @@ from collections.abc import Collection
 from executor.classify.sql.dialects import MYSQL, POSTGRES, SQLITE
 from executor.classify.sql.findings import Findings
 from executor.classify.sql.functions import KNOWN_EFFECTS, pure_functions
-from executor.classify.sql.keywords import RESERVED, words
-from executor.classify.sql.tokens import NAME, NUMBER, PLACEHOLDER, STRING, Tokens, expects_operand
+from executor.classify.sql.tokens import (
+    NAME,
+    NUMBER,
+    PLACEHOLDER,
+    RESERVED,
+    STRING,
+    SqlTokens,
+    expects_operand,
+    words,
+)
 from executor.model.effects import EffectKind
-from executor.model.sql import Call
+from executor.model.sql import FunctionCall
 
 _COMMON_SYNTAX = RESERVED | words("cast exists values")
 _STANDARD_SYNTAX = _COMMON_SYNTAX | words("""
@@ -45,7 +53,7 @@ _SPACE_SENSITIVE = words("""
 """)
 
 
-def find_calls(tokens: Tokens, found: Findings, declared: Collection[int] = ()) -> list[tuple[int, int]]:
+def find_calls(tokens: SqlTokens, found: Findings, declared: Collection[int] = ()) -> list[tuple[int, int]]:
     """Records each call, and returns the token ranges of their names. `declared` are names with column lists."""
     if "(" not in tokens.keys:
         return []
@@ -70,7 +78,7 @@ def find_calls(tokens: Tokens, found: Findings, declared: Collection[int] = ()) 
     return names
 
 
-def find_attributes(tokens: Tokens, found: Findings) -> tuple[str, ...]:
+def find_attributes(tokens: SqlTokens, found: Findings) -> tuple[str, ...]:
     """PostgreSQL runs `x.f` as `f(x)` if there is no such column. Only the catalogue knows, but for built-ins."""
     keys = tokens.keys
     names: dict[str, None] = {}
@@ -83,7 +91,7 @@ def find_attributes(tokens: Tokens, found: Findings) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _is_infix(tokens: Tokens, index: int) -> bool:
+def _is_infix(tokens: SqlTokens, index: int) -> bool:
     keys = tokens.keys
     key, previous = keys[index], keys[index - 1]
     if key == "conflict":
@@ -97,7 +105,7 @@ def _is_infix(tokens: Tokens, index: int) -> bool:
     return not expects_operand(previous)
 
 
-def _precedes_operand(tokens: Tokens, closer: int) -> bool:
+def _precedes_operand(tokens: SqlTokens, closer: int) -> bool:
     """Whether this ends DISTINCT ON (...), OPERATOR(...) or TOP (...)."""
     if tokens.keys[closer] != ")":
         return False
@@ -106,7 +114,7 @@ def _precedes_operand(tokens: Tokens, closer: int) -> bool:
     return before in ("operator", "top") or (before == "on" and tokens.keys[opener - 2] == "distinct")
 
 
-def _is_alias_or_type(tokens: Tokens, index: int) -> bool:
+def _is_alias_or_type(tokens: SqlTokens, index: int) -> bool:
     keys = tokens.keys
     previous = keys[index - 1]
     if previous in ("as", "::", "into"):
@@ -120,14 +128,14 @@ def _is_alias_or_type(tokens: Tokens, index: int) -> bool:
     return keys[index - 2] in _BEFORE_TABLE and previous != NUMBER and not expects_operand(previous)
 
 
-def _record(tokens: Tokens, found: Findings, first: int, last: int) -> None:
+def _record(tokens: SqlTokens, found: Findings, first: int, last: int) -> None:
     dialect = tokens.dialect
     name = tokens.name(last) if dialect == POSTGRES else tokens.name(last).lower()
     schema = tokens.name(last - 2) if first < last else None
     built_in = schema is None or (dialect == POSTGRES and schema == "pg_catalog")
     if dialect == MYSQL and name in _SPACE_SENSITIVE:
         built_in &= tokens.keys[last] == name and tokens.spans[last][1] == tokens.spans[last + 1][0]
-    call = Call(schema, name, built_in and name in pure_functions(dialect))
+    call = FunctionCall(schema, name, built_in and name in pure_functions(dialect))
     if call in found.calls:
         return
     found.calls[call] = None

@@ -6,21 +6,20 @@ from executor.classify.sql import definitions, sessions
 from executor.classify.sql.calls import find_calls
 from executor.classify.sql.dialects import MYSQL, POSTGRES, SQLITE
 from executor.classify.sql.findings import Findings
-from executor.classify.sql.keywords import words
 from executor.classify.sql.queries import QUERY_STARTS, read_query
-from executor.classify.sql.tokens import NUMBER, STRING, Tokens
+from executor.classify.sql.tokens import NUMBER, STRING, SqlTokens, words
 from executor.classify.sql.tree import read_tree
 from executor.model.effects import EffectKind
 from executor.model.sql import StatementKind
 
-Rule = Callable[[Tokens, Findings], None]
+StatementRule = Callable[[SqlTokens, Findings], None]
 
 _MAX_NESTING = 3
 _EXPLAIN_OPTIONS = words("analyze analyse verbose extended partitions query plan")
 _OFF = words("false off")
 
 
-def read_statement(tokens: Tokens, found: Findings) -> None:
+def read_statement(tokens: SqlTokens, found: Findings) -> None:
     first = tokens.keys[0]
     rule = _RULES.get(tokens.dialect, _FOREIGN).get(first)
     if not found.command:
@@ -38,14 +37,14 @@ def read_statement(tokens: Tokens, found: Findings) -> None:
                 found.unreadable(error)
 
 
-def _read_inner(tokens: Tokens, found: Findings) -> None:
+def _read_inner(tokens: SqlTokens, found: Findings) -> None:
     command = found.command
     found.nesting += 1
     read_statement(tokens, found)
     found.command = command
 
 
-def _explain(tokens: Tokens, found: Findings) -> None:
+def _explain(tokens: SqlTokens, found: Findings) -> None:
     keys = tokens.keys
     start = tokens.skip_any(1, _EXPLAIN_OPTIONS)
     if keys[start] == "(" and keys[start + 1] not in QUERY_STARTS:
@@ -75,14 +74,14 @@ def _explain(tokens: Tokens, found: Findings) -> None:
         found.kind = StatementKind.READ
 
 
-def _asks_to_run(tokens: Tokens, index: int) -> bool:
+def _asks_to_run(tokens: SqlTokens, index: int) -> bool:
     if not tokens.is_name(index) or tokens.name(index).lower() not in ("analyze", "analyse"):
         return False
     value = tokens.keys[index + 1]
     return not (value in _OFF or (value == NUMBER and tokens.source(index + 1) == "0"))
 
 
-def _show(tokens: Tokens, found: Findings) -> None:
+def _show(tokens: SqlTokens, found: Findings) -> None:
     if tokens.count < 2 and tokens.native:
         found.malformed("SHOW names nothing")
     elif ":=" in tokens.keys:
@@ -91,7 +90,7 @@ def _show(tokens: Tokens, found: Findings) -> None:
         find_calls(tokens.slice(where), found)
 
 
-def _maintain(tokens: Tokens, found: Findings) -> None:
+def _maintain(tokens: SqlTokens, found: Findings) -> None:
     verb = tokens.keys[0]
     if (
         tokens.dialect == MYSQL
@@ -114,7 +113,7 @@ def _maintain(tokens: Tokens, found: Findings) -> None:
     found.add(EffectKind.CHANGE, f"rebuild storage or statistics with {found.command}")
 
 
-def _copy(tokens: Tokens, found: Findings) -> None:
+def _copy(tokens: SqlTokens, found: Findings) -> None:
     keys = tokens.keys
     found.kind = StatementKind.UTILITY
     table, rest = tokens.table(tokens.skip(1, "binary"))
@@ -141,7 +140,7 @@ def _copy(tokens: Tokens, found: Findings) -> None:
             found.fetch("read a file on the server")
 
 
-def _load_data(tokens: Tokens, found: Findings) -> None:
+def _load_data(tokens: SqlTokens, found: Findings) -> None:
     into = tokens.find("into", "table")
     if into is None:
         found.opaque("load something that no rule covers")
@@ -152,7 +151,7 @@ def _load_data(tokens: Tokens, found: Findings) -> None:
     found.fetch("read a file of the client" if tokens.has("local") else "read a file on the server")
 
 
-def _prepare(tokens: Tokens, found: Findings) -> None:
+def _prepare(tokens: SqlTokens, found: Findings) -> None:
     if tokens.at(1, "transaction", STRING):
         found.kind = StatementKind.TRANSACTION
         found.command = "PREPARE TRANSACTION"
@@ -162,14 +161,14 @@ def _prepare(tokens: Tokens, found: Findings) -> None:
         found.session("keep a prepared statement on the connection")
 
 
-def _declare(tokens: Tokens, found: Findings) -> None:
+def _declare(tokens: SqlTokens, found: Findings) -> None:
     query = tokens.find("for")
     _read_inner(tokens.slice(tokens.count if query is None else query + 1), found)
     if found.kind is StatementKind.READ:
         found.session("open a cursor")
 
 
-def _set(tokens: Tokens, found: Findings) -> None:
+def _set(tokens: SqlTokens, found: Findings) -> None:
     inner = tokens.find("for") if tokens.dialect == MYSQL and tokens.keys[1] == "statement" else None
     if inner is None:
         sessions.setting(tokens, found)
@@ -179,31 +178,31 @@ def _set(tokens: Tokens, found: Findings) -> None:
     found.opaque("run a statement with settings of its own, which can lift the connection's limits")
 
 
-def _lock(tokens: Tokens, found: Findings) -> None:
+def _lock(tokens: SqlTokens, found: Findings) -> None:
     _utility(EffectKind.CHANGE, "lock tables")(tokens, found)
     found.locks = True
 
 
-def _attach(tokens: Tokens, found: Findings) -> None:
+def _attach(tokens: SqlTokens, found: Findings) -> None:
     found.kind = StatementKind.UTILITY
     found.outside_transaction = True
     found.add(EffectKind.SEND, "open or create another database file")
 
 
-def _grant(tokens: Tokens, found: Findings) -> None:
+def _grant(tokens: SqlTokens, found: Findings) -> None:
     found.commits = tokens.dialect == MYSQL
     found.privilege(f"change who may do what, with {found.command}")
 
 
-def _do(tokens: Tokens, found: Findings) -> None:
+def _do(tokens: SqlTokens, found: Findings) -> None:
     """MySQL's DO only evaluates expressions."""
     found.kind = StatementKind.UTILITY
     find_calls(tokens.slice(1), found)
     found.add(EffectKind.CHANGE, "evaluate expressions for their side effects")
 
 
-def _utility(effect: EffectKind, reason: str) -> Rule:
-    def rule(tokens: Tokens, found: Findings) -> None:
+def _utility(effect: EffectKind, reason: str) -> StatementRule:
+    def rule(tokens: SqlTokens, found: Findings) -> None:
         found.kind = StatementKind.UTILITY
         found.commits = tokens.dialect == MYSQL
         found.add(effect, reason)
@@ -211,16 +210,16 @@ def _utility(effect: EffectKind, reason: str) -> Rule:
     return rule
 
 
-def _session(reason: str) -> Rule:
-    def rule(tokens: Tokens, found: Findings) -> None:
+def _session(reason: str) -> StatementRule:
+    def rule(tokens: SqlTokens, found: Findings) -> None:
         found.session(reason)
         found.outside_transaction = tokens.at(0, "discard", "all")
 
     return rule
 
 
-def _opaque(reason: str) -> Rule:
-    def rule(tokens: Tokens, found: Findings) -> None:
+def _opaque(reason: str) -> StatementRule:
+    def rule(tokens: SqlTokens, found: Findings) -> None:
         # PostgreSQL lets no routine commit a transaction that its caller began.
         found.commits = tokens.dialect != POSTGRES
         found.opaque(reason)
@@ -228,7 +227,7 @@ def _opaque(reason: str) -> Rule:
     return rule
 
 
-def _rules(rules: dict[str, Rule]) -> dict[str, Rule]:
+def _rules(rules: dict[str, StatementRule]) -> dict[str, StatementRule]:
     return {verb: rule for verbs, rule in rules.items() for verb in verbs.split()}
 
 

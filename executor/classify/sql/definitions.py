@@ -5,12 +5,11 @@ from typing import NamedTuple
 from executor.classify.sql.calls import find_calls
 from executor.classify.sql.dialects import MYSQL, POSTGRES, SQLITE
 from executor.classify.sql.findings import Findings
-from executor.classify.sql.keywords import words
 from executor.classify.sql.queries import QUERY_STARTS, read_query
 from executor.classify.sql.splitter import is_stored_program
-from executor.classify.sql.tokens import STRING, VARIABLE, Tokens
+from executor.classify.sql.tokens import STRING, VARIABLE, SqlTokens, words
 from executor.model.effects import EffectKind
-from executor.model.sql import StatementKind, Table, Write
+from executor.model.sql import StatementKind, TableName, Write
 
 
 def _phrases(text: str) -> frozenset[str]:
@@ -45,9 +44,9 @@ _REWRITING_ACTIONS = words("change coalesce convert engine exchange import modif
 _DELETING_ACTIONS = words("drop truncate discard")
 
 
-class _Head(NamedTuple):
+class _DefinitionHead(NamedTuple):
     noun: str
-    name: Table | None
+    name: TableName | None
     rest: int
     modifiers: frozenset[str]
 
@@ -55,7 +54,7 @@ class _Head(NamedTuple):
         return f"{self.noun} {self.name}" if self.name else f"a {self.noun}"
 
 
-def _read_head(tokens: Tokens, found: Findings, kind: StatementKind) -> _Head | None:
+def _read_head(tokens: SqlTokens, found: Findings, kind: StatementKind) -> _DefinitionHead | None:
     keys = tokens.keys
     start = _skip_view_options(tokens, tokens.skip(1, "or", "replace"))
     index = tokens.skip(tokens.skip_any(start, _MODIFIERS), "default", "conversion")
@@ -88,15 +87,15 @@ def _read_head(tokens: Tokens, found: Findings, kind: StatementKind) -> _Head | 
         found.add(EffectKind.SEND, f"change a {noun}, which reaches past the database")
     if noun in _ACCESS:
         found.privilege(f"change who may do what, with {found.command}")
-    return _Head(noun, name, rest, modifiers)
+    return _DefinitionHead(noun, name, rest, modifiers)
 
 
-def _cascades(tokens: Tokens) -> bool:
+def _cascades(tokens: SqlTokens) -> bool:
     keys = tokens.keys
     return any(key == "cascade" and keys[index - 2] != "on" for index, key in enumerate(keys))
 
 
-def _skip_view_options(tokens: Tokens, index: int) -> int:
+def _skip_view_options(tokens: SqlTokens, index: int) -> int:
     """MySQL's ALGORITHM = x, DEFINER = user@host and SQL SECURITY x."""
     while tokens.keys[index] in ("algorithm", "definer", "sql") and index + 3 < tokens.count:
         index = tokens.skip(tokens.skip(tokens.skip(index + 3, VARIABLE), STRING), "(", ")")
@@ -105,13 +104,13 @@ def _skip_view_options(tokens: Tokens, index: int) -> int:
     return index
 
 
-def _record(found: Findings, head: _Head, effect: EffectKind, reason: str) -> None:
+def _record(found: Findings, head: _DefinitionHead, effect: EffectKind, reason: str) -> None:
     found.add(effect, reason, head.name)
     if head.name and head.noun in _RELATIONS and Write(head.name, found.kind) not in found.writes[-1:]:
         found.writes.append(Write(head.name, found.kind))
 
 
-def create(tokens: Tokens, found: Findings) -> None:
+def create(tokens: SqlTokens, found: Findings) -> None:
     if tokens.dialect == MYSQL and is_stored_program(tokens.keys):
         found.commits = True
         found.opaque("store a program, which may run later with its definer's rights")
@@ -139,7 +138,7 @@ def create(tokens: Tokens, found: Findings) -> None:
         find_calls(tokens, found)
 
 
-def _create_table(tokens: Tokens, found: Findings, head: _Head) -> None:
+def _create_table(tokens: SqlTokens, found: Findings, head: _DefinitionHead) -> None:
     keys = tokens.keys
     if tokens.dialect == MYSQL:
         _check_storage(tokens, found)
@@ -163,7 +162,7 @@ def _create_table(tokens: Tokens, found: Findings, head: _Head) -> None:
         found.add(EffectKind.UNKNOWN, "fill the table from a statement that the text does not show")
 
 
-def _check_storage(tokens: Tokens, found: Findings) -> None:
+def _check_storage(tokens: SqlTokens, found: Findings) -> None:
     keys = tokens.keys
     engine = tokens.find("engine")
     if engine is not None:
@@ -174,7 +173,7 @@ def _check_storage(tokens: Tokens, found: Findings) -> None:
         found.add(EffectKind.SEND, "write files in a folder of the server")
 
 
-def _create_index(tokens: Tokens, found: Findings) -> None:
+def _create_index(tokens: SqlTokens, found: Findings) -> None:
     on = tokens.find("on")
     columns = tokens.find("(")
     table = None if on is None else tokens.table(tokens.skip(on + 1, "only"))[0]
@@ -186,7 +185,7 @@ def _create_index(tokens: Tokens, found: Findings) -> None:
         find_calls(tokens.slice(columns), found)
 
 
-def _create_routine(tokens: Tokens, found: Findings) -> None:
+def _create_routine(tokens: SqlTokens, found: Findings) -> None:
     start = 0
     while (language := tokens.find("language", start=start)) is not None:
         start = language + 1
@@ -195,12 +194,12 @@ def _create_routine(tokens: Tokens, found: Findings) -> None:
     _check_definer(tokens, found)
 
 
-def _check_definer(tokens: Tokens, found: Findings) -> None:
+def _check_definer(tokens: SqlTokens, found: Findings) -> None:
     if tokens.has("security", "definer"):
         found.add(EffectKind.PRIVILEGE, "let others run code with its owner's rights")
 
 
-def drop(tokens: Tokens, found: Findings) -> None:
+def drop(tokens: SqlTokens, found: Findings) -> None:
     if tokens.keys[1] == "prepare":
         found.session("forget a prepared statement")
         return
@@ -214,7 +213,7 @@ def drop(tokens: Tokens, found: Findings) -> None:
         _record(found, each, EffectKind.DELETE, f"drop {each}{also}")
 
 
-def truncate(tokens: Tokens, found: Findings) -> None:
+def truncate(tokens: SqlTokens, found: Findings) -> None:
     found.commits = tokens.dialect == MYSQL
     found.cascades = tokens.has("cascade")
     for item in tokens.items(tokens.skip(1, "table")):
@@ -227,7 +226,7 @@ def truncate(tokens: Tokens, found: Findings) -> None:
         found.add(EffectKind.DELETE, "delete every row of the tables that refer to it")
 
 
-def rename(tokens: Tokens, found: Findings) -> None:
+def rename(tokens: SqlTokens, found: Findings) -> None:
     head = _read_head(tokens, found, StatementKind.ALTER)
     if head is None or head.noun in _ACCESS:
         return
@@ -235,7 +234,7 @@ def rename(tokens: Tokens, found: Findings) -> None:
         _record(found, head._replace(name=name), EffectKind.CHANGE, f"rename {name}")
 
 
-def alter(tokens: Tokens, found: Findings) -> None:
+def alter(tokens: SqlTokens, found: Findings) -> None:
     head = _read_head(tokens, found, StatementKind.ALTER)
     if head is None or head.noun in _ACCESS:
         return
@@ -254,7 +253,7 @@ def alter(tokens: Tokens, found: Findings) -> None:
         _alter_action(action, found, head)
 
 
-def _alter_action(action: Tokens, found: Findings, head: _Head) -> None:
+def _alter_action(action: SqlTokens, found: Findings, head: _DefinitionHead) -> None:
     verb = action.keys[0]
     if action.has("owner", "to") or action.has("row", "level", "security"):
         found.privilege(f"change who may use {head}")
@@ -281,12 +280,12 @@ def _alter_action(action: Tokens, found: Findings, head: _Head) -> None:
             return
 
 
-def comment(tokens: Tokens, found: Findings) -> None:
+def comment(tokens: SqlTokens, found: Findings) -> None:
     found.kind = StatementKind.ALTER
     found.add(EffectKind.OVERWRITE, "replace the comment on an object")
 
 
-def refresh(tokens: Tokens, found: Findings) -> None:
+def refresh(tokens: SqlTokens, found: Findings) -> None:
     head = _read_head(tokens, found, StatementKind.UTILITY)
     if head is not None:
         found.outside_transaction = False

@@ -2,7 +2,7 @@
 
 from executor.classify.sql.tokens import Span
 from executor.model.effects import Effect, EffectKind
-from executor.model.sql import Call, StatementKind, Table, Write
+from executor.model.sql import FunctionCall, StatementKind, TableName, Write
 
 # From the mildest to the strongest: a statement takes the kind of its strongest write.
 _WRITES = {
@@ -27,18 +27,18 @@ class Findings:
         self.span = span
         self.nesting = nesting  # how many statements wrap this one, as EXPLAIN does
         self.effects: list[Effect] = []
-        self.reads: list[Table] = []
+        self.reads: list[TableName] = []
         self.writes: list[Write] = []
-        self.calls: dict[Call, None] = {}
+        self.calls: dict[FunctionCall, None] = {}
 
     def add(self, kind: EffectKind, reason: str, target: object = None, span: Span | None = None) -> None:
         self.effects.append(Effect(kind, None if target is None else str(target), span or self.span, reason))
 
-    def read(self, table: Table) -> None:
+    def read(self, table: TableName) -> None:
         self.reads.append(table)
         self.add(EffectKind.READ, f"read {table}", table)
 
-    def write(self, table: Table | None, kind: StatementKind, span: Span | None = None) -> None:
+    def write(self, table: TableName | None, kind: StatementKind, span: Span | None = None) -> None:
         effect, verb = _WRITES[kind]
         if table is not None:
             self.writes.append(Write(table, kind))

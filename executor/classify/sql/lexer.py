@@ -130,12 +130,12 @@ def lex(text: str, dialect: str, backslash: bool, max_depth: int) -> Lexed:
             lexer.scan(_pattern(dialect, backslash), int(text[:1] == "\ufeff"), len(text))
         else:
             lexer.scan_foreign(dialect)
-    except _Unreadable as error:
+    except _LexError as error:
         return Lexed(lexer.keys, lexer.spans, str(error))
     return Lexed(lexer.keys, lexer.spans)
 
 
-class _Unreadable(Exception):
+class _LexError(Exception):
     pass
 
 
@@ -187,12 +187,12 @@ class _Lexer:
             self.keys.append(key)
             self.spans.append(span)
         if error:
-            raise _Unreadable(error)
+            raise _LexError(error)
 
     def _nest(self, bracket: str) -> None:
         self.depth = max(self.depth + BRACKETS[bracket], 0)
         if self.depth > self.max_depth:
-            raise _Unreadable(f"the text is nested deeper than the limit of {self.max_depth}")
+            raise _LexError(f"the text is nested deeper than the limit of {self.max_depth}")
 
     def _nested_comment(self, start: int, body: int) -> int:
         depth = 1
@@ -217,9 +217,9 @@ class _Lexer:
         keys[-1], spans[-1] = CODE_COMMENT, (end, end + 2)
         return end + 2
 
-    def _problem(self, position: int, subject: str, fault: str) -> _Unreadable:
+    def _problem(self, position: int, subject: str, fault: str) -> _LexError:
         line = self.text.count("\n", 0, position) + 1
-        return _Unreadable(f"the {subject} on line {line} {fault}")
+        return _LexError(f"the {subject} on line {line} {fault}")
 
 
 def _placeholder_fits(keys: list[str]) -> bool:

@@ -3,12 +3,11 @@
 from executor.classify.sql.calls import find_calls
 from executor.classify.sql.dialects import MYSQL, POSTGRES, SQLITE
 from executor.classify.sql.findings import Findings
-from executor.classify.sql.keywords import words
 from executor.classify.sql.shape import shape_of
-from executor.classify.sql.tokens import STRING, VARIABLE, Span, Tokens
-from executor.classify.sql.tree import Tree, read_tree
+from executor.classify.sql.tokens import STRING, VARIABLE, Span, SqlTokens, words
+from executor.classify.sql.tree import ParsedQuery, read_tree
 from executor.model.effects import EffectKind
-from executor.model.sql import StatementKind, Table
+from executor.model.sql import StatementKind, TableName
 
 QUERY_STARTS = words("select with values table ( insert replace update delete merge")
 
@@ -26,12 +25,12 @@ _STATEMENT_WORDS = words("""
 _LOCK_HINTS = words("updlock xlock holdlock tablock tablockx")
 
 
-def read_query(tokens: Tokens, found: Findings) -> None:
-    _Query(tokens, found).read()
+def read_query(tokens: SqlTokens, found: Findings) -> None:
+    _QueryReader(tokens, found).read()
 
 
-class _Query:
-    def __init__(self, tokens: Tokens, found: Findings) -> None:
+class _QueryReader:
+    def __init__(self, tokens: SqlTokens, found: Findings) -> None:
         self.tokens = tokens
         self.keys = tokens.keys
         self.found = found
@@ -39,7 +38,7 @@ class _Query:
         self.understood: set[int] = set()  # keywords that a rule has accounted for
         self.rewrites: dict[int, str] = {}
         # A target's name may be an alias. None stands for every table that is joined.
-        self.targets: list[tuple[Table | None, StatementKind, Span]] = []
+        self.targets: list[tuple[TableName | None, StatementKind, Span]] = []
         self.last_insert: int | None = None
 
     def read(self) -> None:
@@ -62,9 +61,9 @@ class _Query:
         if not tokens.native:
             self._distrust_foreign()
 
-    def _record_writes(self, tree: Tree) -> None:
+    def _record_writes(self, tree: ParsedQuery) -> None:
         aliases = {} if self.tokens.dialect in (POSTGRES, SQLITE) else dict(tree.aliases)
-        joined: list[Table | None] = [*dict.fromkeys(aliases.values())] or [None]
+        joined: list[TableName | None] = [*dict.fromkeys(aliases.values())] or [None]
         seen = set()
         for target, kind, span in self.targets:
             if target and target.schema is None and kind in (StatementKind.UPDATE, StatementKind.DELETE):
@@ -178,7 +177,7 @@ class _Query:
         assignments = self.tokens.find("set", start=index) or self.tokens.count
         for item in self.tokens.items(assignments + 1):
             column = item.table(0)[0]
-            owner = Table(None, column.schema) if column and column.schema else None
+            owner = TableName(None, column.schema) if column and column.schema else None
             self.targets.append((owner, StatementKind.UPDATE, self.tokens.span(index, index + 1)))
 
     def delete(self, index: int) -> None:
@@ -261,14 +260,14 @@ class _Query:
 
 
 _RULES = {
-    "with": _Query.with_list,
-    "insert": _Query.insert,
-    "replace": _Query.insert,
-    "update": _Query.update,
-    "delete": _Query.delete,
-    "merge": _Query.merge,
-    "into": _Query.into,
-    ":=": _Query.assignment,
-    "for": _Query.for_clause,
-    "lock": _Query.lock_clause,
+    "with": _QueryReader.with_list,
+    "insert": _QueryReader.insert,
+    "replace": _QueryReader.insert,
+    "update": _QueryReader.update,
+    "delete": _QueryReader.delete,
+    "merge": _QueryReader.merge,
+    "into": _QueryReader.into,
+    ":=": _QueryReader.assignment,
+    "for": _QueryReader.for_clause,
+    "lock": _QueryReader.lock_clause,
 }

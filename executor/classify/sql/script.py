@@ -9,7 +9,7 @@ from executor.classify.sql.findings import Findings
 from executor.classify.sql.lexer import lex
 from executor.classify.sql.shape import is_operator
 from executor.classify.sql.splitter import split
-from executor.classify.sql.tokens import CODE_COMMENT, CONDITIONAL_COMMENT, PLACEHOLDER, Span, Tokens
+from executor.classify.sql.tokens import CODE_COMMENT, CONDITIONAL_COMMENT, PLACEHOLDER, Span, SqlTokens
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.errors import InputError
 from executor.model.sql import Placeholder, Script, Statement, StatementKind
@@ -48,7 +48,13 @@ def analyze_sql(
 
 
 def classify_sql(text: str, dialect: str = POSTGRES) -> Classification:
-    """The effects of running `text`. The target of an effect on data is the table."""
+    """List what a SQL statement or script may do, without a database.
+
+    `classify_sql("DELETE FROM t").effects` has one `delete`, whose target is the table. SQL that cannot be read
+    gives an `unknown` effect. Triggers and views do not show in the text: `Database.plan` knows those too.
+
+    `dialect` is "postgres", "mysql", "sqlite" or another that sqlglot knows. Any other raises an InputError.
+    """
     return analyze_sql(text, dialect).classification
 
 
@@ -112,7 +118,7 @@ def _read_one(text: str, dialect: str, keys: list[str], spans: list[Span]) -> St
     if not present.isdisjoint(_COMMENT_MARKS):
         spans = [each for each, key in zip(spans, keys, strict=True) if key not in _COMMENT_MARKS]
         keys = [key for key in keys if key not in _COMMENT_MARKS]
-    tokens = Tokens(text, dialect, keys, spans)
+    tokens = SqlTokens(text, dialect, keys, spans)
     found = Findings(span)
     read_statement(tokens, found)
     if CONDITIONAL_COMMENT in present:
@@ -155,7 +161,7 @@ def _operators(present: set[str]) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
-def _placeholders(tokens: Tokens, offset: int) -> tuple[Placeholder, ...]:
+def _placeholders(tokens: SqlTokens, offset: int) -> tuple[Placeholder, ...]:
     found = []
     for index, key in enumerate(tokens.keys):
         if key == PLACEHOLDER:

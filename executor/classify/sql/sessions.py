@@ -3,8 +3,7 @@
 from executor.classify.sql.calls import find_calls
 from executor.classify.sql.dialects import MYSQL, POSTGRES
 from executor.classify.sql.findings import Findings
-from executor.classify.sql.keywords import words
-from executor.classify.sql.tokens import NAME, STRING, VARIABLE, Tokens
+from executor.classify.sql.tokens import NAME, STRING, VARIABLE, SqlTokens, words
 from executor.model.effects import EffectKind
 from executor.model.sql import StatementKind
 
@@ -43,7 +42,7 @@ _NOT_IN_TRANSACTION = words(
 )
 
 
-def transaction(tokens: Tokens, found: Findings) -> None:
+def transaction(tokens: SqlTokens, found: Findings) -> None:
     """BEGIN, COMMIT and ROLLBACK. Whether they pair up is a matter for the whole script."""
     keys = tokens.keys
     rest = tokens.skip_any(1, _TRANSACTION_WORDS)
@@ -62,13 +61,13 @@ def transaction(tokens: Tokens, found: Findings) -> None:
         found.commits = found.command != "BEGIN" or tokens.dialect == MYSQL
 
 
-def savepoint(tokens: Tokens, found: Findings) -> None:
+def savepoint(tokens: SqlTokens, found: Findings) -> None:
     found.kind = StatementKind.TRANSACTION
     if not 2 <= tokens.count <= 3:
         found.malformed(f"{found.command} takes one name")
 
 
-def setting(tokens: Tokens, found: Findings) -> None:
+def setting(tokens: SqlTokens, found: Findings) -> None:
     found.session("change a setting of the connection")
     if tokens.count < 2:
         found.malformed(f"{found.command} names no setting")
@@ -83,7 +82,7 @@ def setting(tokens: Tokens, found: Findings) -> None:
         find_calls(tokens, found)
 
 
-def _check_setting(item: Tokens, found: Findings) -> None:
+def _check_setting(item: SqlTokens, found: Findings) -> None:
     index = item.skip(item.skip_any(0, _SCOPES), "default")
     if index >= item.count:
         return
@@ -110,7 +109,7 @@ def _check_setting(item: Tokens, found: Findings) -> None:
             found.add(EffectKind.UNKNOWN, "change how the server reads the statements that follow")
 
 
-def pragma(tokens: Tokens, found: Findings) -> None:
+def pragma(tokens: SqlTokens, found: Findings) -> None:
     named, rest = tokens.table(1)
     if named is None:
         found.malformed("PRAGMA names nothing")

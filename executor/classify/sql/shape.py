@@ -6,7 +6,6 @@ The tables stay as they were. Queries that differ only in their values have the 
 import re
 
 from executor.classify.sql.dialects import MYSQL, POSTGRES
-from executor.classify.sql.keywords import words
 from executor.classify.sql.tokens import (
     NAME,
     NUMBER,
@@ -14,8 +13,9 @@ from executor.classify.sql.tokens import (
     POSTGRES_NAME_BYTES,
     STRING,
     VARIABLE,
-    Tokens,
+    SqlTokens,
     expects_operand,
+    words,
 )
 
 # Their arguments have a grammar of their own.
@@ -38,7 +38,7 @@ def is_operator(key: str) -> bool:
     return key != "" and not key.strip(_OPERATOR_CHARACTERS)
 
 
-def shape_of(tokens: Tokens, functions: list[tuple[int, int]], rewrites: dict[int, str]) -> str:
+def shape_of(tokens: SqlTokens, functions: list[tuple[int, int]], rewrites: dict[int, str]) -> str:
     """`rewrites` replaces single tokens: those of clauses that other rules have accounted for."""
     if not tokens.native:
         start, end = tokens.span()
@@ -82,7 +82,7 @@ def _quote(name: str, quote: str) -> str:
     return quote + name.replace(quote, quote * 2) + quote
 
 
-def _simplify_postgres(tokens: Tokens, parts: list[str]) -> None:
+def _simplify_postgres(tokens: SqlTokens, parts: list[str]) -> None:
     """Takes out what names no table and is missing from sqlglot's grammar, or slow in it."""
     keys = tokens.keys
 
@@ -119,14 +119,14 @@ def _simplify_postgres(tokens: Tokens, parts: list[str]) -> None:
             replace(index - 1, index)
 
 
-def _is_typed_literal(tokens: Tokens, index: int) -> bool:
+def _is_typed_literal(tokens: SqlTokens, index: int) -> bool:
     keys = tokens.keys
     if not tokens.is_name(index - 1) or keys[index - 1] in _NOT_A_TYPE:
         return False
     return not expects_operand(keys[index - 1]) and expects_operand(keys[index - 2])
 
 
-def _end_of_type(tokens: Tokens, index: int) -> int:
+def _end_of_type(tokens: SqlTokens, index: int) -> int:
     keys = tokens.keys
     index = tokens.table(index)[1]
     while True:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from executor.classify.sql.dialects import MYSQL, POSTGRES, SQLITE
-from executor.classify.sql.keywords import words
-from executor.classify.sql.tokens import BRACKETS
+from executor.classify.sql.tokens import BRACKETS, words
 
 _HEAD = words("explain query plan create or replace temp temporary")
 _STORED_PROGRAMS = words("procedure function trigger event")

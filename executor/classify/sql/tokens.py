@@ -8,8 +8,12 @@ import re
 import string
 
 from executor.classify.sql.dialects import MYSQL, NATIVE, POSTGRES, SQLITE
-from executor.classify.sql.keywords import BEFORE_OPERAND, RESERVED
-from executor.model.sql import Table
+from executor.model.sql import TableName
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
 
 NAME = '"'  # quoted, or with a character that no keyword has
 STRING = "'"
@@ -24,6 +28,21 @@ POSTGRES_NAME_BYTES = 63  # a longer name is cut
 
 Span = tuple[int, int]
 
+# What follows one of these is an operand. So is what follows an operator, a comma or an opening bracket.
+_BEFORE_OPERAND = words("""
+    all and any asymmetric between binary both by case content default distinct distinctrow div document else
+    escape first for from glob groups having high_priority ilike in interval is join lateral leading like limit
+    match mod next not offset on only or passing placing range regexp return returning rlike rows select separator
+    similar some sql_big_result sql_buffer_result sql_cache sql_calc_found_rows sql_no_cache sql_small_result
+    straight_join symmetric then to trailing using value variadic when where xor zone
+""")
+
+# Never the unquoted name of a function or of a table, in any of the three engines.
+RESERVED = words("""
+    all and as case check default distinct else except from group having in intersect into limit not null on or
+    order returning select table then to union unique using when where
+""")
+
 _ENDS_OPERAND = frozenset({NAME, STRING, NUMBER, PLACEHOLDER, VARIABLE, ")", "]", "."})
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _UNICODE_ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{4})|\+(0[0-9a-fA-F]{5})|\\)")
@@ -32,10 +51,10 @@ _PADDING = [""] * 8
 
 
 def expects_operand(previous: str) -> bool:
-    return previous in BEFORE_OPERAND or not (previous in _ENDS_OPERAND or previous.isidentifier())
+    return previous in _BEFORE_OPERAND or not (previous in _ENDS_OPERAND or previous.isidentifier())
 
 
-class Tokens:
+class SqlTokens:
     __slots__ = ("count", "dialect", "keys", "partner", "spans", "text")
 
     def __init__(self, text: str, dialect: str, keys: list[str], spans: list[Span]) -> None:
@@ -46,9 +65,9 @@ class Tokens:
         self.spans = spans
         self.partner = _pair_parentheses(keys) if "(" in keys else {}
 
-    def slice(self, start: int, stop: int | None = None) -> "Tokens":
+    def slice(self, start: int, stop: int | None = None) -> "SqlTokens":
         stop = self.count if stop is None else min(stop, self.count)
-        return Tokens(self.text, self.dialect, self.keys[start:stop], self.spans[start:stop])
+        return SqlTokens(self.text, self.dialect, self.keys[start:stop], self.spans[start:stop])
 
     def span(self, start: int = 0, stop: int | None = None) -> Span:
         last = self.count - 1
@@ -84,7 +103,7 @@ class Tokens:
     def has(self, *phrase: str) -> bool:
         return self.find(*phrase) is not None
 
-    def items(self, start: int) -> list["Tokens"]:
+    def items(self, start: int) -> list["SqlTokens"]:
         """The comma-separated parts from `start` on."""
         parts = []
         while (comma := self.find(",", start=start)) is not None:
@@ -113,7 +132,7 @@ class Tokens:
             return name.encode(errors="replace")[:POSTGRES_NAME_BYTES].decode(errors="ignore")
         return name
 
-    def table(self, index: int) -> tuple[Table | None, int]:
+    def table(self, index: int) -> tuple[TableName | None, int]:
         """The qualified name at `index`, and the index after it."""
         if not self.is_name(index):
             return None, index
@@ -121,7 +140,7 @@ class Tokens:
         while self.keys[index + 1] == "." and self.is_name(index + 2):
             schema = self.name(index)
             index += 2
-        return Table(schema, self.name(index)), index + 1
+        return TableName(schema, self.name(index)), index + 1
 
     @property
     def native(self) -> bool:

@@ -14,7 +14,7 @@ from sqlglot.dialects.dialect import Dialect
 from sqlglot.errors import ParseError
 from sqlglot.tokenizer_core import Token
 
-from executor.model.sql import Table
+from executor.model.sql import TableName
 
 _MAX_TOKENS = 200_000
 _NODES_PER_TOKEN = 8
@@ -31,22 +31,22 @@ _stack_size_lock = threading.Lock()
 logging.getLogger("sqlglot").addHandler(logging.NullHandler())
 
 
-class Tree(NamedTuple):
-    reads: tuple[Table, ...] = ()
-    aliases: tuple[tuple[str, Table], ...] = ()  # every table, by the name that the query uses for it
+class ParsedQuery(NamedTuple):
+    reads: tuple[TableName, ...] = ()
+    aliases: tuple[tuple[str, TableName], ...] = ()  # every table, by the name that the query uses for it
     writes: bool = False
     error: str | None = None
 
 
-class _Scope(NamedTuple):
+class _WithScope(NamedTuple):
     """The names of one WITH list, of which the first `visible` hide a table."""
 
     positions: dict[str, int]
     visible: int
-    outer: "_Scope | None"
+    outer: "_WithScope | None"
 
 
-def read_tree(shape: str, dialect: str) -> Tree:
+def read_tree(shape: str, dialect: str) -> ParsedQuery:
     return read_cached(shape, dialect) if len(shape) <= _LONGEST_CACHED else _read(shape, dialect)
 
 
@@ -55,23 +55,23 @@ def _grammar(dialect: str) -> Dialect:
     return Dialect.get_or_raise(dialect)
 
 
-def _read(shape: str, dialect: str) -> Tree:
+def _read(shape: str, dialect: str) -> ParsedQuery:
     try:
         tokens = _grammar(dialect).tokenize(shape)
     except Exception:
-        return Tree(error="it holds a token that is not SQL")
+        return ParsedQuery(error="it holds a token that is not SQL")
     if len(tokens) <= _FITS_ANY_STACK:
         return _parse(tokens, shape, dialect)
     if len(tokens) > _MAX_TOKENS:
-        return Tree(error=f"it has more than {_MAX_TOKENS:,} tokens besides its lists of values")
-    trees: list[Tree] = []
+        return ParsedQuery(error=f"it has more than {_MAX_TOKENS:,} tokens besides its lists of values")
+    trees: list[ParsedQuery] = []
     thread = threading.Thread(target=lambda: trees.append(_parse(tokens, shape, dialect)), daemon=True)
     with _stack_size_lock:
         usual = threading.stack_size((16 + len(tokens) // _TOKENS_PER_PAGE) * _STACK_PAGE)
         try:
             thread.start()
         except RuntimeError:
-            return Tree(error="there is not enough memory to parse it")
+            return ParsedQuery(error="there is not enough memory to parse it")
         finally:
             threading.stack_size(usual)
     thread.join()
@@ -81,35 +81,35 @@ def _read(shape: str, dialect: str) -> Tree:
 read_cached = lru_cache(maxsize=1024)(_read)
 
 
-def _parse(tokens: list[Token], shape: str, dialect: str) -> Tree:
+def _parse(tokens: list[Token], shape: str, dialect: str) -> ParsedQuery:
     budget = _SPARE_NODES + _NODES_PER_TOKEN * len(tokens)
     try:
         roots = _grammar(dialect).parser(max_nodes=budget).parse(tokens, shape)
         if len(roots) != 1 or roots[0] is None or isinstance(roots[0], _NOT_A_STATEMENT):
-            return Tree(error="it is not one whole statement")
+            return ParsedQuery(error="it is not one whole statement")
         return _walk(roots[0])
     except ParseError as error:
         near = error.errors[0].get("highlight") if error.errors else None
-        return Tree(
+        return ParsedQuery(
             error=f"its syntax is not understood near {near[:40]!r}" if near else "its syntax is wrong"
         )
     except RecursionError:
-        return Tree(error="it is nested too deeply")
+        return ParsedQuery(error="it is nested too deeply")
     except Exception:  # sqlglot also raises TypeError, IndexError and others on odd input
-        return Tree(error="its syntax is not understood")
+        return ParsedQuery(error="its syntax is not understood")
 
 
-def _walk(root: exp.Expr) -> Tree:
-    reads: dict[Table, None] = {}
+def _walk(root: exp.Expr) -> ParsedQuery:
+    reads: dict[TableName, None] = {}
     aliases = []
     writes = False
-    pending: list[tuple[exp.Expr, _Scope | None]] = [(root, None)]
+    pending: list[tuple[exp.Expr, _WithScope | None]] = [(root, None)]
     while pending:
         node, scope = pending.pop()
         if isinstance(node, exp.Column):
             continue
         if isinstance(node, exp.Table) and isinstance(node.this, exp.Identifier | exp.Dot):
-            table = Table(node.db or None, node.name)
+            table = TableName(node.db or None, node.name)
             if node.arg_key != "tables":  # MySQL's DELETE a FROM t a
                 aliases.append((node.alias_or_name, table))
             if not _is_target(node) and (table.schema or not _is_hidden(table.name, scope)):
@@ -120,10 +120,10 @@ def _walk(root: exp.Expr) -> Tree:
             positions = {cte.alias: position for position, cte in enumerate(clause.expressions)}
             for position, cte in enumerate(clause.expressions):
                 visible = len(positions) if clause.args.get("recursive") else position
-                pending.append((cte, _Scope(positions, visible, scope)))
-            scope = _Scope(positions, len(positions), scope)
+                pending.append((cte, _WithScope(positions, visible, scope)))
+            scope = _WithScope(positions, len(positions), scope)
         pending += [(child, scope) for child in node.iter_expressions(reverse=True) if child is not clause]
-    return Tree(tuple(reads), tuple(aliases), writes)
+    return ParsedQuery(tuple(reads), tuple(aliases), writes)
 
 
 def _is_target(table: exp.Table) -> bool:
@@ -131,7 +131,7 @@ def _is_target(table: exp.Table) -> bool:
     return node.arg_key in ("this", "tables") and isinstance(node.parent, (*_WRITERS, exp.Into))
 
 
-def _is_hidden(name: str, scope: _Scope | None) -> bool:
+def _is_hidden(name: str, scope: _WithScope | None) -> bool:
     while scope is not None:
         if scope.positions.get(name, scope.visible) < scope.visible:
             return True

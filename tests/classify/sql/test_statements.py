@@ -5,7 +5,7 @@ import pytest
 from executor import InputError
 from executor.classify.sql import analyze_sql
 from executor.classify.sql.functions import KNOWN_EFFECTS, pure_functions
-from executor.model.sql import Call, Table, Write
+from executor.model.sql import FunctionCall, TableName, Write
 
 
 def only(text, dialect="postgres"):
@@ -65,11 +65,11 @@ def test_placeholders(dialect, text, expected):
 @pytest.mark.parametrize(
     ("dialect", "name", "table"),
     [
-        ("postgres", 'App."Or""ders"', Table("app", 'Or"ders')),
-        ("postgres", "ÉTÉ", Table(None, "ÉtÉ")),
-        ("postgres", "x" * 70, Table(None, "x" * 63)),
-        ("mysql", "App.`Or``ders`", Table("App", "Or`ders")),
-        ("sqlite", 'Main."Orders"', Table("main", "orders")),
+        ("postgres", 'App."Or""ders"', TableName("app", 'Or"ders')),
+        ("postgres", "ÉTÉ", TableName(None, "ÉtÉ")),
+        ("postgres", "x" * 70, TableName(None, "x" * 63)),
+        ("mysql", "App.`Or``ders`", TableName("App", "Or`ders")),
+        ("sqlite", 'Main."Orders"', TableName("main", "orders")),
     ],
 )
 def test_names_are_folded_as_the_engine_does(dialect, name, table):
@@ -79,7 +79,7 @@ def test_names_are_folded_as_the_engine_does(dialect, name, table):
 
 def test_what_the_catalogue_must_check():
     statement = only("SELECT Lower(t.a), public.lower(b), coalesce(c, 1) FROM t WHERE a=-1 AND b <-> c != 1")
-    assert statement.calls == (Call(None, "lower", True), Call("public", "lower", False))
+    assert statement.calls == (FunctionCall(None, "lower", True), FunctionCall("public", "lower", False))
     assert statement.attributes == ("a",)
     assert statement.operators == ("-", "<->", "<>", "=")
 

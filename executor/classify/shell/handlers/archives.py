@@ -15,7 +15,7 @@ def handle_tar(run: Invocation) -> None:
     appends = run.has("-r", "-u", "-A")
     for archive in run.values("-f"):
         if is_remote(archive.text) and not run.has("--force-local"):
-            run.play("send" if writes or appends else "fetch", [archive])
+            run.apply_role("send" if writes or appends else "fetch", [archive])
         elif archive.text != "-":
             run.path(OVERWRITE if writes else CHANGE if appends else READ, archive)
     folders = run.values("-C")
@@ -33,7 +33,7 @@ def handle_tar(run: Invocation) -> None:
 def handle_cpio(run: Invocation) -> None:
     for archive in run.values("-F"):
         if is_remote(archive.text):
-            run.play("send" if run.has("-o") else "fetch", [archive])
+            run.apply_role("send" if run.has("-o") else "fetch", [archive])
         else:
             run.path(OVERWRITE if run.has("-o") else READ, archive)
     if run.has("-p"):
@@ -45,7 +45,7 @@ def handle_cpio(run: Invocation) -> None:
 
 
 def _extract(run: Invocation, folders: list[Argument], keeps: bool, anywhere: bool) -> None:
-    kind = CREATE if keeps and not run.wildcard else OVERWRITE
+    kind = CREATE if keeps and not run.possible_flag else OVERWRITE
     if anywhere or len(folders) > 1:
         run.path(kind, Argument(ANYTHING, run.span), "unpack files wherever their names lead")
     else:
@@ -55,9 +55,9 @@ def _extract(run: Invocation, folders: list[Argument], keeps: bool, anywhere: bo
 def handle_compressor(run: Invocation) -> None:
     """gzip and its kin replace each file with a new one, and replace no other unless forced."""
     files = [file for file in run.operands if file.text != "-"]
-    name = run.call.name
+    name = run.command.name
     if run.has("-c", "-t", "-l") or name.endswith("cat"):
-        run.play("read", files)
+        run.apply_role("read", files)
         return
     keeps = run.has("-k") or ("zstd" in name and not run.has("--rm"))
     expands = run.has("-d") or (name.startswith(("un", "gun", "bun")) and not run.has("-z"))

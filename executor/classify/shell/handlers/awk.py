@@ -56,7 +56,9 @@ def handle_awk(run: Invocation) -> None:
     if not programs and not run.has("-f"):
         programs, files = files[:1], files[1:]
     files = [file for file in files if not re.match(r"\w+=", file.text)]
-    run.play("overwrite" if any(value.text == "inplace" for value in run.values("-i")) else "read", files)
+    run.apply_role(
+        "overwrite" if any(value.text == "inplace" for value in run.values("-i")) else "read", files
+    )
     for program in programs:
         text = program.code.replace(NUMBER, "1")
         run.shell.spend(len(text))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from itertools import pairwise
 
 from executor.classify.shell import languages
-from executor.classify.shell.commands import run_program
 from executor.classify.shell.invocation import Invocation
 from executor.classify.shell.report import CONTROL
 from executor.classify.shell.state import ALIAS, ALLEXPORT, ERREXIT, LASTPIPE, ON, POSITIONAL, either
@@ -29,7 +28,7 @@ def _move(run: Invocation, target: Argument) -> None:
 def handle_cd(run: Invocation) -> None:
     state = run.shell.state
     target = run.operands[0] if run.operands else Argument(HOME, run.span)
-    if run.call.name == "pushd":
+    if run.command.name == "pushd":
         state.set(_PUSHED, state.working_folder())
         if not run.operands or run.flags or target.text.startswith("+"):
             target = Argument(ANYTHING, run.span)
@@ -40,7 +39,7 @@ def handle_cd(run: Invocation) -> None:
 
 def handle_popd(run: Invocation) -> None:
     state = run.shell.state
-    target = ANYTHING if len(run.call.words) > 1 else state.variable(_PUSHED)
+    target = ANYTHING if len(run.command.words) > 1 else state.variable(_PUSHED)
     state.set(_PUSHED, ANYTHING)
     _move(run, Argument(target, run.span))
 
@@ -49,14 +48,14 @@ def handle_command(run: Invocation) -> None:
     """`command` and `builtin` pass over functions, and stay in this shell."""
     if run.operands and not run.has("-v", "-V"):
         run.shell.descend()
-        run_program(run.shell, run.call.inner(run.operands))
+        run.shell.run_program(run.command.inner(run.operands))
         run.shell.depth -= 1
 
 
 def handle_eval(run: Invocation) -> None:
     words = run.operands[1:] if run.operands and run.operands[0].text == "--" else run.operands
     if words:
-        languages.run_words(run.shell, "shell_words", words, run.call)
+        languages.run_words(run.shell, "shell_words", words, run.command)
 
 
 def handle_source(run: Invocation) -> None:
@@ -65,7 +64,7 @@ def handle_source(run: Invocation) -> None:
     state = run.shell.state
     mark, folders = state.mark(), state.folders
     languages.run(run.shell, "shell_file", run.operands[0], run.operands[1:] or None)
-    state.blur(mark)
+    state.merge_branch(mark)
     state.folders, run.shell.folders_on_success = either(folders, state.folders), None
 
 
@@ -74,7 +73,7 @@ def handle_trap(run: Invocation) -> None:
         return
     code = run.operands[0]
     if code.text != "-" and not run.flags:
-        run.shell.defer(code)
+        run.shell.run_trap(code)
 
 
 def handle_alias(run: Invocation) -> None:

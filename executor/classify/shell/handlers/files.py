@@ -14,12 +14,12 @@ def _sources_and_destinations(run: Invocation) -> tuple[list[Argument], list[Arg
 
 
 def _keeps_existing(run: Invocation) -> bool:
-    return bool(run.has("-n")) and not (run.has("-f", "-i", "-b", "-u") or run.wildcard)
+    return bool(run.has("-n")) and not (run.has("-f", "-i", "-b", "-u") or run.possible_flag)
 
 
 def handle_cp(run: Invocation) -> None:
     sources, destinations = _sources_and_destinations(run)
-    run.play("read", sources)
+    run.apply_role("read", sources)
     for destination in destinations:
         run.path(CREATE if _keeps_existing(run) else OVERWRITE, destination)
 

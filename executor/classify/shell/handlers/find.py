@@ -48,7 +48,7 @@ def _any_of(first: Selection, second: Selection) -> Selection:
     return [ANYTHING] if ANYTHING in names or len(names) > 8 else names
 
 
-class _Find:
+class _FindExpression:
     def __init__(self, run: Invocation) -> None:
         self.run = run
         self.words = run.operands[::-1]
@@ -186,23 +186,23 @@ def _filled(word: Argument, placeholder: str, item: Argument) -> Argument:
 
 
 def handle_find(run: Invocation) -> None:
-    find = _Find(run)
+    find = _FindExpression(run)
     find.read_roots()
     find.read_expression()
     if find.prints_only_paths:
-        run.call.found = find.paths(find.printed, run.call.words[0])
+        run.command.found = find.paths(find.printed, run.command.words[0])
 
 
 def handle_xargs(run: Invocation) -> None:
     if not run.operands:
         return
-    source = run.call.source
+    source = run.command.source
     items = source.found if source and source.is_standard and not run.has("-a") else None
     replace = run.has("-I", "-i", "-J")
     # By default a blank in a file's name starts a new word, which may then be a flag.
     by_line = all(value.text in ("\\n", "\n", "\\0") for value in run.values("-d"))
     splits = not (run.has("-0", "-d", "-I", "-i") and by_line)
-    run.call.input = run.call.input_file = run.call.source = None
+    run.command.input = run.command.input_file = run.command.source = None
     for item in items or [Argument(ANYTHING, run.span)]:
         item = Argument(item.text, run.span, item.pattern, splits or not (items or replace))
         if replace and all(value.literal for value in replace.values):

@@ -47,7 +47,7 @@ def handle_git_push(run: Invocation) -> None:
     host = _host(run, remote)
     place = shown(host or remote.text) if remote else "its remote"
     force, delete = run.has("--force", "--force-with-lease"), run.has("--delete")
-    deeds = []
+    writes = []
     for refspec in run.operands[1:]:
         source, colon, destination = refspec.text.removeprefix("+").partition(":")
         name = shown(destination or source)
@@ -57,20 +57,20 @@ def handle_git_push(run: Invocation) -> None:
             else f"branch {name.removeprefix('refs/heads/')}"
         )
         if delete or (colon and destination and not source):
-            deeds.append((delete.span if delete else refspec.span, f"delete {ref} on {place}"))
+            writes.append((delete.span if delete else refspec.span, f"delete {ref} on {place}"))
         elif force or refspec.text.startswith("+"):
-            deeds.append((force.span if force else refspec.span, f"overwrite {ref} on {place}"))
+            writes.append((force.span if force else refspec.span, f"overwrite {ref} on {place}"))
         else:
-            deeds.append((run.span, f"publish {ref} on {place}"))
+            writes.append((run.span, f"publish {ref} on {place}"))
     if mirror := run.has("--mirror", "--prune"):
-        deeds.append((mirror.span, f"overwrite or delete branches on {place}"))
-    elif not deeds:
-        deeds.append(
+        writes.append((mirror.span, f"overwrite or delete branches on {place}"))
+    elif not writes:
+        writes.append(
             (force.span, f"overwrite a branch on {place}")
             if force
             else (run.span, f"publish commits on {place}")
         )
-    for span, reason in deeds:
+    for span, reason in writes:
         if remote and _is_local(remote):
             run.path(OVERWRITE, Argument(remote.text.removeprefix("file://"), span), reason)
         else:
@@ -93,7 +93,7 @@ def handle_git_clone(run: Invocation) -> None:
     remote = run.operands[0]
     _read_remote(run, remote)
     name = re.split(r"[/:]", remote.text.rstrip("/").removesuffix(".git").rstrip("/"))[-1]
-    folder = remote.with_text(name + ".git" * bool(run.has("--bare", "--mirror")))
+    folder = remote.with_text(f"{name}.git" if run.has("--bare", "--mirror") else name)
     run.path(CREATE, run.operands[1] if len(run.operands) > 1 else folder)
 
 
@@ -121,6 +121,12 @@ def handle_git_checkout(run: Invocation) -> None:
         run.path(CHANGE, Argument(".", run.span), "switch branch")
 
 
+def _config_file(run: Invocation) -> str:
+    if run.has("--global"):
+        return HOME + "/.gitconfig"
+    return "/etc/gitconfig" if run.has("--system") else ".git/config"
+
+
 def handle_git_config(run: Invocation) -> None:
     operands = run.operands
     verb = operands[0].text if operands and "." not in operands[0].text and operands[0].literal else ""
@@ -131,14 +137,7 @@ def handle_git_config(run: Invocation) -> None:
     elif verb in ("get", "list") or run.has("--get", "--list"):
         return
     elif removes or len(operands) > 1 or any(operand.splits or operand.pattern for operand in operands):
-        default = (
-            HOME + "/.gitconfig"
-            if run.has("--global")
-            else "/etc/gitconfig"
-            if run.has("--system")
-            else ".git/config"
-        )
-        for file in run.values("--file") or [Argument(default, run.span)]:
+        for file in run.values("--file") or [Argument(_config_file(run), run.span)]:
             run.path(OVERWRITE if removes else CHANGE, file, "remove settings from {}" if removes else "")
         if not removes and not (operands[0].literal and _PLAIN_SETTING(operands[0].text)):
             run.report.unknown(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from executor.classify.shell.argv import Given
+from executor.classify.shell.argv import GivenFlag
 from executor.classify.shell.invocation import Invocation
 from executor.classify.shell.report import CONTROL, CREATE, FETCH, OVERWRITE, READ, SEND
 from executor.classify.shell.values import ANYTHING, Argument, host_of, is_exact, shown
@@ -15,7 +15,7 @@ _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 _READING_SCHEMES = ("", "http", "https", "ftp", "ftps", "sftp", "scp")
 
 
-def _writing_flag(run: Invocation, body: Given | None) -> tuple[Given, str] | None:
+def _writing_flag(run: Invocation, body: GivenFlag | None) -> tuple[GivenFlag, str] | None:
     """The flag that makes the request a write, and the request's method."""
     methods = [given for given in run.flags if "-X" in given.flag.names and given.values]
     for given in run.flags:
@@ -35,7 +35,7 @@ def handle_curl(run: Invocation) -> None:
     write = (upload, "PUT") if upload else _writing_flag(run, body)
     for value in run.values("--data") + run.values("--json") + run.values("--form"):
         if file := re.match(r"(?:[\w-]*=?@|[\w-]+=<)([^;]+)", value.text):
-            run.play("read", [value.with_text(file[1])])
+            run.apply_role("read", [value.with_text(file[1])])
     for value in run.values("--write-out"):
         if "%output{" in value.text or value.text.startswith("@") or not value.literal:
             run.unknown(value.span, "with a format that can write files")
@@ -71,7 +71,7 @@ def _is_graphql_query(run: Invocation, urls: list[Argument]) -> bool:
     )
 
 
-def _request(run: Invocation, url: Argument, write: tuple[Given, str] | None) -> None:
+def _request(run: Invocation, url: Argument, write: tuple[GivenFlag, str] | None) -> None:
     scheme, found, rest = url.text.partition("://")
     scheme = scheme.lower() if found and "/" not in scheme else ""
     if url.text.lower().startswith("file:"):

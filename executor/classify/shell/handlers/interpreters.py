@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from executor.classify.shell import languages
-from executor.classify.shell.commands import Call
+from executor.classify.shell.analysis import Command
 from executor.classify.shell.invocation import Invocation
 from executor.classify.shell.values import Argument, join_path, shown
 
@@ -21,21 +21,21 @@ _COMMAND_OF_MODULE = {"pre_commit": "pre-commit", "django": "django-admin", "aws
 def handle_sh(run: Invocation) -> None:
     operands = run.operands[1:] if run.operands and run.operands[0].text == "-" else run.operands
     if run.has("-n") and not run.has("+n", "-i"):
-        run.play("read", [] if run.has("-c") else operands[:1])
+        run.apply_role("read", [] if run.has("-c") else operands[:1])
         return
     if run.has("-c"):
         code, positional = (operands[0], operands[2:]) if operands else (None, [])
     elif operands and not run.has("-s"):
-        for script in languages.read_scripts(run.shell, operands[0]) if run.call.name != "bash" else ():
-            languages.check_dialect(run.shell, run.call.name, script)
+        for script in languages.read_scripts(run.shell, operands[0]) if run.command.name != "bash" else ():
+            languages.check_dialect(run.shell, run.command.name, script)
         run.run_code("shell_file", operands[:1], operands[1:])
         return
     else:
-        code, positional = run.call.input_text(), operands
+        code, positional = run.command.input_text(), operands
     if code is None:
         run.run_input("shell")
     else:
-        languages.check_dialect(run.shell, run.call.name, code)
+        languages.check_dialect(run.shell, run.command.name, code)
         shifted = any(word.splits or word.pattern for word in operands[:2])
         run.run_code("shell", [code], None if shifted else positional)
 
@@ -71,7 +71,7 @@ def handle_python(run: Invocation) -> None:
 def _run_as(run: Invocation, name: str, at: Argument, words: list[Argument]) -> bool:
     rule = run.shell.rulebook.rule(name)
     if rule:
-        Invocation(run.shell, rule, run.call.inner([at.with_text(name), *words])).apply()
+        run.shell.apply_rule(rule, run.command.inner([at.with_text(name), *words]))
     return rule is not None
 
 
@@ -81,8 +81,8 @@ def _run_module(run: Invocation, module: Argument, words: list[Argument]) -> Non
         if not _run_as(run, _COMMAND_OF_MODULE.get(name, name), module, words):
             run.unknown(module.span, f"-m {name}, which no rule covers")
     else:
-        call = Call([run.call.words[0].with_text(f"{run.title} -m"), module, *words])
-        Invocation(shell, shell.rulebook.build("_python-modules"), call).apply()
+        command = Command([run.command.words[0].with_text(f"{run.title} -m"), module, *words])
+        shell.apply_rule(shell.rulebook.build("_python-modules"), command)
     top = name.partition(".")[0]
     for folder in run.folders:
         paths = [join_path(folder, top + end) for end in (".py", "/__init__.py", "/__main__.py")]

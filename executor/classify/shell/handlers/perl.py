@@ -16,21 +16,8 @@ _WORDS = _BEFORE_PATTERN | {
     *("BEGIN", "END", "STDERR", "STDOUT", "abs", "chomp", "chop", "chr", "cmp", "defined", "die", "else"),
     *("elsif", "eof", "eq", "exists", "exit", "for", "foreach", "ge", "gmtime", "gt", "hex", "index", "int"),
     *("join", "keys", "last", "lc", "lcfirst", "le", "length", "localtime", "lt", "map", "my", "ne", "next"),
-    *(
-        "oct",
-        "ord",
-        "pop",
-        "printf",
-        "push",
-        "quotemeta",
-        "reverse",
-        "say",
-        "scalar",
-        "shift",
-        "sprintf",
-        "sqrt",
-    ),
-    *("substr", "time", "uc", "ucfirst", "undef", "unshift", "values", "x"),
+    *("oct", "ord", "pop", "printf", "push", "quotemeta", "reverse", "say", "scalar", "shift", "sprintf"),
+    *("sqrt", "substr", "time", "uc", "ucfirst", "undef", "unshift", "values", "x"),
 }
 _PART = r"(?:\\.|(?!(?P=mark))[^\\])*(?P=mark)"
 _BRACED = r"\{(?:\\.|[^\\{}])*\}"
@@ -109,14 +96,14 @@ def handle_perl(run: Invocation) -> None:
     elif not is_harmless(_joined(code)):
         run.unknown(code[0].span, "on code that may do more than match and print")
     if run.has("-i"):
-        run.play("overwrite", files)
+        run.apply_role("overwrite", files)
         for suffix in run.values("-i"):
             for file in files:
                 run.path(
                     OVERWRITE, file.with_text(ANYTHING if "*" in suffix.text else file.text + suffix.text)
                 )
     elif code:
-        run.play("read", files)
+        run.apply_role("read", files)
         for file in files:
             if not file.literal or _MAGIC_NAME.search(file.text):
                 run.unknown(file.span, "on a name that it may take for a command")
@@ -137,5 +124,5 @@ def handle_rename(run: Invocation) -> None:
         run.unknown(run.span, "with an expression that may be any Perl code")
     for file in files or [anywhere]:
         run.path(CHANGE, file, "rename {}")
-    replaces = not is_perl or run.has("-f") or run.wildcard
+    replaces = not is_perl or run.has("-f") or run.possible_flag
     run.path(OVERWRITE if replaces else CREATE, anywhere, "give files new names")

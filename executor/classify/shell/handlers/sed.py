@@ -17,12 +17,12 @@ _CLASS = (
 )
 
 
-class _Invalid(Exception):
+class _InvalidScript(Exception):
     pass
 
 
-class _Script:
-    """Reads a script, and yields its commands that reach outside sed."""
+class _SedScript:
+    """Reads a script. `found` collects the letter and operand of each command that reaches outside sed."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -32,7 +32,7 @@ class _Script:
     def _take(self, pattern: str) -> str:
         match = re.compile(pattern).match(self.text, self.pos)
         if not match:
-            raise _Invalid
+            raise _InvalidScript
         self.pos = match.end()
         return match[0]
 
@@ -55,7 +55,7 @@ class _Script:
 
     def _delimited(self, delimiter: str, is_regex: bool = False) -> None:
         if delimiter in "\\[]" or not delimiter.isascii():
-            raise _Invalid
+            raise _InvalidScript
         end = re.escape(delimiter)
         body = rf"[^\\\n\[{end}]++|{_CLASS}" if is_regex else rf"[^\\\n{end}]++"
         self._take(rf"(?>(?:{body}|\\[\s\S])*){end}")
@@ -80,7 +80,7 @@ class _Script:
         elif letter in "lqQL":
             self._take(r"[ \t]*\d*")
         elif letter not in "{}=dDFgGhHnNpPxz":
-            raise _Invalid
+            raise _InvalidScript
 
 
 def handle_sed(run: Invocation) -> None:
@@ -99,7 +99,7 @@ def handle_sed(run: Invocation) -> None:
                 name = suffix.text.replace("*", file.text) if "*" in suffix.text else file.text + suffix.text
                 run.path(OVERWRITE, file.with_text(name))
     else:
-        run.play("read", files)
+        run.apply_role("read", files)
     if len(scripts) == 1 and _PRINTS_LINES(scripts[0].text):
         return
     if scripts:
@@ -113,14 +113,14 @@ def _classify_script(run: Invocation, scripts: list[Argument]) -> None:
         else (min(s.span[0] for s in scripts), max(s.span[1] for s in scripts))
     )
     text = "\n".join(script.code for script in scripts).replace(NUMBER, "1")
-    script = _Script(text.replace(HOME, "/home/user").replace(START, "/folder"))
+    script = _SedScript(text.replace(HOME, "/home/user").replace(START, "/folder"))
     run.shell.spend(len(text))
     if not is_exact(text):
         run.unknown(span, "with a script that the text does not wholly show")
         return
     try:
         script.read()
-    except _Invalid:
+    except _InvalidScript:
         run.unknown(span, "with a script that could not be read")
     was_changed = script.text != "\n".join(one.text for one in scripts)
     for letter, operand in script.found:

@@ -16,27 +16,22 @@ def _fill(run: Invocation, target: Argument) -> None:
 
 def handle_declare(run: Invocation) -> None:
     shell, state = run.shell, run.shell.state
-    exported = (run.call.name == "export" and not run.has("-n")) or bool(run.has("-x"))
+    exported = (run.command.name == "export" and not run.has("-n")) or bool(run.has("-x"))
     if run.has("-f", "-F"):
         for operand in run.operands if exported else ():
             state.set(EXPORTED + FUNCTION + operand.text, ON)
         return
-    if run.has("-p") and run.call.name != "export":
+    if run.has("-p") and run.command.name != "export":
         return
-    declared: list[tuple[str, Value, Span]] = [(a.name, value, a.span) for a, value in run.call.declared]
+    declared: list[tuple[str, Value, Span]] = [(a.name, value, a.span) for a, value in run.command.declared]
     for operand in run.operands:
         name, equals, text = operand.text.partition("=")
         if not name.startswith("+"):
             name = shell.check_name(
                 Argument(name.removesuffix("+"), operand.span, operand.pattern, operand.splits)
             )
-            declared.append(
-                (
-                    name,
-                    (text if operand.literal and "+=" not in operand.text else ANYTHING) if equals else None,
-                    operand.span,
-                )
-            )
+            assigned = text if operand.literal and "+=" not in operand.text else ANYTHING
+            declared.append((name, assigned if equals else None, operand.span))
     for name, value, span in declared:
         # As an array's value, a string such as '($(cmd))' is parsed and expanded again.
         may_be_array = run.has("-a", "-A") or state.elements(name) is not None
@@ -51,14 +46,14 @@ def handle_declare(run: Invocation) -> None:
         if exported:
             state.set(EXPORTED + name, ON)
         if value is not None:
-            fails = run.call.name == "local" and not shell.running
+            fails = run.command.name == "local" and not shell.running
             shell.assign(name, ANYTHING if fails else value, span)
         elif exported:
             if name in state.table:
                 shell.check_variable(name, state.variable(name), span, exported=True)
-        elif run.call.name != "readonly":
+        elif run.command.name != "readonly":
             state.set(name, ANYTHING)
-        if run.call.name == "readonly" or run.has("-r"):
+        if run.command.name == "readonly" or run.has("-r"):
             state.altered.add(name)
 
 
