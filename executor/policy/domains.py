@@ -7,17 +7,17 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 from executor.model.governance import ENGINES, PROVIDERS, Capability, Demand
 from executor.model.network import split_url
-from executor.policy.table import Table, VariableName, lower
+from executor.policy.table import Flag, Table, VariableName, lower
 
 
 def choose_from(name: str, known: Collection[str], what: str) -> str:
     if name not in known:
         close = difflib.get_close_matches(name, known, 1)
-        advice = f"Did you mean {close[0]}" if close else f"Use one of: {', '.join(known)}"
+        advice = f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}"
         raise ValueError(f"{name!r} is no {what}. {advice}")
     return name
 
@@ -62,7 +62,6 @@ def _upper(value: object) -> object:
     return value.strip().upper() if isinstance(value, str) else value
 
 
-Flag = Annotated[bool, Field(strict=True)]
 ProviderName = Annotated[str, AfterValidator(_provider_name)]
 CapabilityName = Annotated[str, BeforeValidator(lower)]
 TagName = Annotated[str, BeforeValidator(lower), AfterValidator(_tag_name)]

@@ -128,8 +128,10 @@ def _explain(problem: ErrorDetails, shape: type[BaseModel]) -> str:
     if problem["type"] == "missing":
         return f"{key}: is missing. Add it."
     if problem["type"] == "value_error":
-        sentence = problem["msg"].removeprefix("Value error, ")
-        return f"{key}: " * bool(key) + sentence + ("?" if "Did you mean" in sentence else ".")
+        sentence = str(problem["ctx"]["error"])
+        if not sentence.endswith("?"):
+            sentence += "."
+        return f"{key}: {sentence}" if key else sentence
     wanted = {"tuple_type": "Input should be a list", "model_type": "Input should be a table"}
     return f"{key}: {wanted.get(problem['type'], problem['msg']).removeprefix('Input ')}, not {problem['input']!r}."
 

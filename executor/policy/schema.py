@@ -11,7 +11,6 @@ from executor.policy.domains import (
     CapabilityName,
     CapabilitySetting,
     EvidenceSettings,
-    Flag,
     Narrowing,
     ProviderName,
     ProviderSetting,
@@ -20,7 +19,7 @@ from executor.policy.domains import (
     choose_from,
 )
 from executor.policy.network import Profiles
-from executor.policy.table import Positive, Table, VariableName, Verdict, lower
+from executor.policy.table import Flag, Positive, Table, VariableName, Verdict, lower
 from executor.secrets.detection import variable_holds_secret
 
 FORMAT_VERSION = 1
@@ -58,7 +57,7 @@ class Gate(Table):
 
 
 class WorkspaceSettings(Table):
-    read_only: Annotated[bool, Field(strict=True)] = False
+    read_only: Flag = False
     hide: tuple[str, ...] = ()
     reveal: tuple[str, ...] = ()
 

@@ -18,6 +18,7 @@ def _variable_name(name: str) -> str:
     return name
 
 
+Flag = Annotated[bool, Field(strict=True)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 Verdict = Annotated[Decision, BeforeValidator(lower)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
