@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# checks.sh KUBERNETES(0|1) [PYTEST ARGUMENT...]: the checks of scripts/test, once an engine answers.
+# checks.sh KUBERNETES(0|1) COVERAGE(0|1) [PYTEST ARGUMENT...]: the checks of scripts/test, once an engine answers.
 # A failed check does not stop the later ones.
 set -euo pipefail
 source "${BASH_SOURCE[0]%/*}/setup.sh"
@@ -10,14 +10,21 @@ WORKERS=4
 ORDINARY_USER_SUITES=(tests/contracts tests/workspace)
 SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
 
-kubernetes=$1
-shift
+kubernetes=$1 coverage=$2
+shift 2
 
 export PATH=$venv/bin:$PATH:/usr/sbin:/sbin
 scratch=$(mktemp -d /tmp/executor-test.XXXXXX)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
 trap 'exit 130' INT
 trap 'exit 143' TERM
+
+# What an interpreter is given to run pytest. Paths are absolute, since the tests' subprocesses start anywhere.
+run_pytest=(-P -m pytest)
+if ((coverage)); then
+    export COVERAGE_RCFILE=$root/pyproject.toml COVERAGE_FILE=$root/.coverage
+    run_pytest=(-P -m coverage run --source "$root/executor" --data-file "$scratch/coverage/.coverage" -m pytest)
+fi
 
 failed=()
 check() {
@@ -53,10 +60,17 @@ pytest_as_ordinary_user() {
 
 # The frameworks have a venv of their own, and one process, since importing them is much of the cost.
 install_frameworks() { venv=$root/.venv-frameworks need_venv frameworks; }
-pytest_with_frameworks() { .venv-frameworks/bin/pytest -q -p no:asyncio tests/integrations/frameworks; }
+pytest_with_frameworks() {
+    .venv-frameworks/bin/python "${run_pytest[@]}" -q -p no:asyncio tests/integrations/frameworks
+}
 
 pytest_on_kubernetes() {
-    "$root/scripts/lib/cluster.sh" pytest -q -n $WORKERS --kubernetes "$@"
+    "$root/scripts/lib/cluster.sh" python "${run_pytest[@]}" -q -n $WORKERS --kubernetes "$@"
+}
+
+report_coverage() {
+    coverage combine --quiet "$scratch/coverage" && coverage report &&
+        echo "Not measured: executor/guest/ and executor/sql/sqlite/worker/, which run inside a sandbox."
 }
 
 in_root() (cd "$root" && "$@")
@@ -78,13 +92,14 @@ fi
 if (($# && kubernetes)); then
     check "pytest on Kubernetes" pytest_on_kubernetes -c "$root/pyproject.toml" "$@"
 elif (($#)); then
-    check pytest pytest -q -n $WORKERS -c "$root/pyproject.toml" "$@"
+    check pytest python "${run_pytest[@]}" -q -n $WORKERS -c "$root/pyproject.toml" "$@"
 else
-    check pytest in_root pytest -q -n $WORKERS
+    check pytest in_root python "${run_pytest[@]}" -q -n $WORKERS
     check "pytest with the frameworks" in_root pytest_with_frameworks
     ((EUID)) || check "pytest as an ordinary user" in_root pytest_as_ordinary_user
     ((!kubernetes)) || check "pytest on Kubernetes" in_root pytest_on_kubernetes
 fi
+((!coverage)) || check coverage in_root report_coverage
 
 if ((${#failed[@]})); then
     printf 'Failed: %s\n' "${failed[@]}"
