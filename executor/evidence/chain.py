@@ -16,7 +16,7 @@ from executor.model.errors import EvidenceError
 from executor.model.governance import timestamp
 from executor.util.files import sync_folder
 from executor.util.locks import LockFile
-from executor.util.paths import state_home
+from executor.util.paths import make_state_folder, state_home
 
 # A file holds one day's records at most, so that retention can drop whole files.
 SEGMENT_BYTES = 32 << 20
@@ -77,8 +77,8 @@ class Chain:
         self._stamp = (0, 0)
         self._attached: set[str] = set()
         self.lock = _FolderLock(folder)
-        for level in (os.path.dirname(folder), folder, self.records):
-            os.makedirs(level, 0o700, exist_ok=True)
+        make_state_folder(folder)
+        make_state_folder(self.records)
         with self.lock:
             self.key = SigningKey.open(os.path.join(folder, "key"))
 

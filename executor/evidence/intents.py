@@ -31,7 +31,7 @@ def _folder(chain: Chain) -> str:
     return folder
 
 
-class Intent:
+class IntentFile:
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
         self._end = 0

@@ -19,6 +19,8 @@ _DER_PREFIX = bytes.fromhex("302a300506032b6570032100")
 
 
 class PublicKey:
+    """The key that checks signatures."""
+
     def __init__(self, raw: bytes) -> None:
         self._raw = raw
         self._key = Ed25519PublicKey.from_public_bytes(raw)

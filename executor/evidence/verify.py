@@ -25,7 +25,10 @@ class Checkpoint:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """`fault` is "edited", "removed", "reordered", "cut" or "empty", and `record` is the first one it concerns."""
+    """Whether a chain of records is as it was signed.
+
+    If not, `fault` is "edited", "removed", "reordered", "cut" or "empty", and `record` is the first one it concerns.
+    """
 
     valid: bool
     message: str
@@ -37,15 +40,16 @@ class Verdict:
     record: int | None = None
 
     def to_dict(self) -> dict[str, object]:
+        """Its fields, ready for JSON."""
         return asdict(self)
 
 
-class _Fault(Exception):
+class _ChainFault(Exception):
     def __init__(self, kind: str, record: int, message: str) -> None:
         self.kind, self.record, self.message = kind, record, message
 
 
-class _Walk:
+class _ChainWalk:
     def __init__(self, lines: Iterator[bytes], key: PublicKey, checkpoint: Checkpoint | None) -> None:
         self._lines = lines
         self._key = key
@@ -55,21 +59,23 @@ class _Walk:
         self.first = 0
         self.head = BEFORE_FIRST
 
-    def _edited(self, seq: int) -> _Fault:
+    def _edited(self, seq: int) -> _ChainFault:
         doubt = ", or the evidence was signed with another key" if seq == self.first else ""
-        return _Fault("edited", seq, f"record {seq} was edited{doubt}.")
+        return _ChainFault("edited", seq, f"record {seq} was edited{doubt}.")
 
     def _vouch(self) -> None:
         links, self._unvouched = self._unvouched, []
         if links and not links[-1].is_signed_by(self._key):
             raise self._edited(next(link.seq for link in links if not link.is_signed_by(self._key)))
 
-    def _missing(self, seq: int, found: int) -> _Fault:
+    def _missing(self, seq: int, found: int) -> _ChainFault:
         if any((link := link_of(line)) and link.seq == seq for line in self._lines):
-            return _Fault("reordered", seq, f"record {seq} was moved: record {found} stands in its place.")
-        return _Fault("removed", seq, f"record {seq} was removed: record {found} stands in its place.")
+            return _ChainFault(
+                "reordered", seq, f"record {seq} was moved: record {found} stands in its place."
+            )
+        return _ChainFault("removed", seq, f"record {seq} was removed: record {found} stands in its place.")
 
-    def _diagnose(self, link: Link | None) -> _Fault:
+    def _diagnose(self, link: Link | None) -> _ChainFault:
         """`link` does not follow from the head. Either may be the one that was changed."""
         self._vouch()
         expected = self.head.seq + 1
@@ -79,8 +85,8 @@ class _Walk:
             return self._missing(expected, link.seq)
         if link.seq < expected:
             message = f"record {link.seq} was moved or repeated: it stands after record {self.head.seq}."
-            return _Fault("reordered", link.seq, message)
-        return _Fault(
+            return _ChainFault("reordered", link.seq, message)
+        return _ChainFault(
             "edited", expected, f"record {expected} belongs to another chain than the one before it."
         )
 
@@ -108,23 +114,23 @@ class _Walk:
             if is_prune:
                 self._kept_from = max(self._kept_from, json.loads(line)["kept_from"])
             if checkpoint and at_checkpoint and link.hash != checkpoint.hash:
-                raise _Fault("edited", link.seq, f"record {link.seq} is not the one in the checkpoint.")
+                raise _ChainFault("edited", link.seq, f"record {link.seq} is not the one in the checkpoint.")
         self._vouch()
         if not self.first:
-            raise _Fault("empty", 1, "there is no record.")
+            raise _ChainFault("empty", 1, "there is no record.")
         if self.first > self._kept_from:
             raise self._missing(self._kept_from, self.first)
         if checkpoint and self.head.seq < checkpoint.seq:
             seq = self.head.seq + 1
-            raise _Fault("cut", seq, f"the tail was cut: records {seq} to {checkpoint.seq} are missing.")
+            raise _ChainFault("cut", seq, f"the tail was cut: records {seq} to {checkpoint.seq} are missing.")
 
 
 def verify(lines: Iterable[bytes], key: PublicKey, checkpoint: Checkpoint | None = None) -> Verdict:
     """`lines` are trimmed."""
-    walk = _Walk(iter(lines), key, checkpoint)
+    walk = _ChainWalk(iter(lines), key, checkpoint)
     try:
         walk.run()
-    except _Fault as fault:
+    except _ChainFault as fault:
         return Verdict(False, fault.message, key.fingerprint, fault=fault.kind, record=fault.record)
     first, last = walk.first, walk.head.seq
     message = f"records {first:,} to {last:,} are as they were signed."

@@ -1,4 +1,4 @@
-"""One process's pen: it notes an intent before an action, and turns that into a record afterwards."""
+"""Writing evidence: a writer notes an intent before an action, and turns that into a record afterwards."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from executor.evidence.chain import Attachment, Chain, default_folder, explained, unusable
-from executor.evidence.intents import Intent, recover
+from executor.evidence.intents import IntentFile, recover
 from executor.evidence.lines import members
 from executor.evidence.record import Fields
 from executor.model.governance import current_user
@@ -25,9 +25,9 @@ class EvidenceWriter:
     def __init__(self) -> None:
         self._folder = default_folder()
         self.redactor = Redactor(secrets_in_environment())
-        self._intent: Intent | None = None
-        # The id of the action whose intent stands.
-        self._standing: str | None = None
+        self._intent: IntentFile | None = None
+        # The id of the action whose intent is on disk.
+        self._intended_id: str | None = None
         with explained(self._folder):
             self.chain = Chain(self._folder)
 
@@ -38,15 +38,15 @@ class EvidenceWriter:
     def _abandon(self) -> None:
         if self._intent:
             self._intent.close()
-        self._intent = self._standing = None
+        self._intent = self._intended_id = None
 
-    def _intent_for(self, id: str) -> Intent:
+    def _intent_for(self, id: str) -> IntentFile:
         """What an earlier action failed to record is recovered first, like a dead writer's intent."""
-        if self._standing not in (None, id):
+        if self._intended_id not in (None, id):
             self._abandon()
         if self._intent is None:
             recover(self.chain)
-            self._intent = Intent(self.chain)
+            self._intent = IntentFile(self.chain)
         return self._intent
 
     def intend(self, id: str, body: str, attachment: Attachment | None, durable: bool) -> None:
@@ -57,7 +57,7 @@ class EvidenceWriter:
             if attachment and not self.chain.has_attached(attachment[0]):
                 body = f"{body},{attachment[1]}"
             intent.check_room(len(body))
-            self._standing = id
+            self._intended_id = id
             intent.write(body, durable)
         except OSError as error:
             raise unusable(self._folder, error) from error
@@ -66,7 +66,7 @@ class EvidenceWriter:
         """What was intended has not happened."""
         with explained(self._folder):
             self._intent_for(id).clear()
-            self._standing = None
+            self._intended_id = None
 
     def write(self, id: str, body: str, attachment: Attachment | None = None, durable: bool = False) -> None:
         try:
@@ -81,7 +81,7 @@ class EvidenceWriter:
                 self._abandon()
                 raise
             intent.clear()
-            self._standing = None
+            self._intended_id = None
         except OSError as error:
             raise unusable(self._folder, error) from error
 

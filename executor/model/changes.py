@@ -9,6 +9,8 @@ GIB = 1024**3
 
 
 class ChangeKind(StrEnum):
+    """What happened to a path. `MODE` means that only its permissions changed."""
+
     CREATED = "created"
     MODIFIED = "modified"
     DELETED = "deleted"
@@ -18,13 +20,15 @@ class ChangeKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """One path, relative to the workspace. A folder and each path inside it have a change of their own."""
+    """What happened to one path, relative to the workspace. A folder and each path in it have a change of their own.
+
+    `old_path` is where a renamed path was. `undoable` is False when the journal lacks what the change destroyed.
+    """
 
     path: str
     kind: ChangeKind
     old_path: str | None = None
     is_folder: bool = False
-    # False when the journal lacks what the change destroyed.
     undoable: bool = True
 
 
@@ -48,6 +52,8 @@ class Gap(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Uncovered:
+    """A path of which the journal holds no copy, and why."""
+
     path: str
     gap: Gap
 
@@ -67,6 +73,8 @@ STORE_FULL = "the journal is full (limits.journal_bytes); `executor log prune` m
 
 
 class EntryKind(StrEnum):
+    """What made an entry of the journal."""
+
     ACTION = "action"
     UNDO = "undo"
     # Changes that no command accounts for, made while a job could write. A person's edits may be among them.
@@ -75,24 +83,36 @@ class EntryKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
+    """One entry of the history: an action, an undo, or changes made while a background job ran.
+
+    Pass its `id` to `undo` or `diff`.
+    """
+
     id: str
     kind: EntryKind
     time: float
+    """When it began, in seconds since the epoch."""
     text: str
+    """The command or statement, perhaps cut short."""
     changes: tuple[Change, ...] = ()
     undoes: tuple[str, ...] = ()
+    """For an undo: the ids of the entries that it took back."""
     undone: bool = False
-    # Its process died, or an undo failed part of the way.
+    """A later undo has taken it back."""
     interrupted: bool = False
+    """Its process died, or an undo failed part of the way."""
     expired: bool = False
-    # For an undo: a sentence for each path that it did not put back as it was.
+    """The journal no longer holds its changes."""
     notes: tuple[str, ...] = ()
-    # For a background entry: the actions whose jobs were running.
+    """For an undo: a sentence for each path that it did not put back as it was."""
     jobs_of: tuple[str, ...] = ()
+    """For a background entry: the actions whose jobs were running."""
 
 
 @dataclass(frozen=True, slots=True)
 class Pruned:
+    """How many entries a prune expired, the room that this freed, and the journal's size and limit now."""
+
     entries: int
     freed_bytes: int
     used_bytes: int

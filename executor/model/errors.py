@@ -41,7 +41,7 @@ class EvidenceError(ExecutorError):
 
 
 class UndoConflict(JournalError):
-    """Undoing would overwrite later work. Nothing was changed."""
+    """Undoing would overwrite later work. Nothing was changed. `paths` names the files or tables in the way."""
 
     def __init__(self, message: str, paths: tuple[str, ...] = ()) -> None:
         super().__init__(message)

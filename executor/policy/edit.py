@@ -5,17 +5,19 @@ Only content that was trusted before, or that was written here, is trusted after
 
 import json
 import os
+import stat
 import tomllib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from executor.model.errors import PolicyError
-from executor.policy.load import SHIPPED, is_trusted, load_policy, read_policy, trust, validated
+from executor.policy.load import SHIPPED, _Loader, is_trusted, load_policy, read_policy, trust, validated
 from executor.policy.network import Host
 from executor.policy.schema import FORMAT_VERSION, Policy
+from executor.util.files import write_atomically
 
 
-class Edit(NamedTuple):
+class PolicyEdit(NamedTuple):
     policy: Policy
     changed: bool
     trusted: bool
@@ -37,24 +39,26 @@ def heading(extends: str) -> str:
     return f"version = {FORMAT_VERSION}\nextends = {_toml(extends)}\n"
 
 
+class _DraftLoader(_Loader):
+    """Loads a policy as if the file at `path` held `content`."""
+
+    def __init__(self, path: str, content: bytes) -> None:
+        super().__init__(None)
+        self._path, self._content = path, content
+
+    def _read_trusted(self, path: str) -> bytes:
+        return self._content if path == self._path else super()._read_trusted(path)
+
+
 def _save(path: str, content: bytes, replacing: bool) -> Policy:
     """All or nothing, and only if it loads."""
-    # Beside the real file, so that what it extends is found.
-    draft = f"{path}.{os.urandom(6).hex()}"
     try:
-        with open(draft, "xb") as file:
-            file.write(content)
-            if replacing:
-                os.fchmod(file.fileno(), os.stat(path).st_mode)
-        policy = load_policy(draft)
-        os.replace(draft, path)
+        policy, _ = _DraftLoader(path, content).load(path, "/")
+        write_atomically(path, content, mode=stat.S_IMODE(os.stat(path).st_mode) if replacing else None)
     except PolicyError as error:
-        raise PolicyError(f"{str(error).replace(draft, path)}\nNothing was changed.") from None
+        raise PolicyError(f"{error}\nNothing was changed.") from None
     except OSError as error:
         raise PolicyError(f"{path}: cannot be written: {error.strerror}.") from error
-    finally:
-        if os.path.lexists(draft):
-            os.unlink(draft)
     return policy
 
 
@@ -67,7 +71,7 @@ def create_policy(path: str, text: str) -> Policy:
     return policy
 
 
-def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) -> Edit:
+def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) -> PolicyEdit:
     """A file that does not exist is made, and extends `extends`."""
     if name in SHIPPED:
         raise PolicyError(
@@ -77,7 +81,7 @@ def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) 
     host = validated(Host, "the new entry", settings)
     table = host_table(profile, host)
     if not os.path.lexists(path):
-        return Edit(create_policy(path, f"{heading(extends)}\n{table}"), True, True)
+        return PolicyEdit(create_policy(path, f"{heading(extends)}\n{table}"), True, True)
     if os.path.islink(path):
         raise PolicyError(
             f"{path} is a link, which a sandbox could have left. Name the file that it leads to."
@@ -87,10 +91,11 @@ def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) 
     known = policy.profiles.by_name().get(profile)
     if same := [entry for entry in (known.hosts if known else ()) if entry.url == host.url]:
         if all(getattr(same[0], key) == getattr(host, key) for key in host.model_fields_set):
-            return Edit(policy, False, was_trusted)
+            return PolicyEdit(policy, False, was_trusted)
         raise PolicyError(f"{host.url} is listed already, with other settings. Edit its entry in {path}.")
     newline = "\r\n" if b"\r\n" in content else "\n"
-    content += ("\n" * (not content.endswith(b"\n")) + f"\n{table}").replace("\n", newline).encode()
+    blank_line = "\n" if content.endswith(b"\n") else "\n\n"
+    content += (blank_line + table).replace("\n", newline).encode()
     try:
         tomllib.loads(content.decode("utf-8-sig"))
     except tomllib.TOMLDecodeError:
@@ -100,4 +105,4 @@ def allow_host(name: str, profile: str, settings: dict[str, Any], extends: str) 
     policy = _save(path, content, replacing=True)
     if was_trusted:
         trust(path, content)
-    return Edit(policy, True, was_trusted)
+    return PolicyEdit(policy, True, was_trusted)

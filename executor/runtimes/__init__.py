@@ -1,29 +1,13 @@
 """Ways to start a guest. Each turns a sandbox spec into a running instance; none runs on the bare host."""
 
 import sys
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
 
 from executor.model.errors import InputError, RuntimeUnavailable
-from executor.model.spec import RUNTIMES, Progress, Runtime
-from executor.policy.schema import Policy
+from executor.model.spec import RUNTIMES, Runtime
 from executor.runtimes import engine
+from executor.runtimes.needs import Needs, RuntimeSource
 
-
-class Needs(NamedTuple):
-    """What a runtime must know before any sandbox is laid out."""
-
-    # The workspace, then a linked worktree's common git folder.
-    roots: tuple[str, ...]
-    policy: Policy
-    image: str | None
-    # Name -> the loopback address that it has in the sandbox.
-    host_names: Mapping[str, str]
-    progress: Progress
-
-
-class RuntimeSource(Protocol):
-    def open_runtime(self, needs: Needs) -> Runtime: ...
+__all__ = ["Needs", "RuntimeSource", "is_remote", "open_runtime"]
 
 
 def is_remote(name: str) -> bool:

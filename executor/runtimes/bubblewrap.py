@@ -23,17 +23,8 @@ from executor.util.programs import host_program
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # What programs need from /etc in order to start. None of it names a user or holds a key.
 _ETC_ALLOWED = (
-    *(
-        "alternatives",
-        "ld.so.cache",
-        "localtime",
-        "os-release",
-        "mime.types",
-        "protocols",
-        "services",
-        "fonts",
-    ),
-    *("ssl/certs", "ssl/openssl.cnf", "ca-certificates/extracted", "pki/ca-trust", "pki/tls/certs"),
+    *("alternatives", "ld.so.cache", "localtime", "os-release", "mime.types", "protocols", "services"),
+    *("fonts", "ssl/certs", "ssl/openssl.cnf", "ca-certificates/extracted", "pki/ca-trust", "pki/tls/certs"),
     *("crypto-policies", "java-*", "maven/m2.conf"),
 )
 _NAMESPACES = ("net", "pid", "ipc", "uts")
@@ -172,7 +163,7 @@ class BubblewrapInstance(ChildProcess):
                 groups = cgroups.groups_among(spec.mounts)
                 cgroups.enter(groups, self.pid)
             except (ValueError, OSError) as error:
-                words = self.last_words().strip() or str(error)
+                words = self.error_output().strip() or str(error)
                 self.stop()
                 raise RuntimeUnavailable(
                     f"bubblewrap cannot start a sandbox: {words}. See `executor doctor`."

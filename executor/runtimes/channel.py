@@ -20,12 +20,12 @@ class Channel:
         """Whether this is a forked child's copy, which must not stop the parent's sandbox."""
         return os.getpid() != self._owner
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         """What the runtime or the guest wrote to its error stream."""
         return ""
 
     def _lost(self) -> SandboxLost:
-        words = self.last_words().strip()[-2000:]
+        words = self.error_output().strip()[-2000:]
         return SandboxLost(f"the sandbox ended: {words}" if words else "the sandbox ended")
 
     def fileno(self) -> int:

@@ -34,7 +34,7 @@ class ChildProcess(Channel):
                 start_new_session=True,
             )
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         return (
             "" if self._errors.closed else os.pread(self._errors.fileno(), 8192, 0).decode(errors="replace")
         )

@@ -17,10 +17,11 @@ from executor.guest import files
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
-from executor.runtimes import Needs, engine, podman
+from executor.runtimes import engine, podman
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.images import ensure_image
+from executor.runtimes.needs import Needs
 from executor.runtimes.tls import as_plain_socket, close_connections
 from executor.util.forks import no_fork
 
@@ -128,8 +129,10 @@ def _read_configuration(inspected: dict[str, Any]) -> RuntimeConfig:
     extras += [option[:60] for option in security if option not in restrictions]
     extras += [f"{key} is empty" for key in ("MaskedPaths", "ReadonlyPaths") if host.get(key) == []]
     extras += [f"tmpfs at {target}" for target in host.get("Tmpfs") or () if target != RUN_FOLDER]
-    extras += [f"log driver {host['LogConfig']['Type']}"] * (host["LogConfig"]["Type"] != "none")
-    extras += ["the container would outlive its owner"] * (not host.get("AutoRemove"))
+    if host["LogConfig"]["Type"] != "none":
+        extras.append(f"log driver {host['LogConfig']['Type']}")
+    if not host.get("AutoRemove"):
+        extras.append("the container would outlive its owner")
     modes = {name: host.get(f"{name}Mode") or "private" for name in ("Pid", "Ipc", "UTS")}
     networks = set(inspected["NetworkSettings"].get("Networks") or ()) - {"none"}
     uid = inspected["Config"]["User"].partition(":")[0]
@@ -214,7 +217,7 @@ class DockerInstance(Channel):
     def configuration(self) -> RuntimeConfig:
         return _read_configuration(self._inspected)
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         return self._errors.decode(errors="replace")
 
     def receive(self) -> bytes:

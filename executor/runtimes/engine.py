@@ -44,10 +44,10 @@ def silence() -> str | None:
     if is_remote():
         return None
     path = socket_path()
-    with socket.socket(socket.AF_UNIX) as knock:
-        knock.settimeout(2)
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(2)
         try:
-            knock.connect(path)
+            probe.connect(path)
         except OSError as error:
             return f"no Docker engine answers at {path}: {error.strerror or error}"
     return None
@@ -93,5 +93,5 @@ def connect(workspace: str | None = None) -> docker.APIClient:
             client(docker.constants.MINIMUM_DOCKER_API_VERSION).version(api_version=False)["ApiVersion"]
         )
     except (docker.errors.DockerException, OSError) as error:
-        cause = (tunnel and tunnel.complaints()) or error
+        cause = (tunnel and tunnel.error_output()) or error
         raise RuntimeUnavailable(f"the Docker engine at {address()} does not respond: {cause}") from error

@@ -24,7 +24,7 @@ _SHELL = _modules("guest", "lockdown view probes processes limits state shell jo
 _SERVER = _modules("guest", "relay proxy_ports supervisor commands main")
 _REPLICA = (
     "model/errors",
-    *_modules("workspace/tree", "entry threads folders inotify index __init__ open_files permissions writer"),
+    *_modules("workspace/tree", "entry folders inotify index __init__ open_files permissions writer"),
     *_modules("workspace/mirror", "records end replica"),
 )
 GUEST = (*WORKER, *_SHELL, *_SERVER)

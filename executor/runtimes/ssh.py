@@ -48,7 +48,7 @@ class SshAdapter(UnixHTTPAdapter):
         self._command = [program, *options, "--", f"ssh://{parts.netloc}", remote]
         self._pool = _SshPool("", "")
         self._pool.dial = self._dial
-        self._said = b""
+        self._errors = b""
         self._last_login: threading.Thread | None = None
 
     def _dial(self) -> socket.socket:
@@ -71,13 +71,13 @@ class SshAdapter(UnixHTTPAdapter):
         return ours
 
     def _await_end(self, process: "subprocess.Popen[bytes]") -> None:
-        self._said = process.communicate()[1]
+        self._errors = process.communicate()[1]
 
-    def complaints(self) -> str:
+    def error_output(self) -> str:
         """What ssh, or the docker command behind it, said as it ended."""
         if self._last_login:
             self._last_login.join(2)
-        return self._said[-2000:].decode(errors="replace").strip()
+        return self._errors[-2000:].decode(errors="replace").strip()
 
     def get_connection(self, url: Any, proxies: Any = None) -> _SshPool:
         return self._pool

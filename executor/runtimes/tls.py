@@ -28,11 +28,11 @@ def as_plain_socket(connection: socket.socket) -> socket.socket:
     for each in (connection, ours):
         each.setblocking(False)
         drop_on_fork(each)
-    threading.Thread(target=_carry, args=(connection, ours), name="executor-tls", daemon=True).start()
+    threading.Thread(target=_relay, args=(connection, ours), name="executor-tls", daemon=True).start()
     return theirs
 
 
-def _carry(secure: ssl.SSLSocket, plain: socket.socket) -> None:
+def _relay(secure: ssl.SSLSocket, plain: socket.socket) -> None:
     # What was read from the other socket, and waits to be written to this one.
     waiting: dict[socket.socket, bytes] = {secure: b"", plain: b""}
     with plain, suppress(OSError, ValueError):
@@ -47,7 +47,10 @@ def _carry(secure: ssl.SSLSocket, plain: socket.socket) -> None:
                 continue
             poller = select.poll()
             for each, other in ((plain, secure), (secure, plain)):
-                if events := select.POLLIN * (not waiting[other]) | select.POLLOUT * bool(waiting[each]):
+                events = 0 if waiting[other] else select.POLLIN
+                if waiting[each]:
+                    events |= select.POLLOUT
+                if events:
                     poller.register(each, events)
             poller.poll()
     # `close` would wait for an HTTP response that still reads from it.

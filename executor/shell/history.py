@@ -4,13 +4,16 @@ from contextlib import closing
 from functools import partial
 
 from executor.model.changes import LogEntry
-from executor.workspace import journal
-from executor.workspace.journal.disk import spend_reserve_if_full
+from executor.workspace.journal import JournalHistory
+from executor.workspace.journal.store import spend_reserve_if_full
 from executor.workspace.state import workspace_state
 
 
-class History(journal.JournalHistory):
-    __doc__ = journal.JournalHistory.__doc__
+class History(JournalHistory):
+    """What actions changed in a workspace: list it, diff it, undo it or prune it, with no sandbox.
+
+    Reading never waits for a running command. An id may be cut short, and none means the last action.
+    """
 
     def undo(
         self,
@@ -21,6 +24,12 @@ class History(journal.JournalHistory):
         request_id: str | None = None,
         task_id: str | None = None,
     ) -> LogEntry:
+        """Take back one entry, by default the last action, and return the undo's own entry.
+
+        `back_to` takes back every later entry too. If that would overwrite later work, it raises UndoConflict
+        and changes nothing; `skip_conflicts` takes back the rest instead. `request_id` and `task_id` go into
+        the evidence.
+        """
         # Not at the top: `executor log` has no use for the signing key's library.
         from executor.evidence.undo import record_undo
         from executor.evidence.writer import EvidenceWriter
@@ -35,6 +44,10 @@ class History(journal.JournalHistory):
     def _undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
         from executor.workspace.quarantine import Quarantine
 
-        with self._journal() as log, log.lock(), closing(Quarantine(log.tree, log.folder)) as quarantine:
-            undo = partial(log.undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+        with (
+            self._journal() as journal,
+            journal.lock(),
+            closing(Quarantine(journal.tree, journal.folder)) as quarantine,
+        ):
+            undo = partial(journal.undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
             return quarantine.judge_undo(undo)

@@ -22,7 +22,7 @@ from executor.model.rows import TableCount
 from executor.util.files import Sync, private_opener, sync_file, sync_folder, write_atomically
 from executor.util.forks import drop_on_fork, no_fork
 from executor.util.locks import LockFile
-from executor.util.paths import state_home
+from executor.util.paths import make_state_folder, state_home
 
 FORMAT_VERSION = 1
 PENDING, DONE, UNDOING, UNDONE = "pending", "done", "undoing", "undone"
@@ -203,9 +203,7 @@ class Ledger:
     def _recount(self) -> None:
         """Drop what has expired. Other processes write here too, so the sum is taken again now and then."""
         with _reporting("use the journal"):
-            # makedirs gives its mode to the last folder only.
-            for level in (state_home(), os.path.dirname(self._folder), self._folder):
-                os.makedirs(level, 0o700, exist_ok=True)
+            make_state_folder(self._folder)
             self._used = 0
             for entry in os.scandir(self._folder):
                 with suppress(FileNotFoundError):

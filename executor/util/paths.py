@@ -23,3 +23,12 @@ def state_home() -> str:
     if sys.platform == "darwin":
         return os.path.expanduser("~/Library/Application Support/executor")
     return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "executor")
+
+
+def make_state_folder(path: str) -> None:
+    """Make `path`, and each folder above it up to the state home, for the user's eyes only."""
+    # makedirs gives its mode to the last folder only.
+    parent = os.path.dirname(path)
+    if parent != path and is_within(parent, state_home()) and not os.path.isdir(parent):
+        make_state_folder(parent)
+    os.makedirs(path, 0o700, exist_ok=True)

@@ -115,10 +115,10 @@ class Layout:
                 "Its packages can still be imported, compiled ones only under the same Python version. "
                 f"The real {name} is untouched."
             ]
+        if not self._own_paths:
+            return []
         paths = ", ".join(os.path.relpath(path, self.workspace) for path in self._own_paths)
-        return [f"Read-only in the sandbox, because the executor itself runs from there: {paths}."] * bool(
-            paths
-        )
+        return [f"Read-only in the sandbox, because the executor itself runs from there: {paths}."]
 
     def _make_fixed_mounts(self) -> list[Mount]:
         scratch = self.scratch
@@ -145,9 +145,9 @@ class Layout:
 
     def _venv_mounts(self) -> list[Mount]:
         if self.project_venv and not self.venv_is_covered:
-            return (
-                self.project_venv.base_interpreter_mounts(self.workspace) * self._runtime.uses_host_programs
-            )
+            if not self._runtime.uses_host_programs:
+                return []
+            return self.project_venv.base_interpreter_mounts(self.workspace)
         folder, writable = self._private_venv(), self._writable
         if not writable and not os.path.exists(f"{folder}/pyvenv.cfg"):
             folder, writable = self.scratch.folder("venv"), True
@@ -162,10 +162,10 @@ class Layout:
         originals = [_vetted(f"{COVERED_VENV}/{part}", f"{self.venv}/{part}", False) for part in parts]
         return [Mount(self.venv, folder, writable), *originals]
 
-    def _cover_mounts(self, shape: MountPlan, hider: Hider) -> Iterable[Mount]:
+    def _cover_mounts(self, plan: MountPlan, hider: Hider) -> Iterable[Mount]:
         ignored = self._ignored = []
         sources: dict[Cover, str] = {}
-        for path, cover in shape.covers.items():
+        for path, cover in plan.covers.items():
             if cover not in sources:
                 name = f"cover-{hashlib.sha256(cover.content).hexdigest()[:16]}"
                 is_folder = cover.kind == "folder"
@@ -184,10 +184,10 @@ class Layout:
             self.scratch.file("settings/gitconfig" if is_copy else "gitconfig", gitconfig)
         self.scratch.file("settings/gitignore", b"\n".join([self._users_ignored, *self._ignored, b""]))
 
-    def mounts(self, shape: MountPlan, hider: Hider) -> list[Mount]:
+    def mounts(self, plan: MountPlan, hider: Hider) -> list[Mount]:
         """Where two want the same place, the later and stricter one gets it."""
         self._fixed_mounts = self._fixed_mounts or self._make_fixed_mounts()
-        read_only = {*shape.read_only, *self._own_paths}
+        read_only = {*plan.read_only, *self._own_paths}
         # A mount point cannot be renamed, so nothing can be put in a protected path's place.
         above_own = {
             path[:at]
@@ -197,9 +197,9 @@ class Layout:
         }
         inside = [
             _vetted(path, path, self._writable and not any(is_within(path, top) for top in read_only))
-            for path in sorted({*self.roots, *shape.pinned, *above_own, *read_only})
+            for path in sorted({*self.roots, *plan.pinned, *above_own, *read_only})
         ]
-        inside += self._cover_mounts(shape, hider)
+        inside += self._cover_mounts(plan, hider)
         if self.venv_is_covered:
             inside = [mount for mount in inside if not is_within(mount.target, self.venv)]
         return list(

@@ -52,7 +52,9 @@ class _Side:
             if error.errno not in GONE:
                 raise
             return None
-        needed = stat.S_IRUSR | stat.S_IXUSR if entry.is_folder else stat.S_IRUSR * entry.is_file
+        if not (entry.is_folder or entry.is_file):
+            return entry
+        needed = stat.S_IRUSR | stat.S_IXUSR if entry.is_folder else stat.S_IRUSR
         if self._throwaway and entry.mode & needed != needed and entry.links < 2:
             with suppress(PermissionError):
                 self.folders.chmod(path, entry.mode | needed)

@@ -29,7 +29,8 @@ _NOT_INSIDE = (
 def _own_code() -> tuple[str, ...]:
     paths = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
     paths += [PACKAGE, shipped("policies"), shipped("images"), os.path.join(sys.prefix, "pyvenv.cfg")]
-    paths += [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+    if site.ENABLE_USER_SITE:
+        paths.append(site.getusersitepackages())
     return tuple(os.path.realpath(path) for path in paths if os.path.exists(path))
 
 

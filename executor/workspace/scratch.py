@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from executor.model.errors import WorkspaceError
 from executor.util.locks import LockFile
-from executor.util.paths import SYSTEM_PATH, state_home
+from executor.util.paths import SYSTEM_PATH, make_state_folder, state_home
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
@@ -49,8 +49,8 @@ class Scratch:
         # Named only once it is locked, so that it is never taken for abandoned.
         unnamed = os.path.join(_parent(runtime), f"new-{self.name}")
         try:
-            for folder in (state_home(), os.path.dirname(_parent(runtime)), unnamed):
-                os.makedirs(folder, 0o700, exist_ok=True)
+            make_state_folder(os.path.join(state_home(), "sandboxes", runtime))
+            os.mkdir(unnamed, 0o700)
             self._lock = LockFile(unnamed, _FOLDER)
             self._lock.acquire()
             os.rename(unnamed, self.path)

@@ -4,18 +4,15 @@ import hashlib
 import os
 
 from executor.model.errors import WorkspaceError
-from executor.util.paths import state_home
+from executor.util.paths import make_state_folder, state_home
 
 
 def workspace_state(workspace: str, *, create: bool = True) -> str:
     key = hashlib.sha256(os.fsencode(os.path.realpath(workspace))).hexdigest()[:24]
-    home = state_home()
-    folder = os.path.join(home, "workspaces", key)
+    folder = os.path.join(state_home(), "workspaces", key)
     if create:
         try:
-            # makedirs gives its mode to the last folder only.
-            for level in (home, os.path.dirname(folder), folder):
-                os.makedirs(level, 0o700, exist_ok=True)
+            make_state_folder(folder)
         except OSError as error:
             raise WorkspaceError(
                 f"cannot create the state folder {folder}: {error.strerror}. EXECUTOR_HOME chooses another."

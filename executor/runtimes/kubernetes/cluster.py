@@ -31,7 +31,7 @@ _RETRIES = urllib3.Retry(
 )
 
 
-class Refused(RuntimeUnavailable):
+class ClusterRefused(RuntimeUnavailable):
     def __init__(self, doing: str, status: int, body: bytes) -> None:
         try:
             cause = json.loads(body)["message"]
@@ -96,7 +96,7 @@ class Cluster:
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise self._unreachable(error) from error
         if response.status >= 300:
-            raise Refused(f"{doing} in the namespace {self.namespace}", response.status, response.data)
+            raise ClusterRefused(f"{doing} in the namespace {self.namespace}", response.status, response.data)
         return response
 
     def create(self, manifest: Json) -> Json:
@@ -112,7 +112,7 @@ class Cluster:
     def delete(self, name: str) -> None:
         try:
             self._call("delete a pod", "DELETE", f"/{name}?gracePeriodSeconds=0")
-        except Refused as refusal:
+        except ClusterRefused as refusal:
             if refusal.status != 404:
                 raise
 
@@ -142,7 +142,9 @@ class Cluster:
                 self._configuration, url, self._authorisation()
             )
         except websocket.WebSocketBadStatusException as error:
-            raise Refused(f"exec in the pod {name}", error.status_code, error.resp_body or b"") from error
+            raise ClusterRefused(
+                f"exec in the pod {name}", error.status_code, error.resp_body or b""
+            ) from error
         except (websocket.WebSocketException, OSError) as error:
             raise self._unreachable(error) from error
         return connection

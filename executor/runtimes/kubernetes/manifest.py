@@ -26,7 +26,7 @@ _HELPER_RESOURCES = {"requests": {"cpu": "1m", "memory": "16Mi"}, "limits": {"cp
 
 
 @dataclass(frozen=True, slots=True)
-class Template:
+class PodTemplate:
     """Pods of one template can stand in for each other."""
 
     image: str
@@ -52,7 +52,7 @@ def program(*arguments: str) -> list[str]:
     return ["python3", "-I", "-S", "-B", "-c", _source(), *arguments]
 
 
-def _container(template: Template, name: str, *arguments: str) -> Json:
+def _container(template: PodTemplate, name: str, *arguments: str) -> Json:
     return {
         "name": name,
         "image": template.image,
@@ -68,7 +68,7 @@ def _container(template: Template, name: str, *arguments: str) -> Json:
     }
 
 
-def pod_manifest(template: Template, name: str, uid: int) -> Json:
+def pod_manifest(template: PodTemplate, name: str, uid: int) -> Json:
     settings, resources = template.settings, template.resources
     targets = [*_IN_MEMORY, *(volume.target for volume in template.volumes)]
     mounts = {target: {"name": f"v{number}", "mountPath": target} for number, target in enumerate(targets)}
@@ -156,9 +156,12 @@ def _additions(spec: Json, asked: Json) -> Iterator[str]:
                 yield f"the privileges or mounts of the container {name}"
     pod = spec.get("securityContext", {})
     yield from (key for key in ("supplementalGroups", "sysctls") if pod.get(key))
-    yield from ["a service account's token"] * (spec.get("automountServiceAccountToken") is not False)
-    yield from ["service variables"] * (spec.get("enableServiceLinks") is not False)
-    yield from ["the pod would be started again"] * (spec["restartPolicy"] != "Never")
+    if spec.get("automountServiceAccountToken") is not False:
+        yield "a service account's token"
+    if spec.get("enableServiceLinks") is not False:
+        yield "service variables"
+    if spec["restartPolicy"] != "Never":
+        yield "the pod would be started again"
     if spec.get("runtimeClassName") != asked["runtimeClassName"] and asked["runtimeClassName"]:
         yield f"the runtime class {spec.get('runtimeClassName')}"
 
@@ -185,17 +188,16 @@ def read_configuration(pod: Json, asked: Json) -> RuntimeConfig:
     }
     network = "none" if endings.get(PREPARE, {}).get("exitCode") == 0 else "the pod's"
     shared = {"pid": spec.get("hostPID") or spec.get("shareProcessNamespace"), "ipc": spec.get("hostIPC")}
-    extras = [
-        *_additions(spec, asked["spec"]),
-        *["/proc is unmasked"] * (security.get("procMount") == "Unmasked"),
-    ]
+    extras = list(_additions(spec, asked["spec"]))
+    if security.get("procMount") == "Unmasked":
+        extras.append("/proc is unmasked")
+    granted = list(capabilities.get("add", ()))
+    if "ALL" not in capabilities.get("drop", ()):
+        granted.append("the defaults")
     return RuntimeConfig(
         network="host" if spec.get("hostNetwork") else network,
         privileged=bool(security.get("privileged")),
-        capabilities=(
-            *capabilities.get("add", ()),
-            *["the defaults"] * ("ALL" not in capabilities.get("drop", ())),
-        ),
+        capabilities=tuple(granted),
         seccomp=security.get("seccompProfile", {}).get("type") == "RuntimeDefault",
         no_new_privileges=security.get("allowPrivilegeEscalation") is False,
         shared_namespaces=tuple(name for name, is_shared in shared.items() if is_shared),

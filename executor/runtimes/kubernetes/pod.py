@@ -16,7 +16,7 @@ from executor.model.spec import Progress, RuntimeConfig, SandboxSpec
 from executor.runtimes.channel import Channel
 from executor.runtimes.kubernetes import manifest
 from executor.runtimes.kubernetes.cluster import Cluster
-from executor.runtimes.kubernetes.manifest import DOOR, SANDBOX, Json, Template
+from executor.runtimes.kubernetes.manifest import DOOR, SANDBOX, Json, PodTemplate
 from executor.runtimes.tls import as_plain_socket
 from executor.util.forks import no_fork
 
@@ -40,8 +40,8 @@ def _containers(pod: Json) -> list[Json]:
     return [*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())]
 
 
-def _said(account: Json) -> str:
-    return ": ".join(filter(None, (account.get("reason"), account.get("message", "").strip())))
+def _reason_in(status: Json) -> str:
+    return ": ".join(filter(None, (status.get("reason"), status.get("message", "").strip())))
 
 
 def _why_ended(pod: Json) -> str:
@@ -49,34 +49,37 @@ def _why_ended(pod: Json) -> str:
     status = pod["status"]
     disruptions = [each for each in status.get("conditions", ()) if each["type"] == "DisruptionTarget"]
     endings = [
-        f"its container {each['name']} ended: {_said(ending)}"
+        f"its container {each['name']} ended: {_reason_in(ending)}"
         for each in _containers(pod)
         if (ending := each["state"].get("terminated")) and (ending["exitCode"] or each["name"] == SANDBOX)
     ]
-    deleted = ["it was deleted"] * ("deletionTimestamp" in pod["metadata"])
-    return next(filter(None, (_said(status), *map(_said, disruptions), *deleted, *endings)), "")
+    deleted = "it was deleted" if "deletionTimestamp" in pod["metadata"] else ""
+    return next(filter(None, (_reason_in(status), *map(_reason_in, disruptions), deleted, *endings)), "")
 
 
-def _why_waiting(pod: Json) -> str:
-    unmet = [each for each in pod["status"].get("conditions", ()) if each["status"] == "False"]
-    return _said(unmet[0]) if unmet else "no scheduler has taken it up"
+def _why_waiting(pod: Json) -> Json:
+    """The first of its conditions that is not met."""
+    unmet = (each for each in pod["status"].get("conditions", ()) if each["status"] == "False")
+    return next(unmet, {"message": "no scheduler has taken it up"})
 
 
-def _check_can_start(pod: Json, template: Template) -> None:
+def _check_can_start(pod: Json, template: PodTemplate) -> None:
     if cause := _why_ended(pod):
         raise RuntimeUnavailable(f"the pod {pod['metadata']['name']} could not start: {cause}")
     for waiting in (each["state"].get("waiting", {}) for each in _containers(pod)):
         if waiting.get("reason") in _IMAGE_FAULTS:
             raise ImageError(
-                f"the cluster cannot get the image {template.image}: {_said(waiting)}\n"
+                f"the cluster cannot get the image {template.image}: {_reason_in(waiting)}\n"
                 "Push an image where the nodes can pull it, and name it with image= or --image. "
                 "A private registry needs kubernetes.pull_secrets."
             )
         if waiting.get("reason") in _CONTAINER_FAULTS:
-            raise RuntimeUnavailable(f"the pod {pod['metadata']['name']} could not start: {_said(waiting)}")
+            raise RuntimeUnavailable(
+                f"the pod {pod['metadata']['name']} could not start: {_reason_in(waiting)}"
+            )
 
 
-def _await_running(cluster: Cluster, name: str, template: Template, progress: Progress) -> Json:
+def _await_running(cluster: Cluster, name: str, template: PodTemplate, progress: Progress) -> Json:
     seconds = template.settings.start_seconds
     deadline, cause = time.monotonic() + seconds, ""
     while (left := deadline - time.monotonic()) > 0:
@@ -87,8 +90,9 @@ def _await_running(cluster: Cluster, name: str, template: Template, progress: Pr
                     "waiting" not in c["state"] for c in _containers(pod)
                 ):
                     return pod
-                before, cause = cause, _why_waiting(pod)
-                if cause != before and cause.startswith("Unschedulable"):
+                condition = _why_waiting(pod)
+                before, cause = cause, _reason_in(condition)
+                if cause != before and condition.get("reason") == "Unschedulable":
                     progress(f"Waiting for a node: {cause}")
     raise RuntimeUnavailable(
         f"the pod {name} did not start in {seconds:g} s (kubernetes.start_seconds): {cause}"
@@ -100,7 +104,7 @@ class Pod(Channel):
     runtime_filters = 1
     needs_process_rlimit = True
 
-    def __init__(self, cluster: Cluster, name: str, template: Template, progress: Progress) -> None:
+    def __init__(self, cluster: Cluster, name: str, template: PodTemplate, progress: Progress) -> None:
         """Returns once the sandbox's first process waits for `become_guest`."""
         self._cluster = cluster
         self.name = name
@@ -161,7 +165,7 @@ class Pod(Channel):
     def configuration(self) -> RuntimeConfig:
         return manifest.read_configuration(self._admitted, self._asked)
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         if self._errors or self._stopped.is_set():
             return self._errors.decode(errors="replace")
         try:

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from executor.model.errors import RuntimeUnavailable
 from executor.model.spec import Mount, Resources, SandboxSpec, volumes_for
-from executor.runtimes import Needs
 from executor.runtimes.kubernetes.cluster import kubeconfig_paths
-from executor.runtimes.kubernetes.manifest import Template
+from executor.runtimes.kubernetes.manifest import PodTemplate
 from executor.runtimes.kubernetes.pod import Pod
 from executor.runtimes.kubernetes.supply import Supply
+from executor.runtimes.needs import Needs
 from executor.util.paths import is_within
 
 
-def template_for(needs: Needs) -> Template:
+def template_for(needs: Needs) -> PodTemplate:
     policy = needs.policy
     if policy.sandbox.oci_runtime:
         raise RuntimeUnavailable(
@@ -25,7 +25,7 @@ def template_for(needs: Needs) -> Template:
 
         image = default_tag()
     limits = policy.limits
-    return Template(
+    return PodTemplate(
         image,
         # The default image is in no registry. A node has it only if someone loaded it there.
         may_pull=needs.image is not None,

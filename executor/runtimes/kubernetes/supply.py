@@ -10,7 +10,7 @@ from contextlib import suppress
 from executor.model.errors import ExecutorError, RuntimeUnavailable
 from executor.model.spec import Progress
 from executor.runtimes.kubernetes.cluster import Cluster
-from executor.runtimes.kubernetes.manifest import LABEL, Template
+from executor.runtimes.kubernetes.manifest import LABEL, PodTemplate
 from executor.runtimes.kubernetes.pod import Pod
 
 _STARTERS = 16
@@ -28,7 +28,7 @@ def _new_name() -> str:
 class Supply:
     """Keeps `size` pods waiting. Whoever holds it calls `release`, and the last to do so closes the connection."""
 
-    def __init__(self, template: Template, size: int) -> None:
+    def __init__(self, template: PodTemplate, size: int) -> None:
         self.template = template
         self.size = size
         self._cluster = Cluster(template.settings)

@@ -12,14 +12,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
 
 from executor.model.changes import Coverage, Gap, JournalLimits, Uncovered
-from executor.workspace.journal.capture import Capture, Progress
-from executor.workspace.journal.links import break_links, linked_outside
+from executor.workspace.journal.capture import CapturePass, Progress
+from executor.workspace.journal.links import break_links
 from executor.workspace.journal.lock import WorkspaceLock
-from executor.workspace.journal.store import Store
+from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import Delta, is_current, is_folder
 from executor.workspace.tree import Tree, parent_of
+from executor.workspace.tree.entry import is_draft
 from executor.workspace.tree.permissions import Permissions
-from executor.workspace.tree.writer import is_draft
 
 # Receives the differences inside the transaction that stores them.
 Recorder = Callable[[list[Delta]], None]
@@ -32,7 +32,7 @@ class Baseline:
     def __init__(
         self,
         tree: Tree,
-        store: Store,
+        store: JournalStore,
         lock: WorkspaceLock,
         permissions: Permissions,
         limits: JournalLimits,
@@ -124,11 +124,11 @@ class Baseline:
         self._generation = self._lock.generation
 
     def _break_outside_links(self, paths: Iterable[bytes]) -> None:
-        if linked := linked_outside(self._tree, paths):
+        if linked := self._tree.linked_outside(paths):
             self._announce()
             break_links(self._tree, linked, self._permissions, self._limits.file_bytes)
             self._look_again(linked)
-        self._linked_outside = linked_outside(self._tree, linked | self._linked_outside)
+        self._linked_outside = self._tree.linked_outside(linked | self._linked_outside)
 
     def _remove_drafts(self) -> None:
         drafts = [path for path in self._stale if is_draft(path) and path in self._tree]
@@ -153,13 +153,13 @@ class Baseline:
         if not self._stale and self._store.setting("opened_with", None) == [list(part) for part in settings]:
             return
         with self.writing():
-            capture = Capture(
+            capture = CapturePass(
                 self._tree, self._store, self._permissions, limits, self._gaps, recording=recorder is not None
             )
-            capture.run(self._stale, self._progress)
+            deltas, garbage = capture.run(self._stale, self._progress)
             if recorder:
-                recorder(capture.deltas)
-            self.garbage += capture.garbage
+                recorder(deltas)
+            self.garbage += garbage
             self._store.set_setting("garbage", self.garbage)
             self._store.set_setting("opened_with", settings)
         self._stale = set()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from hashlib import sha256
 
 from executor.model.changes import Gap, JournalLimits
-from executor.workspace.journal.store import Store
+from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, is_file, is_folder, same
 from executor.workspace.tree import Entry, Tree, ancestors, parent_of
 from executor.workspace.tree.entry import identity, is_recent
@@ -23,18 +23,18 @@ _PROGRESS_EVERY = 0.1
 _OVERHEAD_BYTES = 256
 
 
-class Capture:
+class CapturePass:
     def __init__(
         self,
         tree: Tree,
-        store: Store,
+        store: JournalStore,
         permissions: Permissions,
         limits: JournalLimits,
         gaps: dict[bytes, Gap],
         *,
         recording: bool,
     ) -> None:
-        """`gaps` is kept up to date. With `recording`, the differences are kept in `deltas`."""
+        """`gaps` is kept up to date. With `recording`, the differences are kept."""
         self._tree = tree
         self._store = store
         self._permissions = permissions
@@ -46,14 +46,14 @@ class Capture:
         self._room = self._true_room()
         self._is_first = not any(store.version(root) for root in tree.roots)
         # Folders whose earlier content is unknown: a path found there is not thereby new.
-        self._blind: set[bytes] = set()
+        self._unknown_folders: set[bytes] = set()
         self._former_folders: set[bytes] = set()
-        self._below: list[bytes] = []
-        self.deltas: list[Delta] = []
-        # Stored bytes that this pass may have left unused.
-        self.garbage = 0
+        self._formerly_below: list[bytes] = []
+        self._deltas: list[Delta] = []
+        self._garbage = 0
 
-    def run(self, paths: set[bytes], progress: Progress | None) -> None:
+    def run(self, paths: set[bytes], progress: Progress | None) -> tuple[list[Delta], int]:
+        """Gives the differences, and how many stored bytes this pass may have left unused."""
         roots = self._tree.roots
         ordered = [*paths.intersection(roots), *sorted(path for path in paths if path not in roots)]
         report_at = time.monotonic() + _PROGRESS_AFTER
@@ -65,11 +65,12 @@ class Capture:
                     progress(done, len(ordered))
                     report_at, reported = time.monotonic() + _PROGRESS_EVERY, True
             # The tree cannot report what vanished from a folder while it could not look inside.
-            for path in sorted(set(self._below) - paths):
+            for path in sorted(set(self._formerly_below) - paths):
                 if path not in self._tree:
                     self._update(path)
         if progress and reported:
             progress(len(ordered), len(ordered))
+        return self._deltas, self._garbage
 
     def _update(self, path: bytes) -> None:
         before = None if self._is_first else self._store.version(path)
@@ -95,20 +96,20 @@ class Capture:
 
     def _account(self, delta: Delta) -> None:
         path, before, after = delta
-        is_blind = before is None and (path in self._tree.roots or parent_of(path) in self._blind)
-        if is_blind or (before and before.entry.is_folder and before.gap):
-            self._blind.add(path)
+        is_unknown = before is None and (path in self._tree.roots or parent_of(path) in self._unknown_folders)
+        if is_unknown or (before and before.entry.is_folder and before.gap):
+            self._unknown_folders.add(path)
         if is_folder(before):
             if parent_of(path) not in self._former_folders:
-                self._below += self._store.paths_below(path)
+                self._formerly_below += self._store.paths_below(path)
             self._former_folders.add(path)
-        if is_blind or same(before, after):
+        if is_unknown or same(before, after):
             return
         if self._recording:
-            self.deltas.append(delta)
+            self._deltas.append(delta)
         elif before:
             unused = set(before.digests()).difference(after.digests() if after else ())
-            self.garbage += min(len(unused) * CHUNK_BYTES, before.entry.size)
+            self._garbage += min(len(unused) * CHUNK_BYTES, before.entry.size)
 
     def _is_out_of_sight(self, path: bytes) -> bool:
         unreadable = self._tree.unreadable

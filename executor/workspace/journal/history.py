@@ -9,19 +9,19 @@ from executor.model.changes import JournalLimits, LogEntry, Pruned
 from executor.model.errors import InputError, JournalError, WorkspaceError
 from executor.workspace.hiding import hidden_paths
 from executor.workspace.journal.diff import unified_diff
-from executor.workspace.journal.disk import spend_reserve_if_full
 from executor.workspace.journal.journal import Journal
 from executor.workspace.journal.lock import WorkspaceBusy, WorkspaceLock
-from executor.workspace.journal.log import Log, is_quiet
-from executor.workspace.journal.store import Found, Store, using
+from executor.workspace.journal.log import EntryLog, is_quiet
+from executor.workspace.journal.store import JournalStore, LoggedEntry, spend_reserve_if_full, using
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 
 
 class JournalHistory:
-    """Reading never waits for a running command. An id may be cut short; none means the last action."""
+    """Reads and undoes a workspace's journal. `executor.History` adds the evidence and the quarantine."""
 
     def __init__(self, workspace: str | os.PathLike[str] = ".") -> None:
+        """Open the history of the folder `workspace`. Raises WorkspaceError if it is no folder."""
         self.workspace = os.path.realpath(workspace)
         if not os.path.isdir(self.workspace):
             raise WorkspaceError(f"the workspace {self.workspace} is not a folder")
@@ -29,21 +29,32 @@ class JournalHistory:
 
     @property
     def exists(self) -> bool:
-        return Store(self._folder).exists
+        """Whether any command has run in this workspace, so that it has a journal."""
+        return JournalStore(self._folder).exists
 
     def log(self, limit: int | None = None) -> list[LogEntry]:
-        """Newest first. Actions that changed nothing are left out."""
+        """The journal's entries with their changes, newest first, and at most `limit` of them.
+
+        Actions that changed nothing are left out.
+        """
         if not self.exists:
             return []
         with self._reading() as (store, log):
             return [log.with_changes(found) for found in islice(store.entries(), limit)]
 
     def entry(self, action_id: str | None = None) -> LogEntry:
+        """One entry with its changes, by its id or the start of it. By default, the last action in effect.
+
+        Raises JournalError if there is no such entry, or it has expired.
+        """
         with self._reading() as (_, log):
             return log.with_changes(_find(log, action_id))
 
     def diff(self, action_id: str | None = None, paths: Iterable[str] = ()) -> str:
-        """Given `paths`, relative to the workspace, only those and what lies below them."""
+        """What an entry changed, as a unified diff. By default, the last action in effect.
+
+        `paths` are relative to the workspace, and limit it to those and what lies below them.
+        """
         with self._reading() as (store, log):
             position, entry = _find(log, action_id)
             deltas = [] if is_quiet(entry) else store.deltas(position)
@@ -56,19 +67,23 @@ class JournalHistory:
             return journal.undo(action_id, back_to=back_to, skip_conflicts=skip_conflicts)
 
     def prune(self, older_than_days: float | None = None) -> Pruned:
+        """Free the journal's space by expiring entries, which can then be neither shown nor undone.
+
+        With `older_than_days`, those past that age expire. Without, the oldest do, until there is ample room.
+        """
         if older_than_days is not None and not older_than_days >= 0:
             raise InputError(f"the age to prune from must be 0 days or more, not {older_than_days}")
         with self._journal() as journal:
             return journal.prune(older_than_days)
 
     @contextmanager
-    def _store(self) -> Iterator[Store]:
+    def _store(self) -> Iterator[JournalStore]:
         if not self.exists:
             raise JournalError(
                 f"no command has run in the workspace {self.workspace}, so it has no history. "
                 "--workspace names another."
             )
-        with closing(Store(self._folder)) as store, using(store):
+        with closing(JournalStore(self._folder)) as store, using(store):
             spend_reserve_if_full(self._folder)
             yield store
 
@@ -84,12 +99,12 @@ class JournalHistory:
             yield journal
 
     @contextmanager
-    def _reading(self) -> Iterator[tuple[Store, Log]]:
+    def _reading(self) -> Iterator[tuple[JournalStore, EntryLog]]:
         with self._store() as store, closing(WorkspaceLock(self._folder)) as lock:
             with suppress(WorkspaceBusy):
                 self._recover_from_crash(lock)
             with store.reading():
-                yield store, Log(store, lock)
+                yield store, EntryLog(store, lock)
 
     def _recover_from_crash(self, lock: WorkspaceLock) -> None:
         lock.acquire(timeout=0)
@@ -100,7 +115,7 @@ class JournalHistory:
                 journal.recover()
 
 
-def _find(log: Log, action_id: str | None) -> Found:
+def _find(log: EntryLog, action_id: str | None) -> LoggedEntry:
     found = log.last_action() if action_id is None else log.find(action_id)
     if found is None:
         raise JournalError(

@@ -7,9 +7,8 @@ the next.
 import sqlite3
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
-
-from executor.workspace.tree.threads import on_the_side
 
 _BATCH_ROWS = 128
 _BATCH_BYTES = 2 * 1024 * 1024
@@ -18,7 +17,18 @@ _BATCH_BYTES = 2 * 1024 * 1024
 _Batch = dict[str, list[bytes]]
 
 
-class Inserts:
+def in_background(work: Callable[[], object]) -> threading.Thread | None:
+    """Runs `work` at once where no thread can start, as in an exit handler."""
+    thread = threading.Thread(target=work)
+    try:
+        thread.start()
+    except RuntimeError:
+        work()
+        return None
+    return thread
+
+
+class BatchedInserts:
     """Nothing else may use the connection between `add` and the next `drain` or `discard`."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -34,7 +44,7 @@ class Inserts:
         self._bytes += len(value)
         if len(values) >= 2 * _BATCH_ROWS or self._bytes >= _BATCH_BYTES:
             self._wait()
-            self._thread = on_the_side(partial(self._write_or_keep_error, self._take()))
+            self._thread = in_background(partial(self._write_or_keep_error, self._take()))
 
     def drain(self) -> None:
         self._wait()

@@ -16,15 +16,20 @@ from typing import NamedTuple, Self
 from executor.model.changes import Change, Coverage, EntryKind, JournalLimits, LogEntry, Pruned
 from executor.model.errors import ExecutorError, JournalError, UndoConflict
 from executor.util.forks import drop_on_fork
-from executor.workspace.journal import disk
 from executor.workspace.journal.baseline import Baseline, Recorder
 from executor.workspace.journal.capture import Progress
-from executor.workspace.journal.leftovers import deleted_by_jobs
-from executor.workspace.journal.lock import Pending, Sleep, WorkspaceLock
-from executor.workspace.journal.log import Log, is_quiet
-from executor.workspace.journal.plan import Plan
-from executor.workspace.journal.restore import Restore, remaining
-from executor.workspace.journal.store import Found, Store, using
+from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
+from executor.workspace.journal.log import EntryLog, is_quiet
+from executor.workspace.journal.plan import UndoPlan, deleted_by_jobs
+from executor.workspace.journal.restore import FileRestore, remaining
+from executor.workspace.journal.store import (
+    JournalStore,
+    LoggedEntry,
+    disk_is_full,
+    keep_reserve,
+    spend_reserve_if_full,
+    using,
+)
 from executor.workspace.journal.version import Delta, changes_of, is_folder, same
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
@@ -33,7 +38,7 @@ from executor.workspace.tree.permissions import Permissions
 
 LOCK_SECONDS = 30.0
 _DAY = 86400
-_UPKEEP_SECONDS = 3600
+_MAINTENANCE_SECONDS = 3600
 _TOLERATED_GARBAGE = 64 * 1024 * 1024
 _PATHS_NAMED = 20
 _BY_JOBS = "changes made while background jobs could write"
@@ -62,17 +67,17 @@ class Journal:
         # Its watches count against the user's limit. A remote sandbox runs the tree too, without util/.
         drop_on_fork(tree)
         self._limits = limits
-        self._store = Store(self.folder)
+        self._store = JournalStore(self.folder)
         with using(self._store):
             self._lock = WorkspaceLock(self.folder)
         self._permissions = Permissions(tree, self.folder)
         self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
-        self._log = Log(self._store, self._lock)
+        self._log = EntryLog(self._store, self._lock)
         self._earlier_jobs = NO_JOBS
         # Job number -> the action that started it.
         self._starters: dict[int, str] = {}
         self._mapped: set[bytes] = set()
-        self._upkeep_due = 0.0
+        self._maintenance_due = 0.0
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -113,9 +118,9 @@ class Journal:
         self._require_lock()
         with using(self._store):
             self._catch_up(jobs, tolerate_full_disk=False)
-            if time.time() >= self._upkeep_due or self._baseline.garbage:
+            if time.time() >= self._maintenance_due or self._baseline.garbage:
                 self._keep_within_limits(jobs)
-            if disk.is_full(self.folder):
+            if disk_is_full(self.folder):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return self._baseline.coverage
 
@@ -183,12 +188,12 @@ class Journal:
         except (sqlite3.Error, OSError) as error:
             if not (tolerate_full_disk and _is_out_of_space(error)):
                 raise
-            disk.spend_reserve_if_full(self.folder)
+            spend_reserve_if_full(self.folder)
             # What was destroyed is in the store already. Logging that much lets undo free the disk.
             self._baseline.update(recorder, suspects, store_content=False)
             self._baseline.retry_gaps()
 
-    def _record(self, pending: Pending, jobs: LiveJobs, *, interrupted: bool) -> tuple[Change, ...]:
+    def _record(self, pending: PendingAction, jobs: LiveJobs, *, interrupted: bool) -> tuple[Change, ...]:
         own: list[Delta] = []
 
         def log_action(deltas: list[Delta]) -> None:
@@ -208,9 +213,9 @@ class Journal:
         self._lock.clear_pending()
         return changes_of(own) if own else ()
 
-    def _record_unchanged(self, pending: Pending) -> None:
+    def _record_unchanged(self, pending: PendingAction) -> None:
         """An action that left a job gets an entry all the same, as there may yet be something to take back."""
-        if pending.id in self._starters.values() and not disk.is_full(self.folder):
+        if pending.id in self._starters.values() and not disk_is_full(self.folder):
             with self._baseline.writing():
                 self._store.save_entry(LogEntry(pending.id, pending.kind, pending.time, pending.text), ())
         else:
@@ -232,7 +237,9 @@ class Journal:
 
     def _appended_by_jobs(self, deltas: list[Delta]) -> set[bytes]:
         """Logs that grew meanwhile. Only appends: a command that overwrites such a file answers for it."""
-        held = files_open_for_writing(self.tree, self._earlier_jobs.pids) if deltas else ()
+        if not (deltas and self._earlier_jobs.pids):
+            return set()
+        held = files_open_for_writing(self.tree, self._earlier_jobs.pids)
         return {
             path for path, before, after in deltas if path in held and self._store.only_grew(before, after)
         }
@@ -244,15 +251,15 @@ class Journal:
             )
             self._store.save_entry(entry, deltas)
 
-    def _recover(self, pending: Pending, jobs: LiveJobs) -> None:
+    def _recover(self, pending: PendingAction, jobs: LiveJobs) -> None:
         newest = next(self._store.entries(), None) if self._store.exists else None
         logged = newest if newest and newest[1].id == pending.id else None
         if pending.kind == EntryKind.ACTION and not logged:
             self._record(pending, jobs, interrupted=True)
         elif logged and logged[1].kind == EntryKind.UNDO and logged[1].interrupted:
             planned = self._store.deltas(logged[0])
-            self._take_in_undo(planned, jobs)
-            self._carry_out(logged, planned, remaining(self._store, planned), jobs)
+            self._store_undone_paths(planned, jobs)
+            self._perform_undo(logged, planned, remaining(self._store, planned), jobs)
         else:
             self._lock.clear_pending()
 
@@ -274,7 +281,9 @@ class Journal:
                 nothing = "nothing to undo: no action in this workspace has changes that are in effect"
                 raise JournalError(". ".join((nothing, *self._log.left_by_jobs(after=0))))
             named = first[1]
-            text = f"undo {'back to ' * back_to}{named.id}" + f": {named.text}" * bool(named.text)
+            text = f"undo back to {named.id}" if back_to else f"undo {named.id}"
+            if named.text:
+                text += f": {named.text}"
             entry = LogEntry(_new_id(), EntryKind.UNDO, time.time(), text)
             alone = [] if is_quiet(named) or named.undone else [first]
             targets = self._log.since(first) if back_to else alone
@@ -296,7 +305,7 @@ class Journal:
             self._lock.note_pending(EntryKind.UNDO, entry.id, "")
             with self._baseline.writing():
                 position = self._store.save_entry(entry, steps)
-            entry = self._carry_out((position, entry), steps, steps, jobs)
+            entry = self._perform_undo((position, entry), steps, steps, jobs)
             left_by_jobs = self._log.left_by_jobs(after=first[0])
         if entry.interrupted:
             raise JournalError(
@@ -305,7 +314,7 @@ class Journal:
             )
         return replace(entry, notes=(*entry.notes, *left_by_jobs))
 
-    def _plan(self, targets: list[Found], undo_id: str, after: int) -> tuple[Plan, tuple[str, ...]]:
+    def _plan(self, targets: list[LoggedEntry], undo_id: str, after: int) -> tuple[UndoPlan, tuple[str, ...]]:
         """Also gives the ids of the entries that it takes back whole."""
         own = {found: self._store.deltas(found[0]) for found in targets}
         deleted = deleted_by_jobs(self._store, targets)
@@ -313,7 +322,7 @@ class Journal:
             wanted = own | deleted
             newest_first = sorted(wanted, key=lambda found: -found[0])
             deltas = (delta for found in newest_first for delta in wanted[found])
-            plan = Plan(
+            plan = UndoPlan(
                 self.tree, self._store, deltas, undo_id, lambda: self._log.paths_changed_in_background(after)
             )
             # What cannot come back must not block the rest.
@@ -327,25 +336,26 @@ class Journal:
         whole = [found for found in deleted if len(deleted[found]) == len(self._store.deltas(found[0]))]
         return plan, tuple(entry.id for _, entry in (*targets, *whole))
 
-    def _carry_out(self, logged: Found, planned: list[Delta], steps: list[Delta], jobs: LiveJobs) -> LogEntry:
+    def _perform_undo(
+        self, logged: LoggedEntry, planned: list[Delta], steps: list[Delta], jobs: LiveJobs
+    ) -> LogEntry:
         """Take the steps, and then replace the plan in the log by what was done."""
         position, entry = logged
-        restore = Restore(self.tree, self._store, self._permissions)
-        restore.run(steps, planned)
-        self._take_in_undo(planned, jobs)
+        reasons = FileRestore(self.tree, self._store, self._permissions).run(steps, planned)
+        self._store_undone_paths(planned, jobs)
         done = []
         for path, before, wanted in planned:
             now = self._store.version(path)
             if not same(before, now) and (same(now, wanted) or now is None):
                 done.append(Delta(path, before, now))
-        failures = {path: f"could not be restored: {reason}" for path, reason in restore.failures.items()}
+        failures = {path: f"could not be restored: {reason}" for path, reason in reasons.items()}
         entry = replace(entry, interrupted=bool(failures), notes=_sentences(failures) + entry.notes)
         with self._baseline.writing():
             self._store.save_entry(entry, done, position)
         self._lock.clear_pending()
         return replace(entry, changes=changes_of(done))
 
-    def _take_in_undo(self, planned: list[Delta], jobs: LiveJobs) -> None:
+    def _store_undone_paths(self, planned: list[Delta], jobs: LiveJobs) -> None:
         paths = {step.path for step in planned}
 
         def log_the_rest(deltas: list[Delta]) -> None:
@@ -361,14 +371,14 @@ class Journal:
         with self.lock(), using(self._store):
             used = self._store.used_bytes()
             days = self._limits.days if older_than_days is None else older_than_days
-            count = self._let_go(until=time.time() - days * _DAY)
+            count = self._expire(until=time.time() - days * _DAY)
             times = self._store.unexpired_times() if older_than_days is None else []
             step = len(times) // 16 + 1
             # History gets half of the room that the workspace itself leaves.
             waiting, held = self._store.workspace_bytes()
             goal = held + (self._limits.total_bytes - held - waiting) // 2
             while times and self._store.used_bytes() > goal:
-                count += self._let_go(until=times[:step][-1])
+                count += self._expire(until=times[:step][-1])
                 del times[:step]
             left = self._store.used_bytes()
         return Pruned(count, max(0, used - left), left, self._limits.total_bytes)
@@ -377,19 +387,19 @@ class Journal:
         full = self._baseline.coverage.full
         cutoff = time.time() - self._limits.days * _DAY
         has_expired = False
-        if time.time() >= self._upkeep_due:
-            self._upkeep_due = time.time() + _UPKEEP_SECONDS
+        if time.time() >= self._maintenance_due:
+            self._maintenance_due = time.time() + _MAINTENANCE_SECONDS
             self._lock.trim_quiet()
-            if not disk.is_full(self.folder):
-                disk.keep_reserve(self.folder, self._limits.total_bytes)
+            if not disk_is_full(self.folder):
+                keep_reserve(self.folder, self._limits.total_bytes)
             has_expired = any(moment <= cutoff for moment in self._store.unexpired_times()[:1])
         garbage = self._baseline.garbage
         is_wasteful = garbage > _TOLERATED_GARBAGE and 4 * garbage > self._store.used_bytes()
         if has_expired or is_wasteful or (garbage and full):
-            self._let_go(until=cutoff)
+            self._expire(until=cutoff)
             self._update(self._between_actions(), jobs, tolerate_full_disk=False)
 
-    def _let_go(self, until: float) -> int:
+    def _expire(self, until: float) -> int:
         with self._baseline.writing():
             count = self._store.expire(until)
         self._baseline.forget_everything()

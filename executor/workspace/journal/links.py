@@ -3,32 +3,21 @@
 import os
 import stat
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 
 from executor.workspace.tree import Entry, Tree, parent_of
 from executor.workspace.tree.entry import stamp_of, unpack
 from executor.workspace.tree.permissions import Permissions
-from executor.workspace.tree.writer import Writer, give_metadata
+from executor.workspace.tree.writer import TreeWriter, give_metadata
 
 _BLOCK_BYTES = 1024 * 1024
-
-
-def linked_outside(tree: Tree, paths: Iterable[bytes]) -> set[bytes]:
-    """The names in the workspace of those files among `paths` that have more links than names."""
-    found: set[bytes] = set()
-    for path in paths:
-        entry = tree.get(path)
-        if entry and entry.links > 1 and entry.is_file and len(tree.names_of(entry)) < entry.links:
-            found.update(tree.names_of(entry))
-    return found
 
 
 def break_links(tree: Tree, paths: set[bytes], permissions: Permissions, largest: int) -> None:
     """Names inside the workspace stay links to each other. A file that cannot be copied stays as it is."""
     files = {entry.inode: entry for path in paths if (entry := tree.get(path)) and entry.size <= largest}
     groups = sorted((sorted(tree.names_of(entry)), entry) for entry in files.values())
-    with Writer(tree) as writer:
+    with TreeWriter(tree) as writer:
         for (first, *others), entry in groups:
             with suppress(OSError):
                 for path in (first, *others):
@@ -40,7 +29,7 @@ def break_links(tree: Tree, paths: set[bytes], permissions: Permissions, largest
     permissions.restore()
 
 
-def _replace_by_copy(writer: Writer, path: bytes, entry: Entry) -> None:
+def _replace_by_copy(writer: TreeWriter, path: bytes, entry: Entry) -> None:
     with open(writer.folders.open_file(path), "rb", buffering=0) as source, writer.new_file(path) as copy:
         writer.write(copy, iter(lambda: source.read(_BLOCK_BYTES), b""))
         if sys.platform == "linux":

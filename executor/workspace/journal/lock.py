@@ -33,7 +33,7 @@ class WorkspaceBusy(JournalError):
     """Another process holds the workspace."""
 
 
-class Pending(NamedTuple):
+class PendingAction(NamedTuple):
     kind: EntryKind
     id: str
     time: float
@@ -118,11 +118,11 @@ class WorkspaceLock:
         self._save()
 
     @property
-    def pending(self) -> Pending | None:
+    def pending(self) -> PendingAction | None:
         if not self._note:
             return None
         kind, action_id, started, text = self._note.decode(errors="ignore").split("\0", 3)
-        return Pending(EntryKind(kind), action_id, float(started), text)
+        return PendingAction(EntryKind(kind), action_id, float(started), text)
 
     def note_pending(self, kind: EntryKind, action_id: str, text: str) -> None:
         short = text[: _TEXT_BYTES + 1].encode(errors="backslashreplace")

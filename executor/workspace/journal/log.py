@@ -6,23 +6,22 @@ from dataclasses import replace
 
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError
-from executor.workspace.journal.leftovers import deleted_by_jobs
 from executor.workspace.journal.lock import WorkspaceLock
-from executor.workspace.journal.plan import is_git_bookkeeping
-from executor.workspace.journal.store import Found, Store
+from executor.workspace.journal.plan import deleted_by_jobs, is_git_bookkeeping
+from executor.workspace.journal.store import JournalStore, LoggedEntry
 from executor.workspace.journal.version import changes_of
 
 
-class Log:
-    def __init__(self, store: Store, lock: WorkspaceLock) -> None:
+class EntryLog:
+    def __init__(self, store: JournalStore, lock: WorkspaceLock) -> None:
         self._store = store
         self._lock = lock
 
-    def with_changes(self, found: Found) -> LogEntry:
+    def with_changes(self, found: LoggedEntry) -> LogEntry:
         position, entry = found
         return entry if is_quiet(entry) else replace(entry, changes=changes_of(self._store.deltas(position)))
 
-    def find(self, prefix: str) -> Found:
+    def find(self, prefix: str) -> LoggedEntry:
         prefix = prefix.strip()
         if exact := self._store.entry(prefix):
             return _unexpired(exact)
@@ -42,7 +41,7 @@ class Log:
             raise JournalError(f"{prefix!r} starts more than one id ({ids}). Give more of it.")
         return _unexpired(matches[0])
 
-    def last_action(self) -> Found | None:
+    def last_action(self) -> LoggedEntry | None:
         """The newest action in effect that, itself or by its jobs, changed something that a person would miss."""
         had_jobs: set[str] = set()
         for position, entry in self._store.entries():
@@ -55,7 +54,7 @@ class Log:
                     return position, entry
         return None
 
-    def since(self, first: Found) -> list[Found]:
+    def since(self, first: LoggedEntry) -> list[LoggedEntry]:
         """`first` and the actions and undos after it, newest first."""
         later = [
             _unexpired((position, entry))
@@ -77,10 +76,12 @@ class Log:
         """A sentence on the jobs' entries that an undo leaves, since a person's edits may be among them."""
         entries = self._store.entries(after)
         ids = [entry.id for _, entry in entries if entry.kind == EntryKind.BACKGROUND and not entry.undone]
-        sentence = (
-            "Files also changed later, while background jobs ran. To take that back too: executor undo {}"
+        if not ids:
+            return ()
+        listed = ", then ".join(ids[:5]) + (", ..." if len(ids) > 5 else "")
+        return (
+            f"Files also changed later, while background jobs ran. To take that back too: executor undo {listed}",
         )
-        return (sentence.format(", then ".join(ids[:5]) + ", ..." * (len(ids) > 5)),) * bool(ids)
 
     def paths_changed_in_background(self, after: int) -> set[bytes]:
         return {
@@ -100,7 +101,7 @@ def _starts_with(entry_id: str, prefix: str) -> bool:
     return bool(prefix) and entry_id.lower().startswith(prefix.lower())
 
 
-def _unexpired(found: Found) -> Found:
+def _unexpired(found: LoggedEntry) -> LoggedEntry:
     entry = found[1]
     if entry.expired:
         day = time.strftime("%Y-%m-%d", time.localtime(entry.time))

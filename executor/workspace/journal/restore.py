@@ -9,15 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from executor.model.errors import JournalError
-from executor.workspace.journal.store import Store
+from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import Delta, Version, is_folder, same, same_content
 from executor.workspace.tree import ROOT, Entry, Tree, ancestors
 from executor.workspace.tree.entry import identity, stamp_of, unpack
 from executor.workspace.tree.permissions import Permissions
-from executor.workspace.tree.writer import Writer, give_metadata, give_owner
+from executor.workspace.tree.writer import TreeWriter, give_metadata, give_owner
 
 
-def remaining(store: Store, planned: list[Delta]) -> list[Delta]:
+def remaining(store: JournalStore, planned: list[Delta]) -> list[Delta]:
     """The steps that an interrupted undo has yet to take, except on paths that were changed since."""
     steps = []
     for path, before, after in planned:
@@ -32,19 +32,19 @@ def remaining(store: Store, planned: list[Delta]) -> list[Delta]:
     return steps
 
 
-class Restore:
-    def __init__(self, tree: Tree, store: Store, permissions: Permissions) -> None:
+class FileRestore:
+    def __init__(self, tree: Tree, store: JournalStore, permissions: Permissions) -> None:
         self._tree = tree
         self._store = store
         self._permissions = permissions
-        self._writer = Writer(tree)
+        self._writer = TreeWriter(tree)
         self._folders = self._writer.folders
         # The old inode and content of a file that had several links -> a path that holds it now.
         self._link_sources: dict[tuple[int, int, bytes], bytes] = {}
-        self.failures: dict[bytes, str] = {}
+        self._failures: dict[bytes, str] = {}
 
-    def run(self, steps: list[Delta], planned: list[Delta]) -> None:
-        """`planned` also holds the steps that an earlier try took."""
+    def run(self, steps: list[Delta], planned: list[Delta]) -> dict[bytes, str]:
+        """Gives the reason for each path that failed. `planned` also holds the steps that an earlier try took."""
         steps = sorted(steps, key=lambda step: (step.path != ROOT, step.path))
         wanted_unstored = {identity(after.entry) for _, _, after in steps if after and after.gap}
         self._find_link_sources(steps, planned)
@@ -58,13 +58,14 @@ class Restore:
                     self._attempt(self._place, step)
         finally:
             self._permissions.restore()
+        return self._failures
 
     def _attempt(self, operation: Callable[[Delta], None], step: Delta) -> None:
-        if step.path not in self.failures:
+        if step.path not in self._failures:
             try:
                 operation(step)
             except (OSError, JournalError) as error:
-                self.failures[step.path] = getattr(error, "strerror", None) or str(error)
+                self._failures[step.path] = getattr(error, "strerror", None) or str(error)
 
     def _open_the_way(self, steps: list[Delta]) -> None:
         above: set[bytes] = set()

@@ -12,23 +12,25 @@ import ctypes
 import errno
 import hashlib
 import json
+import math
 import os
 import sqlite3
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from executor.model.changes import EntryKind, Gap, LogEntry
 from executor.model.errors import JournalError
+from executor.util.files import private_opener
 from executor.util.forks import before_fork, no_fork
-from executor.workspace.journal import disk
-from executor.workspace.journal.inserts import Inserts
+from executor.workspace.journal.inserts import BatchedInserts, in_background
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
 from executor.workspace.tree import ROOT
-from executor.workspace.tree.threads import on_the_side
 
 FORMAT = 1
 _PAGE_BYTES = 16 * 1024
@@ -38,6 +40,9 @@ _FEW_PAGES = 8
 # SQLite's default: what a transaction may have yet to write to the log.
 _CACHE_BYTES = 2 * 1024 * 1024
 _MOST_CHUNKS_DROPPED = 4096
+_LEAST_FREE_BYTES = 1024 * 1024
+# Even pruning needs a little room on the disk, so this much is set aside for it.
+_RESERVE_BYTES = 2 * 1024 * 1024
 
 _CONNECTION_SETTINGS = """
 PRAGMA synchronous = NORMAL;
@@ -66,12 +71,12 @@ CREATE TABLE deltas (
 """
 
 # An entry and its position. That of an action that changed nothing is the position of the entry before it.
-Found = tuple[int, LogEntry]
+LoggedEntry = tuple[int, LogEntry]
 
 
-_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_stores: "weakref.WeakSet[JournalStore]" = weakref.WeakSet()
 # The store of each `using` block in progress.
-_in_use: "list[Store]" = []
+_in_use: "list[JournalStore]" = []
 # In a forked child: the databases that were in use all the same, as when a `progress` callback forks.
 _inherited_paths: set[str] = set()
 
@@ -82,7 +87,7 @@ class using:
     A class, since it stands on every command's path and a generator costs more.
     """
 
-    def __init__(self, store: "Store") -> None:
+    def __init__(self, store: "JournalStore") -> None:
         self._store = store
 
     def __enter__(self) -> None:
@@ -124,11 +129,11 @@ before_fork(_disconnect_idle_stores)
 os.register_at_fork(after_in_child=_disown_stores_in_use)
 
 
-class Store:
+class JournalStore:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.path = os.path.join(folder, "journal.db")
-        self._inserts: Inserts | None = None
+        self._inserts: BatchedInserts | None = None
         self._flusher: threading.Thread | None = None
         self._closing = threading.Event()
         self._flush_pending = False
@@ -144,7 +149,7 @@ class Store:
         inserts.drain()
         return inserts.connection
 
-    def _open(self) -> Inserts:
+    def _open(self) -> BatchedInserts:
         self._require_not_inherited()
         connection = _connect(self.path)
         try:
@@ -158,7 +163,7 @@ class Store:
         except BaseException:
             connection.close()
             raise
-        self._inserts = Inserts(connection)
+        self._inserts = BatchedInserts(connection)
         _stores.add(self)
         return self._inserts
 
@@ -190,7 +195,7 @@ class Store:
             yield
         if not self._flush_pending:
             self._flush_pending = True
-            self._flusher = on_the_side(partial(self._flush, self._flusher))
+            self._flusher = in_background(partial(self._flush, self._flusher))
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -210,7 +215,7 @@ class Store:
     def _require_room_to_grow(self) -> None:
         """New pages are on the disk twice for a while, and a log that is stuck would block pruning."""
         growth = self._pages() * _PAGE_BYTES - os.path.getsize(self.path)
-        if disk.is_full(self.folder, after_writing=growth + min(growth, _CACHE_BYTES)):
+        if disk_is_full(self.folder, after_writing=growth + min(growth, _CACHE_BYTES)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _pages(self) -> int:
@@ -227,7 +232,7 @@ class Store:
                 os.unlink(stale)
         os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
         try:
-            self._inserts = Inserts(_connect(draft))
+            self._inserts = BatchedInserts(_connect(draft))
             self._db.executescript(_SCHEMA)
             yield
             self._db.commit()
@@ -304,10 +309,8 @@ class Store:
 
     def read(self, version: Version, limit: int) -> bytes:
         """The first `limit` bytes of a file."""
-        starts = range(0, limit, CHUNK_BYTES)
-        return b"".join(self.chunk(digest) for _, digest in zip(starts, version.digests(), strict=False))[
-            :limit
-        ]
+        digests = islice(version.digests(), math.ceil(limit / CHUNK_BYTES))
+        return b"".join(map(self.chunk, digests))[:limit]
 
     def only_grew(self, before: Version | None, after: Version | None) -> bool:
         """Whether `after` is the same file with bytes added at its end."""
@@ -388,11 +391,11 @@ class Store:
         )
         return position
 
-    def entries(self, after: int = 0) -> Iterator[Found]:
+    def entries(self, after: int = 0) -> Iterator[LoggedEntry]:
         """Positions and entries, newest first, without their changes."""
         return self._entries("position > ?", after)
 
-    def entry(self, entry_id: str) -> Found | None:
+    def entry(self, entry_id: str) -> LoggedEntry | None:
         # Only the later undos are needed to tell whether it is in effect. Details begin with the entry's kind.
         found = self._entries(
             "position >= (SELECT max(position) FROM entries WHERE id = ?) "
@@ -403,7 +406,7 @@ class Store:
         )
         return next((each for each in found if each[1].id == entry_id), None)
 
-    def _entries(self, condition: str, *values: object) -> Iterator[Found]:
+    def _entries(self, condition: str, *values: object) -> Iterator[LoggedEntry]:
         undone: set[str] = set()
         query = f"SELECT * FROM entries WHERE {condition} ORDER BY position DESC"
         rows = self._db.execute(query, values).fetchall()
@@ -449,6 +452,31 @@ class Store:
                 (json.dumps([kind, "", undoes, interrupted, [], []]), position),
             )
         return len(rows)
+
+
+def disk_is_full(folder: str, after_writing: int = 0) -> bool:
+    """Whether the disk lacks the room to log an action."""
+    disk = os.statvfs(folder)
+    return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES + after_writing
+
+
+def keep_reserve(folder: str, quota: int) -> None:
+    size = min(_RESERVE_BYTES, quota // 64)
+    with suppress(OSError), open(_reserve(folder), "xb", opener=private_opener) as reserve:
+        if sys.platform == "linux":
+            os.posix_fallocate(reserve.fileno(), 0, size)
+        else:
+            reserve.write(bytes(size))
+
+
+def spend_reserve_if_full(folder: str) -> None:
+    if disk_is_full(folder):
+        with suppress(FileNotFoundError):
+            os.unlink(_reserve(folder))
+
+
+def _reserve(folder: str) -> str:
+    return os.path.join(folder, "journal.reserve")
 
 
 def _connect(path: str) -> sqlite3.Connection:

@@ -28,7 +28,7 @@ from executor.workspace.tree import Entry, Folders, Tree, ancestors
 from executor.workspace.tree.entry import identity, is_recent, stamp_of, unpack
 from executor.workspace.tree.folders import GONE as MISSING
 from executor.workspace.tree.permissions import Permissions
-from executor.workspace.tree.writer import Writer, give_metadata, give_owner
+from executor.workspace.tree.writer import TreeWriter, give_metadata, give_owner
 
 # A file that is written for another user must not run as that user.
 _FILE_BITS = 0o1777
@@ -39,7 +39,7 @@ def is_below(path: bytes, tops: Collection[bytes]) -> bool:
     return bool(tops) and (path in tops or any(folder in tops for folder in ancestors(path)))
 
 
-class End:
+class MirrorEnd:
     def __init__(
         self, number: int, tree: Tree, skipped: Collection[bytes], owner: tuple[int, int], notes_folder: str
     ) -> None:
@@ -58,8 +58,8 @@ class End:
         self.resend: set[bytes] = set()
         # Paths whose content this end needs from the other.
         self._wanted: list[bytes] = []
-        self._writer = Writer(tree)
-        self._opened_ways: set[bytes] = set()
+        self._writer = TreeWriter(tree)
+        self._opened_folders: set[bytes] = set()
         # The file that is arriving in parts: its path, where it goes, and its draft.
         self._arriving: tuple[bytes, bytes, int] | None = None
         self._draft = ExitStack()
@@ -86,7 +86,8 @@ class End:
                 continue
             stamp = self._stamp(path)
             if stamp is None:
-                gone += [path] * (path in self._agreed or path in resend)
+                if path in self._agreed or path in resend:
+                    gone.append(path)
             elif stamp != self._agreed.get(path) or path in self._in_doubt or path in resend:
                 changed.append(path)
         if not (changed or gone):
@@ -184,7 +185,7 @@ class End:
         """Call after the last record, also when the stream broke."""
         self._drop_draft()
         self._writer.close()
-        self._opened_ways.clear()
+        self._opened_folders.clear()
         self._failed = b""
         if self._permissions.loosened:
             self._permissions.restore()
@@ -215,11 +216,11 @@ class End:
         """What is at `path`, with the folders above it made writable until `settle`."""
         closed = []
         for folder in ancestors(path):
-            if folder in self._opened_ways:
+            if folder in self._opened_folders:
                 break
             closed.append(folder)
         for folder in reversed(closed):
-            self._opened_ways.add(folder)
+            self._opened_folders.add(folder)
             with suppress(OSError):
                 self._permissions.loosen(folder, stat.S_IRWXU)
         try:
@@ -238,7 +239,7 @@ class End:
         if found and found.is_folder:
             self._remove_folder(path)
             self._permissions.loosened.pop(path, None)
-            self._opened_ways.discard(path)
+            self._opened_folders.discard(path)
         elif found:
             folder, name = self._writer.folders.locate(path)
             os.unlink(name, dir_fd=folder)
@@ -277,7 +278,7 @@ class End:
             os.mkdir(name, 0o700, dir_fd=folder)
             give_owner(name, folder, wanted)
         self._permissions.loosened.pop(path, None)
-        self._opened_ways.discard(path)
+        self._opened_folders.discard(path)
         self._writer.folders.chmod(path, wanted.mode)
         self._agree(path)
 

@@ -9,8 +9,8 @@ from executor.model.errors import SandboxLost, WorkspaceError, explained
 from executor.model.spec import HOME, SETTINGS, Guest, Mount
 from executor.util.paths import is_within
 from executor.workspace.hiding import Cover, Hider
-from executor.workspace.mirror.original import Original
-from executor.workspace.mirror.records import batches, decode
+from executor.workspace.mirror.original import HostEnd
+from executor.workspace.mirror.records import batches, decode, flag
 from executor.workspace.scratch import Scratch
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
@@ -36,13 +36,13 @@ class Mirror:
         self._read_only: list[str] = []
         self._covers: Mapping[bytes, Cover] | None = None
         folders = self._whole_folders(mounts)
-        self._ends: dict[Mount, Original] = {}
+        self._ends: dict[Mount, HostEnd] = {}
         descriptions, project = [], (tree.root, *tree.extra_roots)
         for mount in folders:
             others = (other.target for other in folders if other is not mount)
             skipped = _relative((path for path in others if is_within(path, mount.target)), mount)
             is_live = mount.source == tree.root
-            end = Original(
+            end = HostEnd(
                 len(self._ends),
                 tree if is_live else Tree(mount.source, watch=False),
                 skipped,
@@ -54,8 +54,8 @@ class Mirror:
             if is_live:
                 end.is_unjudged = hider.is_unjudged
             self._ends[mount] = end
-            roots = map(os.fsencode, (mount.target, *tree.extra_roots * is_live))
-            descriptions.append(join(b"watch" * self._is_followed(mount), join(*roots), join(*skipped)))
+            roots = map(os.fsencode, (mount.target, *tree.extra_roots) if is_live else (mount.target,))
+            descriptions.append(join(flag(b"watch", self._is_followed(mount)), join(*roots), join(*skipped)))
         self._refuse_if_too_large()
         self.reshape(mounts)
         self._ask("make room for the workspace", b"open", *descriptions)
@@ -115,7 +115,7 @@ class Mirror:
         return reply
 
     @contextmanager
-    def _exchange(self, doing: str, ends: Iterable[Original]) -> Iterator[None]:
+    def _exchange(self, doing: str, ends: Iterable[HostEnd]) -> Iterator[None]:
         self._protect()
         try:
             with explained(doing):
@@ -132,17 +132,20 @@ class Mirror:
         for mount, end in self._ends.items():
             if mount.target == SETTINGS:
                 end.tree.refresh()
-            ends += [end] * (mount.target in (SETTINGS, self._tree.root))
+            if mount.target in (SETTINGS, self._tree.root):
+                ends.append(end)
         self._push(ends)
 
-    def _push(self, ends: list[Original]) -> None:
+    def _push(self, ends: list[HostEnd]) -> None:
         by_number = {end.number: end for end in ends}
         with self._exchange("copy the workspace into the sandbox", ends):
             for _ in range(_MAX_ROUNDS):
                 wanted: list[bytes] = []
                 for batch, more in batches(record for end in ends for record in end.outgoing()):
                     if batch:
-                        wanted = self._ask("take its copy of the workspace", b"put", b"more" * more, *batch)
+                        wanted = self._ask(
+                            "take its copy of the workspace", b"put", flag(b"more", more), *batch
+                        )
                 for item in wanted:
                     by_number[item[0]].resend.add(item[1:])
                 if not any(end.resend for end in ends):
@@ -155,12 +158,12 @@ class Mirror:
     def pull_scratch(self) -> None:
         self._pull([end for mount, end in self._ends.items() if mount.target in _SCRATCH], reread=False)
 
-    def _pull(self, ends: list[Original], reread: bool) -> list[tuple[str, str]]:
+    def _pull(self, ends: list[HostEnd], reread: bool) -> list[tuple[str, str]]:
         by_number = {end.number: end for end in ends}
         room, wanted = self._max_bytes, list[bytes]()
         with self._exchange("take the sandbox's changes back", ends):
             for _ in range(_MAX_ROUNDS):
-                request: tuple[bytes, ...] = (b"changes", bytes(by_number), b"reread" * reread, *wanted)
+                request: tuple[bytes, ...] = (b"changes", bytes(by_number), flag(b"reread", reread), *wanted)
                 while request:
                     more, *batch = self._ask("send its changes", *request)
                     room -= sum(map(len, batch))
@@ -170,7 +173,7 @@ class Mirror:
                         )
                     for record in map(decode, batch):
                         by_number[record.folder].apply(record)
-                    request = (b"more",) * bool(more)
+                    request = (b"more",) if more else ()
                 wanted = [item for end in ends for item in end.take_wanted()]
                 if not wanted:
                     break

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from executor.workspace.hiding import Cover
-from executor.workspace.mirror.end import End, is_below
+from executor.workspace.mirror.end import MirrorEnd, is_below
 from executor.workspace.mirror.records import FILE, FOLDER, GONE, LINK, PART, Record
 from executor.workspace.tree import Entry, Folders, Tree, child_of, parent_of
 from executor.workspace.tree.entry import identity, stamp_of, unpack
@@ -27,7 +27,7 @@ def _folded(path: bytes) -> bytes:
     return os.fsencode(unicodedata.normalize("NFD", os.fsdecode(path)).casefold())
 
 
-class Original(End):
+class HostEnd(MirrorEnd):
     def __init__(
         self,
         number: int,

@@ -37,6 +37,11 @@ class Record(NamedTuple):
         return join(head, self.path, self.data)
 
 
+def flag(word: bytes, is_set: bool) -> bytes:
+    """A yes or no as a field of a message: the word, or nothing."""
+    return word if is_set else b""
+
+
 def decode(encoded: bytes) -> Record:
     head, path, data = split(encoded)
     if len(head) != _HEAD.size:

@@ -12,8 +12,8 @@ from contextlib import suppress
 from executor.guest import processes
 from executor.guest.protocol import RUN_FOLDER, split
 from executor.model.errors import WorkspaceError
-from executor.workspace.mirror.end import End
-from executor.workspace.mirror.records import GONE, Record, batches, decode
+from executor.workspace.mirror.end import MirrorEnd
+from executor.workspace.mirror.records import GONE, Record, batches, decode, flag
 from executor.workspace.tree import Tree
 from executor.workspace.tree.entry import pack, unpack
 from executor.workspace.tree.folders import GONE as MISSING
@@ -37,7 +37,7 @@ def _empty(path: bytes) -> None:
     shutil.rmtree(path)
 
 
-class Copy(End):
+class SandboxEnd(MirrorEnd):
     def may_have_changed(self) -> bool:
         tree = self.tree
         events = tree.fileno()
@@ -85,9 +85,9 @@ class Copy(End):
             self._agreed.pop(record.path, None)
 
 
-_copies: list[Copy] = []
+_copies: list[SandboxEnd] = []
 # Those whose changes the host fetches after every action.
-_followed: list[Copy] = []
+_followed: list[SandboxEnd] = []
 _leaving: Iterator[tuple[list[bytes], bool]] = iter(())
 
 
@@ -96,8 +96,11 @@ def _open(watch: bytes, roots: bytes, skipped: bytes) -> None:
         _make_root(root)
     first, *others = map(os.fsdecode, split(roots))
     tree = Tree(first, others, watch=bool(watch))
-    _copies.append(Copy(len(_copies), tree, set(split(skipped)), (os.getuid(), os.getgid()), RUN_FOLDER))
-    _followed.extend(_copies[-1:] if watch else ())
+    _copies.append(
+        SandboxEnd(len(_copies), tree, set(split(skipped)), (os.getuid(), os.getgid()), RUN_FOLDER)
+    )
+    if watch:
+        _followed.append(_copies[-1])
 
 
 def _put(more: bytes, batch: list[bytes]) -> list[bytes]:
@@ -125,7 +128,7 @@ def _answer(name: bytes, arguments: list[bytes]) -> list[bytes]:
             _copies[item[0]].resend.add(item[1:])
         _leaving = batches(record for number in numbers for record in _copies[number].changes(bool(reread)))
     batch, more = next(_leaving)
-    return [b"more" * more, *batch]
+    return [flag(b"more", more), *batch]
 
 
 def is_unchanged() -> bool:

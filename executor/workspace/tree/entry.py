@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
 ROOT = b"."
+# A file is written under such a name, and then renamed into place.
+DRAFT_PREFIX = b".executor-draft-"
 
 # An entry is kept packed, as a "stamp": a quarter of the memory of a tuple, and compared in one step.
 _LAYOUT = struct.Struct("<IIIIQqqQQ")
@@ -72,6 +75,13 @@ def is_recent(ctime_ns: int, now_ns: int) -> bool:
     """Whether a write after `now_ns` could leave the same timestamp behind."""
     resolution = _CLOCK_TICK if ctime_ns % _SECOND else 2 * _SECOND
     return ctime_ns > now_ns - resolution
+
+
+def is_draft(path: bytes) -> bool:
+    """Only the holder of the workspace's lock writes drafts, so one that it finds is a kill's leftover."""
+    if DRAFT_PREFIX not in path:
+        return False
+    return bool(re.fullmatch(re.escape(DRAFT_PREFIX) + rb"[0-9a-f]{16}", os.path.basename(path)))
 
 
 def parent_of(path: bytes) -> bytes:

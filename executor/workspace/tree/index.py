@@ -144,6 +144,15 @@ class Tree:
         """Every path that has several links."""
         return [path for names in self._names.values() for path in names]
 
+    def linked_outside(self, paths: Iterable[bytes]) -> set[bytes]:
+        """Every name here of those files among `paths` that have more links than names."""
+        found: set[bytes] = set()
+        for path in paths:
+            entry = self.get(path)
+            if entry and entry.links > 1 and entry.is_file and len(self.names_of(entry)) < entry.links:
+                found.update(self.names_of(entry))
+        return found
+
     def rescan(self) -> None:
         """Refresh without relying on events. A file system mounted inside the workspace raises none."""
         self._in_doubt = True

@@ -11,9 +11,9 @@ import errno
 import os
 import struct
 import sys
+import threading
 
 from executor.workspace.tree.entry import child_of
-from executor.workspace.tree.threads import on_the_side
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE, _DELETE_SELF, _MOVE_SELF = 0x40, 0x80, 0x100, 0x200, 0x400, 0x800
@@ -69,7 +69,11 @@ class Inotify:
 
     def close(self) -> None:
         # The kernel takes a grace period of many milliseconds to free an instance.
-        on_the_side(lambda: os.close(self.descriptor), daemon=True)
+        try:
+            threading.Thread(target=os.close, args=[self.descriptor], daemon=True).start()
+        except RuntimeError:
+            # No thread can start in an exit handler.
+            os.close(self.descriptor)
 
     def sees_all_writes(self, folder: int) -> bool:
         device = os.fstat(folder).st_dev

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from executor.workspace.tree import Entry, Tree, parent_of
-
-_DRAFT = b".executor-draft-"
-
-
-def is_draft(path: bytes) -> bool:
-    """Only the holder of the workspace's lock writes drafts, so one that it finds is a kill's leftover."""
-    return _DRAFT in path and bool(re.fullmatch(re.escape(_DRAFT) + rb"[0-9a-f]{16}", os.path.basename(path)))
+from executor.workspace.tree.entry import DRAFT_PREFIX
 
 
-class Writer:
+class TreeWriter:
     def __init__(self, tree: Tree) -> None:
         self.folders = tree.folders()
         self._sources = tree.folders()
-        self._draft = _DRAFT + os.urandom(8).hex().encode()
+        self._draft = DRAFT_PREFIX + os.urandom(8).hex().encode()
 
-    def __enter__(self) -> Writer:
+    def __enter__(self) -> TreeWriter:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from executor import History, JournalError, UndoConflict
-from executor.workspace.tree.writer import Writer
+from executor.workspace.tree.writer import TreeWriter
 from tests.workspace.journal.harness import kinds, shell, snapshot
 
 PROJECT = """
@@ -237,17 +237,17 @@ def test_a_folder_swapped_for_a_symlink_during_an_undo_is_not_followed(scratch, 
     shell(scratch, "mkdir -p outside project/d/e outside/e; echo 1 > project/d/e/a; echo 1 > project/b")
     session = start()
     action = session.run("rm b d/e/a")
-    write = Writer.write
+    write = TreeWriter.write
 
     def swap_then_write(descriptor, blocks):
         shell(root, "test -L d || { mv d moved; ln -s ../outside d; }")
         write(descriptor, blocks)
 
-    monkeypatch.setattr(Writer, "write", staticmethod(swap_then_write))
+    monkeypatch.setattr(TreeWriter, "write", staticmethod(swap_then_write))
     with pytest.raises(JournalError, match="d/e/a could not be restored"):
         session.undo(action)
     assert set(snapshot(scratch / "outside")) == {"e"}
-    monkeypatch.setattr(Writer, "write", staticmethod(write))
+    monkeypatch.setattr(TreeWriter, "write", staticmethod(write))
     shell(root, "rm d; mv moved d")
     session.undo()
     assert shell(root, "cat b d/e/a") == "1\n1\n"
@@ -257,7 +257,7 @@ def test_a_file_saved_during_an_undo_is_not_overwritten(root, start, monkeypatch
     shell(root, "echo 0 > a")
     session = start()
     session.run("echo 1 > a")
-    monkeypatch.setattr(Writer, "write", staticmethod(lambda *_: (root / "a").write_text("just saved")))
+    monkeypatch.setattr(TreeWriter, "write", staticmethod(lambda *_: (root / "a").write_text("just saved")))
     with pytest.raises(JournalError, match="changed during the undo"):
         session.undo()
     assert shell(root, "ls -A; cat a") == "a\njust saved"

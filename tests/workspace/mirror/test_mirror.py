@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from executor.workspace.hiding import PLACEHOLDER, Cover
 from executor.workspace.mirror import records
-from executor.workspace.mirror.original import Original
+from executor.workspace.mirror.original import HostEnd
 from executor.workspace.mirror.records import FILE, FOLDER, GONE, LINK, PART, SAME, Record
-from executor.workspace.mirror.replica import Copy
+from executor.workspace.mirror.replica import SandboxEnd
 from executor.workspace.scratch import remove_tree
 from executor.workspace.tree import Tree
 from tests.support import snapshot, write
@@ -28,8 +28,8 @@ class Pair:
         for folder in (self.here, self.there, top / "notes"):
             folder.mkdir()
         trees = [stack.enter_context(Tree(str(folder), watch=watch)) for folder in (self.here, self.there)]
-        self.original = Original(0, trees[0], (), OWNER, str(top), (str(self.here),))
-        self.copy = Copy(0, trees[1], (), OWNER, str(top / "notes"))
+        self.original = HostEnd(0, trees[0], (), OWNER, str(top), (str(self.here),))
+        self.copy = SandboxEnd(0, trees[1], (), OWNER, str(top / "notes"))
         self.sent = []
 
     def _carry(self, changes, sender, receiver):

@@ -1,0 +1,23 @@
+"""What a runtime is opened with."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from executor.model.spec import Progress, Runtime
+from executor.policy.schema import Policy
+
+
+class Needs(NamedTuple):
+    """What a runtime must know before any sandbox is laid out."""
+
+    # The workspace, then a linked worktree's common git folder.
+    roots: tuple[str, ...]
+    policy: Policy
+    image: str | None
+    # Name -> the loopback address that it has in the sandbox.
+    host_names: Mapping[str, str]
+    progress: Progress
+
+
+class RuntimeSource(Protocol):
+    def open_runtime(self, needs: Needs) -> Runtime: ...
