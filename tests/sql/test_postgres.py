@@ -6,7 +6,7 @@ from subprocess import check_output
 import pytest
 
 import executor
-from executor.sql.postgres.capture import Versions
+from executor.sql.postgres.capture import RowVersions
 from tests.sql.checks import counts, done, held, round_trip, yes
 from tests.sql.servers import program
 from tests.sql.stores import SHOP, WIPE
@@ -248,7 +248,7 @@ def test_undoable_is_not_claimed_where_capture_cannot_be_complete(postgres, conn
     postgres.script(f"{SHOP}; GRANT SELECT, DELETE ON ALL TABLES IN SCHEMA public TO clerk")
     held(connect(postgres.server.url("clerk", postgres.name)), "DELETE FROM notes", "undo needs")
     held(connect(postgres.admin_url + "&options=-ctrack_counts%3Doff"), "DELETE FROM notes", "track_counts")
-    monkeypatch.setattr(Versions, "_still_there", lambda self, fetched, search: {fetched.get_value(0, 1)})
+    monkeypatch.setattr(RowVersions, "_still_there", lambda self, fetched, search: {fetched.get_value(0, 1)})
     held(connect(postgres.url), "DELETE FROM notes", "the engine's own count")
 
 

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from executor.sql.mysql.reach import Name
+from executor.sql.mysql.reach import TableName
 from executor.sql.mysql.session import MysqlSession, quote
 
 # Past this, only a table's size is compared, and updates by cascades and triggers go uncounted.
 _MOST_COMPARED = 250_000
 
 
-def size(session: MysqlSession, table: Name, at_most: int = 2**63) -> int:
+def size(session: MysqlSession, table: TableName, at_most: int = 2**63) -> int:
     source = ".".join(map(quote, table))
     return int(session.rows(f"SELECT count(*) FROM (SELECT 1 FROM {source} LIMIT {at_most}) t")[0][0])
 
@@ -19,10 +19,10 @@ def _digest(columns: list[str]) -> str:
     return f"cast(conv(left(md5(concat({parts})), 15), 16, 10) AS unsigned)"
 
 
-class Census:
+class RowDigests:
     """A digest of each row of a table, as the transaction sees it."""
 
-    def __init__(self, session: MysqlSession, table: Name) -> None:
+    def __init__(self, session: MysqlSession, table: TableName) -> None:
         self._session, self._table = session, table
         self._size = size(session, table)
         self.exact = self._size <= _MOST_COMPARED

@@ -14,7 +14,6 @@ from executor.sql.engine import (
     ROW_WRITES,
     CatalogueFindings,
     Deadline,
-    Hazard,
     NotCaptured,
     Query,
     Risk,
@@ -24,10 +23,11 @@ from executor.sql.engine import (
 )
 from executor.sql.ledger import EntryWriter, LedgerEntry
 from executor.sql.mentions import Mentions, scan
-from executor.sql.mysql.counting import Census, size
-from executor.sql.mysql.reach import Name, Reach, trace
+from executor.sql.mysql.counting import RowDigests, size
+from executor.sql.mysql.reach import MysqlReach, TableName, trace
 from executor.sql.mysql.role import sees_triggers, verify_role
 from executor.sql.mysql.session import MysqlSession
+from executor.sql.server import lasting_reason
 
 _SYNTAX_ERROR = "1064"
 _NO_UNDO = "undo does not cover MySQL and MariaDB"
@@ -38,7 +38,7 @@ _READ_STARTS = frozenset(
 _PLAIN = {StatementKind.INSERT: 0, StatementKind.UPDATE: 1, StatementKind.DELETE: 2}
 
 
-def _risks_in_text(statement: Statement, reach: Reach) -> dict[str, Risk]:
+def _risks_in_text(statement: Statement, reach: MysqlReach) -> dict[str, Risk]:
     mentions, reasons = scan(statement.text, "mysql"), []
     # Most roles may not list the loadable functions, so any function that is not known may be one.
     unknown = {e.target for e in statement.effects if e.kind is EffectKind.UNKNOWN and e.target}
@@ -57,11 +57,11 @@ def _risks_in_text(statement: Statement, reach: Reach) -> dict[str, Risk]:
     return dict.fromkeys(reasons, Risk.OPAQUE)
 
 
-class _Transaction:
+class MysqlTransaction:
     token = ""
 
     def __init__(
-        self, session: MysqlSession, database: str, queries: Sequence[Query], reaches: list[Reach]
+        self, session: MysqlSession, database: str, queries: Sequence[Query], reaches: list[MysqlReach]
     ) -> None:
         self._session, self._database = session, database
         # The server's own count is the whole truth where a statement can write to one table only, in one way.
@@ -76,11 +76,11 @@ class _Transaction:
             if query.text not in self._targets
             for table in reach.tables
         }
-        self._censuses = {table: Census(session, table) for table in sorted(compared)}
-        self._counts: dict[Name, list[int]] = {}
+        self._digests = {table: RowDigests(session, table) for table in sorted(compared)}
+        self._counts: dict[TableName, list[int]] = {}
 
     def run(self, query: Query, rows: Rows) -> None:
-        with self._session.watched():
+        with self._session.within_deadline():
             affected = self._session.run(query, rows, to_the_end=True)
         statement, table = query.statement, self._targets.get(query.text)
         if table is None and statement.kind in _PLAIN and len(statement.writes) == 1:
@@ -93,14 +93,14 @@ class _Transaction:
         for query in queries:
             self.run(query, Rows(0))
 
-    def _label(self, table: Name) -> str:
+    def _label(self, table: TableName) -> str:
         return table[1] if table[0] == self._database else ".".join(table)
 
     def count(self) -> tuple[TableCount, ...]:
-        with self._session.watched():
-            for table, census in self._censuses.items():
-                seen, told = census.changes(), self._counts.get(table, [0, 0, 0])
-                self._counts[table] = list(seen if census.exact else map(max, seen, told))
+        with self._session.within_deadline():
+            for table, digests in self._digests.items():
+                seen, told = digests.changes(), self._counts.get(table, [0, 0, 0])
+                self._counts[table] = list(seen if digests.exact else map(max, seen, told))
         return tuple(
             TableCount(self._label(name), *counts)
             for name, counts in sorted(self._counts.items())
@@ -124,26 +124,26 @@ class MysqlEngine:
         self._address, self._lock_seconds = address, lock_seconds
         self._session = MysqlSession(address, lock_seconds)
         self.place = self._session.place
-        self._reaches: dict[tuple[Mentions, StatementKind], Reach] = {}
+        self._reaches: dict[tuple[Mentions, StatementKind], MysqlReach] = {}
         self._verification: Verification | None = None
 
-    def refresh(self, watch: Deadline) -> None:
+    def refresh(self, deadline: Deadline) -> None:
         self._reaches, self._verification = {}, None
         try:
-            self._limit(watch)
+            self._limit(deadline)
         except DatabaseUnavailable:
             self._session = MysqlSession(self._address, self._lock_seconds)
-            self._limit(watch)
+            self._limit(deadline)
 
-    def _limit(self, watch: Deadline) -> None:
+    def _limit(self, deadline: Deadline) -> None:
         # The client's deadline comes first. The server's is for when the client has died.
-        seconds = min(int(watch.seconds) + 2, 4_000_000)
+        seconds = min(int(deadline.seconds) + 2, 4_000_000)
         limit = (
             f"max_statement_time = {seconds}"
             if self._session.is_mariadb
             else f"max_execution_time = {seconds}000"
         )
-        self._session.watch = watch
+        self._session.deadline = deadline
         self._session.rows(f"SET {limit}")
 
     def verify(self) -> Verification:
@@ -154,7 +154,7 @@ class MysqlEngine:
     def confined(self) -> bool:
         return all_passed(self.verify())
 
-    def _reach(self, statement: Statement) -> Reach:
+    def _reach(self, statement: Statement) -> MysqlReach:
         # The statements of a long script mostly differ in their values alone.
         key = (scan(statement.text, "mysql"), statement.kind)
         if key not in self._reaches:
@@ -169,15 +169,10 @@ class MysqlEngine:
         survey = CatalogueFindings(gap=_NO_UNDO)
         for statement in statements:
             reach = self._reach(statement)
-            risks = reach.risks | _risks_in_text(statement, reach)
             survey.advances_sequences |= reach.advances_sequences
             if statement.kind not in ROW_WRITES and statement.kind is not StatementKind.READ:
-                survey.lasting = f"run {statement.command}, whose reach the catalogue does not show"
-            if reach.custom and set(risks.values()) <= {Risk.STALLS} and not self.confined:
-                risks[f"run the function {reach.custom[0]} as a role that can reach past the database"] = (
-                    Risk.UNTRUSTED
-                )
-            survey.hazards += [Hazard(risk, reason, statement.span) for reason, risk in sorted(risks.items())]
+                survey.lasting = lasting_reason(statement)
+            survey.hazards += reach.hazards(statement, _risks_in_text(statement, reach), self)
         writes = any(self._reach(statement).tables for statement in statements)
         if writes and not sees_triggers(self._session, self._address.database):
             survey.lasting = "set off triggers that a role without the TRIGGER privilege cannot see"
@@ -209,23 +204,23 @@ class MysqlEngine:
     def read(self, queries: Sequence[Query], rows: Rows) -> None:
         with (
             self._transaction("READ ONLY", [query.statement for query in queries]) as session,
-            session.watched(),
+            session.within_deadline(),
         ):
             for query in queries:
                 session.run(query, rows, to_the_end=query is not queries[-1])
 
     @contextmanager
-    def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator[_Transaction]:
+    def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator[MysqlTransaction]:
         statements = [query.statement for query in queries]
         reaches = [self._reach(statement) for statement in statements]
         with self._transaction("READ WRITE", statements) as session:
-            with session.watched():
-                transaction = _Transaction(session, self._address.database, queries, reaches)
+            with session.within_deadline():
+                transaction = MysqlTransaction(session, self._address.database, queries, reaches)
             yield transaction
 
     def run_alone(self, query: Query, rows: Rows) -> None:
         self._session.rows("SET SESSION TRANSACTION READ WRITE")
-        with self._session.watched():
+        with self._session.within_deadline():
             self._session.run(query, rows, to_the_end=True)
 
     def reset(self) -> None:

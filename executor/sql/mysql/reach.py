@@ -10,9 +10,10 @@ from itertools import pairwise
 from executor.sql.engine import Risk, StatementFailed
 from executor.sql.mentions import Mentions, scan, tokens
 from executor.sql.mysql.session import MysqlSession
+from executor.sql.server import CatalogueWalk, StatementReach
 
 # A database's name, and a table's.
-Name = tuple[str, str]
+TableName = tuple[str, str]
 
 _LASTING = frozenset(
     {
@@ -48,24 +49,21 @@ _SYSTEM = ("information_schema", "performance_schema", "sys")
 
 
 @dataclass(slots=True)
-class Reach:
-    risks: dict[str, Risk] = field(default_factory=dict)
-    custom: list[str] = field(default_factory=list)
+class MysqlReach(StatementReach):
     # The tables that the statement, or anything that it sets off, may write.
-    tables: set[Name] = field(default_factory=set)
+    tables: set[TableName] = field(default_factory=set)
     has_triggers: bool = False
-    advances_sequences: bool = False
 
 
-class _Walk:
+class _MysqlWalk(CatalogueWalk):
     def __init__(self, session: MysqlSession, database: str, writing: bool, removing: bool) -> None:
+        super().__init__()
         self._session, self._database = session, database
         self._writing, self._removing = writing, removing
-        self._seen: set[tuple[str, ...]] = set()
         self._texts: list[tuple[str, bool]] = []
-        self.reach = Reach()
+        self.reach = MysqlReach()
 
-    def run(self, text: str) -> Reach:
+    def run(self, text: str) -> MysqlReach:
         self._texts.append((text, True))
         while self._texts:
             text, named = self._texts.pop()
@@ -79,11 +77,6 @@ class _Walk:
 
     def _opaque(self, reason: str) -> None:
         self.reach.risks[reason] = Risk.OPAQUE
-
-    def _is_new(self, *key: str) -> bool:
-        new = key not in self._seen
-        self._seen.add(key)
-        return new
 
     def _judge(self, mentions: Mentions) -> None:
         calls = {name.lower() for name in mentions.calls}
@@ -135,7 +128,7 @@ class _Walk:
                 self._written(schema, table, kind, engine)
 
     def _view(self, schema: str, view: str, named: bool) -> None:
-        if self._is_new("view", schema, view, str(self._writing)):
+        if self._is_new("view", schema, view, self._writing):
             query = "SELECT view_definition FROM information_schema.views WHERE table_schema = %s AND table_name = %s"
             source = next((row[0] for row in self._session.rows(query, schema, view)), "")
             if not source:
@@ -192,7 +185,8 @@ class _Walk:
     def _routines(self, mentions: Mentions, named: bool) -> None:
         for schema, name, source, modes in self._routines_named(mentions.calls):
             if self._is_new("routine", schema, name):
-                self.reach.custom += [name] * named
+                if named:
+                    self.reach.custom.append(name)
                 self._code(f"the function {name}", source, modes, named)
         if "sys" in mentions.names and mentions.calls & mentions.attributes:
             self._opaque("run a function of the sys schema")
@@ -206,5 +200,5 @@ class _Walk:
             self._opaque(f"run the loadable function {name}, which can do anything")
 
 
-def trace(session: MysqlSession, database: str, text: str, writing: bool, removing: bool) -> Reach:
-    return _Walk(session, database, writing, removing).run(text)
+def trace(session: MysqlSession, database: str, text: str, writing: bool, removing: bool) -> MysqlReach:
+    return _MysqlWalk(session, database, writing, removing).run(text)

@@ -18,9 +18,9 @@ from executor.model.errors import DatabaseUnavailable, InputError
 from executor.model.rows import Row
 from executor.sql.address import Address
 from executor.sql.engine import Cancelled, Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
-_CONNECT_SECONDS = 10
 _BATCH_ROWS = 500
 _TEXT_OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key")
 _FLAG_OPTIONS = ("ssl_verify_cert", "ssl_verify_identity", "ssl_disabled")
@@ -82,7 +82,7 @@ def _settings(address: Address) -> dict[str, Any]:
         "password": (address.secrets.get("password") or os.environ.get("MYSQL_PWD", "")).encode(),
         "database": address.database,
         "charset": "utf8mb4",
-        "connect_timeout": _CONNECT_SECONDS,
+        "connect_timeout": CONNECT_SECONDS,
         "autocommit": True,
     }
 
@@ -102,7 +102,7 @@ class MysqlSession:
             raise DatabaseUnavailable(f"cannot connect to {address.url}: {message}") from None
         self._owner = os.getpid()
         self.open = True
-        self.watch = Deadline(_CONNECT_SECONDS)
+        self.deadline = Deadline(CONNECT_SECONDS)
         ((version, modes, self._id),) = self.rows("SELECT version(), @@sql_mode, connection_id()")
         self.is_mariadb = "MariaDB" in version
         kept = ",".join(mode for mode in modes.split(",") if mode not in _OTHER_SYNTAX)
@@ -123,24 +123,24 @@ class MysqlSession:
             return
         with (
             suppress(pymysql.Error, OSError),
-            pymysql.connect(**self._settings, read_timeout=_CONNECT_SECONDS) as other,
+            pymysql.connect(**self._settings, read_timeout=CONNECT_SECONDS) as other,
         ):
             other.cursor().execute(f"KILL {self._id}")
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
+    def within_deadline(self) -> Iterator[None]:
         """The driver blocks, so another thread keeps the time."""
         finished, finish = os.pipe()
         reasons: list[Exception] = []
 
-        def keep_watch() -> None:
+        def keep_time() -> None:
             try:
-                self.watch.wait(finished)
+                self.deadline.wait(finished)
             except (TimedOut, Cancelled) as reason:
                 reasons.append(reason)
                 self.kill()
 
-        thread = threading.Thread(target=keep_watch, daemon=True)
+        thread = threading.Thread(target=keep_time, daemon=True)
         thread.start()
         try:
             yield
@@ -200,7 +200,7 @@ class MysqlSession:
         text = query.text
         if query.values:
             text = self._prepare(text, query.values)
-        with suppress(_Enough), self._cursor() as cursor:
+        with suppress(EnoughRows), self._cursor() as cursor:
             cursor.execute(text)
             affected, returned, wanted = cursor.rowcount, 0, True
             if cursor.description:
@@ -209,7 +209,7 @@ class MysqlSession:
                     wanted = wanted and rows.add(list(batch))
                     returned += len(batch)
                     if not (wanted or to_the_end):
-                        raise _Enough
+                        raise EnoughRows
                     if not batch:
                         break
                 affected = returned
@@ -226,7 +226,3 @@ class MysqlSession:
         self.rows("SET " + ", ".join(f"{name} = {literal}" for name, literal in variables.items()))
         self.rows("PREPARE executor FROM @executor0")
         return f"EXECUTE executor USING {', '.join(list(variables)[1:])}"
-
-
-class _Enough(Exception):
-    pass

@@ -19,7 +19,7 @@ _FETCH_BYTES = 4 << 20
 _LARGEST_FETCH = 20_000
 
 
-class Era(NamedTuple):
+class TransactionIds(NamedTuple):
     """A transaction's id, and the first id that its snapshot cannot see."""
 
     xid: int
@@ -51,7 +51,7 @@ def _places(places: list[bytes]) -> str:
     return '{"' + b'","'.join(places).decode() + '"}' if places else "{}"
 
 
-class Versions:
+class RowVersions:
     """One table's row versions. `hint` lists where the rows to be changed probably are."""
 
     def __init__(
@@ -60,18 +60,18 @@ class Versions:
         recorder: EntryWriter,
         oid: int,
         name: str,
-        era: Era,
+        ids: TransactionIds,
         hint: list[bytes] | None = None,
     ) -> None:
         self._session, self._recorder, self._name = session, recorder, name
-        self._era = era
+        self._ids = ids
         self._hint = hint
         self._cursor = f"executor_{oid}_"
         self._searches: list[str] = []
 
     def watch(self) -> Iterator[Command]:
         """Cursors from the narrowest to one that misses nothing. Each costs nothing until it is fetched from."""
-        self._searches = [f"t.xmax = {self._era.literal}", "NOT t.xmax = '0'::xid"]
+        self._searches = [f"t.xmax = {self._ids.literal}", "NOT t.xmax = '0'::xid"]
         if self._hint is not None:
             self._searches.insert(0, f"t.ctid = ANY('{_places(self._hint)}'::tid[])")
         for number, search in enumerate(self._searches):
@@ -142,8 +142,8 @@ class Versions:
         return (start, self._recorder.size), count
 
     def _added(self, most: int, first_new_page: int | None) -> tuple[Section, int]:
-        era = self._era
-        ours = f"t.xmin = {era.literal}"
+        ids = self._ids
+        ours = f"t.xmin = {ids.literal}"
         searches = []
         if self._hint:
             table = "'" + self._name.replace("'", "''") + "'"
@@ -151,7 +151,7 @@ class Versions:
             searches.append(f"t.ctid = ANY(ARRAY({latest})) AND {ours}")
         if first_new_page:
             searches.append(f"t.ctid >= '({first_new_page},0)' AND {ours}")
-        if era.wrapped:
+        if ids.wrapped:
             searches.append(ours)
         start = self._recorder.size
         for search in searches:
@@ -159,7 +159,7 @@ class Versions:
             if count == most:
                 return section, count
             self._recorder.rewind(start)
-        return self.copy(era.added if era.wrapped else f"{era.added} LIMIT {most}")
+        return self.copy(ids.added if ids.wrapped else f"{ids.added} LIMIT {most}")
 
     def changes(
         self, label: str, inserted: int, updated: int, deleted: int, first_new_page: int | None

@@ -13,7 +13,6 @@ from executor.sql.engine import (
     ROW_WRITES,
     CatalogueFindings,
     Deadline,
-    Hazard,
     Query,
     Risk,
     Rows,
@@ -23,20 +22,20 @@ from executor.sql.engine import (
 from executor.sql.ledger import EntryWriter, LedgerEntry
 from executor.sql.mentions import Mentions, scan
 from executor.sql.postgres.hints import locate
-from executor.sql.postgres.reach import Reach, trace
-from executor.sql.postgres.relations import PLAN_ONCE
+from executor.sql.postgres.reach import PostgresReach, trace
+from executor.sql.postgres.relations import PLAN_ONCE, describe
 from executor.sql.postgres.restore import restore
 from executor.sql.postgres.role import verify_role
-from executor.sql.postgres.schema import describe
 from executor.sql.postgres.session import Command, Parsed, PostgresSession, Prepared, array, quote
-from executor.sql.postgres.transaction import LARGE_TABLE_PAGES, PostgresTransaction, Scope
+from executor.sql.postgres.transaction import LARGE_TABLE_PAGES, PostgresTransaction, WriteScope
+from executor.sql.server import lasting_reason
 
 _SYNTAX_ERROR = "42601"
 _REMEMBERED = 1000
 _MOST_MILLISECONDS = 2**31 - 1
 _UNDOABLE_DDL = ("CREATE TABLE", "CREATE INDEX", "CREATE VIEW", "DROP TABLE", "TRUNCATE", "SELECT")
 # Any other statement may make or uncover code that the catalogue does not show yet.
-_REHEARSABLE = ("ALTER TABLE", "DROP", "COMMENT", "LOCK", "CREATE SEQUENCE")
+_SAFE_FOR_DRY_RUN = ("ALTER TABLE", "DROP", "COMMENT", "LOCK", "CREATE SEQUENCE")
 # The same text means that no transaction has ended anywhere, so the catalogue and the role are as they were.
 _SNAPSHOT = Prepared("SELECT pg_current_snapshot()")
 _BEGIN_READ = Prepared("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
@@ -79,15 +78,16 @@ def _gap(statement: Statement) -> str:
     words = scan(statement.text, "postgres").words
     if statement.kind is StatementKind.TRUNCATE and "restart" in words:
         return "undo does not set sequences back"
-    replaces = statement.command == "CREATE VIEW" and "replace" in words
-    if replaces or statement.command not in _UNDOABLE_DDL:
-        return f"undo does not cover {statement.command}{' with OR REPLACE' * replaces}"
+    if statement.command == "CREATE VIEW" and "replace" in words:
+        return "undo does not cover CREATE VIEW with OR REPLACE"
+    if statement.command not in _UNDOABLE_DDL:
+        return f"undo does not cover {statement.command}"
     return ""
 
 
-def _is_rehearsable(statement: Statement) -> bool:
+def _is_safe_for_dry_run(statement: Statement) -> bool:
     command = statement.command
-    return statement.kind in ROW_WRITES or command in _UNDOABLE_DDL or command.startswith(_REHEARSABLE)
+    return statement.kind in ROW_WRITES or command in _UNDOABLE_DDL or command.startswith(_SAFE_FOR_DRY_RUN)
 
 
 class PostgresEngine:
@@ -99,40 +99,48 @@ class PostgresEngine:
         self._session = PostgresSession(address)
         self.place = self._session.place
         self._snapshot: bytes | None = None
-        self._reaches: dict[tuple[Mentions, frozenset[str]], Reach] = {}
+        self._reaches: dict[tuple[Mentions, frozenset[str]], PostgresReach] = {}
         self._verification: Verification | None = None
         self._confined = False
 
-    def refresh(self, watch: Deadline) -> None:
+    def refresh(self, deadline: Deadline) -> None:
         try:
-            self._session.watch = watch
+            self._session.deadline = deadline
             snapshot = self._session.send(_SNAPSHOT)[0].get_value(0, 0)
         except DatabaseUnavailable:
             self._session = PostgresSession(self._address)
-            self._session.watch = watch
+            self._session.deadline = deadline
             snapshot = None
         if snapshot is None or snapshot != self._snapshot or len(self._reaches) > _REMEMBERED:
             self._snapshot, self._reaches, self._verification = snapshot, {}, None
 
-    def _begin_read(self) -> list[Command]:
-        # The client's deadline comes first. The server's is for when the client has died.
-        return [_BEGIN_READ, (_LIMIT_READ, _milliseconds(self._session.watch.seconds + 1), self._lock_time)]
+    def _server_timeout(self) -> str:
+        """The client's deadline comes first. The server's is for when the client has died."""
+        return _milliseconds(self._session.deadline.seconds + 1)
+
+    def _read_limits(self) -> Command:
+        return _LIMIT_READ, self._server_timeout(), self._lock_time
+
+    def _write_settings(self) -> list[str]:
+        timeout = self._server_timeout()
+        return [
+            f"statement_timeout = {timeout}",
+            f"idle_in_transaction_session_timeout = {timeout}",
+            f"lock_timeout = {self._lock_time}",
+            "standard_conforming_strings = on",
+        ]
 
     def _begin_write(self, isolation: str = "REPEATABLE READ") -> list[Command]:
         """None of these takes the snapshot."""
-        limit = _milliseconds(self._session.watch.seconds + 1)
         return [
             f"BEGIN ISOLATION LEVEL {isolation}",
-            f"SET LOCAL statement_timeout = {limit}",
-            f"SET LOCAL idle_in_transaction_session_timeout = {limit}",
-            f"SET LOCAL lock_timeout = {self._lock_time}",
-            "SET LOCAL standard_conforming_strings = on",
+            *(f"SET LOCAL {each}" for each in self._write_settings()),
         ]
 
     @contextmanager
-    def _looking(self, *first: Command) -> Iterator[PostgresSession]:
+    def _read_only(self, *first: Command) -> Iterator[PostgresSession]:
         try:
-            self._session.send(*self._begin_read(), *first)
+            self._session.send(_BEGIN_READ, self._read_limits(), *first)
             yield self._session
         finally:
             self._session.roll_back()
@@ -148,7 +156,7 @@ class PostgresEngine:
         self.verify()
         return self._confined
 
-    def _reach(self, statements: Sequence[Statement]) -> list[Reach]:
+    def _reach(self, statements: Sequence[Statement]) -> list[PostgresReach]:
         reaches = []
         own_verbs = [_verbs(statement) for statement in statements]
         all_verbs = frozenset[str]().union(*own_verbs)
@@ -158,7 +166,7 @@ class PostgresEngine:
                 verbs = all_verbs
             key = (scan(statement.text, "postgres"), verbs)
             if key not in self._reaches:
-                self._reaches[key] = trace(self._session, [self._begin_read()[1], PLAN_ONCE], *key)
+                self._reaches[key] = trace(self._session, [self._read_limits(), PLAN_ONCE], *key)
             reaches.append(self._reaches[key])
         return reaches
 
@@ -167,26 +175,23 @@ class PostgresEngine:
         reaches = self._reach(statements)
         watched = {oid for reach in reaches if reach.removes_rows for oid in reach.tables}
         for statement, reach in zip(statements, reaches, strict=True):
-            risks = dict(reach.risks)
+            risks: dict[str, Risk] = {}
             if reach.advances_sequences:
                 survey.advances_sequences = True
                 if statement.kind is StatementKind.READ:
                     risks["advance a sequence"] = Risk.WRITES
-            if reach.custom and set(risks.values()) <= {Risk.STALLS} and not self.confined:
-                reason = f"run the function {reach.custom[0]} as a role that can reach past the database"
-                risks[reason] = Risk.UNTRUSTED
-            survey.hazards += [Hazard(risk, reason, statement.span) for reason, risk in sorted(risks.items())]
+            survey.hazards += reach.hazards(statement, risks, self)
             if gap := _gap(statement):
                 survey.gap = survey.gap or gap
-                if not _is_rehearsable(statement):
-                    survey.lasting = f"run {statement.command}, whose reach the catalogue does not show"
+                if not _is_safe_for_dry_run(statement):
+                    survey.lasting = lasting_reason(statement)
             if statement.command == "CREATE INDEX" and watched & reach.tables.keys():
                 survey.gap = "a table cannot be indexed while its rows are being captured"
         return survey
 
     def check_syntax(self, text: str) -> None:
         try:
-            with self._looking(Parsed(text)):
+            with self._read_only(Parsed(text)):
                 pass
         except StatementFailed as failure:
             if failure.code == _SYNTAX_ERROR:
@@ -196,14 +201,14 @@ class PostgresEngine:
         session = self._session
         statements = [session.streamed(query, rows, to_the_end=query is not queries[-1]) for query in queries]
         try:
-            results = session.send(*self._begin_read(), *statements, _HAS_WRITTEN, _ROLLBACK)
+            results = session.send(_BEGIN_READ, self._read_limits(), *statements, _HAS_WRITTEN, _ROLLBACK)
         finally:
             session.roll_back()
         if results and results[-2].get_value(0, 0) is not None:
             raise StatementFailed("this read began to write, so it was rolled back")
 
-    def _scope(self, queries: Sequence[Query], capturing: bool) -> Scope:
-        scope = Scope()
+    def _scope(self, queries: Sequence[Query], capturing: bool) -> WriteScope:
+        scope = WriteScope()
         statements = [query.statement for query in queries]
         reaches = self._reach(statements)
         for statement, reach in zip(statements, reaches, strict=True):
@@ -216,10 +221,11 @@ class PostgresEngine:
                 found = self._session.rows(_EMPTIED, names, str(statement.cascades and not dropping))
                 tables: dict[int, str] = dict(found)
                 scope.emptied |= tables
-                scope.dropped |= tables.keys() if dropping else set()
+                if dropping:
+                    scope.dropped |= tables.keys()
         large = any(table.pages > LARGE_TABLE_PAGES for table in scope.watched.values())
         if capturing and large and len(queries) == 1:
-            with self._looking() as session:
+            with self._read_only() as session:
                 scope.hints = locate(session, queries[0], list(scope.watched))
         return scope
 
@@ -233,13 +239,13 @@ class PostgresEngine:
 
     def run_alone(self, query: Query, rows: Rows) -> None:
         session = self._session
-        session.send(*(str(setting).replace("SET LOCAL", "SET") for setting in self._begin_write()[1:]))
+        session.send(*(f"SET {each}" for each in self._write_settings()))
         session.send(session.streamed(query, rows, to_the_end=True))
 
     def reset(self) -> None:
         # Closing alone would free a session's locks only a moment after the action had returned.
         if self._session.open:
-            self._session.watch = Deadline(10)
+            self._session.deadline = Deadline(10)
             try:
                 self._session.send("DISCARD ALL")
             except (StatementFailed, DatabaseUnavailable):
@@ -266,7 +272,7 @@ class PostgresEngine:
             session.roll_back()
 
     def schema(self) -> Schema:
-        with self._looking() as session:
+        with self._read_only() as session:
             return describe(session)
 
     def close(self) -> None:

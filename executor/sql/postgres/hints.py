@@ -26,8 +26,9 @@ def _selection(query: Query) -> str | None:
     """`UPDATE x SET ... WHERE y` and `DELETE FROM x WHERE y` become `SELECT ... FROM x WHERE y`."""
     depth, starts = 0, dict[str, int]()
     for kind, text, end in tokens(query.text, "postgres"):
-        depth += (kind == "sign") * ((text == "(") - (text == ")"))
-        if kind == "word" and not depth:
+        if kind == "sign" and text in ("(", ")"):
+            depth += 1 if text == "(" else -1
+        elif kind == "word" and not depth:
             starts.setdefault(text, end - len(text))
     verb = next(iter(starts), "")
     opening, closing = {"update": ("update", "set"), "delete": ("from", "where")}.get(verb, ("", ""))

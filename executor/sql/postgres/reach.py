@@ -12,6 +12,7 @@ from executor.model.rows import Row
 from executor.sql.engine import Risk
 from executor.sql.mentions import Mentions, scan
 from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
+from executor.sql.server import CatalogueWalk, StatementReach
 
 # Volatile, and yet they change nothing.
 _HARMLESS = frozenset(
@@ -104,40 +105,35 @@ UNION ALL SELECT NULL, evtfoid::regproc || '()' FROM pg_event_trigger WHERE $2::
 """)
 
 
-class Table(NamedTuple):
+class ReachedTable(NamedTuple):
     name: str
     readable: bool
     pages: int
 
 
 @dataclass(slots=True)
-class Reach:
-    # Each reason completes "this would ...".
-    risks: dict[str, Risk] = field(default_factory=dict)
-    # Functions that the text or its views call, and that are not built in.
-    custom: list[str] = field(default_factory=list)
-    tables: dict[int, Table] = field(default_factory=dict)
+class PostgresReach(StatementReach):
+    tables: dict[int, ReachedTable] = field(default_factory=dict)
     verbs: set[str] = field(default_factory=set)
-    advances_sequences: bool = False
 
     @property
     def removes_rows(self) -> bool:
         return bool(self.verbs - {"insert", "replace", "define"})
 
 
-class _Walk:
+class _PostgresWalk(CatalogueWalk):
     def __init__(self, session: PostgresSession, limits: Sequence[Command], verbs: frozenset[str]) -> None:
+        super().__init__()
         self._session = session
         self._limits = limits
         self._ambient: list[Row] = []
         self._verbs = verbs
-        self.reach = Reach(verbs=set(verbs))
-        self._seen: set[int] = set()
+        self.reach = PostgresReach(verbs=set(verbs))
         self._signs = ""
         # What the owner attached to tables and types runs with no say of the statement's author.
         self._attached: list[Mentions] = []
 
-    def run(self, start: Mentions) -> Reach:
+    def run(self, start: Mentions) -> PostgresReach:
         self._follow([start], named=True, anywhere=False)
         ambient = self._ambient
         while True:
@@ -164,17 +160,17 @@ class _Walk:
             results = self._session.send(*self._limits, *lookups)[len(self._limits) :]
             relations, functions, *ambient = map(self._session.load, results)
             self._ambient += ambient[0] if ambient else []
-            texts = [text for row in relations if self._is_new(row[0]) for text in self._relation(*row)]
+            texts = [
+                text for row in relations if self._is_new("relation", row[0]) for text in self._relation(*row)
+            ]
             texts += [
-                text for row in functions if self._is_new(-row[0]) for text in self._function(named, *row[1:])
+                text
+                for row in functions
+                if self._is_new("function", row[0])
+                for text in self._function(named, *row[1:])
             ]
             # A function may have a search path of its own.
             anywhere = True
-
-    def _is_new(self, key: int) -> bool:
-        new = key not in self._seen
-        self._seen.add(key)
-        return new
 
     def _relation(
         self,
@@ -193,7 +189,7 @@ class _Walk:
         elif oid < 16384 and name in _HOLD_CREDENTIALS:
             self.reach.risks[f"use {name}, which holds credentials"] = Risk.OPAQUE
         elif kind == "r" and oid >= 16384:
-            self.reach.tables[oid] = Table(full_name, readable, pages)
+            self.reach.tables[oid] = ReachedTable(full_name, readable, pages)
         self._attached += [scan(text or "", "postgres") for text in (*attached, *rules)]
         for rule in (scan(text, "postgres") for text in rules):
             self.reach.verbs |= rule.verbs
@@ -240,15 +236,15 @@ class _Walk:
 
 def trace(
     session: PostgresSession, limits: Sequence[Command], mentions: Mentions, verbs: frozenset[str]
-) -> Reach:
+) -> PostgresReach:
     """`verbs` are the statement's own ways of writing: SQL's verbs, and "define" for other DDL.
 
     `limits` go before each look-up, and last as long as it does.
     """
-    reach = _Walk(session, limits, verbs).run(mentions)
+    reach = _PostgresWalk(session, limits, verbs).run(mentions)
     # A write that was found on the way sets off more: triggers, defaults and cascades.
     while reach.verbs != verbs:
         verbs, risks = frozenset(reach.verbs), reach.risks
-        reach = _Walk(session, limits, verbs).run(mentions)
+        reach = _PostgresWalk(session, limits, verbs).run(mentions)
         reach.risks |= risks
     return reach

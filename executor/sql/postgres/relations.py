@@ -1,8 +1,9 @@
-"""What capture and undo need to know about tables."""
+"""What the catalogue says about tables: for capture and undo, and for the schema that a caller asks for."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from executor.model.rows import Column, ForeignKey, Schema, TableSchema
 from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 
 # Under these, the text of a value of any built-in type reads back as the same value, in any later session.
@@ -55,12 +56,30 @@ SELECT concat(pg_get_viewdef(c.oid), pg_get_indexdef(c.oid),
         WHERE refclassid = 'pg_class'::regclass AND refobjid = c.oid AND deptype <> 'i' ORDER BY 1))
 FROM pg_class c WHERE c.oid = to_regclass($1)
 """
+_ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
+_NAMES = """ARRAY(SELECT quote_ident(attname) FROM unnest({0}) WITH ORDINALITY AS k(number, place)
+  JOIN pg_attribute ON attrelid = {1} AND attnum = number ORDER BY place)"""
+_TABLES = f"""
+SELECT c.oid::regclass::text, relkind IN ('v', 'm'),
+  ARRAY(SELECT json_build_array(quote_ident(attname), format_type(atttypid, atttypmod), NOT attnotnull,
+          CASE WHEN attidentity <> '' THEN 'identity' ELSE pg_get_expr(adbin, adrelid) END)
+        FROM pg_attribute LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
+        WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+  (SELECT {_NAMES.format("conkey", "conrelid")} FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p'),
+  ARRAY(SELECT json_build_array({_NAMES.format("conkey", "conrelid")}, confrelid::regclass::text,
+          {_NAMES.format("confkey", "confrelid")}, confdeltype)
+        FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f' AND conparentid = 0 ORDER BY conname)
+FROM pg_class c
+WHERE c.oid >= 16384 AND relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition AND relpersistence <> 't'
+  AND has_schema_privilege(relnamespace, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT, INSERT, UPDATE')
+ORDER BY 1
+"""
 
 # Rows inserted, updated and deleted, by table. Attempts that a savepoint took back count too.
 Written = dict[int, tuple[int, int, int]]
 
 
-class Shape(NamedTuple):
+class TableShape(NamedTuple):
     oid: int
     name: str
     label: str
@@ -78,8 +97,8 @@ class Shape(NamedTuple):
     pages: int
 
 
-def shapes(session: PostgresSession, oids: Iterable[int]) -> dict[int, Shape]:
-    return {row[0]: Shape(*row) for row in session.rows(_SHAPES, array(oids))}
+def shapes(session: PostgresSession, oids: Iterable[int]) -> dict[int, TableShape]:
+    return {row[0]: TableShape(*row) for row in session.rows(_SHAPES, array(oids))}
 
 
 def written(session: PostgresSession, *first: Command, since: Written | None = None) -> Written:
@@ -95,3 +114,20 @@ def written(session: PostgresSession, *first: Command, since: Written | None = N
 def fingerprint(session: PostgresSession, name: str) -> str | None:
     rows = session.rows(_FINGERPRINT, name)
     return str(rows[0][0]) if rows else None
+
+
+def describe(session: PostgresSession) -> Schema:
+    """The tables and views that the role may use."""
+    return Schema(
+        TableSchema(
+            name,
+            "view" if is_view else "table",
+            tuple(Column(*column) for column in columns),
+            tuple(key or ()),
+            tuple(
+                ForeignKey(tuple(own), to, tuple(theirs), _ACTIONS[action])
+                for own, to, theirs, action in keys
+            ),
+        )
+        for name, is_view, columns, key, keys in session.rows(_TABLES)
+    )

@@ -13,7 +13,7 @@ from executor.model.errors import UndoConflict
 from executor.sql.engine import StatementFailed
 from executor.sql.ledger import Section
 from executor.sql.postgres.definition import statements_of
-from executor.sql.postgres.relations import EXACT_TEXT, PLAN_ONCE, Shape, fingerprint, shapes, written
+from executor.sql.postgres.relations import EXACT_TEXT, PLAN_ONCE, TableShape, fingerprint, shapes, written
 from executor.sql.postgres.session import PostgresSession
 
 _IMAGE = 'ROW(t.*)::text COLLATE "C"'
@@ -25,16 +25,16 @@ def _conflict(table: str, what: str) -> UndoConflict:
     return UndoConflict(f"{table} {what}", (table,))
 
 
-def updates_in_place(shape: Shape) -> bool:
+def updates_in_place(shape: TableShape) -> bool:
     """Otherwise a changed row is deleted and inserted, which no unique index can trip over half way."""
     return bool(shape.key and _settable(shape)) and (shape.referenced or not shape.other_unique)
 
 
-def _settable(shape: Shape) -> list[str]:
+def _settable(shape: TableShape) -> list[str]:
     return [name for name, _, generated, identity in shape.columns if not generated and identity != "a"]
 
 
-class _Restore:
+class _PostgresRestore:
     def __init__(self, session: PostgresSession, chunks: Callable[[Section], Iterator[bytes]]) -> None:
         self._session = session
         self._chunks = chunks
@@ -90,7 +90,7 @@ class _Restore:
             if statements_of(self._session, self._oid(table["name"]) or 0) != table["statements"]:
                 raise _conflict(table["label"], "would not get the definition and privileges that it had")
 
-    def _work(self, table: dict[str, Any], shape: Shape) -> str:
+    def _work(self, table: dict[str, Any], shape: TableShape) -> str:
         """A table of (place, image): delete the row at a place, insert an image, or with both, update."""
         old, new = self._stage(table["old"]), self._stage(table["new"])
 
@@ -121,10 +121,11 @@ class _Restore:
         return work
 
     @staticmethod
-    def _steps(number: int, shape: Shape, work: str) -> tuple[list[str], list[str]]:
-        """The writing CTEs, and the expressions that run them in order: two counts, then the rows that differ."""
+    def _steps(number: int, shape: TableShape, work: str) -> tuple[list[str], str]:
+        """The writing CTEs, and the array that runs them in order: three counts, then the rows that differ."""
         images = f"(SELECT place, image::{shape.name} AS r FROM {work} WHERE image IS NOT NULL AND place"
         stored = [name for name, _, generated, _ in shape.columns if not generated]
+        column_list = f"({', '.join(stored)})" if stored else ""
         assignments = ", ".join(f"{name} = (w.r).{name}" for name in _settable(shape))
         update = f"""UPDATE ONLY {shape.name} t SET {assignments} FROM {images} IS NOT NULL OFFSET 0) w
             WHERE t.ctid = w.place RETURNING {_IMAGE}"""
@@ -133,16 +134,16 @@ class _Restore:
             f"""deleted{number} AS (DELETE FROM ONLY {shape.name} t USING {work} w
                 WHERE t.ctid = w.place AND w.image IS NULL RETURNING 1)""",
             f"updated{number} AS ({update if updates_in_place(shape) else nothing})",
-            f"""inserted{number} AS (INSERT INTO {shape.name} AS t {f"({', '.join(stored)})" * bool(stored)}
+            f"""inserted{number} AS (INSERT INTO {shape.name} AS t {column_list}
                 OVERRIDING SYSTEM VALUE SELECT {", ".join(f"(w.r).{name}" for name in stored)}
                 FROM {images} IS NULL OFFSET 0) w RETURNING {_IMAGE})""",
         ]
         counts = [f"(SELECT count(*) FROM {verb}{number})" for verb in ("deleted", "updated", "inserted")]
         differing = f"""(SELECT count(*) FROM (SELECT image FROM {work} WHERE image IS NOT NULL
             EXCEPT ALL (TABLE updated{number} UNION ALL TABLE inserted{number})) d)"""
-        return steps, [f"ARRAY[{', '.join(counts)}, {differing}]"]
+        return steps, f"ARRAY[{', '.join(counts)}, {differing}]"
 
-    def _shape(self, table: dict[str, Any]) -> Shape:
+    def _shape(self, table: dict[str, Any]) -> TableShape:
         oid = self._oid(table["name"])
         shape = shapes(self._session, [oid])[oid] if oid else None
         if shape is None or [column[:2] for column in shape.columns] != table["columns"]:
@@ -159,7 +160,8 @@ class _Restore:
             session, *(f"ALTER TABLE ONLY {on} DISABLE TRIGGER {name}" for on, name, _ in silenced)
         )
         parts = [self._steps(number, *pair) for number, pair in enumerate(zip(found, works, strict=True))]
-        steps, results = (", ".join(text for part in parts for text in part[side]) for side in (0, 1))
+        steps = ", ".join(step for own_steps, _ in parts for step in own_steps)
+        results = ", ".join(result for _, result in parts)
         (outcomes,) = session.rows(f"WITH {steps} SELECT {results}")
         counted = written(session, "SET CONSTRAINTS ALL IMMEDIATE", since=before)
         for shape, work, (deleted, updated, inserted, differing) in zip(found, works, outcomes, strict=True):
@@ -171,7 +173,8 @@ class _Restore:
         for other in shapes(session, counted).values():
             raise _conflict(other.label, "would be changed too, by a cascade or a trigger")
         for on, name, mode in silenced:
-            session.send(f"ALTER TABLE ONLY {on} ENABLE {'ALWAYS ' * (mode == 'A')}TRIGGER {name}")
+            enable = "ENABLE ALWAYS" if mode == "A" else "ENABLE"
+            session.send(f"ALTER TABLE ONLY {on} {enable} TRIGGER {name}")
 
 
 def restore(
@@ -183,7 +186,7 @@ def restore(
         != manifest["database"]
     ):
         raise UndoConflict("the database was dropped and made again since")
-    work = _Restore(session, chunks)
+    work = _PostgresRestore(session, chunks)
     try:
         session.send(
             EXACT_TEXT, PLAN_ONCE, ("SELECT set_config('search_path', $1, true)", manifest["search_path"])

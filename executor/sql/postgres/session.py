@@ -21,10 +21,10 @@ from executor.model.errors import DatabaseUnavailable, InputError
 from executor.model.rows import Row
 from executor.sql.address import Address
 from executor.sql.engine import Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
 _OLDEST_SERVER = 140000
-_CONNECT_SECONDS = 10
 _COMMIT_SECONDS = 60
 _CHUNK_ROWS = 500
 _HAS_CHUNKS = psycopg.capabilities.has_stream_chunked()
@@ -66,10 +66,6 @@ class Parsed:
 Command = str | tuple[str, ...] | Streamed | Parsed
 
 
-class _Enough(Exception):
-    pass
-
-
 def quote(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
@@ -89,7 +85,7 @@ def _failure(result: PGresult) -> StatementFailed:
 
 class PostgresSession:
     def __init__(self, address: Address) -> None:
-        options: dict[str, Any] = {"connect_timeout": _CONNECT_SECONDS, "application_name": "executor"}
+        options: dict[str, Any] = {"connect_timeout": CONNECT_SECONDS, "application_name": "executor"}
         options = {name: value for name, value in options.items() if name not in address.options}
         options |= address.secrets
         try:
@@ -112,7 +108,7 @@ class PostgresSession:
         self._socket = self._wire.socket
         self._adapter = Transformer(self._connection)
         self._prepared: dict[str, bytes] = {}
-        self.watch = Deadline(_CONNECT_SECONDS)
+        self.deadline = Deadline(CONNECT_SECONDS)
         self.open = True
 
     def close(self) -> None:
@@ -123,19 +119,19 @@ class PostgresSession:
         # The server would notice a closed socket only when it next writes to it.
         if os.getpid() == self._owner:
             with suppress(psycopg.Error):
-                self._connection.cancel_safe(timeout=_CONNECT_SECONDS)
+                self._connection.cancel_safe(timeout=CONNECT_SECONDS)
         self.close()
 
     def roll_back(self) -> None:
         if self.open and self._wire.transaction_status != _IDLE:
-            actions, self.watch = self.watch, Deadline(_CONNECT_SECONDS)
+            of_the_action, self.deadline = self.deadline, Deadline(CONNECT_SECONDS)
             with suppress(DatabaseUnavailable, TimedOut):
                 self.send("ROLLBACK")
-            self.watch = actions
+            self.deadline = of_the_action
 
     def commit(self) -> None:
         """Nothing interrupts a COMMIT, since its outcome would be unknown."""
-        self.watch = Deadline(max(self.watch.seconds, _COMMIT_SECONDS))
+        self.deadline = Deadline(max(self.deadline.seconds, _COMMIT_SECONDS))
         if self.send("COMMIT")[0].command_status != b"COMMIT":
             raise StatementFailed("the transaction had failed, and was rolled back")
 
@@ -167,13 +163,13 @@ class PostgresSession:
     def _flush(self) -> None:
         self._wire.pipeline_sync()
         while self._wire.flush():
-            self.watch.wait(self._socket, select.POLLIN | select.POLLOUT)
+            self.deadline.wait(self._socket, select.POLLIN | select.POLLOUT)
             self._wire.consume_input()
 
     def _next(self) -> PGresult | None:
         wire = self._wire
         while wire.is_busy():
-            self.watch.wait(self._socket)
+            self.deadline.wait(self._socket)
             wire.consume_input()
         return wire.get_result()
 
@@ -182,9 +178,10 @@ class PostgresSession:
         for command in commands:
             receive = command.receive if isinstance(command, Streamed) else None
             if receive and not failure:
-                self._wire.set_chunked_rows_mode(
-                    _CHUNK_ROWS
-                ) if _HAS_CHUNKS else self._wire.set_single_row_mode()
+                if _HAS_CHUNKS:
+                    self._wire.set_chunked_rows_mode(_CHUNK_ROWS)
+                else:
+                    self._wire.set_single_row_mode()
             last = None
             while (result := self._next()) is not None:
                 last, status = result, result.status
@@ -193,7 +190,7 @@ class PostgresSession:
                 elif status in _COPYING:
                     raise StatementFailed("COPY to or from the client is not supported: use SELECT or INSERT")
                 elif receive and status in _WITH_ROWS and not receive(result):
-                    raise _Enough
+                    raise EnoughRows
             if last is None:
                 raise psycopg.OperationalError(str(failure or "the server did not answer"))
             results.append(last)
@@ -219,7 +216,7 @@ class PostgresSession:
                 self._queue(command)
             self._flush()
             results, failure = self._collect(commands)
-        except _Enough:
+        except EnoughRows:
             self._abandon()
             return []
         except psycopg.OperationalError as error:
@@ -230,7 +227,7 @@ class PostgresSession:
             raise
         if failure:
             if failure.code == _QUERY_CANCELED:
-                self.watch.check()
+                self.deadline.check()
             raise failure
         return results
 

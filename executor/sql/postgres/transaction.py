@@ -8,13 +8,13 @@ from executor.model.errors import UndoConflict
 from executor.model.rows import TableCount
 from executor.sql.engine import NotCaptured, Query, Rows, StatementFailed
 from executor.sql.ledger import EntryWriter, OverQuota, Section
-from executor.sql.postgres.capture import Era, Versions
+from executor.sql.postgres.capture import RowVersions, TransactionIds
 from executor.sql.postgres.definition import require_plain, statements_of
-from executor.sql.postgres.reach import Table
+from executor.sql.postgres.reach import ReachedTable
 from executor.sql.postgres.relations import (
     EXACT_TEXT,
     PLAN_ONCE,
-    Shape,
+    TableShape,
     Written,
     fingerprint,
     shapes,
@@ -41,17 +41,17 @@ FROM pg_class c WHERE oid >= 16384 AND relpersistence <> 't' AND relkind NOT IN 
 
 
 @dataclass(slots=True)
-class Scope:
+class WriteScope:
     """What a script may write. `emptied` holds the tables of TRUNCATE and DROP, which are copied whole."""
 
-    watched: dict[int, Table] = field(default_factory=dict)
+    watched: dict[int, ReachedTable] = field(default_factory=dict)
     emptied: dict[int, str] = field(default_factory=dict)
     dropped: set[int] = field(default_factory=set)
     defines: bool = False
     hints: dict[int, list[bytes]] = field(default_factory=dict)
 
 
-def _is_delicate(shape: Shape, inserted: int, updated: int, deleted: int) -> bool:
+def _undo_may_fail(shape: TableShape, inserted: int, updated: int, deleted: int) -> bool:
     """Whether something besides later changes could stop the undo."""
     if shape.irregular or (shape.triggers and not shape.owned):
         return True
@@ -62,7 +62,7 @@ def _is_delicate(shape: Shape, inserted: int, updated: int, deleted: int) -> boo
 
 class PostgresTransaction:
     def __init__(
-        self, session: PostgresSession, scope: Scope, recorder: EntryWriter | None, begin: list[Command]
+        self, session: PostgresSession, scope: WriteScope, recorder: EntryWriter | None, begin: list[Command]
     ) -> None:
         self._session, self._scope, self._recorder = session, scope, recorder
         self._gap = ""
@@ -70,13 +70,13 @@ class PostgresTransaction:
         locks = [f"LOCK TABLE ONLY {name}" for name in scope.emptied.values()]
         (start,) = session.load(session.send(*begin, *locks, _START)[-1])
         self.token, horizon, self._search_path, self._database, self._counting, *_ = start
-        self._era = Era(int(self.token), int(horizon))
+        self._ids = TransactionIds(int(self.token), int(horizon))
         self._relations = self._list_relations()
         self._emptied = shapes(session, scope.emptied) if scope.emptied else {}
         self._sizes = {oid: self._count_rows(shape) for oid, shape in self._emptied.items()}
         self._copies: dict[int, Section] = {}
         self._definitions: dict[int, list[list[Any]]] = {}
-        self._versions: dict[int, Versions] = {}
+        self._versions: dict[int, RowVersions] = {}
         cursors: list[Command] = []
         if recorder:
             try:
@@ -89,22 +89,22 @@ class PostgresTransaction:
                     cursors += self._versions[oid].watch()
         self._before = written(session, *cursors)
         self._written: Written = {}
-        self._shapes: dict[int, Shape] = {}
+        self._shapes: dict[int, TableShape] = {}
         self._created: dict[int, str] = {}
         self._gone: set[int] = set()
 
     def _list_relations(self) -> dict[int, tuple[Any, ...]]:
         return {row[0]: row[1:] for row in self._session.rows(_RELATIONS)} if self._scope.defines else {}
 
-    def _count_rows(self, shape: Shape, at_most: int | None = None) -> int:
+    def _count_rows(self, shape: TableShape, at_most: int | None = None) -> int:
         if not shape.readable:
             return 0
         rows = f"SELECT FROM ONLY {shape.name} LIMIT {at_most or 'ALL'}"
         return int(self._session.value(f"SELECT count(*) FROM ({rows}) t"))
 
-    def _versions_of(self, oid: int, name: str) -> Versions:
+    def _versions_of(self, oid: int, name: str) -> RowVersions:
         assert self._recorder
-        return Versions(self._session, self._recorder, oid, name, self._era, self._scope.hints.get(oid))
+        return RowVersions(self._session, self._recorder, oid, name, self._ids, self._scope.hints.get(oid))
 
     def _copy_emptied(self) -> None:
         if not self._emptied:
@@ -161,7 +161,7 @@ class PostgresTransaction:
         shape = next(shape for shape in self._shapes.values() if shape.label == table)
         return 0 if shape.oid in self._gone else self._count_rows(shape, at_most)
 
-    def _capture_created(self, shape: Shape) -> dict[str, Any]:
+    def _capture_created(self, shape: TableShape) -> dict[str, Any]:
         kind = _KINDS[self._created[shape.oid]]
         entry: dict[str, Any] = {"name": shape.name, "label": shape.label, "kind": kind}
         if kind == "TABLE":
@@ -170,7 +170,7 @@ class PostgresTransaction:
             entry["new"], _ = self._versions_of(shape.oid, shape.name).copy()
         return entry | {"fingerprint": fingerprint(self._session, shape.name)}
 
-    def _capture_rows(self, shape: Shape) -> dict[str, Any]:
+    def _capture_rows(self, shape: TableShape) -> dict[str, Any]:
         if not (shape.readable and shape.restorable):
             raise NotCaptured(_lacks_rights(shape))
         versions = self._versions.get(shape.oid) or self._versions_of(shape.oid, shape.name)
@@ -193,7 +193,7 @@ class PostgresTransaction:
         try:
             self._recorder.manifest = self._manifest()
             changed = [shape for oid, shape in self._shapes.items() if oid not in self._created]
-            if not (self._scope.defines or any(_is_delicate(s, *self._written[s.oid]) for s in changed)):
+            if not (self._scope.defines or any(_undo_may_fail(s, *self._written[s.oid]) for s in changed)):
                 return
             self._session.send("CLOSE ALL")
             restore(self._session, self._recorder.manifest, self._recorder.chunks)
@@ -220,7 +220,7 @@ class PostgresTransaction:
         self._session.commit()
 
 
-def _lacks_rights(shape: Shape) -> str:
+def _lacks_rights(shape: TableShape) -> str:
     return (
         f"undo needs SELECT, INSERT, UPDATE and DELETE on all of {shape.label}, with no row security, "
         "and TEMPORARY on the database"

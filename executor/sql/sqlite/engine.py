@@ -13,7 +13,7 @@ from decimal import Decimal
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any
 from uuid import UUID
 
 from executor.model.errors import DatabaseUnavailable, InputError, SandboxLost, UndoConflict
@@ -33,12 +33,14 @@ from executor.sql.engine import (
     TimedOut,
 )
 from executor.sql.ledger import DONE, EntryWriter, LedgerEntry
+from executor.sql.sqlite.process import Worker
+from executor.sql.sqlite.worker.authorizer import ALONE, READ, WRITE
 from executor.sql.sqlite.worker.codec import decode, encode
-from executor.sql.sqlite.worker.guard import ALONE, READ, WRITE
+from executor.sql.sqlite.worker.tables import Obstacle
 
 _PACKAGE = "executor.sql.sqlite.worker"
 # In the order of their imports.
-_MODULES = ("codec", "guard", "tables", "capture", "restore", "main")
+_MODULES = ("codec", "authorizer", "tables", "capture", "restore", "main")
 _LOADER = """\
 import sys
 for name, source in {modules!r}:
@@ -48,20 +50,6 @@ handle = module.handle
 """
 _STOPPING_SECONDS = 1
 _UNDOABLE = ROW_WRITES | {StatementKind.READ, StatementKind.CREATE, StatementKind.DROP}
-
-
-class Worker(Protocol):
-    folder: str
-
-    @property
-    def sandboxed(self) -> bool: ...
-    def request(self, *fields: bytes, timeout: float = ...) -> list[bytes]: ...
-    def verify(self) -> Verification: ...
-    def close(self) -> None: ...
-
-
-class _Obstacle(Exception):
-    pass
 
 
 @cache
@@ -86,24 +74,20 @@ class SqliteEngine:
     """`start_worker` takes the source to run, and gives a worker that has the database's folder."""
 
     placeholder = "?{}"
-    token = ""
 
     def __init__(
         self, address: Address, lock_seconds: float, writable: bool, start_worker: Callable[[str], Worker]
     ) -> None:
         self.place = address.url
-        self._path, self._settings, self._start_worker = (
-            address.database,
-            (lock_seconds, writable),
-            start_worker,
-        )
+        self._path = address.database
+        self._settings = (lock_seconds, writable)
+        self._start_worker = start_worker
         self._worker: Worker | None = None
         self._file: tuple[int, int] | None = None
-        self._recorder: EntryWriter | None = None
         self.refresh(Deadline(lock_seconds + 600))
 
-    def refresh(self, watch: Deadline) -> None:
-        self._watch = watch
+    def refresh(self, deadline: Deadline) -> None:
+        self._deadline = deadline
         try:
             info = os.stat(self._path)
         except OSError as error:
@@ -114,9 +98,7 @@ class SqliteEngine:
         self.close()
         self._worker, self._file = self._start_worker(_source()), (info.st_dev, info.st_ino)
         try:
-            self._ask(
-                "open", os.path.join(self._worker.folder, os.path.basename(self._path)), *self._settings
-            )
+            self.ask("open", os.path.join(self._worker.folder, os.path.basename(self._path)), *self._settings)
         except StatementFailed as error:
             self.close()
             raise DatabaseUnavailable(f"cannot open {self._path}: {error}.") from None
@@ -142,14 +124,14 @@ class SqliteEngine:
                 return self.close()
         return None
 
-    def _ask(self, name: str, *arguments: object, raw: bytes | None = None, patient: bool = False) -> Any:
+    def ask(self, name: str, *arguments: object, raw: bytes | None = None, patient: bool = False) -> Any:
         if not patient:
-            self._watch.check()
+            self._deadline.check()
         reply = self._request(name.encode(), encode(arguments), *([] if raw is None else [raw]))
         while reply[0] == b"busy":
             try:
                 if not patient:
-                    self._watch.check()
+                    self._deadline.check()
             except (TimedOut, Cancelled):
                 self._stop()
                 raise
@@ -158,12 +140,12 @@ class SqliteEngine:
         if kind == b"failed":
             raise StatementFailed(value.decode(errors="replace"))
         if kind == b"obstacle":
-            raise _Obstacle(*decode(value))
+            raise Obstacle(*decode(value))
         return value if kind == b"raw" else decode(value)
 
-    def _tidy(self, request: str) -> None:
+    def _clean_up(self, request: str) -> None:
         try:
-            self._ask(request, patient=True)
+            self.ask(request, patient=True)
         except (DatabaseUnavailable, StatementFailed):
             self.close()
 
@@ -187,74 +169,123 @@ class SqliteEngine:
             if statement.kind not in _UNDOABLE or "VIRTUAL" in statement.command:
                 return CatalogueFindings(gap=f"undo does not cover {statement.command}")
         written = {write.table.name.lower() for statement in statements for write in statement.writes}
-        for name in self._ask("virtual_tables") if written else ():
+        for name in self.ask("virtual_tables") if written else ():
             if name.lower() in written:
                 return CatalogueFindings(gap=f"{name} is a virtual table")
         return CatalogueFindings()
 
     def check_syntax(self, text: str) -> None:
         try:
-            self._ask("execute", f"EXPLAIN {text}", [], READ, False)
+            self.ask("execute", f"EXPLAIN {text}", [], READ, False)
         except StatementFailed as failure:
             if "syntax error" in str(failure):
                 raise
         finally:
-            self._tidy("end")
+            self._clean_up("end")
 
-    def _execute(self, query: Query, rows: Rows, mode: str, to_the_end: bool = True) -> None:
+    def execute(self, query: Query, rows: Rows, mode: str, to_the_end: bool = True) -> None:
         values = [_storable(value) for value in query.values]
         kind = query.statement.kind
         is_row_write = kind in ROW_WRITES or kind is StatementKind.READ
-        columns, batch = decode(self._ask("execute", query.text, values, mode, is_row_write))
+        columns, batch = decode(self.ask("execute", query.text, values, mode, is_row_write))
         if columns:
             rows.start(tuple(columns))
         wanted = not columns or rows.add([tuple(row) for row in batch])
         while batch and (wanted or to_the_end):
-            _, batch = decode(self._ask("more"))
+            _, batch = decode(self.ask("more"))
             wanted = wanted and (not batch or rows.add([tuple(row) for row in batch]))
 
     def read(self, queries: Sequence[Query], rows: Rows) -> None:
         try:
-            self._ask("begin_read")
+            self.ask("begin_read")
             for query in queries:
-                self._execute(query, rows, READ, to_the_end=query is not queries[-1])
+                self.execute(query, rows, READ, to_the_end=query is not queries[-1])
         finally:
-            self._tidy("end")
+            self._clean_up("end")
 
     @contextmanager
-    def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator["SqliteEngine"]:
-        self._recorder = recorder
+    def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator["SqliteTransaction"]:
         try:
-            self._ask("begin_write", recorder is not None)
-            yield self
+            self.ask("begin_write", recorder is not None)
+            yield SqliteTransaction(self, recorder)
         finally:
-            self._tidy("end")
+            self._clean_up("end")
+
+    def run_alone(self, query: Query, rows: Rows) -> None:
+        # The read-only connection would keep the journal mode from changing.
+        self.ask("reset")
+        try:
+            self.execute(query, rows, ALONE)
+        finally:
+            self._clean_up("end")
+
+    def reset(self) -> None:
+        self._clean_up("reset")
+
+    def committed(self, token: str) -> bool | None:
+        return None
+
+    def undo(self, record: LedgerEntry) -> None:
+        """Where the commit is in doubt, the rows decide: an undo of what never happened is a conflict."""
+        try:
+            self.ask("begin_undo", record.manifest, record.state != DONE)
+            for step in ("take_out", "put_back"):
+                for table, section in record.manifest["sections"]:
+                    for chunk in record.chunks(section):
+                        self.ask(step, table, raw=chunk)
+            self.ask("finish_undo")
+            record.begin_undo(SqliteTransaction.token)
+            self.ask("commit", patient=True)
+        except Obstacle as obstacle:
+            raise UndoConflict(" ".join(obstacle.args), obstacle.args[:1]) from None
+        finally:
+            self._clean_up("end")
+            self.reset()
+
+    def schema(self) -> Schema:
+        return Schema(_table_schema(*table) for table in self.ask("schema"))
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            with suppress(SandboxLost):
+                worker.close()
+
+
+class SqliteTransaction:
+    # SQLite cannot say afterwards how a transaction ended.
+    token = ""
+
+    def __init__(self, engine: SqliteEngine, recorder: EntryWriter | None) -> None:
+        self._engine, self._recorder = engine, recorder
 
     def run(self, query: Query, rows: Rows) -> None:
-        self._execute(query, rows, WRITE)
+        self._engine.execute(query, rows, WRITE)
 
     def run_together(self, queries: Sequence[Query]) -> None:
-        self._ask("write_rows", [(query.text, list(map(_storable, query.values))) for query in queries])
+        self._engine.ask(
+            "write_rows", [(query.text, list(map(_storable, query.values))) for query in queries]
+        )
 
     def count(self) -> tuple[TableCount, ...]:
-        return tuple(TableCount(*count) for count in self._ask("counts"))
+        return tuple(TableCount(*count) for count in self._engine.ask("counts"))
 
     def size(self, table: str, at_most: int) -> int:
-        return int(self._ask("size", table, at_most))
+        return int(self._engine.ask("size", table, at_most))
 
     def capture(self) -> None:
         recorder = self._recorder
         assert recorder
         try:
-            manifest = self._ask("manifest")
+            manifest = self._engine.ask("manifest")
             manifest["sections"] = []
             for table in manifest["tables"]:
-                start, chunk = recorder.size, self._ask("chunks", table["name"])
+                start, chunk = recorder.size, self._engine.ask("chunks", table["name"])
                 while chunk:
                     recorder.add(chunk)
-                    chunk = self._ask("more")
+                    chunk = self._engine.ask("more")
                 manifest["sections"].append((table["name"], (start, recorder.size)))
-        except _Obstacle as obstacle:
+        except Obstacle as obstacle:
             raise NotCaptured(" ".join(obstacle.args)) from None
         except StatementFailed as failure:
             # Such a message would quote the row.
@@ -263,47 +294,7 @@ class SqliteEngine:
         recorder.manifest = manifest
 
     def commit(self) -> None:
-        self._ask("commit", patient=True)
-
-    def run_alone(self, query: Query, rows: Rows) -> None:
-        # The read-only connection would keep the journal mode from changing.
-        self._ask("reset")
-        try:
-            self._execute(query, rows, ALONE)
-        finally:
-            self._tidy("end")
-
-    def reset(self) -> None:
-        self._tidy("reset")
-
-    def committed(self, token: str) -> bool | None:
-        return None
-
-    def undo(self, record: LedgerEntry) -> None:
-        """Where the commit is in doubt, the rows decide: an undo of what never happened is a conflict."""
-        try:
-            self._ask("begin_undo", record.manifest, record.state != DONE)
-            for step in ("take_out", "put_back"):
-                for table, section in record.manifest["sections"]:
-                    for chunk in record.chunks(section):
-                        self._ask(step, table, raw=chunk)
-            self._ask("finish_undo")
-            record.begin_undo(self.token)
-            self.commit()
-        except _Obstacle as obstacle:
-            raise UndoConflict(" ".join(obstacle.args), obstacle.args[:1]) from None
-        finally:
-            self._tidy("end")
-            self.reset()
-
-    def schema(self) -> Schema:
-        return Schema(_table_schema(*table) for table in self._ask("schema"))
-
-    def close(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            with suppress(SandboxLost):
-                worker.close()
+        self._engine.ask("commit", patient=True)
 
 
 def _table_schema(name: str, kind: str, columns: list[list[Any]], keys: list[list[Any]]) -> TableSchema:

@@ -39,7 +39,7 @@ def _may_replace(sql: str) -> bool:
     return "replace" in sql.lower() and _REPLACES.search(sql) is not None
 
 
-class _Log:
+class _ChangeLog:
     def __init__(self, connection: sqlite3.Connection, table: str, capturing: bool) -> None:
         self._run = connection.execute
         self.table = table
@@ -149,12 +149,12 @@ def changed_rows(chunk: bytes) -> tuple[list[Any], list[Any]]:
     ]
 
 
-class Capture:
+class SqliteCapture:
     """`without_orphans` holds the tables that are known to have none, and is added to."""
 
     def __init__(self, connection: sqlite3.Connection, capturing: bool, without_orphans: set[str]) -> None:
         self._connection, self._capturing, self._without_orphans = connection, capturing, without_orphans
-        self._logs: dict[str, _Log] = {}
+        self._logs: dict[str, _ChangeLog] = {}
         self._read_catalogue()
         self._at_start = self._objects
         self._dropped: set[str] = set()
@@ -175,13 +175,13 @@ class Capture:
         self._has_triggers = any(kind == "trigger" for kind, *_ in self._objects)
         self._declares_replace = _may_replace(";".join(sql for *_, sql in self._objects))
 
-    def _log_of(self, table: str) -> _Log:
+    def _log_of(self, table: str) -> _ChangeLog:
         if table not in self._logs:
             try:
-                self._logs[table] = _Log(self._connection, table, self._capturing)
+                self._logs[table] = _ChangeLog(self._connection, table, self._capturing)
             except Obstacle as obstacle:
                 self.gap = " ".join(obstacle.args)
-                self._logs[table] = _Log(self._connection, table, False)
+                self._logs[table] = _ChangeLog(self._connection, table, False)
             if self._capturing:
                 unchecked = set(with_children(self._connection, table)) - self._without_orphans
                 found = orphans(self._connection, unchecked)
@@ -189,7 +189,7 @@ class Capture:
                 self._without_orphans.update(name for name in unchecked if not found[name])
         return self._logs[table]
 
-    def _logs_for(self, written: set[str], is_row_write: bool) -> list[_Log]:
+    def _logs_for(self, written: set[str], is_row_write: bool) -> list[_ChangeLog]:
         tables, virtual = self._tables, self._virtual
         logs = []
         for table in sorted(written):

@@ -11,10 +11,10 @@ from contextlib import nullcontext
 from typing import Any
 from urllib.parse import quote as quote_path
 
-from executor.sql.sqlite.worker.capture import Capture, changed_rows
+from executor.sql.sqlite.worker.authorizer import READ, WRITE, Authorizer
+from executor.sql.sqlite.worker.capture import SqliteCapture, changed_rows
 from executor.sql.sqlite.worker.codec import batches, decode, encode
-from executor.sql.sqlite.worker.guard import READ, WRITE, Guard
-from executor.sql.sqlite.worker.restore import Restore
+from executor.sql.sqlite.worker.restore import SqliteRestore
 from executor.sql.sqlite.worker.tables import Obstacle, objects
 
 _BATCH_ROWS = 500
@@ -26,15 +26,15 @@ def _lenient(text: bytes) -> str:
     return text.decode(errors="replace")
 
 
-class Service:
+class RequestHandler:
     """Its public methods are the requests. Reads have a connection of their own, opened read-only."""
 
     def __init__(self) -> None:
         self.stopping = False
-        self._guards: dict[sqlite3.Connection, Guard] = {}
+        self._authorizers: dict[sqlite3.Connection, Authorizer] = {}
         self._connections: dict[str, sqlite3.Connection] = {}
         self._pending: Iterator[Any] | None = None
-        self._capture: Capture | None = None
+        self._capture: SqliteCapture | None = None
         self._without_orphans: set[str] = set()
         self._data_version = None
 
@@ -53,13 +53,13 @@ class Service:
             connection.execute("PRAGMA foreign_keys = ON")
             # Some builds would write zeros over capture's log, which is in a file that has no name.
             connection.execute("PRAGMA temp.secure_delete = OFF")
-            self._guards[connection] = Guard(connection)
+            self._authorizers[connection] = Authorizer(connection)
             self._connections[mode] = connection
         self._connection = self._connections[mode]
         return self._connection
 
     def reset(self) -> None:
-        self._guards.clear()
+        self._authorizers.clear()
         while self._connections:
             self._connections.popitem()[1].close()
         self._data_version = None
@@ -73,20 +73,20 @@ class Service:
         (version,) = connection.execute("PRAGMA data_version").fetchone()
         if version != self._data_version:
             self._data_version, self._without_orphans = version, set()
-        self._capture = Capture(connection, capturing, self._without_orphans)
+        self._capture = SqliteCapture(connection, capturing, self._without_orphans)
 
     def _batches(self, text: str, values: list[Any], mode: str, is_row_write: bool) -> Iterator[Any]:
         connection = self._use("ro" if mode == READ else "rw")
-        guard = self._guards[connection]
+        authorizer = self._authorizers[connection]
         try:
             around: Any = nullcontext()
             if self._capture and mode == WRITE:
-                with guard.guarding(mode):
+                with authorizer.checking(mode):
                     connection.execute(
                         text if text[:7].lower() == "explain" else f"EXPLAIN {text}", values
                     ).close()
-                around = self._capture.around(text, guard.written, is_row_write)
-            with around, guard.guarding(mode):
+                around = self._capture.around(text, authorizer.written, is_row_write)
+            with around, authorizer.checking(mode):
                 connection.text_factory = _lenient
                 cursor = connection.execute(text, values)
                 try:
@@ -97,8 +97,8 @@ class Service:
                     connection.text_factory = str
             yield encode([columns, []])
         except sqlite3.DatabaseError as error:
-            if guard.refused:
-                raise sqlite3.DatabaseError(f"{error}: {guard.refused} is not allowed here") from error
+            if authorizer.refused:
+                raise sqlite3.DatabaseError(f"{error}: {authorizer.refused} is not allowed here") from error
             raise
 
     def execute(self, text: str, values: list[Any], mode: str, is_row_write: bool) -> bytes:
@@ -165,7 +165,7 @@ class Service:
             "BEGIN IMMEDIATE",
         ):
             connection.execute(statement)
-        self._restore = Restore(connection, manifest, strict)
+        self._restore = SqliteRestore(connection, manifest, strict)
 
     def take_out(self, table: str, chunk: bytes) -> None:
         self._restore.take_out(table, changed_rows(chunk)[1])
@@ -195,14 +195,14 @@ class Service:
         return tables
 
 
-_service = Service()
+_handler = RequestHandler()
 _requests: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
 _replies: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
 
 
 def _answer(name: bytes, arguments: bytes, *raw: bytes) -> list[bytes]:
     try:
-        value = getattr(_service, name.decode())(*decode(arguments), *raw)
+        value = getattr(_handler, name.decode())(*decode(arguments), *raw)
     except Obstacle as obstacle:
         return [b"obstacle", encode(obstacle.args)]
     except Exception as error:
@@ -219,7 +219,7 @@ def handle(fields: list[bytes]) -> list[bytes]:
     """Says "busy" while a request runs. The host answers that with "wait", or "stop"."""
     if fields[0] == b"open":
         threading.Thread(target=_serve, daemon=True).start()
-    _service.stopping = fields[0] == b"stop"
+    _handler.stopping = fields[0] == b"stop"
     if fields[0] not in (b"wait", b"stop"):
         _requests.put(fields)
     try:

@@ -20,7 +20,7 @@ from executor.sql.sqlite.worker.tables import (
 )
 
 
-class Restore:
+class SqliteRestore:
     """Call `take_out` with every new row, then `put_back` with every old one, then `finish`.
 
     A hidden rowid that a later row has taken is given up, unless `strict`: it is then the only sign that the

@@ -53,7 +53,7 @@ def _allow_all(*_: object) -> int:
     return sqlite3.SQLITE_OK
 
 
-class Guard:
+class Authorizer:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         built_in = {
@@ -104,7 +104,7 @@ class Guard:
         return sqlite3.SQLITE_DENY
 
     @contextmanager
-    def guarding(self, mode: str) -> Iterator[None]:
+    def checking(self, mode: str) -> Iterator[None]:
         """Setting an authorizer makes SQLite prepare cached statements again, so none escapes it."""
         self._mode, self.refused, self.written = mode, "", set()
         self._connection.set_authorizer(self._authorize)
