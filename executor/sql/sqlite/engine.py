@@ -211,6 +211,9 @@ class SqliteEngine:
         finally:
             self._clean_up("end")
 
+    def commit(self) -> None:
+        self.ask("commit", patient=True)
+
     def run_alone(self, query: Query, rows: Rows) -> None:
         # The read-only connection would keep the journal mode from changing.
         self.ask("reset")
@@ -235,7 +238,7 @@ class SqliteEngine:
                         self.ask(step, table, raw=chunk)
             self.ask("finish_undo")
             record.begin_undo(SqliteTransaction.token)
-            self.ask("commit", patient=True)
+            self.commit()
         except Obstacle as obstacle:
             raise UndoConflict(" ".join(obstacle.args), obstacle.args[:1]) from None
         finally:
@@ -294,7 +297,7 @@ class SqliteTransaction:
         recorder.manifest = manifest
 
     def commit(self) -> None:
-        self._engine.ask("commit", patient=True)
+        self._engine.commit()
 
 
 def _table_schema(name: str, kind: str, columns: list[list[Any]], keys: list[list[Any]]) -> TableSchema:
