@@ -82,7 +82,7 @@ def test_no_lock_of_a_dead_sandbox_stays_held(project, runtime, state_home):
         box.run("rm notes; echo removed; sleep 100", on_output=fork_a_sleeper)
     """
     with orphan_of(script, project, runtime):
-        assert [path for path in locked_paths(state_home) if path.parent.name != "quarantine"] == []
+        assert locked_paths(state_home) == []
         History(project).undo()
         assert (project / "notes").read_text() == "draft"
         assert "lost" in [record.get("outcome") for record in Evidence().records()]

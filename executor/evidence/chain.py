@@ -65,7 +65,7 @@ class _FolderLock:
 
 
 class Chain:
-    """For one thread at a time. Its methods raise OSError, which `explained` turns into an EvidenceError."""
+    """For one thread at a time. Its methods raise OSError, which `evidence_errors` turns into an EvidenceError."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -204,13 +204,13 @@ class Chain:
                     yield line
 
 
-def unusable(folder: str, error: OSError) -> EvidenceError:
+def as_evidence_error(folder: str, error: OSError) -> EvidenceError:
     return EvidenceError(f"the evidence in {folder} cannot be used: {error.strerror or error}.")
 
 
 @contextmanager
-def explained(folder: str) -> Iterator[None]:
+def evidence_errors(folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise unusable(folder, error) from error
+        raise as_evidence_error(folder, error) from error

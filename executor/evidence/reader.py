@@ -11,7 +11,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from executor.evidence.chain import Chain, default_folder, explained, lines_backwards
+from executor.evidence.chain import Chain, default_folder, evidence_errors, lines_backwards
 from executor.evidence.intents import recover
 from executor.evidence.keys import PublicKey
 from executor.evidence.lines import FORMAT_VERSION, MAX_LINE_BYTES, link_of, members, trimmed
@@ -92,7 +92,7 @@ class Evidence:
     def _store(self) -> Iterator[Chain]:
         if self._export is not None:
             raise InputError("that needs the store itself, not an export.")
-        with explained(self._folder), closing(Chain(self._folder)) as chain:
+        with evidence_errors(self._folder), closing(Chain(self._folder)) as chain:
             # A store that is damaged, or whose disk is full, can still be read.
             with suppress(EvidenceError, OSError):
                 chain.catch_up()

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from itertools import islice
 
-from executor.evidence.chain import Attachment, Chain, default_folder, explained, unusable
+from executor.evidence.chain import Attachment, Chain, as_evidence_error, default_folder, evidence_errors
 from executor.evidence.intents import IntentFile, recover
 from executor.evidence.lines import members
 from executor.evidence.record import Fields
@@ -28,7 +28,7 @@ class EvidenceWriter:
         self._intent: IntentFile | None = None
         # The id of the action whose intent is on disk.
         self._intended_id: str | None = None
-        with explained(self._folder):
+        with evidence_errors(self._folder):
             self.chain = Chain(self._folder)
 
     def close(self) -> None:
@@ -60,11 +60,11 @@ class EvidenceWriter:
             self._intended_id = id
             intent.write(body, durable)
         except OSError as error:
-            raise unusable(self._folder, error) from error
+            raise as_evidence_error(self._folder, error) from error
 
     def withdraw(self, id: str) -> None:
         """What was intended has not happened."""
-        with explained(self._folder):
+        with evidence_errors(self._folder):
             self._intent_for(id).clear()
             self._intended_id = None
 
@@ -83,14 +83,14 @@ class EvidenceWriter:
             intent.clear()
             self._intended_id = None
         except OSError as error:
-            raise unusable(self._folder, error) from error
+            raise as_evidence_error(self._folder, error) from error
 
     def note(self, kind: str, fields: Fields, id: str | None = None) -> None:
         """Record a decision. Its maker acts on it only if this returns, so a failure is not tried again."""
         body = members(
             {"id": id or new_id(), "kind": kind, "user": current_user(), **self.redactor.value(fields)}
         )
-        with explained(self._folder):
+        with evidence_errors(self._folder):
             self.chain.append(body)
             self.chain.flush()
 
