@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from executor.classify.shell.expander import Expander
 from executor.classify.shell.rulebook import Rulebook
 from executor.classify.shell.rules import ProgramRule
-from executor.classify.shell.state import FUNCTION, Definition, Folders, Place, ShellState, Value, either
+from executor.classify.shell.state import FUNCTION, Definition, Folders, KnownState, Place, Value, either
 from executor.classify.shell.syntax import Assignment, LimitReached, Node, ShellSyntaxError, Span
 from executor.classify.shell.values import ANYTHING, Argument, is_exact, join_path, shown
 from executor.model.effects import Classification
@@ -62,7 +62,7 @@ class Command:
 
 class ShellAnalysis(Expander):
     def __init__(self, text: str, rulebook: Rulebook, context: ShellContext | None) -> None:
-        super().__init__(ShellState(context.variables if context else {}), budget=400_000 + 30 * len(text))
+        super().__init__(KnownState(context.variables if context else {}), budget=400_000 + 30 * len(text))
         self.text = text
         # The text that is being walked: the command's, or that of an `eval` or a script inside it.
         self.code = text
@@ -138,7 +138,7 @@ class ShellAnalysis(Expander):
     def run_trap(self, code: Argument) -> None:
         """A trap may run at any later point, so no variable or folder that is known now can be relied on."""
         outer = self.state
-        self.state = ShellState({})
+        self.state = KnownState({})
         self.state.folders = either(outer.folders, (None,))
         self.state.table = {key: value for key, value in outer.table.items() if key.startswith(FUNCTION)}
         self.spend(len(outer.table))

@@ -36,28 +36,28 @@ _SELF_CONTAINED = BUILTINS | frozenset(
 )
 
 
-class _Risk(Enum):
+class _VariableRisk(Enum):
     UNIVERSAL = auto()
     IF_ASSIGNED = auto()
     IF_EXPORTED = auto()
 
 
 @lru_cache(maxsize=1024)
-def _risk_of(name: str) -> _Risk | None:
+def _risk_of(name: str) -> _VariableRisk | None:
     if name.islower() and not name.endswith("_proxy") and not name.startswith("npm_config_"):
         return None
     if name.startswith("LC_") or re.fullmatch(_HARMLESS, name):
         return None
     if re.fullmatch(_UNIVERSAL, name):
-        return _Risk.UNIVERSAL
+        return _VariableRisk.UNIVERSAL
     if re.fullmatch(_USUALLY_EXPORTED, name):
-        return _Risk.IF_ASSIGNED
-    return _Risk.IF_EXPORTED if re.fullmatch(_RISKY_IF_EXPORTED, name) else None
+        return _VariableRisk.IF_ASSIGNED
+    return _VariableRisk.IF_EXPORTED if re.fullmatch(_RISKY_IF_EXPORTED, name) else None
 
 
 def is_risky(name: str, value: str, exported: bool) -> bool:
     risk = _risk_of(name[:200])
-    if risk is None or (risk is _Risk.IF_EXPORTED and not exported):
+    if risk is None or (risk is _VariableRisk.IF_EXPORTED and not exported):
         return False
     return not (value in ("", "cat", "true", ":") and re.fullmatch(_RUNS_A_VIEWER, name))
 
@@ -68,7 +68,9 @@ def inherited_risk(variables: Mapping[str, str], program: str) -> str | None:
         risk = _risk_of(name)
         if risk is None or name == "PATH":
             continue
-        if risk is _Risk.UNIVERSAL or (program not in _SELF_CONTAINED and _concerns(name, value, program)):
+        if risk is _VariableRisk.UNIVERSAL or (
+            program not in _SELF_CONTAINED and _concerns(name, value, program)
+        ):
             return name
     return None
 

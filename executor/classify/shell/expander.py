@@ -6,7 +6,7 @@ import re
 
 from executor.classify.shell.environment import is_risky
 from executor.classify.shell.report import Report
-from executor.classify.shell.state import ALLEXPORT, ASSOCIATIVE, EXPORTED, ON, POSITIONAL, ShellState, Value
+from executor.classify.shell.state import ALLEXPORT, ASSOCIATIVE, EXPORTED, ON, POSITIONAL, KnownState, Value
 from executor.classify.shell.syntax import (
     MAX_DEPTH,
     Arithmetic,
@@ -46,7 +46,7 @@ _ARITHMETIC_NAME = r"(?<![\w#])([A-Za-z_]\w*+)(\s*+=(?!=))?"
 class Expander:
     """Words and variables. `Walker` fills in `substitute`, which runs the commands inside a word."""
 
-    def __init__(self, state: ShellState, budget: int) -> None:
+    def __init__(self, state: KnownState, budget: int) -> None:
         self.state = state
         self.report = Report(2 * budget)
         self.depth = 0

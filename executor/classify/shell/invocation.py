@@ -29,7 +29,7 @@ from executor.classify.shell.rules import (
     ProgramRule,
     Role,
 )
-from executor.classify.shell.state import EXPORTED, ON, ShellState
+from executor.classify.shell.state import EXPORTED, ON, KnownState
 from executor.classify.shell.syntax import Span
 from executor.classify.shell.values import ANYTHING, HOME, MARKS, START, Argument, host_of, is_remote, shown
 from executor.model.effects import EffectKind, Reversibility
@@ -320,7 +320,7 @@ class Invocation(ParsedWords):
         shell, runs_on = self.shell, self.rule.runs_on
         outer, context, first = shell.state, shell.context, len(self.report.effects)
         shell.descend()
-        shell.state = ShellState({}, outer if runs_on == "here" else None)
+        shell.state = KnownState({}, outer if runs_on == "here" else None)
         if runs_on == "here":
             shell.state.folders = self.folders
         else:

@@ -6,7 +6,7 @@ import re
 
 from executor.classify.shell.analysis import Command, ShellAnalysis
 from executor.classify.shell.report import FETCH, PATH_KINDS, READ
-from executor.classify.shell.state import POSITIONAL, ShellState
+from executor.classify.shell.state import POSITIONAL, KnownState
 from executor.classify.shell.values import ANYTHING, HOME, MARKS, Argument, escape_glob, join_path, shown
 
 _INTERPRETER = (
@@ -69,7 +69,7 @@ def run_executable(shell: ShellAnalysis, path: Argument, arguments: list[Argumen
             shell.report.unknown(path.span, f"run {shown(path.text)}, whose language is not analysed")
             continue
         outer = shell.state
-        shell.state = ShellState({}, outer)
+        shell.state = KnownState({}, outer)
         shell.state.set(POSITIONAL, arguments)
         if interpreter and interpreter[1] and interpreter[1] != "bash":
             check_dialect(shell, interpreter[1], script)

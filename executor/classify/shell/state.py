@@ -68,8 +68,8 @@ def _is_number(value: Value) -> bool:
     return isinstance(value, str) and (value == NUMBER or value.isdigit())
 
 
-class ShellState:
-    def __init__(self, inherited: Mapping[str, str], parent: ShellState | None = None) -> None:
+class KnownState:
+    def __init__(self, inherited: Mapping[str, str], parent: KnownState | None = None) -> None:
         self.folders: Folders = parent.folders if parent else (".",)
         self.inherited = inherited
         self.parent = parent
@@ -128,6 +128,7 @@ class ShellState:
         return (None,)
 
     def mark(self) -> int:
+        """This point in the log, for `restore` or `merge_branch`."""
         return len(self._log)
 
     def restore(self, mark: int) -> None:
