@@ -3,10 +3,7 @@
 import click
 
 import executor
-from executor.cli.options import (
-    json_option,
-    print_json,
-)
+from executor.cli.options import json_option, print_json
 from executor.core.queue import HeldAction
 from executor.model import wording
 

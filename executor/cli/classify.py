@@ -8,9 +8,7 @@ import click
 from executor import classify
 from executor.classify.shell.syntax import MAX_BYTES
 from executor.cli.classification import print_classification
-from executor.cli.options import (
-    json_option,
-)
+from executor.cli.options import json_option
 from executor.model import wording
 
 

@@ -9,12 +9,7 @@ import click
 
 import executor
 from executor.cli.console import progress
-from executor.cli.options import (
-    json_option,
-    open_sandbox,
-    print_json,
-    runtime_option,
-)
+from executor.cli.options import json_option, open_sandbox, print_json, runtime_option
 from executor.model import wording
 from executor.model.changes import summarize
 from executor.model.text import printable

@@ -14,12 +14,7 @@ import click
 
 import executor
 from executor import ExecutorError, VerificationError
-from executor.cli.options import (
-    RUNTIME_CHOICES,
-    json_option,
-    open_sandbox,
-    print_json,
-)
+from executor.cli.options import RUNTIME_CHOICES, json_option, open_sandbox, print_json
 from executor.guest import files
 from executor.model.text import printable
 from executor.model.verification import Status

@@ -11,13 +11,7 @@ import click
 import executor
 from executor import InputError
 from executor.cli.console import print_status
-from executor.cli.options import (
-    combined,
-    json_option,
-    limit_option,
-    out_path,
-    print_json,
-)
+from executor.cli.options import combined, json_option, limit_option, out_path, print_json
 from executor.evidence.reader import REPORT_LIMIT, Record
 from executor.model import wording
 from executor.model.text import printable

@@ -7,7 +7,6 @@ import os
 import sys
 from binascii import a2b_base64, b2a_base64
 
-from executor.model import wording
 from executor.model.errors import ExecutorError, InputError
 from executor.model.text import printable
 from executor.service import agents, client
@@ -90,6 +89,19 @@ def _pass_through(events: Iterable[Any]) -> tuple[dict[str, Any], str]:
     return result, event["workspace"]
 
 
+def _print_changes(result: dict[str, Any], workspace: str) -> None:
+    """`console.print_changes` for a result's JSON form."""
+    from executor.model import wording
+
+    if result["diff"] is not None:
+        print(printable(result["diff"]), end="", flush=True)
+        _tell(wording.dry_run_summary(result["summary"]))
+    else:
+        place = "" if workspace == os.getcwd() else f" --workspace {agents.quote(workspace)}"
+        not_undoable = sum(not change["undoable"] for change in result["changes"])
+        _tell(wording.kept_summary(result["summary"], not_undoable, f"executor undo {result['id']}{place}"))
+
+
 def _run_named(command: str, options: dict[str, Any]) -> int:
     """`options` has those that were given, by their names on the command line."""
     request = {
@@ -113,13 +125,8 @@ def _run_named(command: str, options: dict[str, Any]) -> int:
         print(json.dumps(result, indent=2))
         return int(result["status"])
     result, workspace = _pass_through(events)
-    if result["diff"] is not None:
-        print(printable(result["diff"]), end="", flush=True)
-        _tell(wording.dry_run_summary(result["summary"]))
-    elif result["changes"]:
-        place = "" if workspace == os.getcwd() else f" --workspace {agents.quote(workspace)}"
-        not_undoable = sum(not change["undoable"] for change in result["changes"])
-        _tell(wording.kept_summary(result["summary"], not_undoable, f"executor undo {result['id']}{place}"))
+    if result["diff"] is not None or result["changes"]:
+        _print_changes(result, workspace)
     return int(result["status"])
 
 

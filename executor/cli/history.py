@@ -8,11 +8,7 @@ import click
 
 from executor import History
 from executor.cli.console import explaining_delay, print_diff
-from executor.cli.options import (
-    combined,
-    json_option,
-    limit_option,
-)
+from executor.cli.options import combined, json_option, limit_option
 from executor.model import wording
 from executor.model.text import printable
 from executor.sql.ledger import find_record

@@ -9,14 +9,7 @@ import click
 
 from executor import ExecutorError
 from executor.cli.fast_path import SETTINGS, answer_hook
-from executor.cli.options import (
-    RUNTIME_CHOICES,
-    combined,
-    image_option,
-    json_option,
-    need_extra,
-    print_json,
-)
+from executor.cli.options import RUNTIME_CHOICES, combined, image_option, json_option, need_extra, print_json
 from executor.model.text import printable
 from executor.service import installer
 from executor.service.agents import AGENTS

@@ -6,9 +6,7 @@ import json
 import click
 
 from executor.cli.console import showing_progress
-from executor.cli.options import (
-    json_option,
-)
+from executor.cli.options import json_option
 from executor.model.text import printable
 
 

@@ -6,12 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from executor.cli.options import (
-    json_option,
-    open_sandbox,
-    print_json,
-    sandbox_options,
-)
+from executor.cli.options import json_option, open_sandbox, print_json, sandbox_options
 from executor.model import wording
 from executor.model.text import printable
 

@@ -5,11 +5,7 @@ from typing import Any
 import click
 
 from executor import InputError
-from executor.cli.options import (
-    json_option,
-    print_json,
-    sandbox_options,
-)
+from executor.cli.options import json_option, print_json, sandbox_options
 from executor.cli.stages import SANDBOX_PROVIDERS, open_stages
 from executor.model.governance import Capability
 from executor.model.text import printable

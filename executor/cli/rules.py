@@ -6,9 +6,7 @@ import click
 
 from executor.classify.shell.check import check_rules
 from executor.classify.shell.rulebook import shipped_files, user_files, user_folder
-from executor.cli.options import (
-    json_option,
-)
+from executor.cli.options import json_option
 from executor.model.text import printable
 
 

@@ -6,11 +6,7 @@ import click
 
 import executor
 from executor.cli.console import tell
-from executor.cli.options import (
-    open_sandbox,
-    print_json,
-    sandbox_options,
-)
+from executor.cli.options import open_sandbox, print_json, sandbox_options
 from executor.model import wording
 from executor.model.text import printable
 

@@ -4,10 +4,7 @@ from anthropic.lib.tools import BetaAsyncBuiltinFunctionTool, BetaBuiltinFunctio
 from anthropic.types.beta import BetaToolBash20250124Param
 
 from executor import AsyncSandbox, InputError, Result, Sandbox
-from executor.model.wording import (
-    MAX_CHARACTERS,
-    report,
-)
+from executor.model.wording import MAX_CHARACTERS, report
 
 _DEFINITION: BetaToolBash20250124Param = {"type": "bash_20250124", "name": "bash"}
 _RESTARTED = "The shell was restarted in the workspace. Its variables and jobs are gone; files are kept."

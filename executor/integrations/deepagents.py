@@ -29,10 +29,7 @@ from deepagents.backends.utils import perform_string_replacement, slice_read_res
 
 from executor import FileError, InputError, Sandbox
 from executor.integrations.commands import OutputCollector
-from executor.model.wording import (
-    marked,
-    transcript,
-)
+from executor.model.wording import marked, transcript
 
 T = TypeVar("T")
 

@@ -21,11 +21,7 @@ from pydantic import BaseModel
 
 from executor import AsyncSandbox, FileError, InputError, Outcome
 from executor.integrations.commands import OutputCollector, in_subshell
-from executor.model.wording import (
-    followed_by,
-    marked,
-    remarks,
-)
+from executor.model.wording import followed_by, marked, remarks
 from executor.policy.load import load_policy
 from executor.workspace.root import owner_of
 from executor.workspace.scratch import remove_tree

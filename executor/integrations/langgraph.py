@@ -17,12 +17,7 @@ from langgraph.types import interrupt
 
 from executor import Approvals, Database, InputError, Outcome, Result, Sandbox
 from executor.integrations.call_store import CallStore
-from executor.model.wording import (
-    MAX_CHARACTERS,
-    marked,
-    report,
-    row_summary,
-)
+from executor.model.wording import MAX_CHARACTERS, marked, report, row_summary
 
 CallId = Annotated[str, InjectedToolCallId]
 

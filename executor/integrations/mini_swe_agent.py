@@ -9,10 +9,7 @@ from pydantic import ConfigDict
 
 from executor import InputError, Sandbox
 from executor.integrations.commands import in_subshell
-from executor.model.wording import (
-    marked,
-    remarks,
-)
+from executor.model.wording import marked, remarks
 
 # mini's configs set these to keep a terminal quiet. There is none, and the gate distrusts them.
 _TERMINAL_VARIABLES = frozenset({"PAGER", "MANPAGER", "LESS", "PIP_PROGRESS_BAR"})

@@ -18,13 +18,7 @@ from agents.tool import ShellOnApprovalFunction
 from executor import Approvals, AsyncSandbox, InputError, Outcome, Plan, Result
 from executor.integrations.call_store import CallStore
 from executor.model.governance import Demand, digest
-from executor.model.wording import (
-    MAX_CHARACTERS,
-    clip,
-    followed_by,
-    marked,
-    remarks,
-)
+from executor.model.wording import MAX_CHARACTERS, clip, followed_by, marked, remarks
 
 
 class SandboxShellTool(ShellTool):

@@ -3,9 +3,7 @@
 from typing import ClassVar, TypedDict
 
 from executor import ExecutorError, InputError, Sandbox
-from executor.model.wording import (
-    transcript,
-)
+from executor.model.wording import transcript
 
 
 class InvalidRequestException(ExecutorError):

@@ -1,6 +1,6 @@
 """Results, changes, log entries, questions and records in words, for every front end.
 
-The fast path of `executor run --name` loads this before each command, so other modules are imported only on use.
+The fast path of `executor run --name` loads this too, so other modules are imported only on use.
 """
 
 from __future__ import annotations

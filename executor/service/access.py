@@ -66,8 +66,11 @@ def _forbidden(message: str) -> Response:
     return json_response({"error": "Forbidden", "message": message}, 403)
 
 
-class AccessControl:
-    """`hosts` is None on a unix socket, and on TCP the names that the service has besides loopback's."""
+class Authenticator:
+    """Lets a request reach `app` only if its caller may make it.
+
+    `hosts` is None on a unix socket, and on TCP the names that the service has besides loopback's.
+    """
 
     def __init__(self, app: ASGIApp, hosts: Iterable[str] | None, origins: Iterable[str] = ()) -> None:
         self._app, self._tokens = app, BearerTokens.load()

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 import executor
 from executor.service import schemas
-from executor.service.access import AccessControl
+from executor.service.access import Authenticator
 from executor.service.config import Forbidden, ServiceConfig
 from executor.service.listening import Listener, serve_http
 from executor.service.openapi import openapi
@@ -167,6 +167,6 @@ async def serve(
         _end_when_empty(service.pool, listener, stop)
     tending = asyncio.create_task(_close_idle(service.pool))
     try:
-        await serve_http(AccessControl(app, listener.hosts, origins), listener, stop, service.close)
+        await serve_http(Authenticator(app, listener.hosts, origins), listener, stop, service.close)
     finally:
         tending.cancel()

@@ -21,7 +21,7 @@ _DESCRIPTORS = 16384
 
 
 class Listener:
-    """`hosts` is what `AccessControl` takes."""
+    """`hosts` is what `Authenticator` takes."""
 
     def __init__(self, sock: socket.socket, address: str, hosts: list[str] | None) -> None:
         self.sock, self.address, self.hosts = sock, address, hosts

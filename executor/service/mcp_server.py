@@ -30,7 +30,7 @@ from executor.model.text import printable
 from executor.policy.load import load_policy
 from executor.proxy.network import Network
 from executor.service import schemas
-from executor.service.access import AccessControl
+from executor.service.access import Authenticator
 from executor.service.config import ServiceConfig
 from executor.service.listening import Listener, on_ending_signals, serve_http
 from executor.service.mcp_tools import ToolContext, present_refusal, present_result, tools
@@ -280,7 +280,7 @@ async def serve_stdio(mcp: McpServer) -> None:
 async def serve_streamable(mcp: McpServer, listener: Listener, origins: Iterable[str]) -> None:
     app = mcp.server.streamable_http_app(
         max_request_body_size=_MAX_BODY_BYTES,
-        # AccessControl checks Host and Origin.
+        # Authenticator checks Host and Origin.
         transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
     )
-    await serve_http(AccessControl(app, listener.hosts, origins), listener, asyncio.Event(), mcp.close)
+    await serve_http(Authenticator(app, listener.hosts, origins), listener, asyncio.Event(), mcp.close)

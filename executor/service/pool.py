@@ -196,10 +196,8 @@ class SandboxPool:
             raise Retired("the service is ending. Nothing ran.")
         if sandbox := self.sandboxes.get(checked_name(name)):
             workspace = real_folder(opening.workspace or sandbox.workspace)
-            if (workspace, policy_name(opening.policy or sandbox.policy)) != (
-                sandbox.workspace,
-                sandbox.policy,
-            ):
+            policy = policy_name(opening.policy or sandbox.policy)
+            if (workspace, policy) != (sandbox.workspace, sandbox.policy):
                 raise Conflict(
                     f"sandbox {name} is open on {sandbox.workspace} under policy {sandbox.policy}. "
                     f"Use another name, or close it: executor serve close {name}"
