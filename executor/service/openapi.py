@@ -14,9 +14,15 @@ from executor.service.replies import NDJSON
 _REFERENCE = "#/components/schemas/{model}"
 
 
-class _PublishedNames(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
     def normalize_name(self, name: str) -> str:
         return schemas.published_name(super().normalize_name(name))
+
+    def enum_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().enum_schema(schema)
+        # An enum's docstring is for Python, and names its members as HTTP does not.
+        described.pop("description", None)
+        return described
 
 
 def _content(body: type[BaseModel] | str, media_type: str = "application/json") -> dict[str, Any]:
@@ -51,7 +57,9 @@ def openapi() -> dict[str, Any]:
     used = [body for each in OPERATIONS for body in (each.takes, each.gives) if isinstance(body, type)]
     models: dict[type[BaseModel], None] = dict.fromkeys([*used, schemas.EventBody, schemas.ProblemBody])
     _, definitions = models_json_schema(
-        [(model, "validation") for model in models], ref_template=_REFERENCE, schema_generator=_PublishedNames
+        [(model, "validation") for model in models],
+        ref_template=_REFERENCE,
+        schema_generator=_SchemaGenerator,
     )
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:

@@ -43,6 +43,10 @@ def workspace(server, ground):
 def test_every_operation_answers_as_the_schema_says(server, workspace):
     schema = server.ok("GET", "/openapi.json")
     validate(schema)
+    published = schema["components"]["schemas"]
+    assert {"Result", "Run", "Opening"} <= published.keys()
+    assert all(each["title"] == name for name, each in published.items())
+    assert "description" not in published["ChangeKind"]
     unused = {(method.upper(), path) for path, methods in schema["paths"].items() for method in methods}
 
     def call(method, route, body=None, query="", name="box", id="", headers=None):
