@@ -14,15 +14,9 @@ from executor.service.replies import NDJSON
 _REFERENCE = "#/components/schemas/{model}"
 
 
-class _SchemaGenerator(GenerateJsonSchema):
+class _PublishedNames(GenerateJsonSchema):
     def normalize_name(self, name: str) -> str:
         return schemas.published_name(super().normalize_name(name))
-
-    def enum_schema(self, schema: Any) -> dict[str, Any]:
-        described = super().enum_schema(schema)
-        # An enum's docstring is for Python, and names its members as HTTP does not.
-        described.pop("description", None)
-        return described
 
 
 def _content(body: type[BaseModel] | str, media_type: str = "application/json") -> dict[str, Any]:
@@ -59,8 +53,12 @@ def openapi() -> dict[str, Any]:
     _, definitions = models_json_schema(
         [(model, "validation") for model in models],
         ref_template=_REFERENCE,
-        schema_generator=_SchemaGenerator,
+        schema_generator=_PublishedNames,
     )
+    for definition in definitions["$defs"].values():
+        if "enum" in definition:
+            # Its docstring is for Python, and names the members as HTTP does not.
+            definition.pop("description", None)
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation)
