@@ -68,7 +68,7 @@ def opening(top, options, rounds):
 def commands(top, options, rounds):
     times = defaultdict(list)
     with executor.Sandbox(workspace(top, 20), runtime="kubernetes", **options) as box:
-        pod = box._provider._keeper.enclosure.instance
+        pod = box._provider.shell.sandbox.instance
         kubectl = [
             "kubectl",
             "exec",

@@ -121,7 +121,7 @@ def through_sandbox(root, commands, counts):
     answers, first = [], None
     with executor.Sandbox(root, runtime="docker") as box:
         variables = dict(line.split("=", 1) for line in box.run("env -0").stdout.split("\0")[:-1])
-        fresh_shell = box._provider._keeper.state.pack()
+        fresh_shell = box._provider.shell.state.pack()
         for command in commands:
             result = box.run(command, TIMEOUT, merge_stderr=True)
             first = first or (result.changes and result.id)
@@ -135,7 +135,7 @@ def through_sandbox(root, commands, counts):
                 predicted_writes=predicted,
                 writes_that_changed_a_file=predicted and bool(result.changes),
             )
-            if box.jobs() or box._provider._keeper.state.pack() != fresh_shell:
+            if box.jobs() or box._provider.shell.state.pack() != fresh_shell:
                 box.restart()
         box.restart()
         if first:

@@ -52,7 +52,7 @@ ready = False
 try:
     with executor.Sandbox(workspace, runtime=runtime) as box:
         box.run(f"sleep {marker} &")
-        print(box._provider._keeper.enclosure.instance.pid, flush=True)
+        print(box._provider.shell.sandbox.instance.pid, flush=True)
         ready = True
         for n in range(60):
             command = f"rm -r d{n % 8}; head -c 300000 /dev/urandom > f{n % 5}; sleep 0.01; mv f{n % 5} g{n}"
@@ -78,7 +78,7 @@ class Subject:
         self._box = executor.Sandbox(folder / "project", runtime=runtime)
         self._numbers = itertools.count()
         self._box.run("true")
-        self._guest = psutil.Process(self._box._provider._keeper.enclosure.instance.pid)
+        self._guest = psutil.Process(self._box._provider.shell.sandbox.instance.pid)
         self._times, self._cpu = [], self._cpu_seconds()
 
     def _cpu_seconds(self):

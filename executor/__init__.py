@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from executor.model.result import ApprovalRequest as ApprovalRequest
     from executor.model.result import Interrupted as Interrupted
     from executor.model.result import Job as Job
+    from executor.model.result import Launch as Launch
     from executor.model.result import Outcome as Outcome
     from executor.model.result import Result as Result
     from executor.model.rows import SqlResult as SqlResult
@@ -57,16 +58,14 @@ if TYPE_CHECKING:
     from executor.model.verification import Verification as Verification
     from executor.model.verification import VerificationError as VerificationError
     from executor.shell.asynchronous import AsyncSandbox as AsyncSandbox
-    from executor.shell.files import FileError as FileError
     from executor.shell.history import History as History
     from executor.shell.pool import PodPool as PodPool
     from executor.shell.sandbox import Sandbox as Sandbox
-    from executor.shell.veto import Launch as Launch
-    from executor.sql.database import AsyncDatabase as AsyncDatabase
+    from executor.shell.transfer import FileError as FileError
+    from executor.sql.asynchronous import AsyncDatabase as AsyncDatabase
     from executor.sql.database import Database as Database
 
 _HOMES = {
-    "shell.asynchronous": ("AsyncSandbox",),
     "classify": (
         "classify_python",
         "classify_shell",
@@ -74,8 +73,11 @@ _HOMES = {
         "classify_tools",
         "is_universal_executor",
     ),
+    "core.queue": ("Approvals",),
     "evidence.reader": ("Evidence",),
-    "sql.database": ("AsyncDatabase", "Database"),
+    "governance.documents": ("Authorisation", "DryRun", "StagedPlan"),
+    "governance.stages": ("StagedRun", "Stages"),
+    "governance.workflow": ("load_workflow",),
     "model.changes": ("Change", "ChangeKind", "LogEntry"),
     "model.effects": ("Classification", "Effect", "EffectKind", "Reversibility", "Scope"),
     "model.errors": (
@@ -94,23 +96,20 @@ _HOMES = {
     "model.governance": ("Answer", "Step", "Workflow"),
     "model.network": ("Permit", "Request"),
     "model.plan": ("Decision", "Plan"),
-    "model.result": ("ApprovalRequest", "Interrupted", "Job", "Outcome", "Result"),
+    "model.result": ("ApprovalRequest", "Interrupted", "Job", "Launch", "Outcome", "Result"),
     "model.rows": ("SqlResult", "TransactionState"),
     "model.verification": ("Verification", "VerificationError"),
-    "governance.documents": ("Authorisation", "DryRun", "StagedPlan"),
+    "shell.asynchronous": ("AsyncSandbox",),
     "shell.history": ("History",),
-    "core.queue": ("Approvals",),
-    "governance.stages": ("StagedRun", "Stages"),
-    "shell.files": ("FileError",),
-    "shell.veto": ("Launch",),
-    "governance.workflow": ("load_workflow",),
     "shell.pool": ("PodPool",),
     "shell.sandbox": ("Sandbox",),
+    "shell.transfer": ("FileError",),
+    "sql.asynchronous": ("AsyncDatabase",),
+    "sql.database": ("Database",),
 }
-__all__ = [name for names in _HOMES.values() for name in names]
 
 
-def __getattr__(name: str) -> object:
+def _load(name: str) -> object:
     home = next((module for module, names in _HOMES.items() if name in names), None)
     if home is None:
         raise AttributeError(f"module 'executor' has no attribute {name!r}")
@@ -122,5 +121,8 @@ def __getattr__(name: str) -> object:
     return value
 
 
-def __dir__() -> list[str]:
-    return __all__
+# A type checker that saw `__getattr__` would accept any misspelt name.
+if not TYPE_CHECKING:
+    __getattr__ = _load
+    __all__ = [name for names in _HOMES.values() for name in names]
+    __dir__ = __all__.copy

@@ -84,7 +84,7 @@ def sleepers(duration):
 
 
 def instance_of(box):
-    return box._provider._keeper.enclosure.instance
+    return box._provider.shell.sandbox.instance
 
 
 def guest_of(box):
@@ -104,8 +104,8 @@ def await_jobs(box):
     """Until the host has dealt with the end of the last job."""
 
     def is_idle():
-        with box._provider.lock:
-            return not box._provider._keeper.busy
+        with box._provider.watcher.lock:
+            return not box._provider.shell.busy
 
     eventually(is_idle)
 

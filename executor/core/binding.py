@@ -1,65 +1,54 @@
 """What an approval or an authorisation is for. If any part of it changes, it is for something else."""
 
 import hashlib
-import os
 from collections.abc import Collection, Mapping
-from functools import cache
+from typing import NamedTuple
 
-from executor.classify.shell.rulebook import shipped_files, user_files
-from executor.model.errors import PolicyError
 from executor.model.governance import digest
 from executor.model.plan import Plan
 from executor.model.result import Action
 from executor.policy.capabilities import Actor
 
-# Part -> its value or digest. A part's name completes "the ... has changed".
+# Part -> its value or digest. A part's name completes "the ... has changed", and is stored in plans.
 Binding = dict[str, str]
 
-# How a provider names the files in its circumstances.
-SCRIPT, INPUT = "script ", "file "
+# The fingerprint of a file that is not there.
 ABSENT = "absent"
-_EFFECTS = "list of effects"
+FOLDER = "folder"
+_SCRIPT, _INPUT, _EFFECTS = "script {}", "file {}", "list of effects"
+_PARTS_SHOWN = 5
 
 
-def _digest_of_files(files: Mapping[str, str]) -> str:
-    hasher = hashlib.sha256()
-    for name, path in files.items():
-        try:
-            with open(path, "rb") as file:
-                hasher.update(os.fsencode(name) + b"\0" + hashlib.sha256(file.read()).digest())
-        except OSError as error:
-            raise PolicyError(f"{path}: cannot be read: {error.strerror}.") from None
-    return hasher.hexdigest()
+class ActionContext(NamedTuple):
+    """All besides its text that decides what an action does. `scripts` and `inputs` give each path's fingerprint."""
 
-
-@cache
-def _shipped_rules() -> str:
-    return _digest_of_files(shipped_files())
-
-
-def _rules() -> str:
-    return digest([_shipped_rules(), _digest_of_files(user_files())])
+    parts: Mapping[str, str]
+    rules_digest: str = ""
+    scripts: Mapping[str, str] = {}
+    inputs: Mapping[str, str] = {}
 
 
 def bind(
-    action: Action, plan: Plan, actor: Actor, policy: str, circumstances: Mapping[str, str], staged: bool
+    action: Action, plan: Plan, actor: Actor, policy: str, context: ActionContext, staged: bool
 ) -> Binding:
     # A growing log would spoil every approval of a command that reads it, so inputs count only where they matter.
-    with_inputs = staged or not plan.undoable
+    inputs = context.inputs if staged or not plan.undoable else {}
     return {
         "text": digest([action.language, action.text]),
         "list of parameters": digest([action.parameters, hashlib.sha256(action.stdin).hexdigest()]),
         "target": actor.identity.target,
         "policy": policy,
-        "set of rules": _rules() if action.language != "sql" else "",
+        "set of rules": context.rules_digest,
         "provider": digest([actor.identity.name, actor.identity.runtime, actor.registration.digest]),
         "image": actor.identity.image,
-        **{part: value for part, value in circumstances.items() if with_inputs or not part.startswith(INPUT)},
+        **context.parts,
+        **{_SCRIPT.format(path): fingerprint for path, fingerprint in context.scripts.items()},
+        **{_INPUT.format(path): fingerprint for path, fingerprint in inputs.items()},
         _EFFECTS: digest([finding.fact for finding in plan.findings]),
     }
 
 
-def changed_parts(then: Binding, now: Binding, written: Collection[str] | None = None) -> list[str]:
+def changed_parts(then: Binding, now: Binding, written: Collection[str] | None = None) -> tuple[str, ...]:
     """`written` holds the paths that earlier steps of the same plan changed, if any ran.
 
     They may have made this step's inputs, and even its script. A script that the plan did read must be the same.
@@ -67,15 +56,15 @@ def changed_parts(then: Binding, now: Binding, written: Collection[str] | None =
     if written is None:
         parts = list({**then, **now})
     else:
-        made = {INPUT + path for path in written}
-        made |= {SCRIPT + path for path in written if then.get(SCRIPT + path) == ABSENT}
+        made = set(map(_INPUT.format, written))
+        made |= {part for part in map(_SCRIPT.format, written) if then.get(part) == ABSENT}
         parts = [part for part in then if part not in made and part != _EFFECTS]
-    changed = [part for part in parts if then.get(part) != now.get(part)]
+    changed = tuple(part for part in parts if then.get(part) != now.get(part))
     # The effects follow from the other parts, and from the workspace.
-    return [part for part in changed if part != _EFFECTS] or changed
+    return tuple(part for part in changed if part != _EFFECTS) or changed
 
 
-def explain(parts: list[str]) -> str:
-    more = f" and {len(parts) - 5} more" * (len(parts) > 5)
+def explain_change(parts: tuple[str, ...]) -> str:
+    more = f" and {len(parts) - _PARTS_SHOWN} more" if len(parts) > _PARTS_SHOWN else ""
     verb = "has" if len(parts) == 1 else "have"
-    return f"the {', the '.join(parts[:5])}{more} {verb} changed since the plan was made."
+    return f"the {', the '.join(parts[:_PARTS_SHOWN])}{more} {verb} changed since the plan was made."

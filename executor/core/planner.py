@@ -1,10 +1,11 @@
-"""From an action to its plan, and to what an approval of that plan would be bound to. It runs nothing."""
+"""From a classified action to its plan, and to what an approval of that plan would be bound to. It runs nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from executor.core.binding import Binding, bind
-from executor.core.provider import Provider
+from executor.core.provider import Classified, Provider
 from executor.model.governance import digest
 from executor.model.plan import Decision, Fact, Plan
 from executor.model.result import Action
@@ -13,42 +14,45 @@ from executor.policy.registry import Registry
 from executor.policy.schema import Policy
 
 
-class Planner:
-    """The caller holds the provider's `exclusive` around `plan` and `bind`."""
+class Planned(NamedTuple):
+    """An action, who would run it, and what the policy makes of that."""
 
-    def __init__(self, provider: Provider, policy: Policy) -> None:
+    action: Action
+    actor: Actor
+    plan: Plan
+
+
+class Planner:
+    """`plan`, `extend` and `bind` need the provider locked."""
+
+    def __init__(self, provider: Provider[Any, Any], policy: Policy) -> None:
         self._provider = provider
         self._registry = Registry()
-        self.governor = CapabilityGate(policy, provider.touches)
+        self.gate = CapabilityGate(policy, provider.touches)
         # Whether a write touches a tag depends on the files as well.
         self._facts_decide = not policy.tags
-        self._last: tuple[list[Fact], Actor, Plan] | None = None
+        self._last: tuple[Sequence[Fact], Actor, Plan] | None = None
         self.policy_digest = digest(policy.model_dump_json(exclude={"name"}))
 
     def actor(self, language: str, limit: frozenset[str] | None = None) -> Actor:
-        identity = self._provider.identity(language)
-        return Actor(identity, self._registry.look_up(identity, self.governor.requires_registration), limit)
+        identity = self._provider.identities[language]
+        return Actor(identity, self._registry.look_up(identity, self.gate.requires_registration), limit)
 
-    def plan(self, action: Action, actor: Actor) -> Plan:
-        classification = self._provider.classify(action)
-        facts = list(self._provider.place(classification))
+    def plan(self, classified: Classified, limit: frozenset[str] | None = None) -> Planned:
+        action, facts = classified.action, classified.facts
+        actor = self.actor(action.language, limit)
         # Actions come in runs that differ only in their values. Only a refusal quotes the text.
         if self._last and self._last[:2] == (facts, actor):
-            return replace(self._last[2], classification=classification)
-        plan = self.governor.plan(classification, facts, actor)
+            return Planned(action, actor, replace(self._last[2], classification=classified.classification))
+        plan = self.gate.plan(classified.classification, facts, actor)
         if self._facts_decide and plan.decision is Decision.RUN:
             self._last = (facts, actor, plan)
-        return plan
+        return Planned(action, actor, plan)
 
-    def extend(self, plan: Plan, found: Iterable[Fact], actor: Actor) -> Plan:
-        facts = [*(finding.fact for finding in plan.findings), *found]
-        return self.governor.plan(plan.classification, facts, actor)
+    def extend(self, planned: Planned, found: Iterable[Fact]) -> Plan:
+        facts = [*(finding.fact for finding in planned.plan.findings), *found]
+        return self.gate.plan(planned.plan.classification, facts, planned.actor)
 
-    def bind(self, action: Action, plan: Plan, actor: Actor, staged: bool = False) -> Binding:
-        return bind(action, plan, actor, self.policy_digest, self._provider.circumstances(action), staged)
-
-    def inspect(self, action: Action, limit: frozenset[str] | None, staged: bool) -> tuple[Plan, Binding]:
-        actor = self.actor(action.language, limit)
-        with self._provider.exclusive():
-            plan = self.plan(action, actor)
-            return plan, self.bind(action, plan, actor, staged)
+    def bind(self, planned: Planned, staged: bool = False) -> Binding:
+        action, actor, plan = planned
+        return bind(action, plan, actor, self.policy_digest, self._provider.context(action), staged)

@@ -10,18 +10,19 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from executor.evidence.writer import EvidenceWriter
 from executor.model.errors import EvidenceError, InputError
 from executor.model.governance import Answer, current_user, timestamp
+from executor.util.forks import no_fork
 from executor.util.paths import state_home
 
 if TYPE_CHECKING:
     from sqlite3 import Connection, Row
 
 FORMAT_VERSION = 1
-HELD, APPROVED, REJECTED, USED = "held", "approved", "rejected", "used"
 _WAITS_SECONDS = 7 * 86400
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS tickets (id TEXT PRIMARY KEY, binding TEXT, questions TEXT, shown TEXT,
@@ -32,12 +33,19 @@ _SCHEMA = (
 )
 
 
+class ApprovalState(StrEnum):
+    HELD = "held"
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    USED = "used"
+
+
 @dataclass(frozen=True, slots=True)
 class HeldAction:
     """A question in the queue. All its text is redacted."""
 
     id: str
-    state: str
+    state: ApprovalState
     created: str
     expires: str
     provider: str
@@ -50,17 +58,18 @@ class HeldAction:
     reason: str
     answer: Answer | None
     questions: frozenset[str]
-    # Writes that the broker refused, in the form in which it takes them back.
+    # Writes that the proxy refused, in the form in which it takes them back.
     permits: tuple[dict[str, Any], ...]
 
     def to_dict(self) -> dict[str, object]:
+        """As JSON values."""
         return {key: value for key, value in asdict(self).items() if key not in ("questions", "permits")}
 
 
-def _ticket(row: "Row") -> HeldAction:
+def _held_action(row: "Row") -> HeldAction:
     return HeldAction(
         row["id"],
-        row["state"],
+        ApprovalState(row["state"]),
         timestamp(row["created"]),
         timestamp(row["expires"]),
         **json.loads(row["shown"]),
@@ -70,15 +79,15 @@ def _ticket(row: "Row") -> HeldAction:
     )
 
 
-class Approvals:
-    """The queue. An id may be cut short, to four characters or more."""
+class ApprovalQueue:
+    """The store, and what a session does with it."""
 
     def __init__(self) -> None:
         self._home = state_home()
         self._path = os.path.join(self._home, f"approvals-v{FORMAT_VERSION}.db")
 
     @contextmanager
-    def _transaction(self) -> Iterator["Connection"]:
+    def transaction(self) -> Iterator["Connection"]:
         # Most sandboxes never hold anything.
         import sqlite3
 
@@ -86,7 +95,7 @@ class Approvals:
             os.makedirs(self._home, 0o700, exist_ok=True)
             if not os.path.exists(self._path):
                 os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
-            with closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as database:
+            with no_fork, closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as database:
                 database.row_factory = sqlite3.Row
                 database.execute("PRAGMA secure_delete = ON")
                 database.execute("BEGIN IMMEDIATE")
@@ -98,20 +107,79 @@ class Approvals:
         except (sqlite3.Error, OSError) as error:
             raise EvidenceError(f"the approval queue {self._path} cannot be used: {error}.") from error
 
-    def _select(self, condition: str, *values: object) -> list[HeldAction]:
+    def select(self, condition: str, *values: object) -> list[HeldAction]:
         if not os.access(self._path, os.F_OK):
             return []
-        with self._transaction() as database:
+        with self.transaction() as database:
             rows = database.execute(f"SELECT * FROM tickets WHERE {condition} ORDER BY created", values)
-            return [_ticket(row) for row in rows]
+            return [_held_action(row) for row in rows]
+
+    def any_with_permits(self) -> bool:
+        return bool(self.select("state = ? AND permits != '[]'", ApprovalState.APPROVED))
+
+    def answered(self, binding: str) -> list[HeldAction]:
+        return self.select(
+            "binding = ? AND state IN (?, ?)", binding, ApprovalState.APPROVED, ApprovalState.REJECTED
+        )
+
+    def hold(
+        self,
+        id: str,
+        binding: str,
+        questions: Collection[str],
+        permits: Sequence[object],
+        shown: dict[str, str | None],
+        lifetime: float,
+    ) -> str:
+        """The id under which it waits: that of an earlier try, if the question is the same."""
+        question = (binding, json.dumps(sorted(questions)), json.dumps(permits))
+        with self.transaction() as database:
+            same = "SELECT id FROM tickets WHERE binding = ? AND questions = ? AND permits = ? AND state = ?"
+            if row := database.execute(same, [*question, ApprovalState.HELD]).fetchone():
+                return str(row["id"])
+            now = time.time()
+            database.execute(
+                "INSERT INTO tickets (binding, questions, permits, id, shown, state, created, expires, lifetime) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                [*question, id, json.dumps(shown), ApprovalState.HELD, now, now + _WAITS_SECONDS, lifetime],
+            )
+        return id
+
+    def spend(self, ids: Collection[str]) -> bool:
+        """All of them, or none if one was used, withdrawn or has expired."""
+        with self.transaction() as database:
+            state = "SELECT 1 FROM tickets WHERE id = ? AND state = ?"
+            if not all(database.execute(state, [id, ApprovalState.APPROVED]).fetchone() for id in ids):
+                return False
+            database.executemany(
+                "UPDATE tickets SET state = ? WHERE id = ?", [(ApprovalState.USED, id) for id in ids]
+            )
+        return True
+
+    def is_spent(self, id: str) -> bool:
+        with self.transaction() as database:
+            return bool(database.execute("SELECT 1 FROM spent WHERE id = ?", [id]).fetchone())
+
+    def spend_authorisation(self, id: str) -> bool:
+        """True for exactly one caller. An id is never forgotten, so setting the clock back revives none."""
+        with self.transaction() as database:
+            return bool(database.execute("INSERT OR IGNORE INTO spent VALUES (?)", [id]).rowcount)
+
+
+class Approvals:
+    """The queue of held actions, for whoever decides on them. An id may be cut short, to four characters or more."""
+
+    def __init__(self) -> None:
+        self._queue = ApprovalQueue()
 
     def pending(self) -> list[HeldAction]:
         """What waits for a decision, oldest first."""
-        return self._select("state = ?", HELD)
+        return self._queue.select("state = ?", ApprovalState.HELD)
 
     def get(self, id: str) -> HeldAction:
+        """One question, in whatever state. Raises InputError if there is none with this id."""
         start = id.strip().lower()
-        found = self._select("id GLOB ?", f"{start}*") if re.fullmatch("[0-9a-f]{4,}", start) else []
+        found = self._queue.select("id GLOB ?", f"{start}*") if re.fullmatch("[0-9a-f]{4,}", start) else []
         if len(found) > 1:
             raise InputError(f"{id} is the start of {len(found)} ids in the queue. Give more of it.")
         if not found:
@@ -129,75 +197,26 @@ class Approvals:
         return self._decide(id, Answer(False, by or current_user(), "queue", note))
 
     def _decide(self, id: str, answer: Answer) -> HeldAction:
-        ticket = self.get(id)
-        with closing(EvidenceWriter()) as writer, self._transaction() as database:
+        held = self.get(id)
+        with closing(EvidenceWriter()) as writer, self._queue.transaction() as database:
             decision = writer.redactor.value(asdict(answer))
             update = database.execute(
                 "UPDATE tickets SET state = ?, answer = ?, expires = ? + lifetime WHERE id = ? AND state != ?",
                 [
-                    APPROVED if answer.approved else REJECTED,
+                    ApprovalState.APPROVED if answer.approved else ApprovalState.REJECTED,
                     json.dumps(decision),
                     time.time(),
-                    ticket.id,
-                    USED,
+                    held.id,
+                    ApprovalState.USED,
                 ],
             )
             if not update.rowcount:
                 raise InputError(
-                    f"the approval of {ticket.id} has been used. Try the action again to ask anew."
+                    f"the approval of {held.id} has been used. Try the action again to ask anew."
                 )
-            about = {name: getattr(ticket, name) for name in ("task_id", "target", "text", "reason")}
+            about = {name: getattr(held, name) for name in ("task_id", "target", "text", "reason")}
             status = "APPROVED" if answer.approved else "REJECTED"
             writer.note(
-                "approval", {**about, "status": status, "approval_id": ticket.id, "approvals": [decision]}
+                "approval", {**about, "status": status, "approval_id": held.id, "approvals": [decision]}
             )
-            return _ticket(database.execute("SELECT * FROM tickets WHERE id = ?", [ticket.id]).fetchone())
-
-    # The rest is the pipeline's side.
-
-    def any_with_permits(self) -> bool:
-        return bool(self._select("state = ? AND permits != '[]'", APPROVED))
-
-    def answered(self, binding: str) -> list[HeldAction]:
-        return self._select("binding = ? AND state IN (?, ?)", binding, APPROVED, REJECTED)
-
-    def hold(
-        self,
-        id: str,
-        binding: str,
-        questions: Collection[str],
-        permits: Sequence[object],
-        shown: dict[str, str | None],
-        lifetime: float,
-    ) -> str:
-        """The id under which it waits: that of an earlier try, if the question is the same."""
-        question = (binding, json.dumps(sorted(questions)), json.dumps(permits))
-        with self._transaction() as database:
-            same = "SELECT id FROM tickets WHERE binding = ? AND questions = ? AND permits = ? AND state = ?"
-            if row := database.execute(same, [*question, HELD]).fetchone():
-                return str(row["id"])
-            now = time.time()
-            database.execute(
-                "INSERT INTO tickets (binding, questions, permits, id, shown, state, created, expires, lifetime) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                [*question, id, json.dumps(shown), HELD, now, now + _WAITS_SECONDS, lifetime],
-            )
-        return id
-
-    def spend(self, tickets: Collection[str]) -> bool:
-        """All of them, or none if one was used, withdrawn or has expired."""
-        with self._transaction() as database:
-            state = "SELECT 1 FROM tickets WHERE id = ? AND state = ?"
-            if not all(database.execute(state, [id, APPROVED]).fetchone() for id in tickets):
-                return False
-            database.executemany("UPDATE tickets SET state = ? WHERE id = ?", [(USED, id) for id in tickets])
-        return True
-
-    def is_spent(self, id: str) -> bool:
-        with self._transaction() as database:
-            return bool(database.execute("SELECT 1 FROM spent WHERE id = ?", [id]).fetchone())
-
-    def spend_authorisation(self, id: str) -> bool:
-        """True for exactly one caller. An id is never forgotten, so setting the clock back revives none."""
-        with self._transaction() as database:
-            return bool(database.execute("INSERT OR IGNORE INTO spent VALUES (?)", [id]).rowcount)
+            return _held_action(database.execute("SELECT * FROM tickets WHERE id = ?", [held.id]).fetchone())

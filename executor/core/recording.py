@@ -1,60 +1,99 @@
 """One record for each action, however it ends. Invariant: between `begin` and the record, an intent is on disk."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+from executor.core.consent import Consent, Refusal
+from executor.core.planner import Planned, Planner
+from executor.core.provider import Provider, RolledBack
 from executor.evidence.chain import Attachment
 from executor.evidence.lines import members
-from executor.evidence.record import DRY_RUN, RUN, Describer, Fields, Kept, not_saved
+from executor.evidence.record import DRY_RUN as DRY_RUN
+from executor.evidence.record import RUN as RUN
+from executor.evidence.record import Fields, RecordFields, StoredInFull, not_saved
 from executor.evidence.severity import Severity, attempted, escalates, observed
+from executor.evidence.undo import record_undo
 from executor.evidence.writer import EvidenceWriter, new_id
+from executor.model.changes import LogEntry
 from executor.model.errors import EvidenceError
-from executor.model.governance import Answer, digest
+from executor.model.governance import digest
 from executor.model.network import Request
-from executor.model.plan import Plan, Rule
+from executor.model.plan import CANNOT_BE_UNDONE, ISOLATED, Plan
 from executor.model.result import Action, Outcome, Result
 from executor.model.verification import Verification
 from executor.policy.capabilities import Actor
 from executor.policy.schema import Policy
-
-_LASTING = (Rule.UNCOVERED_CHANGE, Rule.EXTERNAL_WRITE, Rule.PRIVILEGE)
-_REFUSED = (Outcome.HELD, Outcome.DENIED)
+from executor.secrets.redaction import Redactor
 
 
 class Recorder:
-    """What the records of one sandbox or connection share. Each part is encoded once."""
+    """What the records of one session share. Each part is encoded once. The caller has the turn."""
 
-    def __init__(self, policy: Policy, policy_digest: str, secrets: Callable[[], Iterable[str]]) -> None:
+    def __init__(
+        self, provider: Provider[Any, Any], planner: Planner, policy: Policy, result_type: type[Result]
+    ) -> None:
         settings = policy.evidence
+        self.provider = provider
+        self.owner = os.getpid()
+        self.result_type = result_type
         self.writer = EvidenceWriter()
-        self.shared: Fields = {"session": new_id(), "policy": {"name": policy.name, "digest": policy_digest}}
-        self._secrets = secrets
+        self.writer.redactor.learn(os.environ.get(name, "") for name in settings.redact_variables)
+        self.fields = RecordFields(
+            self.writer.redactor, StoredInFull(settings.output, settings.payloads, settings.parameters)
+        )
+        self.shared: Fields = {
+            "session": new_id(),
+            "policy": {"name": policy.name, "digest": planner.policy_digest},
+        }
+        self._planner = planner
+        self._target = next(iter(provider.identities.values())).target
         self._actors: dict[tuple[object, str], str] = {}
         self._verification: tuple[Verification, str, Attachment] | None = None
-        self._describer = Describer(
-            self.writer.redactor, Kept(settings.output, settings.payloads, settings.parameters)
-        )
-        self.writer.redactor.learn(os.environ.get(name, "") for name in settings.redact_variables)
+        # The session, and each action that has no record yet. One may wait for a person past the session's end.
+        self._users = 1
 
-    def describer(self) -> Describer:
-        """One that knows every secret which has come to light so far."""
-        self.writer.redactor.learn(self._secrets())
-        return self._describer
+    def release(self) -> None:
+        """The last user closes the writer."""
+        self._users -= 1
+        if not self._users:
+            self.writer.close()
+
+    def redactor(self) -> Redactor:
+        """Taught every secret that has come to light so far."""
+        self.writer.redactor.learn(self.provider.secrets())
+        return self.writer.redactor
+
+    def start(self, action: Action, stage: str, consent: Consent) -> "Recording":
+        self.redactor()
+        recording = Recording(
+            self, action, stage, self._planner.actor(action.language, consent.limit), consent
+        )
+        self._users += 1
+        return recording
 
     def note(self, kind: str, fields: Fields, id: str | None = None) -> None:
         """A record that is not an action's."""
-        self.describer()
+        self.redactor()
         self.writer.note(kind, {**self.shared, **fields}, id)
 
-    def note_background(self, target: str, requests: tuple[Request, ...]) -> None:
+    def note_background(self, requests: tuple[Request, ...]) -> None:
         """Requests that no action's record will carry."""
         if requests:
-            about = {"target": target, "text": "requests that jobs made after the last action"}
-            self.note("background", {**about, **self.describer().requests(requests)})
+            self.redactor()
+            about = {"target": self._target, "text": "requests that jobs made after the last action"}
+            self.note("background", {**about, **self.fields.requests(requests)})
+
+    def undo(
+        self, perform: Callable[[], LogEntry], id: str | None, request_id: str | None, task_id: str | None
+    ) -> LogEntry:
+        self.redactor()
+        return record_undo(
+            self.writer, perform, id, request_id, task_id, {**self.shared, "target": self._target}
+        )
 
     def about_actor(self, actor: Actor) -> str:
         key = (actor.identity, actor.registration.digest)
@@ -80,7 +119,7 @@ class Recorder:
         return known[1], known[2]
 
 
-class _Head(NamedTuple):
+class _RecordStart(NamedTuple):
     """All of a record that is known before the action starts."""
 
     plan: Plan | None
@@ -93,104 +132,116 @@ class Recording:
     """A context around one action. If an exception leaves it, that is what the record tells."""
 
     def __init__(
-        self,
-        recorder: Recorder,
-        action: Action,
-        stage: str,
-        actor: Actor,
-        answers: list[Answer],
-        gate: Fields | None,
+        self, recorder: Recorder, action: Action, stage: str, actor: Actor, consent: Consent
     ) -> None:
-        self.actor = actor
-        self.plan: Plan | None = None
         self._recorder = recorder
         self._writer = recorder.writer
+        self._fields = recorder.fields
         self._action = action
         self._stage = stage
-        self._answers = answers
-        self._gate = gate
-        self._describer = recorder.describer()
-        self._caller = self._describer.caller(
+        self._actor = actor
+        self._consent = consent
+        self._plan: Plan | None = None
+        self._caller = self._fields.caller(
             action.id, action.language, stage, action.request_id, action.task_id
         )
-        self._intended: _Head | None = None
-        self._durable = self._taken_back = self._ended = False
+        self._intended: _RecordStart | None = None
+        self._rolled_back: RolledBack | None = None
+        self._durable = self._ended = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is not None and not self._ended:
-            at_worst = self._at_worst(self._intended.plan) if self._intended else None
-            with suppress(EvidenceError):
-                self._write(
-                    self._intended or self._head(self.plan, None), self._describer.failure(error, at_worst)
-                )
+        try:
+            # A child that a callback forked leaves through here too.
+            if error is not None and not self._ended and os.getpid() == self._recorder.owner:
+                at_worst = self._at_worst(self._intended.plan) if self._intended else None
+                with suppress(EvidenceError):
+                    start = self._intended or self._start(self._plan, None)
+                    self._write(start, self._fields.failure(error, at_worst))
+        finally:
+            self._recorder.release()
+
+    def update(self, planned: Planned, consent: Consent) -> None:
+        """What the record will say of the plan and its approvals."""
+        self._actor, self._plan, self._consent = planned.actor, planned.plan, consent
+
+    def begin(self, plan: Plan, verification: Verification | None) -> None:
+        """Raises EvidenceError, and then the action must not start. It may be called again with a fuller plan."""
+        if plan.profile != ISOLATED:
+            # A credential may have been fetched for this very action.
+            self._recorder.redactor()
+        start = self._start(plan, verification)
+        # A killed process loses nothing that it wrote. Only for what cannot be undone is a power cut worth an fsync.
+        self._durable = self._stage == RUN and (
+            bool(self._consent.permits) or any(each.fact.rule in CANNOT_BE_UNDONE for each in plan.findings)
+        )
+        self._writer.intend(self._action.id, start.body, start.attachment, self._durable)
+        self._intended = start
+
+    def withdraw(self, rolled_back: RolledBack) -> None:
+        """Take back the intent, as the provider has taken back all that it began."""
+        self._intended, self._rolled_back = None, rolled_back
+        self._writer.withdraw(self._action.id)
+
+    def end(self, ending: Result | Refusal) -> Result:
+        """Write the record, and give the action's result."""
+        started = not isinstance(ending, Refusal)
+        result = self._result_of(ending) if isinstance(ending, Refusal) else ending
+        start = self._intended
+        if start is None or start.plan is not result.plan or start.verification is not result.verification:
+            start = self._start(result.plan, result.verification)
+        fields = self._fields.result(result)
+        fields["executed"] = None if started and result.outcome is Outcome.LOST else started
+        fields["rolled_back"] = self._rolled_back is not None and not started
+        fields["severity"] = self._severity(result) if started else Severity.BLOCKED
+        self._ended = True
+        try:
+            self._write(start, fields)
+        except EvidenceError as error:
+            if not started:
+                raise
+            return replace(result, notices=(*result.notices, not_saved(error)))
+        return result
+
+    def _result_of(self, refusal: Refusal) -> Result:
+        assert self._plan is not None
+        if self._rolled_back:
+            return refusal.fill_in(
+                replace(self._rolled_back.result, plan=self._plan), self._rolled_back.aftermath
+            )
+        return refusal.fill_in(self._recorder.result_type(self._action.id, self._plan, refusal.outcome))
 
     def _at_worst(self, plan: Plan | None) -> Severity:
         return attempted(plan) if plan and self._stage == RUN else Severity.NO_HARM
 
-    def _head(self, plan: Plan | None, verification: Verification | None) -> _Head:
-        describer = self._describer
+    def _start(self, plan: Plan | None, verification: Verification | None) -> _RecordStart:
+        consent = self._consent
         fields = {
             **self._caller,
-            **describer.action(self._action),
-            **(describer.plan(plan) if plan else {}),
+            **self._fields.action(self._action),
+            **(self._fields.plan(plan) if plan else {}),
             "attempted_severity": self._at_worst(plan),
-            "approvals": [self._writer.redactor.value(asdict(answer)) for answer in self._answers],
-            "gate": self._gate,
+            "approvals": [self._writer.redactor.value(asdict(answer)) for answer in consent.answers],
+            "gate": consent.step.ids if consent.step else None,
         }
         checked, attachment = self._recorder.about_verification(verification)
-        body = f"{members(fields)},{self._recorder.about_actor(self.actor)},{checked}"
-        return _Head(plan, verification, body, attachment)
+        body = f"{members(fields)},{self._recorder.about_actor(self._actor)},{checked}"
+        return _RecordStart(plan, verification, body, attachment)
 
-    def _write(self, head: _Head, ending: Fields) -> None:
-        self._writer.write(self._action.id, f"{head.body},{members(ending)}", head.attachment, self._durable)
-
-    def begin(self, plan: Plan, verification: Verification | None, lasting: bool = False) -> None:
-        """Raises EvidenceError, and then the action must not start. It may be called again with a fuller plan."""
-        if plan.profile != "isolated":
-            # A credential may have been fetched for this very action.
-            self._recorder.describer()
-        head = self._head(plan, verification)
-        # A killed process loses nothing that it wrote. Only for what cannot be undone is a power cut worth an fsync.
-        self._durable = self._stage == RUN and (
-            lasting or any(f.fact.rule in _LASTING for f in plan.findings)
+    def _write(self, start: _RecordStart, ending: Fields) -> None:
+        self._writer.write(
+            self._action.id, f"{start.body},{members(ending)}", start.attachment, self._durable
         )
-        self._writer.intend(self._action.id, head.body, head.attachment, self._durable)
-        self._intended = head
-
-    def take_back(self) -> None:
-        """The provider has taken back all that it began."""
-        if self._intended:
-            self._intended, self._taken_back = None, True
-            self._writer.withdraw(self._action.id)
 
     def _severity(self, result: Result) -> str:
         if self._stage == DRY_RUN:
             return Severity.NO_HARM
-        level = observed(result, watched=self._action.language != "sql")
+        level = observed(result, watched=self._recorder.provider.observes_effects)
         if level >= Severity.REACHED_OUT:
             task = self._caller["task_id"]
             key = ("task_id", task) if task else ("session", self._recorder.shared["session"])
             if any(escalates(level, earlier) for earlier in self._writer.severities(*key)):
                 return Severity.ESCALATION
         return level
-
-    def end(self, result: Result) -> Result:
-        head = self._intended
-        started = head is not None and result.outcome not in _REFUSED
-        if head is None or head.plan is not result.plan or head.verification is not result.verification:
-            head = self._head(result.plan, result.verification)
-        ending = self._describer.result(result)
-        ending["executed"] = None if started and result.outcome is Outcome.LOST else started
-        ending["rolled_back"] = self._taken_back and not started
-        ending["severity"] = self._severity(result) if started else Severity.BLOCKED
-        self._ended = True
-        try:
-            self._write(head, ending)
-        except EvidenceError as error:
-            if not started:
-                raise
-            return replace(result, notices=(*result.notices, not_saved(error)))
-        return result

@@ -20,13 +20,11 @@ _MAX_ID = 256
 ACTION_KINDS = ("shell", "python", "file", "sql", "undo")
 # Past this many effects, changes or requests, a record lists the weightiest and counts all.
 MAX_LISTED = 500
-# A quoted line may be cut in the middle of a secret, where no shape would match it.
-_QUOTED_LINE = re.compile(r"\n  [^\n]*+\n ++\^++")
 # Only the last bytes of a stream's head, and the first of its tail, can be part of a cut secret.
 _CUT_END, _CUT_START = re.compile(r"\S{1,4096}\Z"), re.compile(r"\A\S{1,4096}")
 
 
-class Kept(NamedTuple):
+class StoredInFull(NamedTuple):
     """What is stored in full, and not only as a digest."""
 
     output: bool = False
@@ -55,11 +53,13 @@ def _counted(requests: tuple[Request, ...]) -> dict[str, int]:
     }
 
 
-class Describer:
-    def __init__(self, redactor: Redactor, settings: Kept | None = None) -> None:
+class RecordFields:
+    """Each method gives the fields that a record has for one thing."""
+
+    def __init__(self, redactor: Redactor, settings: StoredInFull | None = None) -> None:
         self._redactor = redactor
         self._redact = redactor.text
-        self._settings = settings or Kept()
+        self._settings = settings or StoredInFull()
 
     def caller(self, id: str, kind: str, stage: str, request_id: str | None, task_id: str | None) -> Fields:
         """A record begins with these."""
@@ -80,12 +80,9 @@ class Describer:
             "outcome": "error" if at_worst is None else Outcome.LOST,
             "executed": False if at_worst is None else None,
             "exit_code": None,
-            "reason": self.reason(f"{type(error).__name__}: {error}"),
+            "reason": self._redact(f"{type(error).__name__}: {error}"),
             "severity": at_worst or Severity.BLOCKED,
         }
-
-    def reason(self, reason: str) -> str:
-        return self._redact(_QUOTED_LINE.sub("", reason)) if reason else ""
 
     def _content(self, data: bytes, keep: bool) -> Fields | None:
         if not data:
@@ -176,7 +173,7 @@ class Describer:
         return {
             "outcome": result.outcome,
             "exit_code": result.exit_code,
-            "reason": self.reason(result.reason),
+            "reason": self._redact(result.explanation.unquoted),
             "contained": result.contained,
             "seconds": round(result.seconds, 6),
             "stdout": self._output(result.out),

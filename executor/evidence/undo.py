@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from executor.evidence.lines import members
-from executor.evidence.record import RUN, Describer, Fields, not_saved
+from executor.evidence.record import RUN, Fields, RecordFields, not_saved
 from executor.evidence.severity import Severity
 from executor.evidence.writer import EvidenceWriter, new_id
 from executor.model.changes import LogEntry
@@ -20,9 +20,9 @@ def record_undo(
     task_id: str | None,
     context: Fields,
 ) -> LogEntry:
-    describer, id = Describer(writer.redactor), new_id()
+    fields, id = RecordFields(writer.redactor), new_id()
     head = {
-        **describer.caller(id, "undo", RUN, request_id, task_id),
+        **fields.caller(id, "undo", RUN, request_id, task_id),
         **writer.redactor.value({**context, "text": f"undo {action_id or 'the last action'}"}),
         "attempted_severity": Severity.REVERSIBLE,
     }
@@ -33,7 +33,7 @@ def record_undo(
         # A conflict or an unknown id is found before anything changes. A failing disk or link may be met halfway.
         untouched = isinstance(error, ExecutorError) and error.__cause__ is None
         writer.write(
-            id, members({**head, **describer.failure(error, None if untouched else Severity.REVERSIBLE)})
+            id, members({**head, **fields.failure(error, None if untouched else Severity.REVERSIBLE)})
         )
         raise
     ending = {
@@ -43,8 +43,8 @@ def record_undo(
         "outcome": Outcome.COMPLETED,
         "executed": True,
         "exit_code": 0,
-        "reason": describer.reason("\n".join(entry.notes)),
-        **describer.changes(entry.changes),
+        "reason": writer.redactor.text("\n".join(entry.notes)),
+        **fields.changes(entry.changes),
         "severity": Severity.REVERSIBLE if entry.changes or entry.undoes else Severity.NO_HARM,
     }
     try:

@@ -4,47 +4,37 @@ Invariant: no step runs unless every step is authorised, and the authorisation h
 """
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import starmap, zip_longest
 
-from executor.core.binding import changed_parts, explain
-from executor.core.consent import Clearance, questions_of
-from executor.core.lifecycle import Pipeline, needs_network, rehearsal_passed
+from executor.core.approval import Stopped
+from executor.core.call import SessionCall, perform
+from executor.core.consent import AuthorisedStep, Consent, Refusal, questions_of
+from executor.core.dry_run import dry_run_passed, needs_network
+from executor.core.recording import RUN
+from executor.core.session import OUTPUT_BACKLOG, SessionParts
 from executor.evidence.record import Fields, check_ids
 from executor.evidence.writer import new_id
-from executor.governance.documents import (
-    Authorisation,
-    Document,
-    DryRun,
-    StagedPlan,
-    pack_parameters,
-    unpack_parameters,
-)
+from executor.governance.documents import Authorisation, Document, DryRun, StagedPlan
+from executor.governance.steps import OpenStep, label_of, open_steps, plan_step, providers_of
 from executor.model.changes import summarize
 from executor.model.errors import InputError
-from executor.model.governance import Answer, Capability, Demand, Identity, Step, Workflow, digest, timestamp
-from executor.model.plan import Decision, Plan, Rule
-from executor.model.result import Action, OutputListener, Result
+from executor.model.governance import Answer, Demand, Identity, Step, Workflow, digest, timestamp
+from executor.model.plan import Plan, Rule
+from executor.model.result import Outcome, OutputListener, Result
+from executor.model.text import Explanation
 from executor.policy.capabilities import within
 
 COMPLETED, FAILED, BLOCKED = "COMPLETED", "FAILED", "BLOCKED"
 _FORGED = "the {} is not as it was signed here: it was edited, forged, or made with another state folder."
 
 
-class Entrance(NamedTuple):
-    """How the stages reach one sandbox or database. `turn` holds it, and `action` checks a step's input."""
-
-    pipeline: Pipeline
-    action: Callable[[Step], Action]
-    turn: Callable[[], AbstractContextManager[object]]
-    languages: tuple[str, ...] = ("sql",)
-
-
 @dataclass(frozen=True, slots=True)
 class StagedRun:
-    """`results` has one for each step, unless the plan itself could not be believed."""
+    """How the last stage ended. `results` has one for each step, unless the plan itself could not be believed."""
 
     status: str
     reasons: tuple[str, ...]
@@ -52,9 +42,11 @@ class StagedRun:
 
     @property
     def ok(self) -> bool:
+        """Whether every step ran, and exited with 0."""
         return self.status == COMPLETED
 
     def to_dict(self) -> dict[str, object]:
+        """As JSON values."""
         return {
             "status": self.status,
             "reasons": self.reasons,
@@ -62,46 +54,27 @@ class StagedRun:
         }
 
 
-class _Placed(NamedTuple):
-    """A step of a plan, on the provider that will run it."""
-
-    saved: dict[str, Any]
-    entrance: Entrance
-    action: Action
-    clearance: Clearance
-    label: str
-
-    def inspect(self) -> tuple[Plan, list[str]]:
-        """Its plan as of now, and why it cannot go ahead."""
-        with self.entrance.turn():
-            plan, binding = self.entrance.pipeline.planner.inspect(
-                self.action, self.clearance.limit, staged=True
-            )
-        if changed := changed_parts(self.saved["binding"], binding):
-            return plan, [self.label + explain(changed)]
-        return plan, [self.label + plan.reason] * (plan.decision is Decision.DENY)
-
-
 class Stages:
     """`box.stages` or `db.stages`. `Stages(box.stages, db.stages)` serves a workflow that needs both."""
 
-    def __init__(self, *sources: "Entrance | Stages") -> None:
-        if not sources or not all(isinstance(source, Entrance | Stages) for source in sources):
+    def __init__(self, *sources: "SessionParts | Stages") -> None:
+        if not sources or not all(isinstance(source, SessionParts | Stages) for source in sources):
             raise InputError(
                 "give Stages the stages of each sandbox and database: Stages(box.stages, db.stages)."
             )
-        self._entrances: list[Entrance] = [
-            entrance
+        self._sessions: list[SessionParts] = [
+            session
             for source in sources
-            for entrance in (source._entrances if isinstance(source, Stages) else [source])
+            for session in (source._sessions if isinstance(source, Stages) else [source])
         ]
-        self._first = self._entrances[0]
-        self._key = self._first.pipeline.recorder.writer.chain.key
-        self._queue = self._first.pipeline.asker.queue
+        self._first = self._sessions[0]
+        self._key = self._first.lifecycle.recorder.writer.chain.key
+        self._queue = self._first.lifecycle.approval.queue
 
     @property
     def providers(self) -> list[Identity]:
-        return [identity for _, identity in self._open_providers()]
+        """What is open to run a step."""
+        return [identity for _, identity in providers_of(self._sessions)]
 
     def plan(
         self, work: str | Step | Workflow, *, request_id: str | None = None, task_id: str | None = None
@@ -113,38 +86,11 @@ class Stages:
         workflow = Workflow("", (work,)) if isinstance(work, Step) else work
         if not isinstance(workflow, Workflow) or not workflow.steps:
             raise InputError("a plan needs a command, a Step, or a Workflow with at least one step.")
-        steps, reasons = [], []
-        for number, step in enumerate(workflow.steps, 1):
-            named = replace(step, id=step.id or str(number), provider=step.provider or self.providers[0].name)
-            saved, objection = self._plan_step(named, len(workflow.steps) > 1)
-            steps.append(saved)
-            reasons += [_label(saved, workflow.steps) + objection] * bool(objection)
-        fields = {"name": workflow.name, "request_id": request_id, "task_id": task_id, "steps": steps}
-        plan = StagedPlan.issue(self._key, new_id(), reasons, fields)
-        self._note("plan", plan, plan, {})
-        return plan
+        return perform(partial(self._plan, workflow, {"request_id": request_id, "task_id": task_id}))
 
     def dry_run(self, plan: StagedPlan, on_output: OutputListener | None = None) -> DryRun:
         """PASS or FAIL. The steps really run, one after another, and all that they do is thrown away."""
-        placed, _, reasons = self._examine(plan)
-        steps = []
-        with ExitStack() as stack:
-            for entrance in dict.fromkeys(step.entrance for step in placed if not reasons):
-                stack.enter_context(entrance.turn())
-                stack.enter_context(entrance.pipeline.provider.rehearsing())
-            for step in placed:
-                if reasons:
-                    break
-                predicted = step.inspect()[0]
-                result = step.entrance.pipeline.dry_run(
-                    replace(step.action, on_output=on_output), step.clearance
-                )
-                steps.append({"id": step.saved["id"], **_rehearsal_summary(predicted, result)})
-                if not rehearsal_passed(predicted, result):
-                    reasons.append(step.label + _ending(result))
-        rehearsal = DryRun.issue(self._key, new_id(), reasons, {"plan": plan.digest, "steps": steps})
-        self._note("dry_run", plan, rehearsal, {})
-        return rehearsal
+        return perform(partial(self._dry_run, plan, on_output), OUTPUT_BACKLOG if on_output else 0)
 
     def gate(
         self,
@@ -155,151 +101,141 @@ class Stages:
         expires_in: float | None = None,
     ) -> Authorisation:
         """AUTHORIZED or BLOCKED. What the policy asks about goes to the approver, or else waits in the queue."""
-        longest = min(entrance.pipeline.policy.limits.approval_seconds for entrance in self._entrances)
+        longest = min(session.policy.limits.approval_seconds for session in self._sessions)
         if expires_in is not None and not (isinstance(expires_in, int | float) and 0 < expires_in <= longest):
             raise InputError(
                 f"an authorisation lasts more than 0 and at most {longest:g} s (limits.approval_seconds)."
             )
-        placed, plans, reasons = self._examine(plan)
-        if dry_run is not None:
-            reasons += self._faults_of(dry_run, "dry run", plan)
-        for step, now in zip(placed, plans, strict=True):
-            step.clearance.rehearsed = dry_run is not None
-            reasons += [step.label + lack for lack in _lacks(now, step.clearance, acknowledge_external_write)]
-        waiting = [] if reasons else self._ask(placed, plans, dry_run, reasons)
-        tickets = [ticket.id for step in placed for ticket in step.clearance.tickets]
-        if not reasons and tickets and not self._queue.spend(tickets):
-            reasons.append("an approval from the queue was used or withdrawn meanwhile.")
-        grants = [_grant(step.clearance) for step in placed]
-        fields = {
-            "plan": plan.digest,
-            "dry_run": dry_run and dry_run.digest,
-            "expires": timestamp(time.time() + (expires_in or longest)),
-            "waiting": waiting,
-            "steps": [] if reasons else grants,
-        }
-        gate = Authorisation.issue(self._key, new_id(), reasons, fields)
-        answers = [answer for grant in grants for answer in grant["approvals"]]
-        self._note("gate", plan, gate, {"expires": fields["expires"], "approvals": answers})
-        return gate
+        return perform(partial(self._gate, plan, dry_run, acknowledge_external_write, expires_in or longest))
 
     def run(
         self, plan: StagedPlan, gate: Authorisation, on_output: OutputListener | None = None
     ) -> StagedRun:
         """COMPLETED, FAILED or BLOCKED. It stops at the first step that fails, and takes nothing back."""
-        placed, _, reasons = self._examine(plan)
-        faults = self._faults_of(gate, "authorisation", plan)
-        if faults:
+        return perform(partial(self._run, plan, gate, on_output), OUTPUT_BACKLOG if on_output else 0)
+
+    def _plan(self, workflow: Workflow, ids: Fields, call: SessionCall) -> StagedPlan:
+        steps, reasons, count = [], [], len(workflow.steps)
+        for number, step in enumerate(workflow.steps, 1):
+            named = replace(step, id=step.id or str(number), provider=step.provider or self.providers[0].name)
+            saved, objection = plan_step(named, count > 1, self._sessions, call)
+            steps.append(saved)
+            if objection:
+                reasons.append(Explanation.of(label_of(named.id, count), objection))
+        fields = {
+            "name": workflow.name,
+            **ids,
+            "steps": steps,
+            "unquoted_reasons": [r.unquoted for r in reasons],
+        }
+        plan = StagedPlan.issue(self._key, new_id(), _texts(reasons), fields)
+        self._record("plan", plan, plan, reasons, call)
+        return plan
+
+    def _dry_run(self, plan: StagedPlan, on_output: OutputListener | None, call: SessionCall) -> DryRun:
+        steps, reasons = self._open(plan, call)
+        summaries, series = [], {}
+        with ExitStack() as stack:
+            for step in steps:
+                if reasons:
+                    break
+                session, predicted = step.session, step.planned.plan
+                if session.turn not in series:
+                    series[session.turn] = stack.enter_context(session.lifecycle.provider.dry_run_series())
+                with session.turn.taken(call):
+                    action = replace(step.action, listener=on_output if session.streams_output else None)
+                    result = session.dry_runner.run(action, call, step.consent, series[session.turn])
+                summaries.append({"id": step.saved["id"], **_dry_run_summary(predicted, result)})
+                if not dry_run_passed(predicted, result):
+                    reasons.append(_ending(step, result))
+        dry_run = DryRun.issue(
+            self._key, new_id(), _texts(reasons), {"plan": plan.digest, "steps": summaries}
+        )
+        self._record("dry_run", plan, dry_run, reasons, call)
+        return dry_run
+
+    def _gate(
+        self, plan: StagedPlan, dry_run: DryRun | None, acknowledged: bool, lifetime: float, call: SessionCall
+    ) -> Authorisation:
+        steps, reasons = self._open(plan, call)
+        if dry_run is not None:
+            reasons += self._faults_of(dry_run, DryRun, plan)
+        consents = []
+        for step in steps:
+            consent = replace(step.consent, dry_run_passed=dry_run is not None)
+            consent, lacks = _with_callers_part(step.planned.plan, consent, acknowledged)
+            consents.append(consent)
+            reasons += [Explanation.of(step.label, lack) for lack in lacks]
+        waiting: list[str] = []
+        for number, step in enumerate([] if reasons else steps):
+            found_more = dry_run is not None and dry_run.data["steps"][number]["found_more"]
+            consent = consents[number]
+            if len(steps) > 1:
+                # Two equal steps are two questions.
+                consent = replace(consent, binding={**step.saved["binding"], "step": str(number)})
+            consents[number], refusal = _ask(step, consent, found_more, call)
+            if refusal:
+                reasons.append(Explanation.of(step.label, refusal.explanation()))
+                if refusal.approval_id is None:
+                    waiting = []
+                    break
+                waiting.append(refusal.approval_id)
+        unspent = [id for consent in consents for id in consent.unspent]
+        if not reasons and unspent and not self._queue.spend(unspent):
+            reasons.append(Explanation.of("an approval from the queue was used or withdrawn meanwhile."))
+        grants = [_saved_consent(consent) for consent in consents]
+        fields = {
+            "plan": plan.digest,
+            "dry_run": dry_run and dry_run.digest,
+            "expires": timestamp(time.time() + lifetime),
+            "waiting": waiting,
+            "steps": [] if reasons else grants,
+        }
+        gate = Authorisation.issue(self._key, new_id(), _texts(reasons), fields)
+        answers = [answer for grant in grants for answer in grant["approvals"]]
+        self._record("gate", plan, gate, reasons, call, expires=fields["expires"], approvals=answers)
+        return gate
+
+    def _run(
+        self, plan: StagedPlan, gate: Authorisation, on_output: OutputListener | None, call: SessionCall
+    ) -> StagedRun:
+        steps, reasons = self._open(plan, call)
+        if faults := self._faults_of(gate, Authorisation, plan):
             reasons += faults
         elif gate.data["expires"] <= timestamp():
-            reasons.append(f"the authorisation expired at {gate.data['expires']}.")
-        elif self._is_used(gate, spend=not reasons):
+            reasons.append(Explanation.of(f"the authorisation expired at {gate.data['expires']}."))
+        elif self._queue.is_spent(gate.id) if reasons else not self._queue.spend_authorisation(gate.id):
             # Whatever else has changed, its own first run may have changed it.
-            reasons = ["the authorisation has been used. Each one runs its plan once."]
-        if not placed:
-            self._note("run", plan, None, {"status": BLOCKED, "reasons": reasons})
+            reasons = [Explanation.of("the authorisation has been used. Each one runs its plan once.")]
+        if not steps:
+            self._record("run", plan, None, reasons, call)
         status = BLOCKED if reasons else COMPLETED
         results: list[Result] = []
-        for number, step in enumerate(placed):
-            pipeline, clearance = step.entrance.pipeline, step.clearance
-            clearance.gate = {"plan": plan.id, "gate": gate.id[:64], "step": step.saved["id"]}
-            with step.entrance.turn():
+        for number, step in enumerate(steps):
+            session = step.session
+            written = {change.path for result in results for change in result.changes} if results else None
+            ids = {"plan": plan.id, "gate": gate.id[:64], "step": step.saved["id"]}
+            consent = replace(step.consent, step=AuthorisedStep(ids, written))
+            with session.turn.taken(call):
                 if reasons:
-                    results.append(pipeline.refuse(step.action, clearance, "\n".join(reasons)))
+                    results.append(_refuse(step, consent, reasons))
                     continue
-                _take_grant(clearance, gate.data["steps"][number], step.saved, results)
-                results.append(pipeline.run(replace(step.action, on_output=on_output), clearance))
-            if results[-1].status:
-                status = BLOCKED if number == 0 and results[0].outcome == "denied" else FAILED
-                reasons.append(step.label + _ending(results[-1]))
-        return StagedRun(status, tuple(reasons), tuple(results))
+                consent = _with_saved_consent(consent, gate.data["steps"][number], step.saved)
+                action = replace(step.action, listener=on_output if session.streams_output else None)
+                results.append(result := session.lifecycle.run(action, call, consent))
+            if result.status:
+                status = BLOCKED if number == 0 and result.outcome is Outcome.DENIED else FAILED
+                reasons.append(_ending(step, result))
+        return StagedRun(status, tuple(_texts(reasons)), tuple(results))
 
-    def _is_used(self, gate: Authorisation, spend: bool) -> bool:
-        return not self._queue.spend_authorisation(gate.id) if spend else self._queue.is_spent(gate.id)
-
-    def _open_providers(self) -> list[tuple[Entrance, Identity]]:
-        return [
-            (e, e.pipeline.provider.identity(language)) for e in self._entrances for language in e.languages
-        ]
-
-    def _entrance_of(self, provider: str) -> Entrance | str:
-        """The one that answers to this name, or why there is none."""
-        open_ = self._open_providers()
-        found = [entrance for entrance, identity in open_ if provider in identity.names]
-        if len(found) == 1:
-            return found[0]
-        names = ", ".join(identity.name for _, identity in open_)
-        return (
-            f"provider {provider} is {'ambiguous' if found else 'not open'} here, where there are: {names}."
-        )
-
-    def _plan_step(self, step: Step, one_of_many: bool) -> tuple[Fields, str]:
-        given = step.text
-        if one_of_many and step.provider == "shell" and isinstance(step.text, str):
-            # Every step is planned from the same folder and state, so none may leave another to the next.
-            step = replace(step, text=f"(\n{step.text}\n)")
-        saved: Fields = {
-            "id": step.id,
-            "provider": step.provider,
-            "given": given,
-            "text": step.text,
-            "parameters": pack_parameters(step.parameters),
-            "timeout": step.timeout,
-            "declared": step.capabilities,
-        }
-        entrance = self._entrance_of(step.provider)
-        if isinstance(entrance, str):
-            return saved, entrance
-        pipeline = entrance.pipeline
-        known = [*Capability, *pipeline.policy.tags]
-        if unknown := [name for name in step.capabilities or () if name not in known]:
-            return saved, f"{unknown[0]!r} is no capability. Use one of: {', '.join(known)}."
-        with entrance.turn():
-            limit = None if step.capabilities is None else within(step.capabilities)
-            action = entrance.action(step)
-            plan, binding = pipeline.planner.inspect(action, limit, staged=True)
-        identity = pipeline.provider.identity(action.language)
-        saved |= {
-            **plan.to_dict(),
-            "policy": pipeline.policy.name,
-            "runs_on": asdict(identity),
-            "binding": binding,
-        }
-        if plan.decision is Decision.DENY:
-            return saved, plan.reason
-        error = plan.classification.syntax_error
-        return saved, f"it has a syntax error: {error}" if error else ""
-
-    def _examine(self, plan: StagedPlan) -> tuple[list[_Placed], list[Plan], list[str]]:
-        """The plan's steps, what each would do now, and why they cannot go ahead."""
+    def _open(self, plan: StagedPlan, call: SessionCall) -> tuple[list[OpenStep], list[Explanation]]:
+        """The plan's steps, and why they cannot go ahead."""
         if not self._is_genuine(plan, StagedPlan):
-            return [], [], [_FORGED.format("plan")]
+            return [], [Explanation.of(_FORGED.format(StagedPlan.NOUN))]
         if not plan.ok:
-            return [], [], [f"the plan is {plan.status}.", *plan.reasons]
-        placed = []
-        for saved in plan.data["steps"]:
-            label, entrance = _label(saved, plan.data["steps"]), self._entrance_of(saved["provider"])
-            if isinstance(entrance, str):
-                return [], [], [label + entrance]
-            step = Step(
-                saved["text"],
-                saved["provider"],
-                None,
-                unpack_parameters(saved["parameters"]),
-                saved["timeout"],
-            )
-            action = entrance.action(step)
-            action = replace(
-                action, request_id=plan.data["request_id"], task_id=plan.data["task_id"] or action.task_id
-            )
-            limit = None if saved["declared"] is None else within(saved["declared"])
-            placed.append(_Placed(saved, entrance, action, Clearance(saved["binding"], limit=limit), label))
-        inspected = [step.inspect() for step in placed]
-        return (
-            placed,
-            [now for now, _ in inspected],
-            [reason for _, reasons in inspected for reason in reasons],
-        )
+            both_forms = zip_longest(plan.reasons, plan.data.get("unquoted_reasons", ()), fillvalue="")
+            return [], [Explanation.of(f"the plan is {plan.status}."), *starmap(Explanation, both_forms)]
+        return open_steps(plan, self._sessions, call)
 
     def _is_genuine(self, document: Document, kind: type[Document]) -> bool:
         if not isinstance(document, kind):
@@ -308,63 +244,48 @@ class Stages:
             )
         return document.is_signed_by(self._key.public)
 
-    def _faults_of(self, document: Document, what: str, plan: StagedPlan) -> list[str]:
-        if not self._is_genuine(document, DryRun if what == "dry run" else Authorisation):
-            return [_FORGED.format(what)]
+    def _faults_of(self, document: Document, kind: type[Document], plan: StagedPlan) -> list[Explanation]:
+        if not self._is_genuine(document, kind):
+            return [Explanation.of(_FORGED.format(kind.NOUN))]
         if document.data["plan"] != plan.digest:
-            return [f"the {what} is of another plan."]
-        return [] if document.ok else [f"the {what} says {document.status}."]
+            return [Explanation.of(f"the {kind.NOUN} is of another plan.")]
+        return [] if document.ok else [Explanation.of(f"the {kind.NOUN} says {document.status}.")]
 
-    def _ask(
-        self, placed: list[_Placed], plans: list[Plan], dry_run: DryRun | None, reasons: list[str]
-    ) -> list[str]:
-        """Adds to `reasons`, and gives the ids of the questions that now wait in the queue."""
-        waiting = []
-        for number, (step, now) in enumerate(zip(placed, plans, strict=True)):
-            if len(placed) > 1:
-                # Two equal steps are two questions.
-                step.clearance.binding = {**step.saved["binding"], "step": str(number)}
-            with step.entrance.turn():
-                if dry_run and dry_run.data["steps"][number]["found_more"]:
-                    # Some facts, such as a statement's row counts, show only once it is under way.
-                    now = step.entrance.pipeline.dry_run(
-                        replace(step.action, id=new_id()), step.clearance
-                    ).plan
-                refusal = step.entrance.pipeline.clear(step.action, now, step.clearance)
-            if refusal:
-                reasons.append(step.label + refusal.reason)
-                if refusal.approval_id is None:
-                    return []
-                waiting.append(refusal.approval_id)
-        return waiting
-
-    def _note(self, kind: str, plan: StagedPlan, document: Document | None, more: Fields) -> None:
-        recorder = self._first.pipeline.recorder
-        with self._first.turn():
-            describer = recorder.describer()
-            for entrance in self._entrances:
-                recorder.writer.redactor.learn(entrance.pipeline.provider.secrets())
-            fields: Fields = {"plan": plan.id[:64], "plan_digest": plan.digest}
-            if plan.is_signed_by(self._key.public):
-                steps = plan.data["steps"]
-                fields |= {name: plan.data[name] for name in ("name", "request_id", "task_id")}
-                fields["target"] = self.providers[0].target
-                fields["text"] = "\n".join(step["given"] for step in steps)
-            if document:
-                more = {"status": document.status, "reasons": document.reasons, **more}
-            fields["reason"] = describer.reason("\n".join(more.pop("reasons")))
+    def _record(
+        self,
+        kind: str,
+        plan: StagedPlan,
+        document: Document | None,
+        reasons: Sequence[Explanation],
+        call: SessionCall,
+        **more: object,
+    ) -> None:
+        secrets: list[str] = []
+        for session in self._sessions[1:]:
+            with session.turn.taken(call):
+                secrets += session.lifecycle.provider.secrets()
+        fields: Fields = {"plan": plan.id[:64], "plan_digest": plan.digest}
+        if plan.is_signed_by(self._key.public):
+            fields |= {name: plan.data[name] for name in ("name", "request_id", "task_id")}
+            fields["target"] = self.providers[0].target
+            fields["text"] = "\n".join(step["given"] for step in plan.data["steps"])
+        fields["reason"] = Explanation.lines(*reasons).unquoted
+        fields["status"] = document.status if document else BLOCKED
+        recorder = self._first.lifecycle.recorder
+        with self._first.turn.taken(call):
+            recorder.redactor().learn(secrets)
             recorder.note(kind, {**fields, **more}, document.id if document else None)
 
 
-def _label(saved: Fields, steps: Sequence[object]) -> str:
-    return f"step {saved['id']}: " * (len(steps) > 1)
+def _texts(reasons: Sequence[Explanation]) -> list[str]:
+    return [reason.text for reason in reasons]
 
 
-def _ending(result: Result) -> str:
-    return result.reason or f"it ended with exit code {result.exit_code}."
+def _ending(step: OpenStep, result: Result) -> Explanation:
+    return Explanation.of(step.label, result.explanation or f"it ended with exit code {result.exit_code}.")
 
 
-def _rehearsal_summary(predicted: Plan, result: Result) -> Fields:
+def _dry_run_summary(predicted: Plan, result: Result) -> Fields:
     return {
         "action": result.id,
         "outcome": result.outcome,
@@ -376,32 +297,55 @@ def _rehearsal_summary(predicted: Plan, result: Result) -> Fields:
     }
 
 
-def _lacks(plan: Plan, clearance: Clearance, acknowledged: bool) -> list[str]:
-    """What only the caller of `gate` can supply. An acknowledgement answers the question about the write, too."""
+def _with_callers_part(plan: Plan, consent: Consent, acknowledged: bool) -> tuple[Consent, list[str]]:
+    """What only the caller of `gate` can supply, and what is lacking of that."""
     lacks = []
-    if clearance.lacks_rehearsal(plan):
+    if consent.lacks_dry_run(plan):
         lacks.append(f"policy {plan.policy} demands a dry run of this. Make one, and give it to the gate.")
-    if writes := plan.facts_under(Rule.EXTERNAL_WRITE):
-        if acknowledged is not True:
-            lacks.append(
-                f"this would {writes[0].effect.reason}, which reaches outside this machine and cannot be undone. "
-                "Acknowledge that with --acknowledge-external-write."
-            )
-        else:
-            answered = frozenset() if Demand.PERSON in plan.demands else frozenset(map(digest, writes))
-            clearance.accept(Answer(True, via="acknowledgement of an external write", person=False), answered)
-    return lacks
+    writes = plan.facts_under(Rule.EXTERNAL_WRITE)
+    if writes and acknowledged is not True:
+        lacks.append(
+            f"this would {writes[0].effect.reason}, which reaches outside this machine and cannot be undone. "
+            "Acknowledge that with --acknowledge-external-write."
+        )
+    elif writes:
+        # An acknowledgement answers the question about the write, too.
+        answered = frozenset() if Demand.PERSON in plan.demands else frozenset(map(digest, writes))
+        answer = Answer(True, via="acknowledgement of an external write", person=False)
+        consent = consent.with_answer(answer, answered)
+    return consent, lacks
 
 
-def _grant(clearance: Clearance) -> Fields:
-    approvals = [asdict(answer) for answer in clearance.answers]
-    return {"approved": sorted(clearance.approved), "rehearsed": clearance.rehearsed, "approvals": approvals}
+def _ask(
+    step: OpenStep, consent: Consent, found_more: bool, call: SessionCall
+) -> tuple[Consent, Refusal | None]:
+    session, planned = step.session, step.planned
+    with session.turn.taken(call):
+        if found_more:
+            # Some facts, such as a statement's row counts, show only once it is under way.
+            dry_run = session.dry_runner.run(replace(step.action, id=new_id()), call, consent)
+            planned = planned._replace(plan=dry_run.plan)
+        return session.lifecycle.approval.ask(Stopped(planned, consent), call)
 
 
-def _take_grant(clearance: Clearance, grant: Fields, saved: Fields, earlier: list[Result]) -> None:
-    clearance.approved, clearance.rehearsed = frozenset(grant["approved"]), grant["rehearsed"]
-    clearance.answers += [Answer(**answer) for answer in grant["approvals"]]
-    # A script that an earlier step wrote gets no capability that the plan did not show.
-    clearance.limit = within(saved["capabilities"])
-    if earlier:
-        clearance.written = {change.path for result in earlier for change in result.changes}
+def _refuse(step: OpenStep, consent: Consent, reasons: Sequence[Explanation]) -> Result:
+    """Record a step that is stopped for a reason outside its own plan."""
+    with step.session.lifecycle.recorder.start(step.action, RUN, consent) as recording:
+        recording.update(step.planned, consent)
+        return recording.end(Refusal(Outcome.DENIED, Explanation.lines(*reasons)))
+
+
+def _saved_consent(consent: Consent) -> Fields:
+    approvals = [asdict(answer) for answer in consent.answers]
+    return {"approved": sorted(consent.approved), "rehearsed": consent.dry_run_passed, "approvals": approvals}
+
+
+def _with_saved_consent(consent: Consent, granted: Fields, step: Fields) -> Consent:
+    return replace(
+        consent,
+        approved=frozenset(granted["approved"]),
+        dry_run_passed=granted["rehearsed"],
+        answers=tuple(Answer(**answer) for answer in granted["approvals"]),
+        # A script that an earlier step wrote gets no capability that the plan did not show.
+        limit=within(step["capabilities"]),
+    )

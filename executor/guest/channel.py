@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-from executor.guest import files
 from executor.guest.protocol import Decoder, frame
 
 TYPE_CHECKING = False
@@ -15,19 +14,29 @@ if TYPE_CHECKING:
 class Channel:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.fd = incoming
-        self._outgoing = outgoing
-        self._held = b""
+        self.outgoing = outgoing
+        self.unsent = bytearray()
         self._decoder = Decoder()
         self._waiting: list[list[bytes]] = []
         self.on_network_message: Callable[..., None] = lambda *fields: None
 
+    def never_block(self) -> None:
+        """From now on, what the host does not read waits in `unsent`, and the caller must `flush` it."""
+        os.set_blocking(self.outgoing, False)
+
     def send_with_next(self, *fields: bytes) -> None:
-        self._held += frame(*fields)
+        self.unsent += frame(*fields)
 
     def send(self, *fields: bytes) -> None:
-        data, self._held = self._held + frame(*fields), b""
+        self.send_with_next(*fields)
+        self.flush()
+
+    def flush(self) -> None:
         try:
-            files.write_all(self._outgoing, data)
+            while self.unsent:
+                del self.unsent[: os.write(self.outgoing, self.unsent)]
+        except BlockingIOError:
+            pass
         except OSError:
             os._exit(0)
 

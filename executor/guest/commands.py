@@ -23,7 +23,7 @@ _PYTHON_GRACE = 1.0
 _SET_STATUS = b"\n__executor_status() { \\builtin unset -f __executor_status; return %d; }; __executor_status"
 
 
-class Request:
+class RunRequest:
     def __init__(self, fields: list[bytes]) -> None:
         self.text, timeout, self.stdin, merge, self.grant, lent = fields
         self.timeout = float(timeout)
@@ -48,7 +48,7 @@ class Runner:
         """Pass output on until the process exits, parks or answers, time is up, or the host cancels."""
         supervisor = self._supervisor
         streams = {shell.stdout: b"out", shell.stderr: b"err"}
-        control = [shell.control.fileno()] * watch_control
+        control = [shell.control.fileno()] if watch_control else []
         started = time.monotonic()
         while shell.pid not in supervisor.exits:
             if not watch_control and self._has_parked(shell):
@@ -62,7 +62,9 @@ class Runner:
             if elapsed < _MOMENT:
                 ready = supervisor.wait(control, min(timeout, _MOMENT) - elapsed, watch=False)
             else:
-                ready = supervisor.wait([*streams, *control], timeout - elapsed, watch=True)
+                # While the host does not read, the command waits at its full pipe, and its time runs on.
+                readable = [] if supervisor.channel.unsent else streams
+                ready = supervisor.wait([*readable, *control], timeout - elapsed, watch=True)
             for fd in ready:
                 if fd in control:
                     return EXITED
@@ -121,7 +123,7 @@ class Runner:
         self._kill(shell)
         self._kill_leftovers(shell.pid)
 
-    def _start(self, command: bytes, setup: bytes, request: Request | None = None) -> Shell:
+    def _start(self, command: bytes, setup: bytes, request: RunRequest | None = None) -> Shell:
         shell, shopts = self._supervisor.take_shell()
         self._supervisor.exits.clear()
         self._supervisor.stopped.clear()
@@ -135,10 +137,10 @@ class Runner:
 
     def _note_limits(self, prefix: bytes) -> set[bytes]:
         hits = self._supervisor.limits.take_hits()
-        self._supervisor.notices += [prefix + limit for limit in sorted(hits)]
+        self._supervisor.events += [prefix + limit for limit in sorted(hits)]
         return hits
 
-    def run_shell(self, request: Request) -> tuple[bytes, int]:
+    def run_shell(self, request: RunRequest) -> tuple[bytes, int]:
         command, earlier = request.text, self.state
         supervisor, jobs = self._supervisor, self._supervisor.jobs
         setup = job_builtins.definitions(list(jobs.jobs.values()), command, self.state.functions)
@@ -160,7 +162,7 @@ class Runner:
         listing, last_job = self._take_state() if saves else (b"", b"")
         if (folder := self.state.nearest_folder()) != self.state.cwd:
             self.state.cwd = folder
-            supervisor.notices.append(b"folder gone")
+            supervisor.events.append(b"folder gone")
         if request.lent and self.state is not earlier:
             self.state.take_back(request.lent, earlier)
         supervisor.preload = self.state.inert_variables()
@@ -172,7 +174,7 @@ class Runner:
             if supervisor.limits.table_is_full(processes.snapshot()):
                 self._kill_leftovers(shell.pid)
                 supervisor.limits.take_hits()
-                supervisor.notices += [b"processes", b"leftovers killed"]
+                supervisor.events += [b"processes", b"leftovers killed"]
             jobs.adopt_strays(self._own_pids(), backlog)
         for fd in (shell.stdout, shell.stderr):
             if busy or listing:
@@ -185,7 +187,7 @@ class Runner:
         parsed = parse_dump(files.read_or_empty(DUMP_PATH, 16 << 20))
         files.remove(DUMP_PATH)
         if parsed is None:
-            self._supervisor.notices.append(b"state lost")
+            self._supervisor.events.append(b"state lost")
         self.state, listing, last_job = parsed or (self.state, b"", b"")
         return listing, last_job
 
@@ -210,7 +212,7 @@ class Runner:
         os.close(self._python.stdout)
         os.close(self._python.stderr)
         self._python, self.rebound_builtins = None, b""
-        self._supervisor.notices.append(b"namespace lost")
+        self._supervisor.events.append(b"namespace lost")
 
     def _answer(self, python: Shell) -> tuple[int, int] | None:
         python.control.settimeout(_PYTHON_GRACE)
@@ -220,7 +222,7 @@ class Runner:
         except (OSError, ValueError):
             return None
 
-    def run_python(self, request: Request) -> tuple[bytes, int]:
+    def run_python(self, request: RunRequest) -> tuple[bytes, int]:
         supervisor, timeout = self._supervisor, request.timeout
         was_alone = self._python is None or self._python_is_paused
         python = self._wake_python()
@@ -229,7 +231,7 @@ class Runner:
             supervisor.proxy_ports.sessions[request.grant] = python.pid
         elif request.grant:
             # What earlier calls left running could not be told from this call.
-            supervisor.notices.append(b"grant withheld")
+            supervisor.events.append(b"grant withheld")
         if output := self._python_backlog.take():
             supervisor.channel.send(b"out", output)
         # Python follows the shell into a new folder, and otherwise keeps its own.
@@ -238,7 +240,7 @@ class Runner:
         try:
             python.control.settimeout(max(timeout, 5))
             lent = [part for pair in request.lent.items() for part in pair]
-            call = b"\0".join([request.text, cwd, b"merge" * request.merge, *lent])
+            call = b"\0".join([request.text, cwd, b"merge" if request.merge else b"", *lent])
             python.control.sendall(b"%d\n" % len(call) + call, socket.MSG_NOSIGNAL)
         except OSError:
             self._kill(python)

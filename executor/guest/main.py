@@ -8,7 +8,7 @@ import sys
 
 from executor.guest import files, lockdown, probes, processes, venv, view, worker
 from executor.guest.channel import Channel
-from executor.guest.commands import Request, Runner
+from executor.guest.commands import Runner, RunRequest
 from executor.guest.jobs import JobTable
 from executor.guest.limits import Limits
 from executor.guest.protocol import join, join_pairs, split, split_pairs
@@ -60,12 +60,13 @@ class Server:
             try:
                 venv.ensure(os.fsdecode(settings[b"venv"]), os.fsdecode(settings[b"covered venv"]))
             except OSError:
-                self._supervisor.notices.append(b"no venv")
+                self._supervisor.events.append(b"no venv")
         self._host_state = settings[b"state"]
         self._runner = Runner(self._supervisor, ShellState.unpack(self._host_state), interpreter_source)
         self._busy = False
 
     def serve(self) -> None:
+        self._channel.never_block()
         while True:
             message = self._channel.next()
             if message is None:
@@ -89,7 +90,7 @@ class Server:
 
     def _answer(self, name: bytes, arguments: list[bytes]) -> list[bytes]:
         if name in (b"shell", b"python"):
-            return self._run(name, Request(arguments))
+            return self._run(name, RunRequest(arguments))
         if name == b"ports":
             return [b"%d" % self._proxy_ports.port(port_name) for port_name in arguments]
         if name == b"end all":
@@ -115,7 +116,7 @@ class Server:
             return [job.backlog.take()]
         return _inspect(name, arguments)
 
-    def _run(self, language: bytes, request: Request) -> list[bytes]:
+    def _run(self, language: bytes, request: RunRequest) -> list[bytes]:
         if language == b"shell":
             ending, status = self._runner.run_shell(request)
         else:
@@ -126,21 +127,21 @@ class Server:
         state = self._runner.state.pack()
         news = b"" if state == self._host_state else state
         self._host_state = state
-        notices, self._supervisor.notices = self._supervisor.notices, []
+        events, self._supervisor.events = self._supervisor.events, []
         if _REPLICA in sys.modules and sys.modules[_REPLICA].is_unchanged():
-            notices.append(b"copy unchanged")
-        busy = b"busy" * self._busy
+            events.append(b"copy unchanged")
+        busy = b"busy" if self._busy else b""
         next_job = b"%d" % self._jobs.next_number
         grants = b" ".join(self._proxy_ports.sessions)
-        return [ending, b"%d" % status, busy, news, next_job, self._runner.rebound_builtins, grants, *notices]
+        return [ending, b"%d" % status, busy, news, next_job, self._runner.rebound_builtins, grants, *events]
 
 
 def main(interpreter_source: bytes) -> None:
     channel = Channel(*reserve_descriptors())
     reset_signals()
     os.chdir("/")
-    _, max_processes, broker_socket = channel.receive()
-    proxy_ports = ProxyPorts(channel, connect_to_host(broker_socket))
+    _, max_processes, proxy_socket = channel.receive()
+    proxy_ports = ProxyPorts(channel, connect_to_host(proxy_socket))
     if max_processes:
         resource.setrlimit(resource.RLIMIT_NPROC, (int(max_processes), int(max_processes)))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -150,7 +151,7 @@ def main(interpreter_source: bytes) -> None:
         trouble = b""
     except OSError as error:
         trouble = str(error).encode()
-    channel.send(b"reply", trouble, b"landlock" * lockdown.block_outside_sockets())
+    channel.send(b"reply", trouble, b"landlock" if lockdown.block_outside_sockets() else b"")
     while (message := channel.receive())[0] not in (b"seal", b"work"):
         channel.send(b"reply", *_inspect(message[0], message[1:]))
     if message[0] == b"work":

@@ -32,7 +32,7 @@ class Supervisor:
         self.stopped: set[int] = set()
         # A shell that has finished its command, and stays stopped until it is killed.
         self.parked: int | None = None
-        self.notices: list[bytes] = []
+        self.events: list[bytes] = []
         self.spare: Shell | None = None
         # What the next shell loads while it waits.
         self.preload = b""
@@ -69,8 +69,13 @@ class Supervisor:
         """Wait for one event, do the chores, and give back which of `fds` can be read."""
         pause = self._next_drain - time.monotonic()
         waits = [] if timeout is None else [timeout]
-        waits += [pause] * (pause > 0) + [_WATCH_INTERVAL] * (watch and self.limits.needs_watching)
+        if pause > 0:
+            waits.append(pause)
+        if watch and self.limits.needs_watching:
+            waits.append(_WATCH_INTERVAL)
         poller = select.poll()
+        if self.channel.unsent:
+            poller.register(self.channel.outgoing, select.POLLOUT)
         for fd in (self.channel.fd, self._wakeup, *fds, *(self.jobs.pipes if pause <= 0 else ())):
             poller.register(fd, select.POLLIN)
         for fd, events in self.proxy_ports.interest():
@@ -93,6 +98,8 @@ class Supervisor:
                     processes.reclaim_pages()
             elif fd == self.channel.fd:
                 self.channel.fill()
+            elif fd == self.channel.outgoing:
+                self.channel.flush()
             elif fd in self.jobs.pipes:
                 self.jobs.drain(fd)
                 self._next_drain = time.monotonic() + _DRAIN_INTERVAL
@@ -148,4 +155,4 @@ class Supervisor:
             largest = max(sizes, key=sizes.__getitem__)
             processes.kill_families({pid for pid, process in table.items() if process.session == largest})
             self.reap()
-            self.notices.append(b"made room")
+            self.events.append(b"made room")

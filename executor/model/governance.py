@@ -69,6 +69,8 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Workflow:
+    """Steps that are planned and authorised together, and then run in order."""
+
     name: str
     steps: tuple[Step, ...]
 

@@ -3,18 +3,26 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
+from typing import Any
 
 from executor.model.changes import Change
 from executor.model.governance import Answer
 from executor.model.network import Request
-from executor.model.plan import Plan
+from executor.model.plan import ISOLATED, Plan
+from executor.model.text import NO_EXPLANATION, Explanation
 from executor.model.verification import Verification
 
 # Called with "stdout" or "stderr", and the bytes as they arrive.
 OutputListener = Callable[[str, bytes], object]
+# That, or a listener for rows.
+Listener = Callable[[Any, Any], object]
+
+INTERRUPTED_STATUS = 130
 
 
 class Outcome(StrEnum):
+    """How an action ended. A held one waits for an approval. With `lost`, how far it got is unknown."""
+
     COMPLETED = "completed"
     TIMED_OUT = "timed_out"
     HELD = "held"
@@ -27,13 +35,15 @@ _STATUSES = {Outcome.HELD: 75, Outcome.TIMED_OUT: 124, Outcome.LOST: 125, Outcom
 
 @dataclass(frozen=True, slots=True)
 class Action:
+    """One thing to run: a command, Python code, a file to read or write, or SQL."""
+
     id: str
     language: str
     text: str
     timeout: float
     stdin: bytes = b""
     merge_stderr: bool = False
-    on_output: OutputListener | None = None
+    listener: Listener | None = None
     # What a statement binds.
     parameters: Sequence[object] | Mapping[str, object] = ()
     # The caller's own names for this request, and for the task that it is part of.
@@ -63,7 +73,10 @@ NO_OUTPUT = Output()
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """`exit_code` is None unless the outcome is `completed`. `notices` are for the agent to read."""
+    """What became of an action. `exit_code` is None unless the outcome is `completed`.
+
+    Show the agent `reason` and `notices` besides the output. `changes` are what `undo(id)` takes back.
+    """
 
     id: str
     plan: Plan
@@ -71,7 +84,7 @@ class Result:
     exit_code: int | None = None
     out: Output = NO_OUTPUT
     err: Output = NO_OUTPUT
-    reason: str = ""
+    explanation: Explanation = NO_EXPLANATION
     notices: tuple[str, ...] = ()
     verification: Verification | None = None
     changes: tuple[Change, ...] = ()
@@ -85,16 +98,23 @@ class Result:
     # Set by a dry run, whose changes were thrown away.
     diff: str | None = None
     seconds: float = 0.0
-    # What `executor approve` takes, for a held action or for the writes that the broker refused.
+    # What `executor approve` takes, for a held action or for the writes that the proxy refused.
     approval_id: str | None = None
 
     @property
+    def reason(self) -> str:
+        """Why it was held, denied, interrupted, timed out or lost, written for the agent. Otherwise empty."""
+        return self.explanation.text
+
+    @property
     def verified(self) -> bool:
+        """Whether the sandbox matched its specification just before this action."""
         return self.verification is not None and self.verification.passed
 
     @property
     def contained(self) -> bool:
-        return self.verified and self.plan.profile == "isolated" and not self.egress_open
+        """Verified, and neither the action nor a job beside it could reach the network."""
+        return self.verified and self.plan.profile == ISOLATED and not self.egress_open
 
     @property
     def status(self) -> int:
@@ -103,30 +123,37 @@ class Result:
 
     @property
     def stdout(self) -> str:
+        """Standard output as text. If it was too long, a line in the middle says how much is left out."""
         return self.out.text()
 
     @property
     def stderr(self) -> str:
+        """Standard error as text, cut like `stdout`."""
         return self.err.text()
 
     @property
     def stdout_bytes(self) -> bytes:
+        """The exact bytes of standard output, or its first and last ones if it was `truncated`."""
         return self.out.head + self.out.tail
 
     @property
     def stderr_bytes(self) -> bytes:
+        """The exact bytes of standard error, or its first and last ones if it was `truncated`."""
         return self.err.head + self.err.tail
 
     @property
     def stdout_size(self) -> int:
+        """How many bytes were written to standard output, kept or not."""
         return self.out.size
 
     @property
     def stderr_size(self) -> int:
+        """How many bytes were written to standard error, kept or not."""
         return self.err.size
 
     @property
     def truncated(self) -> bool:
+        """Whether a stream was longer than the policy's `limits.output_bytes`."""
         return bool(self.out.omitted or self.err.omitted)
 
     def details(self) -> dict[str, object]:
@@ -148,15 +175,17 @@ class Result:
         return {name: getattr(self, name) for name in names}
 
     def to_dict(self) -> dict[str, object]:
-        names: tuple[str, ...] = (
+        """As JSON values: what `executor run --json` prints."""
+        names = (
             "stdout_size",
             "stderr_size",
             "truncated",
             "interrupted",
             "quarantined",
             "discarded",
+            "diff",
+            "seconds",
         )
-        names += ("diff", "seconds")
         return {
             **self._summary(),
             **{name: getattr(self, name) for name in names},
@@ -183,7 +212,7 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass(frozen=True, slots=True)
 class ApprovalRequest:
-    """What an approver is shown. Calling `dry_run` rehearses the action and changes nothing."""
+    """What an approver is shown. `dry_run()` really runs the action, and throws away what it does."""
 
     id: str
     text: str
@@ -194,10 +223,25 @@ class ApprovalRequest:
 
     @property
     def reason(self) -> str:
+        """Why the gate asks, with the place in the text."""
         return self.plan.reason
 
 
 Approver = Callable[[ApprovalRequest], bool | Answer]
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """What a veto is shown: an action that the gate has let through. `contained` is what its result would say."""
+
+    plan: Plan
+    verification: Verification
+    contained: bool
+
+
+# None lets the action start. Anything else is the reason why not. Where verification failed, it is asked all
+# the same, and nothing starts whatever it says.
+Veto = Callable[[Launch], str | None]
 
 
 @dataclass(frozen=True, slots=True)

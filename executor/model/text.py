@@ -23,6 +23,58 @@ def underline(text: str, span: tuple[int, int]) -> tuple[str, str]:
     before, marked, after = (
         printable(part).replace("\t", " ") for part in (text[left:start], text[start:end], text[end:right])
     )
-    before = "..." * (left > line_start) + before
-    after += "..." * (right < line_end)
+    if left > line_start:
+        before = f"...{before}"
+    if right < line_end:
+        after = f"{after}..."
     return before + marked + after, " " * len(before) + "^" * max(1, len(marked))
+
+
+class Explanation:
+    """Why an action did not run, or did not end as asked. `text` may quote lines of the action, with carets.
+
+    `unquoted` leaves those out, and is what may be stored: a quoted line can be cut in the middle of a secret,
+    where no redactor would know it.
+    """
+
+    # Not a dataclass, since importing that would slow the start of each hook.
+    __slots__ = ("text", "unquoted")
+
+    def __init__(self, text: str = "", unquoted: str = "") -> None:
+        self.text = text
+        self.unquoted = unquoted
+
+    @staticmethod
+    def of(*parts: "Explanation | str", separator: str = "") -> "Explanation":
+        """The parts, one after another. A str quotes nothing."""
+        whole = [Explanation(part, part) if isinstance(part, str) else part for part in parts]
+        return Explanation(
+            separator.join(part.text for part in whole if part.text),
+            separator.join(part.unquoted for part in whole if part.unquoted),
+        )
+
+    @staticmethod
+    def lines(*parts: "Explanation | str") -> "Explanation":
+        return Explanation.of(*parts, separator="\n")
+
+    @staticmethod
+    def pointing_at(sentence: str, text: str, span: tuple[int, int]) -> "Explanation":
+        """A sentence about `span`, and that place in `text`."""
+        sentence = printable(sentence).replace("\n", "\\n")
+        line, carets = underline(text, span)
+        return Explanation(f"{sentence}\n  {line}\n  {carets}", sentence)
+
+    def __bool__(self) -> bool:
+        return bool(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Explanation) and (self.text, self.unquoted) == (other.text, other.unquoted)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return f"Explanation({self.text!r})"
+
+
+NO_EXPLANATION = Explanation()

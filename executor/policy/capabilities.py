@@ -11,7 +11,7 @@ from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.governance import Capability, Demand, Identity
 from executor.model.network import split_url
 from executor.model.plan import Decision, Fact, Finding, Plan, Rule
-from executor.model.text import printable, underline
+from executor.model.text import Explanation, printable
 from executor.policy.domains import Tag
 from executor.policy.gate import decide, setting_of
 from executor.policy.registry import Registration
@@ -169,8 +169,8 @@ class CapabilityGate:
         )
         if refusal := self.provider_refusal(actor):
             setting, sentence = refusal
-            reason = printable(f"{sentence} ({setting}).")
-            return replace(plan, decision=Decision.DENY, rules=(setting,), reason=reason)
+            reason = Explanation.of(printable(f"{sentence} ({setting})."))
+            return replace(plan, decision=Decision.DENY, rules=(setting,), explanation=reason)
         if forbidden := {name: why for name in uses if (why := self.objection(name, actor))}:
             return _overrule(plan, Decision.DENY, uses, forbidden)
         if Demand.PERSON in plan.demands and plan.decision is not Decision.DENY:
@@ -184,21 +184,19 @@ class CapabilityGate:
 
 
 def _overrule(plan: Plan, decision: Decision, uses: dict[str, list[Fact]], why: dict[str, Objection]) -> Plan:
-    agreed = plan.decision is decision
-    lines = [plan.reason] * agreed
+    lines, rules = ([plan.explanation], plan.rules) if plan.decision is decision else ([], ())
     for name, (setting, clause) in list(why.items())[:_REASONS_SHOWN]:
         effect = uses[name][0].effect
-        line, carets = underline(plan.classification.text, effect.span)
         sentence = (
             f"this would {effect.reason}. That takes the capability {name}, which {clause} ({setting})."
         )
-        lines += [printable(sentence).replace("\n", "\\n"), f"  {line}", f"  {carets}"]
+        lines.append(Explanation.pointing_at(sentence, plan.classification.text, effect.span))
     decisions = {finding.fact: finding.decision for finding in plan.findings}
     decisions |= {fact: decision for name in why for fact in uses[name]}
     return replace(
         plan,
         findings=tuple(Finding(*pair) for pair in decisions.items()),
         decision=decision,
-        rules=tuple(dict.fromkeys([*plan.rules * agreed, *(setting for setting, _ in why.values())])),
-        reason="\n".join(lines),
+        rules=tuple(dict.fromkeys([*rules, *(setting for setting, _ in why.values())])),
+        explanation=Explanation.lines(*lines),
     )

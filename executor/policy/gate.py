@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 
 from executor.model.effects import Classification, EffectKind, Reversibility
-from executor.model.plan import Decision, Fact, Finding, Plan, Rule
-from executor.model.text import printable, underline
-from executor.policy.network import ISOLATED as ISOLATED
+from executor.model.plan import CANNOT_BE_UNDONE, ISOLATED, Decision, Fact, Finding, Plan, Rule
+from executor.model.text import NO_EXPLANATION, Explanation, printable
 from executor.policy.network import allow_line
 from executor.policy.schema import Policy
 
 _STRICTNESS = {Decision.RUN: 0, Decision.ASK: 1, Decision.DENY: 2}
-_NOT_UNDOABLE = frozenset({Rule.UNCOVERED_CHANGE, Rule.EXTERNAL_WRITE, Rule.PRIVILEGE})
 _EXTERNAL = (Rule.EXTERNAL_READ, Rule.EXTERNAL_WRITE)
 _FINDINGS_SHOWN = 5
 
@@ -74,17 +72,16 @@ def approval_is_futile(plan: Plan) -> bool:
 def _is_undoable(fact: Fact) -> bool:
     if fact.rule is Rule.SCRATCH_CHANGE:
         return fact.effect.reversibility is Reversibility.REVERSIBLE
-    return fact.rule not in _NOT_UNDOABLE and fact.effect.kind not in (EffectKind.CONTROL, EffectKind.SEND)
+    return fact.rule not in CANNOT_BE_UNDONE and fact.effect.kind not in (EffectKind.CONTROL, EffectKind.SEND)
 
 
-def _explain(text: str, deciding: list[Fact], decision: Decision, policy: Policy) -> str:
-    lines = []
+def _explain(text: str, deciding: list[Fact], decision: Decision, policy: Policy) -> Explanation:
+    lines: list[Explanation | str] = []
     for fact in deciding[:_FINDINGS_SHOWN]:
-        line, carets = underline(text, fact.effect.span)
         detail = f" ({fact.detail})" if fact.detail else ""
         consequence = "" if fact.advice else _CONSEQUENCE.get(fact.rule, "")
         sentence = f"this would {fact.effect.reason}{consequence}{detail}."
-        lines += [printable(sentence).replace("\n", "\\n"), f"  {line}", f"  {carets}"]
+        lines.append(Explanation.pointing_at(sentence, text, fact.effect.span))
     if len(deciding) > _FINDINGS_SHOWN:
         lines.append(f"... and {len(deciding) - _FINDINGS_SHOWN} more.")
     rules = list(dict.fromkeys(fact.rule for fact in deciding if not fact.advice))
@@ -96,7 +93,7 @@ def _explain(text: str, deciding: list[Fact], decision: Decision, policy: Policy
         lines += [_WAY_FORWARD[rule] for rule in rules if rule in _WAY_FORWARD]
     else:
         lines += _unlisted(deciding, policy)
-    return "\n".join(lines)
+    return Explanation.lines(*lines)
 
 
 def decide(classification: Classification, facts: Iterable[Fact], policy: Policy) -> Plan:
@@ -110,7 +107,7 @@ def decide(classification: Classification, facts: Iterable[Fact], policy: Policy
         if needed:
             profiles.add(needed)
         undoable = undoable and _is_undoable(fact)
-    reason = ""
+    reason = NO_EXPLANATION
     if decision is not Decision.RUN:
         deciding = [finding.fact for finding in findings if finding.decision is decision]
         reason = _explain(classification.text, deciding, decision, policy)

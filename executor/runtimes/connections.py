@@ -13,11 +13,12 @@ from executor.guest.relay import Relay
 from executor.model.errors import SandboxLost
 from executor.model.spec import Stream
 from executor.runtimes.channel import Channel
+from executor.util.forks import drop_on_fork
 
 # Takes "GRANT PORT_NAME" and a connected socket, which is then its to close.
 OnConnection = Callable[[bytes, socket.socket], None]
 
-SOCKET_NAME = "broker.sock"
+SOCKET_NAME = "proxy.sock"
 
 
 class SocketReceiver:
@@ -26,9 +27,9 @@ class SocketReceiver:
     The socket file exists only until the guest has connected, which is before any command runs.
     """
 
-    def __init__(self, folder: str, arrive: OnConnection) -> None:
+    def __init__(self, folder: str, on_connection: OnConnection) -> None:
         self._path = os.path.join(folder, SOCKET_NAME)
-        self._arrive = arrive
+        self._on_connection = on_connection
         self._line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # The folder's own path may be too long for a socket address.
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -48,6 +49,7 @@ class SocketReceiver:
                 line, _ = self._line.accept()
             except BlockingIOError:
                 return False
+        drop_on_fork(line)
         line.setblocking(True)
         threading.Thread(target=self._receive, args=[line], name="executor-connections", daemon=True).start()
         return True
@@ -57,7 +59,8 @@ class SocketReceiver:
             while (message := socket.recv_fds(line, 512, 1))[0]:
                 for descriptor in message[1]:
                     os.set_inheritable(descriptor, False)
-                    self._arrive(message[0], socket.socket(fileno=descriptor))
+                    drop_on_fork(connection := socket.socket(fileno=descriptor))
+                    self._on_connection(message[0], connection)
 
 
 class SharedStream(Channel):
@@ -66,15 +69,16 @@ class SharedStream(Channel):
     The reader never waits on a write to the guest, so the two cannot block each other.
     """
 
-    def __init__(self, stream: Stream, arrive: OnConnection) -> None:
+    def __init__(self, stream: Stream, on_connection: OnConnection) -> None:
         ours, self._forward = socket.socketpair()
         super().__init__(ours)
         self._stream = stream
-        self._arrive = arrive
+        self._on_connection = on_connection
         self._sending = threading.Lock()
         self._messages: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
         self._bell, self._ring = socket.socketpair()
         self._ring.setblocking(False)
+        drop_on_fork(self._forward, self._bell, self._ring)
         for work in (self._sort, self._relay):
             threading.Thread(target=work, name="executor-connections", daemon=True).start()
 
@@ -117,8 +121,9 @@ class SharedStream(Channel):
                     _, kind, key, data = self._messages.get()
                     if kind == b"open":
                         ours, theirs = socket.socketpair()
+                        drop_on_fork(ours, theirs)
                         relay.add(key, ours)
-                        self._arrive(data, theirs)
+                        self._on_connection(data, theirs)
                     else:
                         relay.receive(kind, key, data)
         relay.close()

@@ -1,6 +1,6 @@
 """Starting a guest. Invariant: one that is handed back has passed verification, and has run nothing else."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from executor.model.errors import RuntimeUnavailable, SandboxLost
@@ -31,11 +31,13 @@ class VerifiedGuest:
         mounts: Iterable[Mount],
         path: str,
         policy: Policy,
-        arrive: OnConnection | None = None,
+        on_connection: OnConnection | None = None,
+        while_booting: Callable[[], None] = lambda: None,
     ) -> None:
         """`path` is the PATH on which the guest's own python3 and bash are found.
 
-        With `arrive`, connections that the guest lets out are given to it. Without, there is no way out at all.
+        `on_connection` is given each connection that the guest lets out. Without it there is no way out at all.
+        `while_booting` is for host work that need not wait for the guest's interpreter to start.
         """
         limits = policy.limits
         uid, gid = scratch.owner
@@ -53,9 +55,11 @@ class VerifiedGuest:
         )
         try:
             self.link.send_guest(REMOTE_GUEST if runtime.is_remote else GUEST)
-            self.while_booting()
+            while_booting()
             rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
-            trouble, landlock = self._start(rlimit, scratch, arrive, relay=policy.sandbox.observer == "guest")
+            trouble, landlock = self._start(
+                rlimit, scratch, on_connection, relay=policy.sandbox.observer == "guest"
+            )
             self.blocks_host_sockets = bool(landlock)
             verification = self.verifier.verify_start(trouble.decode(errors="replace"), scratch.path)
             if not verification.passed:
@@ -66,22 +70,19 @@ class VerifiedGuest:
                 raise RuntimeUnavailable(f"{runtime.name} could not start the guest: {error}") from error
             raise
 
-    def while_booting(self) -> None:
-        """For host work that need not wait for the guest's interpreter to start."""
-
     def _start(
-        self, rlimit: bytes, scratch: HostFolder, arrive: OnConnection | None, relay: bool
+        self, rlimit: bytes, scratch: HostFolder, on_connection: OnConnection | None, relay: bool
     ) -> list[bytes]:
-        if arrive and self.instance.pid and not relay:
-            hand_over = SocketReceiver(scratch.folder("settings"), arrive)
+        if on_connection and self.instance.pid and not relay:
+            receiver = SocketReceiver(scratch.folder("settings"), on_connection)
             try:
                 reply = self.link.request(b"start", rlimit, f"{SETTINGS}/{SOCKET_NAME}".encode())
             finally:
-                relay = not hand_over.settle()
+                relay = not receiver.settle()
         else:
             reply, relay = self.link.request(b"start", rlimit, b""), True
-        if arrive and relay:
-            self._shared_stream = SharedStream(self.instance, arrive)
+        if on_connection and relay:
+            self._shared_stream = SharedStream(self.instance, on_connection)
             self.link.reroute(self._shared_stream)
         return reply
 

@@ -70,6 +70,13 @@ def _payload(names: tuple[str, ...]) -> bytes:
     return b"%010d" % len(data) + data
 
 
+def _ready(watched: Alarms, seconds: float) -> list[int]:
+    poller = select.poll()
+    for fd, events in watched:
+        poller.register(fd, events)
+    return [fd for fd, _ in poller.poll(min(seconds, 3600) * 1000)]
+
+
 class GuestLink:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -101,11 +108,8 @@ class GuestLink:
                 return message
             if self._stream.fileno() < 0:
                 raise SandboxLost("the sandbox is closed")
-            poller = select.poll()
-            for fd, events in ((self._stream.fileno(), select.POLLIN), *alarms):
-                poller.register(fd, events)
             left = max(0.0, deadline - time.monotonic())
-            ready = [fd for fd, _ in poller.poll(min(left, 3600) * 1000)]
+            ready = _ready(((self._stream.fileno(), select.POLLIN), *alarms), left)
             if any(fd in ready for fd, _ in alarms) or not (ready or left):
                 return None
             if ready:
@@ -134,20 +138,27 @@ class GuestLink:
         timeout: float,
         on_chunk: Callable[[bytes, bytes], None],
         alarms: Alarms,
+        hold_back: Callable[[], bool],
     ) -> list[bytes]:
-        """A request with output. It is cancelled when an alarm goes off."""
+        """A request with output. It is cancelled when an alarm goes off.
+
+        While `hold_back` says so, no more output is read. That ends with the timeout, or with an alarm.
+        """
         self._stream.send(frame(*fields))
-        deadline = time.monotonic() + timeout + _PATIENCE
+        timeout_at = time.monotonic() + timeout
+        deadline = timeout_at + _PATIENCE
         while True:
-            message = self._next(deadline, alarms)
+            if alarms and time.monotonic() < timeout_at and hold_back():
+                if not _ready(alarms, 0):
+                    continue
+                message = None
+            else:
+                message = self._next(deadline, alarms)
             if message is None and alarms:
                 self._stream.send(frame(b"cancel"))
                 deadline, alarms = time.monotonic() + _PATIENCE, ()
             elif message is not None and len(message) == 2 and message[0] in (b"out", b"err"):
-                started = time.monotonic()
                 on_chunk(*message)
-                # A slow listener holds the guest up, and that is not the guest's fault.
-                deadline += time.monotonic() - started
             else:
                 self.went_idle = False
                 return self._reply(message)

@@ -1,24 +1,21 @@
-"""`Sandbox` for asyncio. Each call runs the synchronous one on the sandbox's own thread."""
+"""`Sandbox` for asyncio."""
 
 from functools import partial
-from typing import Unpack
 
-from executor.governance.threaded import AsyncApprover, Threaded
-from executor.model.changes import LogEntry
-from executor.model.plan import Plan
-from executor.model.result import Job, Result
+from executor.core.asynchronous import AsyncApprover, AsyncSession, Forwarded, awaitable
+from executor.core.session import PathLike
+from executor.governance.asynchronous import AsyncStages
+from executor.model.result import Veto
 from executor.model.spec import Progress
-from executor.model.verification import Verification
 from executor.runtimes import RuntimeSource
-from executor.shell.sandbox import PathLike, Sandbox, StreamOptions
-from executor.shell.veto import Veto
+from executor.shell.sandbox import Sandbox
 
 
-class AsyncSandbox(Threaded[Sandbox]):
-    """Takes the arguments of `Sandbox`, and starts with `async with` or `await box.open()`.
+class AsyncSandbox(AsyncSession[Sandbox]):
+    """Takes the arguments of `Sandbox`, and has its methods as coroutines. It starts with `async with`.
 
     The approver may be a coroutine function. Cancelling a call kills its command.
-    `on_output` and `veto` are called on the sandbox's thread.
+    `on_output`, `veto` and `progress` are not called on the event loop's thread.
     """
 
     def __init__(
@@ -38,61 +35,29 @@ class AsyncSandbox(Threaded[Sandbox]):
         )
         super().__init__("sandbox", make, approver)
 
-    async def run(
-        self, command: str, timeout: float | None = None, **options: Unpack[StreamOptions]
-    ) -> Result:
-        return await self._on_thread(partial(self.sync.run, command, timeout, **options))
+    workspace = Forwarded[str]()
+    """The project's folder, as an absolute path with no link in it."""
+    runtime = Forwarded[str]()
+    """What it runs on: "docker", "bubblewrap" or "kubernetes"."""
+    notices = Forwarded[list[str]]()
+    """What is hidden, covered or read-only in this workspace, and why."""
 
-    async def run_python(
-        self, code: str, timeout: float | None = None, **options: Unpack[StreamOptions]
-    ) -> Result:
-        return await self._on_thread(partial(self.sync.run_python, code, timeout, **options))
+    run = awaitable(Sandbox.run)
+    run_python = awaitable(Sandbox.run_python)
+    dry_run = awaitable(Sandbox.dry_run)
+    read_file = awaitable(Sandbox.read_file)
+    write_file = awaitable(Sandbox.write_file)
+    classify = awaitable(Sandbox.classify)
+    plan = awaitable(Sandbox.plan)
+    undo = awaitable(Sandbox.undo)
+    approve = awaitable(Sandbox.approve)
+    verify = awaitable(Sandbox.verify)
+    restart = awaitable(Sandbox.restart)
+    jobs = awaitable(Sandbox.jobs)
+    read_job = awaitable(Sandbox.read_job)
+    kill_job = awaitable(Sandbox.kill_job)
 
-    async def dry_run(
-        self, command: str, timeout: float | None = None, **options: Unpack[StreamOptions]
-    ) -> Result:
-        return await self._on_thread(partial(self.sync.dry_run, command, timeout, **options))
-
-    async def read_file(self, path: PathLike | bytes, *, max_bytes: int | None = None) -> bytes:
-        return await self._on_thread(partial(self.sync.read_file, path, max_bytes=max_bytes))
-
-    async def write_file(self, path: PathLike | bytes, data: str | bytes) -> Result:
-        return await self._on_thread(partial(self.sync.write_file, path, data))
-
-    async def restart(self) -> None:
-        await self._on_thread(self.sync.restart)
-
-    async def plan(self, command: str) -> Plan:
-        return await self._on_thread(partial(self.sync.plan, command))
-
-    async def undo(
-        self,
-        id: str | None = None,
-        *,
-        back_to: bool = False,
-        skip_conflicts: bool = False,
-        request_id: str | None = None,
-        task_id: str | None = None,
-    ) -> LogEntry:
-        return await self._on_thread(
-            partial(
-                self.sync.undo,
-                id,
-                back_to=back_to,
-                skip_conflicts=skip_conflicts,
-                request_id=request_id,
-                task_id=task_id,
-            )
-        )
-
-    async def verify(self) -> Verification:
-        return await self._on_thread(self.sync.verify)
-
-    async def jobs(self) -> list[Job]:
-        return await self._on_thread(self.sync.jobs)
-
-    async def read_job(self, id: int) -> str:
-        return await self._on_thread(partial(self.sync.read_job, id))
-
-    async def kill_job(self, id: int) -> None:
-        await self._on_thread(partial(self.sync.kill_job, id))
+    @property
+    def stages(self) -> AsyncStages:
+        """`run`, opened up: plan, dry run, gate, and run under that authorisation."""
+        return AsyncStages(self.sync.stages, self)

@@ -3,23 +3,21 @@
 import os
 import stat
 import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
-from executor.core.cancellation import Cancellation
+from executor.core.call import SessionCall
 from executor.guest.state import ShellState
 from executor.model.errors import RuntimeUnavailable
 from executor.model.plan import Plan
 from executor.model.result import Action, Result
-from executor.model.spec import Mount, Runtime
-from executor.policy.schema import Policy
+from executor.model.spec import Mount
 from executor.shell import notices
-from executor.shell.outcome import result_of
-from executor.shell.running import Enclosure
+from executor.shell.execution import Ending
+from executor.shell.running import RunningSandbox, SandboxSetup
 from executor.util.paths import SYSTEM_PATH, is_within
-from executor.workspace.hiding import Hider
-from executor.workspace.layout import Layout, MountPlan
+from executor.workspace.layout import MountPlan
 from executor.workspace.overlay import Preview, preview_copy, preview_overlay
 from executor.workspace.scratch import Scratch
 
@@ -43,92 +41,97 @@ def _copied(mount: Mount, scratch: Scratch, name: str) -> Mount:
     return Mount(mount.target, copy, writable=True)
 
 
-class Rehearsal:
-    def __init__(self, runtime: Runtime, layout: Layout, hider: Hider, policy: Policy) -> None:
-        self._runtime = runtime
-        self._layout = layout
-        self._hider = hider
-        self._policy = policy
-        self._overlays_work = not runtime.is_remote
-        self._shared: Scratch | None = None
+@contextmanager
+def throwaway_scratch(setup: SandboxSetup) -> Iterator[Scratch]:
+    """Room for the layers of dry runs. Those that share it each find what the one before wrote."""
+    scratch = Scratch(setup.runtime.name, setup.layout.uid, setup.layout.gid)
+    try:
+        yield scratch
+    finally:
+        scratch.remove()
 
-    @contextmanager
-    def series(self) -> Iterator[Scratch]:
-        """Dry runs inside it share their layers, so each finds what those before it wrote."""
-        if self._shared:
-            yield self._shared
-            return
-        self._shared = scratch = Scratch(self._runtime.name, self._layout.uid, self._layout.gid)
-        try:
-            yield scratch
-        finally:
-            self._shared = None
-            scratch.remove()
 
-    def _open(self, scratch: Scratch) -> Enclosure:
-        layout = self._layout
-        planned = layout.mounts(MountPlan(self._hider.covers, frozenset(), frozenset()), self._hider)
-        # A pin would show the real folder through the layer above it.
-        mounts = [
-            mount
-            for mount in planned
-            if not (
-                mount.writable
-                and mount.source not in layout.roots
-                and is_within(mount.source, layout.workspace)
-            )
-        ]
-        while True:
-            throwaway = _layered if self._overlays_work else _copied
+class ThrowawaySandboxes:
+    """`waiting` is entered around each slow step that needs nothing of the session's own sandbox or index."""
+
+    def __init__(self, setup: SandboxSetup, waiting: Callable[[], AbstractContextManager[object]]) -> None:
+        self._setup = setup
+        self._waiting = waiting
+        self._overlays_work = not setup.runtime.is_remote
+
+    def run(
+        self, action: Action, plan: Plan, state: ShellState, call: SessionCall, series: Scratch | None
+    ) -> Result:
+        setup, not_taken = self._setup, []
+        with ExitStack() as stack:
+            scratch = series or stack.enter_context(throwaway_scratch(setup))
+            stack.callback(setup.runtime.clean_up, scratch.name)
+            sandbox = self._start(scratch)
             try:
-                made = [
-                    throwaway(m, scratch, f"layer-{n}") if m.writable else m for n, m in enumerate(mounts)
-                ]
-                return Enclosure(self._runtime, layout, scratch, made, self._hider, self._policy)
+                sandbox.seal(state, first_job=1)
+                verification = sandbox.verifier.verify_again()
+                if not verification.passed:
+                    raise RuntimeUnavailable(verification.explain())
+                with self._waiting():
+                    execution = sandbox.run(action, call)
+                if sandbox.mirror and execution.ending is not Ending.LOST:
+                    sandbox.end_processes()
+                    not_taken = sandbox.mirror.pull()
+                    if series:
+                        sandbox.mirror.pull_scratch()
+            finally:
+                sandbox.stop()
+            with self._waiting():
+                preview = self._preview(sandbox.mounts)
+                stack.close()
+        told = notices.about_events(execution.events, setup.policy) + notices.about_copy(not_taken)
+        if execution.status:
+            told += notices.about_failure(plan, setup.policy)
+        return execution.result(
+            action,
+            plan,
+            verification,
+            changes=preview.changes,
+            diff=preview.diff,
+            notices=tuple(told),
+            discarded=notices.discarded(not_taken),
+        )
+
+    def _start(self, scratch: Scratch) -> RunningSandbox:
+        while True:
+            try:
+                return RunningSandbox(self._setup, scratch, self._mounts(scratch))
             except RuntimeUnavailable:
                 if not self._overlays_work:
                     raise
                 self._overlays_work = False
 
-    def run(self, action: Action, plan: Plan, state: ShellState, cancellation: Cancellation) -> Result:
-        workspace, refusals = self._layout.workspace, []
-        is_in_series = self._shared is not None
-        with ExitStack() as stack:
-            scratch = stack.enter_context(self.series())
-            stack.callback(self._runtime.clean_up, scratch.name)
-            enclosure = self._open(scratch)
-            try:
-                enclosure.seal(state, first_job=1)
-                verification = enclosure.verifier.verify_again()
-                if not verification.passed:
-                    raise RuntimeUnavailable(verification.explain())
-                execution = enclosure.run(action, cancellation, guard_mounts=bool(self._hider.covers))
-                if enclosure.mirror and execution.ending != "lost":
-                    enclosure.end_processes()
-                    refusals = enclosure.mirror.pull()
-                    if is_in_series:
-                        enclosure.mirror.pull_scratch()
-            finally:
-                enclosure.stop()
-            top = next(mount for mount in enclosure.mounts if mount.target == workspace)
-            preview = Preview((), "")
-            if top.writable:
-                preview = (
-                    preview_overlay(workspace, f"{top.layer}/upper")
-                    if top.layer
-                    else preview_copy(workspace, top.source)
-                )
-        if execution.listener_error:
-            raise execution.listener_error
-        told = notices.about_events(execution.events, self._policy) + notices.about_copy(refusals)
-        told += notices.about_failure(plan, self._policy) if execution.status else []
-        return result_of(
-            action,
-            plan,
-            verification,
-            execution,
-            changes=preview.changes,
-            diff=preview.diff,
-            notices=tuple(told),
-            discarded=notices.discarded(refusals),
-        )
+    def _mounts(self, scratch: Scratch) -> list[Mount]:
+        layout, hider = self._setup.layout, self._setup.hider
+        throwaway = _layered if self._overlays_work else _copied
+        while True:
+            covers = hider.covers
+            # A pin would show the real folder through the layer above it.
+            planned = [
+                mount
+                for mount in layout.mounts(MountPlan(covers, frozenset(), frozenset()), hider)
+                if not mount.writable
+                or mount.source in layout.roots
+                or not is_within(mount.source, layout.workspace)
+            ]
+            with self._waiting():
+                mounts = [
+                    throwaway(m, scratch, f"layer-{n}") if m.writable else m for n, m in enumerate(planned)
+                ]
+            # A secret that was saved meanwhile may be in the copy.
+            if hider.covers == covers:
+                return mounts
+
+    def _preview(self, mounts: Iterable[Mount]) -> Preview:
+        workspace = self._setup.layout.workspace
+        top = next(mount for mount in mounts if mount.target == workspace)
+        if not top.writable:
+            return Preview((), "")
+        if top.layer:
+            return preview_overlay(workspace, f"{top.layer}/upper")
+        return preview_copy(workspace, top.source)

@@ -11,7 +11,7 @@ from executor.model.spec import HOME
 from executor.util.paths import is_within
 from executor.workspace.layout import Layout
 
-PATH_WRITES = frozenset({EffectKind.CREATE, EffectKind.CHANGE, EffectKind.OVERWRITE, EffectKind.DELETE})
+_PATH_WRITES = frozenset({EffectKind.CREATE, EffectKind.CHANGE, EffectKind.OVERWRITE, EffectKind.DELETE})
 
 
 def absolute(target: str, cwd: str) -> str:
@@ -32,7 +32,9 @@ def _takes_in(effect: Effect, named: str, path: str) -> bool:
     )
 
 
-class Surveyor:
+class EffectPlacer:
+    """`cwd` is the shell's folder, and `coverage` says what the journal lacks."""
+
     def __init__(self, layout: Layout, cwd: str, coverage: Coverage) -> None:
         self._layout = layout
         self._cwd = cwd
@@ -40,7 +42,7 @@ class Surveyor:
 
     def place(self, classification: Classification) -> Iterator[Fact]:
         for effect in classification.effects:
-            if effect.kind in PATH_WRITES:
+            if effect.kind in _PATH_WRITES:
                 yield from self._place_write(effect)
             elif effect.external:
                 yield Fact(
@@ -57,7 +59,7 @@ class Surveyor:
                 # Only the sandbox's own processes and services are in reach, and their writes are journalled.
                 yield Fact(effect, Rule.UNDOABLE_CHANGE)
 
-    def resolve(self, effect: Effect, target: str) -> str:
+    def _resolve(self, effect: Effect, target: str) -> str:
         """Follow the workspace's links, as the command will. Deleting a link leaves its target alone."""
         path = absolute(target, self._cwd)
         if path == self._layout.workspace or not is_within(path, self._layout.workspace):
@@ -66,11 +68,17 @@ class Surveyor:
             return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         return os.path.realpath(path)
 
+    def named_writes(self, classification: Classification) -> list[bytes]:
+        """The paths that the text says it will write, relative to the workspace."""
+        effects = (effect for effect in classification.effects if effect.kind in _PATH_WRITES)
+        paths = (self._resolve(effect, effect.target) for effect in effects if effect.target)
+        return [os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in paths]
+
     def changes_any(self, effect: Effect, paths: tuple[str, ...]) -> bool:
         """Whether a write names one of these paths of the workspace, something in it, or a folder around it."""
-        if effect.kind not in PATH_WRITES or effect.target is None:
+        if effect.kind not in _PATH_WRITES or effect.target is None:
             return False
-        named = self.resolve(effect, effect.target)
+        named = self._resolve(effect, effect.target)
         for path in paths:
             given = os.path.normpath(os.path.join(self._layout.workspace, path))
             for place in (given, os.path.realpath(given)):
@@ -86,7 +94,7 @@ class Surveyor:
             yield Fact(effect, Rule.REVERSIBLE_CHANGE if reversible else Rule.UNDOABLE_CHANGE)
             yield from self._uncovered(effect, None)
             return
-        path, roots = self.resolve(effect, effect.target), self._layout.roots
+        path, roots = self._resolve(effect, effect.target), self._layout.roots
         reaches_in = any(is_within(path, root) for root in roots) and self._layout.on_host(path) == path
         if not reaches_in and not any(_takes_in(effect, path, root) for root in roots):
             in_scratch = self._layout.on_host(path) or is_within(path, "/dev/shm")

@@ -2,14 +2,13 @@
 
 import os
 import socket
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 
 from executor.model.network import Grant, Request
 from executor.model.plan import Plan
-from executor.model.verification import Verification
+from executor.model.verification import Check
 from executor.proxy.network import Network
-from executor.shell.running import Enclosure
+from executor.shell.running import NetworkAccess, RunningSandbox
 from executor.workspace.scratch import Scratch
 
 _PROXY = "proxy"
@@ -20,45 +19,42 @@ class Grants:
         self._network = network
         self._scratch = scratch
         self._open: dict[bytes, Grant] = {}
+        self._held_by_jobs: Collection[bytes] = ()
         self._requests: list[Request] = []
-        # For the command about to run: its grant's name, and its variables.
-        self.next: tuple[bytes, dict[str, str]] = (b"", {})
 
-    def __bool__(self) -> bool:
+    @property
+    def any_open(self) -> bool:
         return bool(self._open)
 
-    def arrive(self, label: bytes, connection: socket.socket) -> None:
-        """Called on the passage's thread."""
-        name, _, door = label.partition(b" ")
-        address, _, port = door.decode(errors="replace").rpartition(":")
+    def on_connection(self, label: bytes, connection: socket.socket) -> None:
+        """Called on the thread that receives the sandbox's connections."""
+        name, _, listener = label.partition(b" ")
+        address, _, port = listener.decode(errors="replace").rpartition(":")
         if grant := self._open.get(name):
             grant.serve(connection, (address, int(port)) if port.isdigit() else None)
         else:
             connection.close()
 
-    def prepare(
-        self, plan: Plan, enclosure: Enclosure, variables: dict[str, str], verified: Verification
-    ) -> Verification:
-        """Open the plan's grant, and add the broker's checks to the sandbox's."""
+    def open(
+        self, plan: Plan, sandbox: RunningSandbox, variables: Mapping[str, str]
+    ) -> tuple[NetworkAccess, list[Check]]:
+        """The plan's grant, and the proxy's checks of all that the sandbox is given. `variables` are the shell's."""
         name = os.urandom(8).hex().encode()
         grant = self._open[name] = self._network.grant(plan)
-        self.next = (name, {})
-        port, *_ = enclosure.ports(_PROXY, *(f"{address}:{port}" for address, port in grant.listeners))
-        self.next = (name, grant.variables(port))
+        port, *_ = sandbox.ports(_PROXY, *(f"{address}:{port}" for address, port in grant.listeners))
+        access = NetworkAccess(name, grant.variables(port))
         for file, content in grant.files.items():
             if not os.path.exists(os.path.join(self._scratch.path, "settings", file)):
                 self._scratch.file(f"settings/{file}", content)
-        checks = self._network.checks({**variables, **self.next[1]}, grant.files)
-        return replace(verified, checks=(*verified.checks, *checks))
+        return access, self._network.checks({**variables, **access.variables}, grant.files)
 
-    def drop_unused(self) -> None:
-        """Close a grant that was prepared for a command that then did not run."""
-        if self.next[0]:
-            self.keep_only(self._open.keys() - {self.next[0]})
+    def close_unused(self) -> None:
+        """Close any that was opened for a command that then did not run."""
+        self.keep_only(self._held_by_jobs)
 
-    def keep_only(self, held: Collection[bytes]) -> None:
-        self.next = (b"", {})
-        for name in self._open.keys() - held:
+    def keep_only(self, held_by_jobs: Collection[bytes]) -> None:
+        self._held_by_jobs = held_by_jobs
+        for name in self._open.keys() - held_by_jobs:
             grant = self._open.pop(name)
             grant.close()
             self._requests += grant.take_requests()

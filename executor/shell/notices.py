@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 from executor.model.changes import Coverage
 from executor.model.plan import Plan, Rule
 from executor.model.result import Job
 from executor.policy.schema import Policy
-from executor.workspace.hiding import Hider
+from executor.shell.execution import GuestEvent
+from executor.workspace.hiding import CoverKind, Hider
 from executor.workspace.mirror.original import CONFLICT, OUTWARD_LINK, PROTECTED
+from executor.workspace.quarantine import Quarantined
 
 _NAMES_SHOWN = 8
 
+WAITING = "Waiting for another executor, which is running a command in this workspace."
 COPY_LOST = (
     "The remote sandbox is gone, with what it had not sent back: its unfinished changes to the workspace, "
     "and what was new in /tmp and $HOME."
@@ -23,21 +27,38 @@ def listed(names: Collection[str]) -> str:
     return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
 
 
-def restart(why: str, jobs: list[Job], had_python: bool) -> list[str]:
-    """Nothing, if the restart cost nothing."""
-    losses = [f"These jobs ended: {listed([f'[{job.id}] {job.command}' for job in jobs])}."] * bool(jobs)
-    losses += ["The Python session's names are gone."] * had_python
-    return [f"The sandbox restarted because {why}; the shell's state is kept. {' '.join(losses)}"] * bool(
-        losses
-    )
+@dataclass(slots=True)
+class Outbox:
+    """What has happened since the last result, perhaps between commands, for the next one to tell."""
+
+    notices: list[str] = field(default_factory=list)
+    quarantined: list[Quarantined] = field(default_factory=list)
+    # (why, path) for each change in a remote sandbox that the workspace did not take as it was.
+    not_taken: set[tuple[str, str]] = field(default_factory=set)
+
+    def take(self) -> "Outbox":
+        taken = Outbox(self.notices, self.quarantined, self.not_taken)
+        self.notices, self.quarantined, self.not_taken = [], [], set()
+        return taken
+
+
+def about_restart(why: str, jobs: list[Job], had_python: bool) -> str:
+    sentences = [f"The sandbox restarted because {why}; the shell's state is kept."]
+    if jobs:
+        sentences.append(f"These jobs ended: {listed([f'[{job.id}] {job.command}' for job in jobs])}.")
+    if had_python:
+        sentences.append("The Python session's names are gone.")
+    return " ".join(sentences)
 
 
 def about_workspace(hider: Hider, coverage: Coverage) -> list[str]:
     sentences = {
-        "secret": "Hidden from the sandbox as secrets (the policy's workspace.reveal shows one): {}.",
-        "git config": "Shown without its credentials, and read-only until they move to a credential helper: {}.",
-        "socket": "Host sockets, out of the sandbox's reach: {}.",
-        "folder": "Shown as empty, because they cannot be listed: {}.",
+        CoverKind.SECRET: "Hidden from the sandbox as secrets (the policy's workspace.reveal shows one): {}.",
+        CoverKind.GIT_CONFIG: (
+            "Shown without its credentials, and read-only until they move to a credential helper: {}."
+        ),
+        CoverKind.SOCKET: "Host sockets, out of the sandbox's reach: {}.",
+        CoverKind.FOLDER: "Shown as empty, because they cannot be listed: {}.",
     }
     groups = [
         (sentence, [os.fsdecode(path) for path, cover in hider.covers.items() if cover.kind == kind])
@@ -50,7 +71,7 @@ def about_workspace(hider: Hider, coverage: Coverage) -> list[str]:
     return [sentence.format(listed(names)) for sentence, names in groups if names]
 
 
-def about_copy(refusals: Iterable[tuple[str, str]]) -> list[str]:
+def about_copy(not_taken: Iterable[tuple[str, str]]) -> list[str]:
     """What a remote sandbox changed in its copy, and the workspace did not take."""
     sentences = {
         PROTECTED: "Read-only, so the changes were discarded: {}.",
@@ -58,7 +79,7 @@ def about_copy(refusals: Iterable[tuple[str, str]]) -> list[str]:
         CONFLICT: "Someone changed the same files meanwhile. Theirs stay, and the sandbox's are beside them: {}.",
     }
     paths: dict[str, set[str]] = {}
-    for why, path in sorted(refusals):
+    for why, path in sorted(not_taken):
         paths.setdefault(why, set()).add(path)
     return [
         sentences[why].format(listed(names)) if why in sentences else f"Discarded ({why}): {listed(names)}."
@@ -66,27 +87,41 @@ def about_copy(refusals: Iterable[tuple[str, str]]) -> list[str]:
     ]
 
 
-def discarded(refusals: Iterable[tuple[str, str]]) -> tuple[str, ...]:
-    return tuple(sorted({path for why, path in refusals if why != CONFLICT}))
+def discarded(not_taken: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+    return tuple(sorted({path for why, path in not_taken if why != CONFLICT}))
 
 
-def about_events(events: Iterable[str], policy: Policy) -> list[str]:
+def about_events(events: Iterable[GuestEvent], policy: Policy) -> list[str]:
     limits = policy.limits
     memory = f"the sandbox's limit of {limits.memory_bytes / (1 << 20):,.0f} MiB (limits.memory_bytes)"
     table = f"the sandbox's limit of {limits.processes:,} processes (limits.processes)"
     sentences = {
-        "memory": f"Out of memory: a process was killed at {memory}.",
-        "job memory": f"Out of memory: a background job was killed at {memory}.",
-        "processes": f"The process table was full: the command reached {table}.",
-        "job processes": f"The process table was full: background jobs reached {table}.",
-        "leftovers killed": "The processes that it left behind were killed, so that the next command can run.",
-        "made room": "The process table was full, so the background jobs with the most processes were killed.",
-        "state lost": "The shell ended before it could save its state: folder and variables are as they were before.",
-        "folder gone": "The working folder no longer exists; the shell is now in the nearest one above it.",
-        "namespace lost": "The Python session ended, and its names are gone. The next call starts a new one.",
-        "grant withheld": "The network stayed closed: threads or processes of earlier Python calls are still running.",
-        "cover fell": "A hidden or protected file was replaced on the host, so the command was stopped. Run it again.",
-        "no venv": "The sandbox's own venv could not be set up; the system's Python is on PATH.",
+        GuestEvent.OUT_OF_MEMORY: f"Out of memory: a process was killed at {memory}.",
+        GuestEvent.JOB_OUT_OF_MEMORY: f"Out of memory: a background job was killed at {memory}.",
+        GuestEvent.OUT_OF_PROCESSES: f"The process table was full: the command reached {table}.",
+        GuestEvent.JOBS_OUT_OF_PROCESSES: f"The process table was full: background jobs reached {table}.",
+        GuestEvent.LEFTOVERS_KILLED: (
+            "The processes that it left behind were killed, so that the next command can run."
+        ),
+        GuestEvent.JOBS_KILLED: (
+            "The process table was full, so the background jobs with the most processes were killed."
+        ),
+        GuestEvent.STATE_LOST: (
+            "The shell ended before it could save its state: folder and variables are as they were before."
+        ),
+        GuestEvent.FOLDER_GONE: (
+            "The working folder no longer exists; the shell is now in the nearest one above it."
+        ),
+        GuestEvent.PYTHON_ENDED: (
+            "The Python session ended, and its names are gone. The next call starts a new one."
+        ),
+        GuestEvent.GRANT_WITHHELD: (
+            "The network stayed closed: threads or processes of earlier Python calls are still running."
+        ),
+        GuestEvent.MOUNT_LOST: (
+            "A hidden or protected file was replaced on the host, so the command was stopped. Run it again."
+        ),
+        GuestEvent.NO_VENV: "The sandbox's own venv could not be set up; the system's Python is on PATH.",
     }
     return [sentences[event] for event in dict.fromkeys(events) if event in sentences]
 

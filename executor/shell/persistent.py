@@ -1,117 +1,102 @@
-"""Keeping a verified sandbox of the right shape running, and carrying the shell's state from one to the next."""
+"""The shell that outlasts its sandboxes: it keeps one with the right mounts running, and carries the state over."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
+from executor.core.call import SessionCall
 from executor.guest.state import ShellState
 from executor.model.errors import SandboxLost, WorkspaceError
-from executor.model.result import Job
-from executor.model.spec import Runtime
+from executor.model.result import Action, Job
 from executor.model.verification import Verification
-from executor.policy.schema import Policy
 from executor.shell import notices
+from executor.shell.execution import Ending, Execution, GuestEvent
 from executor.shell.grants import Grants
-from executor.shell.running import Enclosure, Execution, system_path
-from executor.workspace.hiding import Cover, Hider
-from executor.workspace.layout import Layout, MountPlan
+from executor.shell.notices import Outbox
+from executor.shell.running import NetworkAccess, RunningSandbox, SandboxSetup
+from executor.workspace.hiding import Cover, CoverKind
+from executor.workspace.layout import MountPlan
+from executor.workspace.mirror import Mirror
 
 _MOUNTS_CHANGED = "its mounts had to change"
 
 
-class Keeper:
-    def __init__(
-        self, runtime: Runtime, layout: Layout, hider: Hider, policy: Policy, grants: Grants | None
-    ) -> None:
-        """Without `grants`, the sandbox has no way out at all."""
+class PersistentShell:
+    """Without `grants`, its sandboxes have no way out at all."""
+
+    def __init__(self, setup: SandboxSetup, grants: Grants | None, outbox: Outbox) -> None:
+        self._setup = setup
+        self._layout = setup.layout
         self._grants = grants
-        self._runtime = runtime
-        self._layout = layout
-        self._hider = hider
-        self._policy = policy
-        self.enclosure: Enclosure | None = None
-        self.shape: MountPlan | None = None
+        self._outbox = outbox
+        self.sandbox: RunningSandbox | None = None
+        self.mount_plan: MountPlan | None = None
+        # Those that the shell started with.
         self.variables: Mapping[str, str] = {}
-        self.state = ShellState.initial(os.fsencode(layout.workspace), b"0022", {})
+        self.state = ShellState.initial(os.fsencode(self._layout.workspace), b"0022", {})
         self.rebound_builtins: frozenset[str] = frozenset()
-        # To be told with the next result.
-        self.notices: list[str] = []
-        # (why, path) for each change in a remote sandbox that the workspace did not take as it was.
-        self.refusals: set[tuple[str, str]] = set()
-        self._next_job = 1
         self.running_jobs: list[Job] = []
         self.has_python = False
-        # Why the last action's changes did not all come back from a remote sandbox.
-        self.copy_trouble = ""
-        self._copy_is_unchanged = False
+        self._next_job = 1
 
     @property
     def busy(self) -> bool:
-        return self.enclosure is not None and self.enclosure.busy
+        """Whether sandboxed code may be running."""
+        return self.sandbox is not None and self.sandbox.busy
+
+    @property
+    def may_write_unseen(self) -> bool:
+        """A paused Python session runs nothing, but its next call may write through a file that it has mapped."""
+        return self.busy or self.has_python
 
     @property
     def has_copy(self) -> bool:
-        return self.enclosure is not None and self.enclosure.mirror is not None
+        return self.sandbox is not None and self.sandbox.mirror is not None
 
-    def _launch(self, shape: MountPlan, meanwhile: Callable[[], None]) -> Enclosure:
-        mounts = self._layout.mounts(shape, self._hider)
-        self._layout.prepare_mount_points(mounts)
-        arrive = None if self._grants is None else self._grants.arrive
-        return Enclosure(
-            self._runtime,
-            self._layout,
-            self._layout.scratch,
-            mounts,
-            self._hider,
-            self._policy,
-            arrive,
-            meanwhile,
-        )
-
-    def start(self, shape: MountPlan, meanwhile: Callable[[], None] = lambda: None) -> Enclosure:
+    def start(
+        self, mount_plan: MountPlan, while_booting: Callable[[], None] = lambda: None
+    ) -> RunningSandbox:
         layout = self._layout
         layout.look_for_venv()
-        self.enclosure = self._launch(shape, meanwhile)
+        self.sandbox = self._launch(mount_plan, while_booting)
         try:
-            if not layout.venv_is_private and not self.enclosure.can_run(layout.venv):
-                self.enclosure.stop()
-                self.enclosure, layout.venv_is_covered = None, True
-                self.enclosure = self._launch(shape, meanwhile)
+            if not layout.venv_is_private and not self.sandbox.can_run(layout.venv):
+                self.sandbox.stop()
+                self.sandbox, layout.venv_is_covered = None, True
+                self.sandbox = self._launch(mount_plan, while_booting)
             if not self.variables:
-                self._set_first_state()
-            self.enclosure.seal(self.state, self._next_job)
+                self._reset_state()
+            self.sandbox.seal(self.state, self._next_job)
         except BaseException:
             self.abandon("it did not start")
             raise
-        self.shape = shape
-        return self.enclosure
+        self.mount_plan = mount_plan
+        return self.sandbox
 
-    def _set_first_state(self) -> None:
-        settings = self._policy.sandbox
+    def _launch(self, mount_plan: MountPlan, while_booting: Callable[[], None]) -> RunningSandbox:
+        mounts = self._layout.mounts(mount_plan, self._setup.hider)
+        self._layout.prepare_mount_points(mounts)
+        on_connection = self._grants.on_connection if self._grants else None
+        return RunningSandbox(self._setup, self._layout.scratch, mounts, on_connection, while_booting)
+
+    def _reset_state(self) -> None:
+        settings = self._setup.policy.sandbox
         passed = {name: os.environ[name] for name in ("TZ", *settings.pass_variables) if name in os.environ}
-        own = self._layout.variables(system_path(self._runtime, self._layout))
-        self.variables = {**self._runtime.image_environment, **own, **passed, **settings.variables}
+        own = self._layout.variables(self._setup.system_path())
+        self.variables = {**self._setup.runtime.image_environment, **own, **passed, **settings.variables}
         encoded = {os.fsencode(name): os.fsencode(value) for name, value in self.variables.items()}
-        self.state = ShellState.initial(self.state.cwd, self.state.umask, encoded)
+        self.state = ShellState.initial(os.fsencode(self._layout.workspace), b"0022", encoded)
 
-    def _reshape(self, shape: MountPlan) -> None:
-        if self.enclosure and self.enclosure.mirror:
-            self.enclosure.mirror.reshape(self._layout.mounts(shape, self._hider))
-            self._layout.write_git_settings()
-            self.shape = shape
-        else:
-            self.stop(_MOUNTS_CHANGED)
-
-    def verify(self, shape: MountPlan) -> Verification:
+    def verify(self, mount_plan: MountPlan) -> Verification:
         """Leaves a sandbox running only if it passed."""
-        if shape != self.shape:
-            self._reshape(shape)
+        if mount_plan != self.mount_plan:
+            self._remount(mount_plan)
         try:
-            verifier = (self.enclosure or self.start(shape)).verifier
+            verifier = (self.sandbox or self.start(mount_plan)).verifier
             verification = verifier.verify_again()
             if verifier.detached_mounts():
                 self.stop(_MOUNTS_CHANGED)
-                verification = self.start(shape).verifier.verify_again()
+                verification = self.start(mount_plan).verifier.verify_again()
         except SandboxLost:
             self.abandon("it died")
             raise
@@ -119,105 +104,122 @@ class Keeper:
             self.abandon("it failed verification")
         return verification
 
+    def _remount(self, mount_plan: MountPlan) -> None:
+        if self.sandbox and self.sandbox.mirror:
+            self.sandbox.mirror.reshape(self._layout.mounts(mount_plan, self._setup.hider))
+            self._layout.write_git_settings()
+            self.mount_plan = mount_plan
+        else:
+            self.stop(_MOUNTS_CHANGED)
+
     def exposed(self, covers: Mapping[bytes, Cover]) -> list[str]:
         """Those of `covers` that the running sandbox lacks, or has lost."""
-        assert self.enclosure and self.shape
-        if self.enclosure.mirror:
+        assert self.sandbox and self.mount_plan
+        if self.sandbox.mirror:
             return []
-        shielded = ("socket",) * self.enclosure.blocks_host_sockets
-        wanted = {path for path, cover in covers.items() if cover.kind not in shielded}
+        blocks_sockets = self.sandbox.blocks_host_sockets
+        wanted = {
+            path for path, cover in covers.items() if not (blocks_sockets and cover.kind is CoverKind.SOCKET)
+        }
         lost: set[bytes] = set()
         with suppress(SandboxLost):
-            self.enclosure.verifier.verify_again()
-            detached = self.enclosure.verifier.detached_mounts()
+            self.sandbox.verifier.verify_again()
+            detached = self.sandbox.verifier.detached_mounts()
             lost = {os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in detached}
-        return [os.fsdecode(path) for path in wanted.difference(self.shape.covers) | lost]
+        return [os.fsdecode(path) for path in wanted.difference(self.mount_plan.covers) | lost]
 
-    @contextmanager
-    def _copying(self) -> Iterator[None]:
-        """After a copy has failed, the two sides can no longer be told to agree."""
+    def run(self, action: Action, call: SessionCall, network: NetworkAccess) -> Execution:
+        """In the sandbox that was just verified. Keeps what must outlast it."""
+        assert self.sandbox is not None
         try:
-            yield
+            self.sandbox.send_changes()
+            execution = self.sandbox.run(action, call, network)
         except SandboxLost as error:
-            self.copy_trouble = str(error)
-            self.abandon("it died")
+            execution = Execution(Ending.LOST, trouble=str(error))
         except BaseException:
-            self.abandon("its files could not be copied")
-            raise
-
-    def take_changes(self, at_rest: bool = False) -> None:
-        """Put a remote sandbox's changes into the workspace. With `at_rest`, its processes end first."""
-        is_unchanged, self._copy_is_unchanged = self._copy_is_unchanged, False
-        if self.enclosure and (mirror := self.enclosure.mirror) and not is_unchanged:
-            with self._copying():
-                if at_rest and self.busy:
-                    self.enclosure.end_processes()
-                self.refusals.update(mirror.pull(reread=self.busy or self.has_python))
-
-    def give_changes(self) -> None:
-        """For the jobs of a remote sandbox. A command gets them when it starts."""
-        if self.enclosure and self.enclosure.mirror:
-            with self._copying():
-                self.enclosure.mirror.push()
-
-    def take_scratch(self) -> None:
-        if self.enclosure and self.enclosure.mirror:
-            with self._copying():
-                self.enclosure.mirror.pull_scratch()
-
-    def note_idle(self) -> None:
-        """The guest has said that its last job ended."""
-        if self.enclosure:
-            self.enclosure.busy = False
-        if self._grants:
-            self._grants.keep_only(())
-
-    def absorb(self, language: str, execution: Execution) -> None:
-        """Keep what must outlast the sandbox that just ran an action."""
-        if execution.ending == "lost" or self.enclosure is None:
             self.abandon("it died")
-            return
-        if not execution.started:
-            return
+            raise
+        if execution.ending is Ending.LOST:
+            self.abandon("it died")
+        elif execution.started:
+            self._carry_over(self.sandbox, action.language, execution)
+        return execution
+
+    def _carry_over(self, sandbox: RunningSandbox, language: str, execution: Execution) -> None:
         if self._grants:
             self._grants.keep_only(execution.open_grants)
         self.state = execution.state or self.state
         self._next_job, self.rebound_builtins = execution.next_job, execution.rebound_builtins
-        self.has_python = (
-            self.has_python or language == "python"
-        ) and "namespace lost" not in execution.events
-        self._copy_is_unchanged = "copy unchanged" in execution.events and not (self.busy or self.has_python)
+        had_python = self.has_python or language == "python"
+        self.has_python = had_python and GuestEvent.PYTHON_ENDED not in execution.events
         try:
-            self.running_jobs = [job for job in self.enclosure.jobs() if job.running] if self.busy else []
+            self.running_jobs = [job for job in sandbox.jobs() if job.running] if sandbox.busy else []
         except SandboxLost:
             self.abandon("it died")
 
-    def start_afresh(self) -> None:
-        """End every process and forget the shell. Whoever asks for that needs no notice of it."""
-        untold = list(self.notices)
-        self.stop("it was asked to")
-        self.notices = untold
-        self.state = ShellState.initial(os.fsencode(self._layout.workspace), b"0022", {})
-        self._set_first_state()
+    def _copy(self, transfer: Callable[[Mirror], object]) -> SandboxLost | None:
+        """Gives the sandbox's loss, if that came of it. After any failure, the two sides may no longer agree."""
+        try:
+            if self.sandbox and self.sandbox.mirror:
+                transfer(self.sandbox.mirror)
+        except SandboxLost as loss:
+            self.abandon("it died")
+            return loss
+        except BaseException:
+            self.abandon("its files could not be copied")
+            raise
+        return None
 
-    def stop(self, why: str) -> None:
+    def take_changes(self, at_rest: bool = False) -> SandboxLost | None:
+        """Put a remote sandbox's changes into the workspace. With `at_rest`, its processes end first."""
+
+        def pull(mirror: Mirror) -> None:
+            if at_rest and self.sandbox and self.busy:
+                self.sandbox.end_processes()
+            self._outbox.not_taken.update(mirror.pull(reread=self.may_write_unseen))
+
+        return self._copy(pull)
+
+    def send_changes(self) -> None:
+        """For the jobs of a remote sandbox. A command gets them when it starts."""
+        self._copy(Mirror.push)
+
+    def take_scratch(self) -> None:
+        self._copy(Mirror.pull_scratch)
+
+    def note_idle(self) -> None:
+        """The guest has said that its last job ended."""
+        if self.sandbox:
+            self.sandbox.busy = False
+        if self._grants:
+            self._grants.keep_only(())
+
+    def reset(self) -> None:
+        """End every process and forget the shell. Whoever asks for that needs no notice of it."""
+        self.stop(None)
+        self._reset_state()
+
+    def stop(self, why: str | None) -> None:
         """The next sandbox finds /tmp and $HOME as they are."""
         try:
             with suppress(WorkspaceError):
                 self.take_scratch()
         finally:
-            self._end(why)
+            self.end(why)
 
     def abandon(self, why: str) -> None:
         """Stop a sandbox that can no longer be asked for anything."""
-        self.notices += [notices.COPY_LOST] * self.has_copy
-        self._end(why)
+        if self.has_copy:
+            self._outbox.notices.append(notices.COPY_LOST)
+        self.end(why)
 
-    def _end(self, why: str) -> None:
-        if self.enclosure is not None:
+    def end(self, why: str | None) -> None:
+        """Stop at once. With `why`, the next result says what that cost."""
+        if self.sandbox is not None:
             jobs = self.running_jobs if self.busy else []
-            enclosure, self.enclosure, self.shape = self.enclosure, None, None
-            enclosure.stop()
+            sandbox, self.sandbox, self.mount_plan = self.sandbox, None, None
+            sandbox.stop()
             self.note_idle()
-            self.notices += notices.restart(why, jobs, self.has_python)
+            if why and (jobs or self.has_python):
+                self._outbox.notices.append(notices.about_restart(why, jobs, self.has_python))
             self.running_jobs, self.has_python, self.rebound_builtins = [], False, frozenset()

@@ -1,4 +1,4 @@
-"""The front for warm pods."""
+"""`PodPool`: Kubernetes pods that are started ahead of the sandboxes that will use them."""
 
 import logging
 import os
@@ -77,6 +77,7 @@ class PodPool:
         return self._supply.ready
 
     def open_runtime(self, needs: Needs) -> Runtime:
+        """Hand a pod to a sandbox. `Sandbox(workspace, runtime=pool)` calls this."""
         from executor.runtimes.kubernetes.runtime import KubernetesRuntime, check_kubeconfig, template_for
 
         if not self._close.alive or os.getpid() != self._owner:

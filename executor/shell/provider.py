@@ -1,314 +1,304 @@
-"""The pipeline's provider for shell and Python: a workspace under guard, and the sandbox that works on it."""
+"""The lifecycle's steps for shell commands, Python and files: a workspace, and the shell that works on it."""
 
-import os
-import threading
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 
 from executor import classify
-from executor.core.cancellation import Cancellation
-from executor.core.provider import Consent
-from executor.model.changes import LogEntry
+from executor.core.binding import ActionContext
+from executor.core.call import SessionCall
+from executor.core.consent import Refusal
+from executor.core.provider import Classified, SecondGate, Verified
 from executor.model.effects import Classification, Effect
-from executor.model.errors import ExecutorError, InputError, SandboxLost, explained
+from executor.model.errors import ExecutorError, SandboxLost, explained
 from executor.model.governance import Identity
-from executor.model.network import Request
-from executor.model.plan import Fact, Plan
-from executor.model.result import Action, Job, Result
+from executor.model.network import Permit, Request
+from executor.model.plan import ISOLATED, Plan
+from executor.model.result import Action, Launch, Outcome, Result, Veto
 from executor.model.shell import ShellContext
 from executor.model.spec import Progress
 from executor.model.verification import Verification, VerificationError
 from executor.policy.domains import Tag
-from executor.policy.gate import ISOLATED
 from executor.policy.schema import Policy
 from executor.proxy.network import Network
 from executor.runtimes import Needs, RuntimeSource, open_runtime
-from executor.shell import files as transfer
-from executor.shell import notices
-from executor.shell.circumstances import circumstances
-from executor.shell.context import shell_context
-from executor.shell.dry_run import Rehearsal
-from executor.shell.facts import PATH_WRITES, Surveyor
+from executor.shell import notices, transfer
+from executor.shell.context import action_context, shell_context
+from executor.shell.dry_run import ThrowawaySandboxes, throwaway_scratch
+from executor.shell.execution import Execution
+from executor.shell.facts import EffectPlacer
 from executor.shell.grants import Grants
-from executor.shell.outcome import result_of
-from executor.shell.persistent import Keeper
-from executor.shell.running import Execution, system_path
-from executor.shell.tracking import Guard, WriteGuard
-from executor.shell.veto import Launch, Veto, refusal
-from executor.shell.watcher import Sentry
+from executor.shell.persistent import PersistentShell
+from executor.shell.running import NO_NETWORK, NetworkAccess, SandboxSetup
+from executor.shell.tracking import ReadOnlyWorkspace, WritableWorkspace
+from executor.shell.watcher import JobWatcher
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
 from executor.workspace.quarantine import git_mounts
-from executor.workspace.scratch import remove_abandoned
+from executor.workspace.scratch import Scratch, remove_abandoned
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 
+# A shorter wait for the workspace is not worth a line.
+_QUIET_WAIT_SECONDS = 1
 
-class SandboxProvider:
-    """The caller holds `lock` around every call but `cancellation.request`."""
+
+@dataclass(frozen=True, slots=True)
+class VerifiedCommand(Verified):
+    action: Action
+    network: NetworkAccess
+
+
+class ShellProvider:
+    """Whoever uses `shell` or `workspace` holds `watcher.lock`, as `locked` does."""
+
+    observes_effects = True
 
     def __init__(
         self,
-        workspace: str,
+        root: str,
         policy: Policy,
         runtime: str | RuntimeSource,
         image: str | None,
         progress: Progress,
+        veto: Veto | None,
     ) -> None:
-        self.lock = threading.RLock()
-        self.veto: Veto | None = None
-        self._policy = policy
-        self._told: set[str] = set()
+        self._progress = progress
+        self._veto = veto
         self._context: tuple[object, ShellContext] | None = None
-        self._sentry = Sentry(self.lock, self._patrol)
+        self._told: set[str] = set()
+        self.outbox = notices.Outbox()
+        self.watcher = JobWatcher(lambda: self.shell.busy, self._check_jobs)
         with ExitStack() as stack, explained("open the sandbox"):
-            self.cancellation = Cancellation()
-            stack.callback(self.cancellation.close)
-            roots = (workspace, *git_mounts(workspace).extra_roots)
-            self.network = Network(policy, workspace, roots[1:])
-            stack.callback(self.network.close)
-            needs = Needs(roots, policy, image or policy.sandbox.image, self.network.host_names, progress)
-            self.runtime = open_runtime(runtime, needs)
-            stack.callback(self.runtime.close)
-            remove_abandoned(self.runtime.name, self.runtime.clean_up)
-            self._tree = tree = stack.enter_context(Tree(workspace, roots[1:]))
-            state, writable = workspace_state(workspace), not policy.workspace.read_only
-            self._hider = hider = Hider(tree, state, policy.workspace.hide, policy.workspace.reveal)
+            roots = (root, *git_mounts(root).extra_roots)
+            self.network = network = Network(policy, root, roots[1:])
+            stack.callback(network.close)
+            needs = Needs(roots, policy, image or policy.sandbox.image, network.host_names, progress)
+            self.runtime = opened = open_runtime(runtime, needs)
+            stack.callback(opened.close)
+            remove_abandoned(opened.name, opened.clean_up)
+            tree = stack.enter_context(Tree(root, roots[1:]))
+            state, writable = workspace_state(root), not policy.workspace.read_only
+            hider = Hider(tree, state, policy.workspace.hide, policy.workspace.reveal)
             hider.update(lambda sockets: ())
-            self._layout = layout = Layout(roots, state, self.runtime, writable, self.network.host_names)
+            layout = Layout(roots, state, opened, writable, network.host_names)
             stack.callback(layout.scratch.remove)
-            stack.callback(self.runtime.clean_up, layout.scratch.name)
-            self._grants = Grants(self.network, layout.scratch)
-            way_out = self._grants if self.network.enabled else None
-            self._keeper = keeper = Keeper(self.runtime, layout, hider, policy, way_out)
-            self._guard = (
-                WriteGuard(tree, hider, keeper, policy, progress) if writable else Guard(tree, hider, keeper)
+            stack.callback(opened.clean_up, layout.scratch.name)
+            self._setup = SandboxSetup(opened, layout, hider, policy)
+            self._grants = Grants(network, layout.scratch) if network.enabled else None
+            self.shell = PersistentShell(self._setup, self._grants, self.outbox)
+            self.workspace = (
+                WritableWorkspace(hider, self.shell, self.outbox, policy, progress)
+                if writable
+                else ReadOnlyWorkspace(hider, self.shell)
             )
-            stack.callback(self._guard.close)
-            self._rehearsal = Rehearsal(self.runtime, layout, hider, policy)
-            keeper.start(self._guard.shape(None), self._guard.get_ready)
-            self._identities = {
-                name: Identity(name, workspace, self.runtime.name, self.runtime.system_id)
-                for name in ("shell", "python")
+            stack.callback(self.workspace.close)
+            self._throwaway = ThrowawaySandboxes(self._setup, self.watcher.standing_in)
+            self.shell.start(self.workspace.mount_plan(None), self.workspace.prepare)
+            shell = Identity("shell", root, opened.name, opened.system_id)
+            self.identities = {
+                "shell": shell,
+                "python": replace(shell, name="python"),
+                transfer.LANGUAGE: shell,
             }
             self._resources = stack.pop_all()
 
-    def close(self) -> None:
-        with self.lock:
+    def close(self) -> tuple[Request, ...]:
+        """Gives the requests that jobs made after the last action."""
+        with self.watcher.lock:
             self._resources.close()
-
-    def identity(self, language: str) -> Identity:
-        return self._identities["shell" if language == transfer.LANGUAGE else language]
+            return self._take_requests()
 
     def secrets(self) -> Iterable[str]:
-        return self.network.secrets() if self.network.enabled else ()
+        return self.network.secrets() if self._grants else ()
 
-    def exclusive(self) -> AbstractContextManager[None]:
-        return self._guard.holding()
+    @contextmanager
+    def locked(self, call: SessionCall) -> Iterator[None]:
+        tell_at: float | None = time.monotonic() + _QUIET_WAIT_SECONDS
 
-    def _shell_context(self) -> ShellContext:
-        keeper = self._keeper
-        if self._context is None or self._context[0] is not keeper.state:
-            context = shell_context(keeper.state, keeper.variables, self._layout, self._tree, self._hider)
-            self._context = (keeper.state, context)
-        return self._context[1]
+        def sleep(seconds: float) -> None:
+            nonlocal tell_at
+            call.raise_if_cancelled()
+            with self.watcher.standing_in():
+                if tell_at and time.monotonic() > tell_at:
+                    tell_at = None
+                    self._progress(notices.WAITING)
+                time.sleep(seconds)
 
-    def classify(self, action: Action) -> Classification:
-        return self._classify(action, self._shell_context())
+        with self.watcher.lock, self.workspace.locked(sleep):
+            yield
 
-    def circumstances(self, action: Action) -> Mapping[str, str]:
-        return circumstances(partial(self._classify, action), self._shell_context(), self._tree, self._hider)
+    def classify(self, action: Action, call: SessionCall) -> Classified:
+        context = self.shell_context()
+        classification = self.effects_of(action, context)
+        facts = self.network.refine(self._placer().place(classification), context, classification)
+        return Classified(action, classification, facts)
 
-    def touches(self, effect: Effect, tag: Tag) -> bool:
-        return self._surveyor().changes_any(effect, tag.paths)
-
-    def _classify(self, action: Action, context: ShellContext) -> Classification:
+    def effects_of(self, action: Action, context: ShellContext) -> Classification:
         if action.language == transfer.LANGUAGE:
             return transfer.classify(action.text)
         if action.language == "shell":
             return classify.classify_shell(action.text, context)
         return classify.classify_python(
             action.text,
-            defined=self._keeper.rebound_builtins,
+            defined=self.shell.rebound_builtins,
             is_local_module=lambda name: any(
                 context.read_script(name + end) is not None for end in (".py", "/__init__.py")
             ),
         )
 
-    def _surveyor(self) -> Surveyor:
-        return Surveyor(self._layout, self._shell_context().cwd, self._guard.coverage)
+    def shell_context(self) -> ShellContext:
+        shell, setup = self.shell, self._setup
+        if self._context is None or self._context[0] is not shell.state:
+            self._context = (
+                shell.state,
+                shell_context(shell.state, shell.variables, setup.layout, setup.hider),
+            )
+        return self._context[1]
 
-    def place(self, classification: Classification) -> Iterable[Fact]:
-        facts = self._surveyor().place(classification)
-        return self.network.refine(facts, self._shell_context(), classification)
+    def _placer(self) -> EffectPlacer:
+        return EffectPlacer(self._setup.layout, self.shell_context().cwd, self.workspace.coverage)
 
-    def verify(self, plan: Plan) -> Verification:
-        verification = None
+    def touches(self, effect: Effect, tag: Tag) -> bool:
+        return self._placer().changes_any(effect, tag.paths)
+
+    def context(self, action: Action) -> ActionContext:
+        return action_context(partial(self.effects_of, action), self.shell_context(), self._setup.hider)
+
+    def verify(
+        self, classified: Classified, plan: Plan, permits: Sequence[Permit], call: SessionCall
+    ) -> VerifiedCommand | Refusal:
+        for permit in permits:
+            self.network.approve(permit)
         try:
-            return (verification := self._verify(plan))
+            command = self._verified(classified.action, plan)
+            if self._veto and (refusal := self._ask_veto(plan, command.verification, call)):
+                return refusal
+            if self._veto and command.verification.passed:
+                # The veto may have taken its time.
+                self.workspace.catch_up()
+                command = self._verified(classified.action, plan)
+        except SandboxLost as error:
+            return Refusal(Outcome.LOST, f"{error}.", "The next action starts a new sandbox.")
         except VerificationError as error:
-            verification = error.verification
+            self._ask_veto(plan, error.verification, call)
             raise
-        finally:
-            if self.veto and verification and not verification.passed:
-                self.veto(Launch(plan, verification, contained=False))
+        return command if command.verification.passed else Refusal.unverified(command.verification)
 
-    def _verify(self, plan: Plan) -> Verification:
-        keeper = self._keeper
-        self._grants.drop_unused()
+    def _verified(self, action: Action, plan: Plan) -> VerifiedCommand:
+        shell, network = self.shell, NO_NETWORK
+        if self._grants:
+            self._grants.close_unused()
         with explained("restart the sandbox"):
-            verification = keeper.verify(self._guard.shape(plan))
-        if keeper.enclosure and plan.profile != ISOLATED:
-            return self._grants.prepare(plan, keeper.enclosure, dict(keeper.variables), verification)
-        return verification
+            verification = shell.verify(self.workspace.mount_plan(plan))
+        if self._grants and shell.sandbox and plan.profile != ISOLATED:
+            network, checks = self._grants.open(plan, shell.sandbox, shell.variables)
+            verification = replace(verification, checks=(*verification.checks, *checks))
+        return VerifiedCommand(plan, verification, action, network)
 
-    def verify_now(self) -> Verification:
-        self._guard.look()
-        verification = self._keeper.verify(self._guard.shape(None))
-        broker_checks = self.network.checks(self._keeper.variables) if self.network.enabled else ()
-        return replace(verification, checks=(*verification.checks, *broker_checks))
+    def _ask_veto(self, plan: Plan, verification: Verification, call: SessionCall) -> Refusal | None:
+        """It hears of a failed verification too, but then its answer does not count."""
+        if self._veto is None:
+            return None
+        egress_open = self._egress_is_open()
+        contained = verification.passed and plan.profile == ISOLATED and not egress_open
+        with self.watcher.standing_in():
+            reason = call.invoke(self._veto, Launch(plan, verification, contained))
+        if reason is None or not verification.passed:
+            return None
+        if self._grants:
+            self._grants.close_unused()
+        return Refusal(Outcome.DENIED, str(reason), verification=verification, egress_open=egress_open)
 
-    def _named_writes(self, plan: Plan) -> list[bytes]:
-        surveyor = self._surveyor()
-        effects = (effect for effect in plan.classification.effects if effect.kind in PATH_WRITES)
-        paths = (surveyor.resolve(effect, effect.target) for effect in effects if effect.target)
-        return [os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in paths]
+    def _egress_is_open(self) -> bool:
+        return self._grants is not None and self._grants.any_open
 
-    def execute(self, action: Action, plan: Plan, verification: Verification, consent: Consent) -> Result:
-        if self.veto and (refused := refusal(self.veto, action, plan, verification, bool(self._grants))):
-            self._grants.drop_unused()
-            return refused
+    def _take_requests(self) -> tuple[Request, ...]:
+        return self._grants.take_requests() if self._grants else ()
+
+    def execute(self, command: VerifiedCommand, second_gate: SecondGate, call: SessionCall) -> Result:
+        action, plan = command.action, command.plan
+        started, egress_open = time.monotonic(), self._egress_is_open()
+        written = self._placer().named_writes(plan.classification)
         # Ctrl-C waits until the command is stopped and its changes are recorded.
-        with self.cancellation.catching_keyboard():
-            return self._execute(action, plan, verification)
-
-    def _run(self, action: Action) -> Execution:
-        assert self._keeper.enclosure is not None
-        if action.language == transfer.LANGUAGE:
-            return transfer.perform(action, system_path(self.runtime, self._layout), self._run)
-        return self._keeper.enclosure.run(
-            action, self.cancellation, bool(self._hider.covers), *self._grants.next
-        )
-
-    def _execute(self, action: Action, plan: Plan, verification: Verification) -> Result:
-        keeper, guard = self._keeper, self._guard
-        started = time.monotonic()
-        written = self._named_writes(plan)
-        egress_open = bool(self._grants)
-        execution = Execution(trouble="the executor failed")
-        guard.begin(action)
-        keeper.copy_trouble = ""
-        try:
-            execution = self._run(action)
-        finally:
-            keeper.absorb(action.language, execution)
+        with call.deferring_keyboard():
             try:
-                changes = guard.finish(action, written)
+                run = partial(self.shell.run, action, call, command.network)
+                execution, changes = self.workspace.track(action, written, run)
             finally:
-                if keeper.busy:
-                    self._sentry.post()
-        if execution.listener_error:
-            raise execution.listener_error
-        if keeper.copy_trouble:
-            execution.ending, execution.trouble = "lost", keeper.copy_trouble
-        requests = self._grants.take_requests()
-        quarantined, guard.quarantined = guard.quarantined, []
-        told = self._notices(plan, execution, requests) + list(
-            dict.fromkeys(item.notice for item in quarantined)
-        )
-        refusals, keeper.refusals = keeper.refusals, set()
-        return result_of(
-            action,
-            plan,
-            verification,
-            execution,
-            changes=changes,
-            notices=(*told, *notices.about_copy(refusals)),
-            discarded=notices.discarded(refusals),
-            quarantined=tuple(dict.fromkeys(item.path for item in quarantined)),
-            requests=requests,
-            egress_open=egress_open,
-            seconds=time.monotonic() - started,
-        )
+                if self.shell.busy:
+                    self.watcher.start()
+            requests, news = self._take_requests(), self.outbox.take()
+            return execution.result(
+                action,
+                plan,
+                command.verification,
+                changes=changes,
+                notices=self._notices(plan, execution, requests, news),
+                discarded=notices.discarded(news.not_taken),
+                quarantined=tuple(dict.fromkeys(item.path for item in news.quarantined)),
+                requests=requests,
+                egress_open=egress_open,
+                seconds=time.monotonic() - started,
+            )
 
     def standing_notices(self) -> list[str]:
-        return [*self._layout.notices(), *notices.about_workspace(self._hider, self._guard.coverage)]
+        """It needs no lock: each thing that it reads is replaced whole."""
+        setup = self._setup
+        return [*setup.layout.notices(), *notices.about_workspace(setup.hider, self.workspace.coverage)]
 
-    def _notices(self, plan: Plan, execution: Execution, requests: tuple[Request, ...]) -> list[str]:
+    def _notices(
+        self, plan: Plan, execution: Execution, requests: tuple[Request, ...], news: notices.Outbox
+    ) -> tuple[str, ...]:
+        policy, failed = self._setup.policy, bool(execution.status or execution.err.size)
         told = [notice for notice in self.standing_notices() if notice not in self._told]
         self._told.update(told)
-        told += self._keeper.notices
-        self._keeper.notices = []
-        if execution.ending == "cancelled" and not self.cancellation.requested:
-            execution.events.append("cover fell")
+        told += news.notices
         if execution.events:
-            told += notices.about_events(execution.events, self._policy)
-        failed = bool(execution.status or execution.err.size)
+            told += notices.about_events(execution.events, policy)
         if failed:
-            told += notices.about_failure(plan, self._policy)
-        return told + self.network.notices(requests, plan, failed)
+            told += notices.about_failure(plan, policy)
+        told += self.network.notices(requests, plan, failed)
+        told += dict.fromkeys(item.notice for item in news.quarantined)
+        if news.not_taken:
+            told += notices.about_copy(news.not_taken)
+        return tuple(told)
 
-    def rehearse(self, action: Action, plan: Plan) -> Result:
-        if action.language == transfer.LANGUAGE:
-            path = system_path(self.runtime, self._layout)
-            return transfer.rehearse(action, path, partial(self.rehearse, plan=plan))
-        with self.cancellation.catching_keyboard(), explained("set up the dry run"):
-            self._keeper.take_scratch()
-            return self._rehearsal.run(action, plan, self._keeper.state, self.cancellation)
+    def dry_run(
+        self,
+        classified: Classified,
+        plan: Plan,
+        second_gate: SecondGate,
+        call: SessionCall,
+        series: Scratch | None,
+    ) -> Result:
+        with call.deferring_keyboard(), explained("set up the dry run"):
+            self.shell.take_scratch()
+            return self._throwaway.run(classified.action, plan, self.shell.state, call, series)
 
-    def rehearsing(self) -> AbstractContextManager[object]:
-        return self._rehearsal.series()
+    def dry_run_series(self) -> AbstractContextManager[Scratch]:
+        return throwaway_scratch(self._setup)
 
-    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
-        return self._guard.undo(action_id, back_to, skip_conflicts)
-
-    def tell_later(self, untold: Iterable[str]) -> None:
-        self._keeper.notices[:0] = untold
-
-    def restart(self) -> None:
-        self._guard.wind_up()
-        self._keeper.start_afresh()
-        # What the jobs wrote last is swept and recorded now, not with the next action.
-        with self.exclusive():
-            pass
-
-    def last_requests(self) -> tuple[Request, ...]:
-        """Those that jobs made after the last action. Call it once the sandbox is closed."""
-        return self._grants.take_requests()
-
-    def jobs(self) -> list[Job]:
-        return self._keeper.enclosure.jobs() if self._keeper.enclosure else []
-
-    def ask_job(self, request: bytes, job: int) -> bytes:
-        enclosure = self._keeper.enclosure
-        reply = enclosure.link.request(request, b"%d" % job) if enclosure else []
-        if not reply:
-            raise InputError(
-                f"there is no job {job}. jobs() lists them; a restart of the sandbox ends them all."
-            )
-        return reply[0]
-
-    def _patrol(self) -> list[int] | None:
-        keeper = self._keeper
+    def _check_jobs(self) -> list[int]:
+        """One round of the watcher's."""
+        shell, jobs_ended = self.shell, False
         try:
-            if keeper.enclosure and keeper.busy:
-                link, verifier = keeper.enclosure.link, keeper.enclosure.verifier
+            if shell.sandbox and shell.busy:
+                link, verifier = shell.sandbox.link, shell.sandbox.verifier
                 link.catch_up()
                 jobs_ended = link.went_idle
                 failures = verifier.verify_again().failures
                 if failures and not verifier.detached_mounts():
-                    keeper.abandon(f"it failed verification ({failures[0].name}: {failures[0].observed})")
-                self._guard.patrol(jobs_ended)
+                    shell.abandon(f"it failed verification ({failures[0].name}: {failures[0].observed})")
+            self.workspace.check_jobs(jobs_ended)
         except SandboxLost:
-            keeper.abandon("it died")
+            shell.abandon("it died")
         except ExecutorError as error:
-            keeper.stop(f"the workspace could not be watched ({error})")
+            shell.stop(f"the workspace could not be watched ({error})")
         except BaseException:
-            keeper.stop("the workspace could not be watched")
+            shell.stop("the workspace could not be watched")
             raise
-        if keeper.enclosure is None or not keeper.busy:
-            return None
-        return [fd for fd in (keeper.enclosure.link.fileno(), self._tree.fileno()) if fd is not None]
+        link_fd = shell.sandbox.link.fileno() if shell.sandbox and shell.busy else None
+        return [fd for fd in (link_fd, self._setup.hider.tree.fileno()) if fd is not None]

@@ -1,22 +1,24 @@
-"""A verified sandbox with a shell. It takes commands only once it is sealed."""
+"""One started and verified sandbox with a shell. It takes commands only once it is sealed."""
 
 import os
 import select
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import NamedTuple
 
-from executor.core.cancellation import Cancellation
+from executor.core.call import SessionCall
 from executor.guest import files
 from executor.guest.protocol import join_pairs, split
 from executor.guest.state import ShellState
 from executor.model.errors import SandboxLost
-from executor.model.result import NO_OUTPUT, Action, Job, Output
+from executor.model.result import Action, Job
 from executor.model.spec import Mount, Runtime
 from executor.policy.schema import Policy
 from executor.runtimes.connections import OnConnection
 from executor.runtimes.launch import VerifiedGuest
 from executor.runtimes.link import Alarms
-from executor.shell.capture import Capture
+from executor.shell import transfer
+from executor.shell.execution import Ending, Execution, GuestEvent, OutputBuffer
 from executor.util.paths import SYSTEM_PATH, is_within
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
@@ -27,56 +29,56 @@ from executor.workspace.toolchain import COVERED_VENV
 _STREAMS = {b"out": "stdout", b"err": "stderr"}
 
 
-@dataclass(slots=True)
-class Execution:
-    """What the guest reported. `ending` is "exited", "timed out", "cancelled" or "lost"."""
+class SandboxSetup(NamedTuple):
+    """What every sandbox of one session is started from."""
 
-    ending: str = "lost"
-    started: bool = True
-    status: int = 0
-    out: Output = NO_OUTPUT
-    err: Output = NO_OUTPUT
-    # The shell's state, where it changed.
-    state: ShellState | None = None
-    next_job: int = 0
-    rebound_builtins: frozenset[str] = frozenset()
-    # Grants that a job still holds.
-    open_grants: frozenset[bytes] = frozenset()
-    events: list[str] = field(default_factory=list)
-    trouble: str = ""
-    listener_error: BaseException | None = None
+    runtime: Runtime
+    layout: Layout
+    hider: Hider
+    policy: Policy
+
+    def system_path(self) -> str:
+        """Where the guest's own python3 and bash are found, so no folder that a command can write."""
+        folders = [*self.runtime.image_environment.get("PATH", "").split(":"), *SYSTEM_PATH.split(":")]
+        safe = (f for f in folders if f.startswith("/") and not self.layout.on_host(os.path.normpath(f)))
+        return ":".join(dict.fromkeys(safe))
 
 
-def system_path(runtime: Runtime, layout: Layout) -> str:
-    """Where the guest's own python3 and bash are found, so no folder that a command can write."""
-    folders = [*runtime.image_environment.get("PATH", "").split(":"), *SYSTEM_PATH.split(":")]
-    safe = (f for f in folders if f.startswith("/") and not layout.on_host(os.path.normpath(f)))
-    return ":".join(dict.fromkeys(safe))
+class NetworkAccess(NamedTuple):
+    """For one command: the name of its grant, and the variables that lead it to the proxy."""
+
+    grant: bytes = b""
+    variables: Mapping[str, str] = {}
 
 
-class Enclosure(VerifiedGuest):
+NO_NETWORK = NetworkAccess()
+
+
+class RunningSandbox(VerifiedGuest):
+    """`while_booting` is for host work that need not wait for the guest's interpreter to start."""
+
     def __init__(
         self,
-        runtime: Runtime,
-        layout: Layout,
+        setup: SandboxSetup,
         scratch: Scratch,
         mounts: Collection[Mount],
-        hider: Hider,
-        policy: Policy,
-        arrive: OnConnection | None = None,
-        meanwhile: Callable[[], None] = lambda: None,
+        on_connection: OnConnection | None = None,
+        while_booting: Callable[[], None] = lambda: None,
     ) -> None:
-        self._limits = policy.limits
-        self._layout = layout
-        self._meanwhile = meanwhile
-        self._has_way_out = arrive is not None
+        runtime, layout, hider, policy = self._setup = setup
+        self._has_way_out = on_connection is not None
         # Whether any sandboxed code may be running between commands.
         self.busy = False
         self.mounts = mounts
         # What stands in for the mounts of a remote sandbox.
         self.mirror: Mirror | None = None
+
+        def prepare() -> None:
+            layout.write_git_settings()
+            while_booting()
+
         real_mounts = () if runtime.is_remote else mounts
-        super().__init__(runtime, scratch, real_mounts, system_path(runtime, layout), policy, arrive)
+        super().__init__(runtime, scratch, real_mounts, setup.system_path(), policy, on_connection, prepare)
         if runtime.is_remote:
             try:
                 self.mirror = Mirror(self.link, mounts, hider, scratch, policy.limits.copy_bytes)
@@ -84,89 +86,76 @@ class Enclosure(VerifiedGuest):
                 self.stop()
                 raise
 
-    def while_booting(self) -> None:
-        self._layout.write_git_settings()
-        self._meanwhile()
-
     def can_run(self, venv: str) -> bool:
         return bool(self.link.request(b"venv runs", os.fsencode(venv)))
 
     def seal(self, state: ShellState, first_job: int) -> None:
-        layout, limits = self._layout, self._limits
-        covers = any(is_within(mount.target, COVERED_VENV) for mount in self.mounts)
+        layout, limits = self._setup.layout, self._setup.policy.limits
+        covers_venv = any(is_within(mount.target, COVERED_VENV) for mount in self.mounts)
         settings = {
             b"memory": b"%d" % limits.memory_bytes,
             b"processes": b"%d" % limits.processes,
             b"output": b"%d" % limits.output_bytes,
             b"first job": b"%d" % first_job,
-            b"venv": os.fsencode(layout.venv) * layout.venv_is_private,
-            b"covered venv": COVERED_VENV.encode() * covers,
+            b"venv": os.fsencode(layout.venv) if layout.venv_is_private else b"",
+            b"covered venv": COVERED_VENV.encode() if covers_venv else b"",
             # So that a job without a grant cannot take over a command that has one.
-            b"keep apart": b"yes" * self._has_way_out,
+            b"keep apart": b"yes" if self._has_way_out else b"",
             b"state": state.pack(),
         }
         self.link.request(b"seal", join_pairs(settings))
 
-    def run(
-        self,
-        action: Action,
-        cancellation: Cancellation,
-        guard_mounts: bool,
-        grant: bytes = b"",
-        lent: Mapping[str, str] = {},
-    ) -> Execution:
-        """With `guard_mounts`, the command is cancelled the moment that a mount goes away."""
-        if cancellation.requested:
-            return Execution("cancelled", started=False)
-        execution = Execution()
-        captures = {stream: Capture(self._limits.output_bytes) for stream in _STREAMS}
+    def send_changes(self) -> None:
+        """Bring a remote sandbox's copy up to date."""
+        if self.mirror:
+            self.mirror.push()
+
+    def run(self, action: Action, call: SessionCall, network: NetworkAccess = NO_NETWORK) -> Execution:
+        """Where files are hidden, the command is cancelled the moment that a mount goes away."""
+        if action.language == transfer.LANGUAGE:
+            command = transfer.as_command(action, self._setup.system_path())
+            return transfer.as_transfer(action, self.run(command, call, network))
+        if call.cancelled:
+            return Execution(Ending.CANCELLED, started=False)
+        buffers = {stream: OutputBuffer(self._setup.policy.limits.output_bytes) for stream in _STREAMS}
 
         def on_chunk(stream: bytes, chunk: bytes) -> None:
-            captures[stream].add(chunk)
-            if action.on_output and execution.listener_error is None:
-                try:
-                    action.on_output(_STREAMS[stream], chunk)
-                except BaseException as error:
-                    execution.listener_error = error
-                    cancellation.request()
+            buffers[stream].add(chunk)
+            if action.listener:
+                call.notify(action.listener, _STREAMS[stream], chunk)
 
-        alarms: Alarms = ((cancellation.fd, select.POLLIN),)
-        if guard_mounts and (mount_table := self.verifier.mount_table_fd()) is not None:
+        alarms: Alarms = ((call.fileno(), select.POLLIN),)
+        if self._setup.hider.covers and (mount_table := self.verifier.mount_table_fd()) is not None:
             alarms += ((mount_table, select.POLLPRI),)
-        text = action.text.encode(errors="surrogateescape")
-        fields = (
+        request = (
             action.language.encode(),
-            text,
+            action.text.encode(errors="surrogateescape"),
             b"%f" % action.timeout,
             action.stdin,
-            b"merge" * action.merge_stderr,
-            grant,
-            join_pairs({os.fsencode(name): os.fsencode(value) for name, value in lent.items()}),
+            b"merge" if action.merge_stderr else b"",
+            network.grant,
+            join_pairs({os.fsencode(name): os.fsencode(value) for name, value in network.variables.items()}),
         )
         self.busy = True
         try:
-            if self.mirror:
-                self.mirror.push()
-            self._take_reply(execution, self.link.stream(fields, action.timeout, on_chunk, alarms))
+            reply = self.link.stream(request, action.timeout, on_chunk, alarms, call.listener_is_behind)
+            execution, self.busy = _parse_reply(reply)
         except SandboxLost as error:
-            execution.trouble = str(error)
+            execution = Execution(Ending.LOST, trouble=str(error))
         except ValueError as error:
-            execution.trouble = f"the sandbox broke the protocol: {error}"
-        execution.out, execution.err = captures[b"out"].output(), captures[b"err"].output()
-        return execution
-
-    def _take_reply(self, execution: Execution, reply: list[bytes]) -> None:
-        ending, status, busy, state, next_job, rebound, grants, *events = reply
-        execution.open_grants = frozenset(grants.split())
-        execution.status, execution.next_job = int(status), int(next_job)
-        execution.state = ShellState.unpack(state) if state else None
-        execution.rebound_builtins = frozenset(rebound.decode().split())
-        execution.events = [event.decode() for event in events]
-        execution.ending, self.busy = ending.decode(), bool(busy)
+            execution = Execution(Ending.LOST, trouble=f"the sandbox broke the protocol: {error}")
+        events = execution.events
+        if execution.ending is Ending.CANCELLED and not call.cancelled:
+            events += (GuestEvent.MOUNT_LOST,)
+        return replace(execution, out=buffers[b"out"].output(), err=buffers[b"err"].output(), events=events)
 
     def ports(self, *names: str) -> list[int]:
-        """Loopback ports inside the sandbox that lead to `arrive`."""
+        """Loopback ports inside the sandbox that lead to `on_connection`."""
         return [int(port) for port in self.link.request(b"ports", *(name.encode() for name in names))]
+
+    def own_sockets(self, paths: Collection[bytes]) -> list[bytes]:
+        """Those of these socket files that a process of the sandbox serves."""
+        return self.link.request(b"own sockets", *paths)
 
     def jobs(self) -> list[Job]:
         rows = map(split, self.link.request(b"jobs"))
@@ -180,6 +169,14 @@ class Enclosure(VerifiedGuest):
             )
             for number, pid, text, status in rows
         ]
+
+    def read_job(self, id: int) -> bytes | None:
+        """None if there is no such job."""
+        return next(iter(self.link.request(b"read job", b"%d" % id)), None)
+
+    def kill_job(self, id: int) -> bool:
+        """Whether there was such a job."""
+        return bool(self.link.request(b"kill job", b"%d" % id))
 
     def host_pids(self) -> tuple[int, ...]:
         """The sandbox's processes as the host numbers them, where it can see them."""
@@ -198,3 +195,18 @@ class Enclosure(VerifiedGuest):
             mirror.close()
         super().stop()
         self.busy = False
+
+
+def _parse_reply(reply: list[bytes]) -> tuple[Execution, bool]:
+    """With it, whether any sandboxed code is still running."""
+    ending, status, busy, state, next_job, rebound, grants, *events = reply
+    execution = Execution(
+        Ending(ending.decode()),
+        status=int(status),
+        state=ShellState.unpack(state) if state else None,
+        next_job=int(next_job),
+        rebound_builtins=frozenset(rebound.decode().split()),
+        open_grants=frozenset(grants.split()),
+        events=tuple([GuestEvent(event.decode()) for event in events]),
+    )
+    return execution, bool(busy)

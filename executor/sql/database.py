@@ -1,30 +1,23 @@
-"""The front for SQL."""
+"""`Database`: the session for SQL."""
 
-import inspect
-import logging
-import os
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from itertools import islice
-from typing import TYPE_CHECKING, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
-from executor.core.inputs import check_text, checked_timeout
-from executor.core.lifecycle import Pipeline
-from executor.governance.threaded import AsyncApprover, Threaded
+from executor.core.call import SessionCall
+from executor.core.session import PathLike, Session
 from executor.model.changes import LogEntry
-from executor.model.errors import DatabaseUnavailable, ExecutorError, InputError
+from executor.model.errors import DatabaseUnavailable, InputError
 from executor.model.governance import Step
 from executor.model.plan import Plan
-from executor.model.result import Action, Approver, Interrupted, Result
+from executor.model.result import Action, Approver
 from executor.model.rows import RowListener, Schema, SqlResult
 from executor.model.spec import Progress
 from executor.model.verification import Verification
 from executor.policy.load import load_policy
 from executor.sql.address import parse_address
-from executor.sql.engine import Cancelled, Deadline, StatementFailed, TimedOut
+from executor.sql.engine import ENGINE_STOPS, Deadline, Engine
 from executor.sql.ledger import find_record
 from executor.sql.opening import open_engine
 from executor.sql.parameters import Parameters, bind
@@ -36,9 +29,7 @@ from executor.sql.undo import undo
 if TYPE_CHECKING:
     from executor.governance.stages import Stages
 
-PathLike = str | os.PathLike[str]
-
-_log = logging.getLogger("executor")
+T = TypeVar("T")
 
 
 class RunOptions(TypedDict, total=False):
@@ -48,27 +39,24 @@ class RunOptions(TypedDict, total=False):
     task_id: str | None
 
 
-def _close_in(owner: int, lock: "threading.RLock", provider: SqlProvider, pipeline: Pipeline) -> None:
-    if os.getpid() == owner:
-        with lock, closing(pipeline):
-            provider.close()
-
-
 @contextmanager
 def _as_errors() -> Iterator[None]:
     """Outside an action, what stops the engine has no result to go into."""
     try:
         yield
-    except (StatementFailed, TimedOut, Cancelled) as error:
+    except ENGINE_STOPS as error:
         raise DatabaseUnavailable(f"the database did not answer: {str(error) or 'it was stopped'}") from None
 
 
-class Database:
-    """One database, with every statement gated, and committed writes kept for undo.
+class Database(Session[SqlResult]):
+    """One database, with every statement gated, and committed writes kept for undo. Use it in a `with` statement.
 
     `url` is `sqlite:///FILE`, `postgresql://...` or `mysql://...`. `policy` and `approver` are as for `Sandbox`.
     `runtime` is what SQLite's sandbox runs on. Threads may share a database; its actions run one at a time.
     """
+
+    _NOUN = "database"
+    _BACKLOG = 10_000
 
     def __init__(
         self,
@@ -80,105 +68,36 @@ class Database:
         progress: Progress | None = None,
         task_id: str | None = None,
     ) -> None:
-        if inspect.iscoroutinefunction(approver):
-            raise InputError("an async approver needs AsyncDatabase.")
-        address = parse_address(url)
-        self.url, self.dialect, self.task_id = address.url, address.dialect, task_id
-        self._policy = load_policy(policy)
+        self._address = parse_address(url)
+        super().__init__(load_policy(policy), approver, progress, task_id)
         with _as_errors():
-            engine = open_engine(address, self._policy, runtime, progress or _log.info)
+            engine = open_engine(self._address, self._policy, runtime, self._progress)
             try:
-                self._provider = SqlProvider(address, engine, self._policy)
-                self._pipeline = Pipeline(self._provider, self._policy, approver)
+                self._provider = SqlProvider(self._address, engine, self._policy)
             except BaseException:
                 engine.close()
                 raise
-        self._lock = threading.RLock()
-        self._owner = os.getpid()
-        self._close = weakref.finalize(
-            self, _close_in, self._owner, self._lock, self._provider, self._pipeline
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._start(self._provider, SqlResult, lambda recorder: engine.close())
 
     def __repr__(self) -> str:
         return f"Database({self.url!r})"
 
-    def close(self) -> None:
-        """A running action is rolled back. The records for undo stay."""
-        self.interrupt()
-        self._close()
+    @property
+    def url(self) -> str:
+        """The database's URL, with no password."""
+        return self._address.url
 
-    def interrupt(self) -> None:
-        """From another thread: stop the running action and roll it back. Its `run` then returns."""
-        if os.getpid() == self._owner:
-            self._provider.cancellation.request()
+    @property
+    def dialect(self) -> str:
+        """The engine: "sqlite", "postgres" or "mysql"."""
+        return self._address.dialect
 
-    @contextmanager
-    def _turn(self) -> Iterator[SqlProvider]:
-        if os.getpid() != self._owner:
-            raise ExecutorError(
-                "this connection belongs to the process that opened it. Open one in this process."
-            )
-        with self._lock:
-            if not self._close.alive:
-                raise ExecutorError("this database is closed.")
-            if self._provider.running:
-                raise ExecutorError(
-                    "this database is in the middle of a statement. Open a second one for this."
-                )
-            self._provider.cancellation.reset()
-            yield self._provider
+    @property
+    def stages(self) -> "Stages":
+        """`run`, opened up: plan, dry run, gate, and run under that authorisation."""
+        from executor.governance.stages import Stages
 
-    @contextmanager
-    def _engine_turn(self) -> Iterator[SqlProvider]:
-        with self._turn() as provider, _as_errors():
-            provider.engine.refresh(Deadline(self._policy.limits.seconds, provider.cancellation.fd))
-            yield provider
-
-    def _action(
-        self,
-        text: str,
-        parameters: Parameters | None,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        task_id: str | None = None,
-    ) -> Action:
-        limits = self._policy.limits
-        check_text(text, limits, errors="strict")
-        parameters = () if parameters is None else parameters
-        if not isinstance(parameters, Sequence | Mapping) or isinstance(parameters, str | bytes):
-            raise InputError(f"the parameters must be a list or a dict, not {type(parameters).__name__}.")
-        return Action(
-            os.urandom(6).hex(),
-            "sql",
-            text.removeprefix("\ufeff"),
-            checked_timeout(timeout, limits),
-            # A copy, so that what runs after an approval is what was asked about.
-            parameters=dict(parameters) if isinstance(parameters, Mapping) else tuple(parameters),
-            request_id=request_id,
-            task_id=task_id or self.task_id,
-        )
-
-    def _perform(
-        self, stage: Callable[[Action], Result], sql: str, parameters: Parameters | None, options: RunOptions
-    ) -> SqlResult:
-        on_rows = options.pop("on_rows", None)
-        action = self._action(sql, parameters, **options)  # type: ignore[misc]
-        # Wrong parameters are reported before anyone is asked to approve them.
-        work = read_script(action.text, self.dialect)
-        if not (work.error or work.refusal):
-            bind(work.statements, action.parameters, "?")
-        with self._turn() as provider:
-            provider.listening = (action.id, on_rows)
-            result = provider.as_sql_result(stage(action))
-            if provider.cancellation.by_keyboard:
-                raise Interrupted(result)
-            return result
+        return Stages(self._parts(streams_output=False))
 
     def run(self, sql: str, parameters: Parameters | None = None, **options: Unpack[RunOptions]) -> SqlResult:
         """Gate and run one statement, or a script as one transaction.
@@ -186,21 +105,25 @@ class Database:
         Placeholders are `?`, `%s` or `$1` with a list, and `:name` or `%(name)s` with a dict.
         `on_rows(columns, rows)` gets a read's rows as they arrive, with no limit.
         """
-        return self._perform(self._pipeline.run, sql, parameters, options)
+        return self._perform(self._lifecycle.run, self._runnable_action(sql, parameters, options))
 
     def dry_run(
         self, sql: str, parameters: Parameters | None = None, **options: Unpack[RunOptions]
     ) -> SqlResult:
         """Really run it, count what it writes, and roll it back. What no rollback could take back is denied."""
-        return self._perform(self._pipeline.dry_run, sql, parameters, options)
+        return self._perform(self._dry_runner.run, self._runnable_action(sql, parameters, options))
 
     def plan(self, sql: str, parameters: Parameters | None = None) -> Plan:
         """What the gate makes of the text and the catalogue. Runs nothing, so it knows no counts."""
-        with self._turn() as provider:
-            plan = self._pipeline.plan(self._action(sql, parameters))
-            if provider.trouble:
-                raise InputError(f"this cannot be planned: {provider.trouble}")
-            return plan
+        action = self._action(sql, parameters)
+
+        def plan(call: SessionCall) -> Plan:
+            classified = self._provider.classify(action, call)
+            if classified.trouble:
+                raise InputError(f"this cannot be planned: {str(classified.trouble) or 'it was stopped'}")
+            return self._lifecycle.planner.plan(classified).plan
+
+        return self._in_turn(plan)
 
     def undo(
         self, id: str | None = None, *, request_id: str | None = None, task_id: str | None = None
@@ -208,34 +131,23 @@ class Database:
         """Take back one committed write: this one, or the last. Raises UndoConflict rather than lose later work."""
         if self._policy.workspace.read_only:
             raise InputError(f"undo writes, and policy {self._policy.name} opens the database read-only.")
-        with self._engine_turn() as provider:
-            perform = partial(undo, provider.engine, provider.ledger, id)
-            return self._pipeline.undo("sql", perform, id, request_id, task_id or self.task_id)
+        ledger = self._provider.ledger
+        return self._with_engine(
+            lambda engine: self._record_undo(lambda: undo(engine, ledger, id), id, request_id, task_id)
+        )
 
     def log(self, limit: int | None = None) -> list[LogEntry]:
         """The writes that were committed through the executor, newest first."""
-        with self._turn() as provider:
-            return [record.entry() for record in islice(provider.ledger.records(), limit)]
+        ledger = self._provider.ledger
+        return self._in_turn(lambda call: [record.entry() for record in islice(ledger.records(), limit)])
 
     def schema(self) -> Schema:
         """The tables and views, with their columns and keys. `str()` of it is meant for a prompt."""
-        with self._engine_turn() as provider:
-            return provider.engine.schema()
+        return self._with_engine(lambda engine: engine.schema())
 
     def verify(self) -> Verification:
         """What the role can do beyond the database, or the checks of SQLite's sandbox."""
-        with self._engine_turn() as provider:
-            return provider.verify()
-
-    def _step(self, step: Step) -> Action:
-        return self._action(step.text, step.parameters, step.timeout)
-
-    @property
-    def stages(self) -> "Stages":
-        """`run`, opened up: plan, dry run, gate, and run under that authorisation."""
-        from executor.governance.stages import Entrance, Stages
-
-        return Stages(Entrance(self._pipeline, self._step, self._turn))
+        return self._with_engine(lambda engine: engine.verify())
 
     @staticmethod
     def url_of(id: str) -> str | None:
@@ -248,50 +160,45 @@ class Database:
         """The SQL that makes a reader's and a writer's role, neither of which can reach past the database."""
         return setup_script(parse_address(url), schema, prefix)
 
+    def _with_engine(self, work: Callable[[Engine], T]) -> T:
+        def refreshed(call: SessionCall) -> T:
+            with _as_errors():
+                self._provider.engine.refresh(Deadline(self._policy.limits.seconds, call.fileno()))
+                return work(self._provider.engine)
 
-class AsyncDatabase(Threaded[Database]):
-    """Takes the arguments of `Database`, and starts with `async with` or `await db.open()`.
+        return self._in_turn(refreshed)
 
-    The approver may be a coroutine function. Cancelling a call rolls its action back, unless COMMIT has been sent.
-    `on_rows` is called on the database's thread.
-    """
-
-    def __init__(
+    def _action(
         self,
-        url: PathLike,
-        policy: PathLike = "default",
-        runtime: str = "auto",
-        *,
-        approver: AsyncApprover | None = None,
-        progress: Progress | None = None,
+        text: str,
+        parameters: Parameters | None,
+        timeout: float | None = None,
+        on_rows: RowListener | None = None,
+        request_id: str | None = None,
         task_id: str | None = None,
-    ) -> None:
-        make = partial(Database, url, policy, runtime, progress=progress, task_id=task_id)
-        super().__init__("database", make, approver)
+    ) -> Action:
+        self._check_text(text, errors="strict")
+        parameters = () if parameters is None else parameters
+        if not isinstance(parameters, Sequence | Mapping) or isinstance(parameters, str | bytes):
+            raise InputError(f"the parameters must be a list or a dict, not {type(parameters).__name__}.")
+        return self._new_action(
+            "sql",
+            text.removeprefix("\ufeff"),
+            timeout,
+            task_id,
+            # A copy, so that what runs after an approval is what was asked about.
+            parameters=dict(parameters) if isinstance(parameters, Mapping) else tuple(parameters),
+            listener=on_rows,
+            request_id=request_id,
+        )
 
-    async def run(
-        self, sql: str, parameters: Parameters | None = None, **options: Unpack[RunOptions]
-    ) -> SqlResult:
-        return await self._on_thread(partial(self.sync.run, sql, parameters, **options))
+    def _runnable_action(self, sql: str, parameters: Parameters | None, options: RunOptions) -> Action:
+        action = self._action(sql, parameters, **options)
+        # Wrong parameters are reported before anyone is asked to approve them.
+        script = read_script(action.text, self.dialect)
+        if not (script.error or script.forbidden):
+            bind(script.statements, action.parameters, "?")
+        return action
 
-    async def dry_run(
-        self, sql: str, parameters: Parameters | None = None, **options: Unpack[RunOptions]
-    ) -> SqlResult:
-        return await self._on_thread(partial(self.sync.dry_run, sql, parameters, **options))
-
-    async def plan(self, sql: str, parameters: Parameters | None = None) -> Plan:
-        return await self._on_thread(partial(self.sync.plan, sql, parameters))
-
-    async def undo(
-        self, id: str | None = None, *, request_id: str | None = None, task_id: str | None = None
-    ) -> LogEntry:
-        return await self._on_thread(partial(self.sync.undo, id, request_id=request_id, task_id=task_id))
-
-    async def log(self, limit: int | None = None) -> list[LogEntry]:
-        return await self._on_thread(partial(self.sync.log, limit))
-
-    async def schema(self) -> Schema:
-        return await self._on_thread(self.sync.schema)
-
-    async def verify(self) -> Verification:
-        return await self._on_thread(self.sync.verify)
+    def _action_for(self, step: Step) -> Action:
+        return self._action(step.text, step.parameters, step.timeout)

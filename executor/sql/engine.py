@@ -41,6 +41,10 @@ class Cancelled(Exception):
     pass
 
 
+# What ends a statement early, while the connection is still of use or can be made again.
+ENGINE_STOPS = (StatementFailed, TimedOut, Cancelled)
+
+
 class NotCaptured(Exception):
     """Undo could not take this write back. The message says why."""
 
@@ -51,28 +55,30 @@ class Deadline:
     def __init__(self, seconds: float, alarm: int | None = None) -> None:
         self.seconds = seconds
         self._deadline = time.monotonic() + seconds
-        self._poller = select.poll()
         self._alarm = alarm
-        if alarm is not None:
-            self._poller.register(alarm, select.POLLIN)
+
+    def _ready(self, seconds: float, *watched: tuple[int, int]) -> list[int]:
+        """Raises Cancelled once the alarm is among them. Two threads may ask at once."""
+        poller = select.poll()
+        if self._alarm is not None:
+            poller.register(self._alarm, select.POLLIN)
+        for fd, events in watched:
+            poller.register(fd, events)
+        ready = [fd for fd, _ in poller.poll(seconds * 1000)]
+        if self._alarm in ready:
+            raise Cancelled
+        return ready
 
     def check(self) -> None:
         if time.monotonic() >= self._deadline:
             raise TimedOut
-        if self._poller.poll(0):
-            raise Cancelled
+        self._ready(0)
 
     def wait(self, fd: int, events: int = select.POLLIN) -> None:
-        self._poller.register(fd, events)
-        try:
-            while (left := self._deadline - time.monotonic()) > 0:
-                if ready := self._poller.poll(min(left, 3600) * 1000):
-                    if len(ready) > 1 or ready[0][0] == self._alarm:
-                        raise Cancelled
-                    return
-            raise TimedOut
-        finally:
-            self._poller.unregister(fd)
+        while (left := self._deadline - time.monotonic()) > 0:
+            if self._ready(min(left, 3600), (fd, events)):
+                return
+        raise TimedOut
 
 
 class Query(NamedTuple):
@@ -126,7 +132,7 @@ class Hazard(NamedTuple):
 class CatalogueFindings:
     """What the catalogue adds to the text.
 
-    `gap` says why undo cannot cover the writes. `lasting` completes "this would ...", and forbids a rehearsal.
+    `gap` says why undo cannot cover the writes. `lasting` completes "this would ...", and forbids a dry run.
     """
 
     hazards: list[Hazard] = field(default_factory=list)
@@ -166,7 +172,7 @@ class Engine(Protocol):
     # Names the database, whatever the role and however the URL is spelled.
     place: str
 
-    def refresh(self, watch: Deadline) -> None:
+    def refresh(self, deadline: Deadline) -> None:
         """Begin an action: connect if need be, and forget what may have changed."""
 
     def verify(self) -> Verification: ...

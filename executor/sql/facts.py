@@ -9,7 +9,7 @@ from executor.model.rows import TableCount, describe_counts
 from executor.model.sql import Statement, StatementKind
 from executor.policy.schema import Limits
 from executor.sql.engine import ROW_WRITES, CatalogueFindings, Risk
-from executor.sql.script import Work
+from executor.sql.script import RunnableScript
 
 # A smaller table may be changed whole with no question.
 _SMALL_TABLE = 100
@@ -61,10 +61,10 @@ class Placement:
             self.facts.append(Fact(effect, Rule.UNCOVERED_CHANGE if gap else covered, gap))
 
 
-def place(work: Work, survey: CatalogueFindings) -> Placement:
+def place(script: RunnableScript, survey: CatalogueFindings) -> Placement:
     placement = Placement(lasting=survey.lasting, advances_sequences=survey.advances_sequences)
-    gap = survey.gap or ("it commits by itself" if work.alone else "")
-    for statement in work.statements:
+    gap = survey.gap or ("it commits by itself" if script.alone else "")
+    for statement in script.statements:
         effects = statement.effects
         if statement.kind is not StatementKind.READ:
             placement.plain &= statement.kind in ROW_WRITES
@@ -84,7 +84,7 @@ def place(work: Work, survey: CatalogueFindings) -> Placement:
             placement.lasting, placement.plain = placement.lasting or reason, False
         else:
             placement.add_lasting(Fact(effect, Rule.UNCOVERED_CHANGE, advice="Undo cannot cover that."))
-    if work.alone:
+    if script.alone:
         placement.reads_only = placement.plain = False
         placement.lasting = placement.lasting or "commit by itself"
     return placement
@@ -104,7 +104,7 @@ def _large(
     counts: Sequence[TableCount], size: Callable[[str, int], int], limits: Limits, span: tuple[int, int]
 ) -> Iterator[Fact]:
     # An approval is for equal facts, so each of these carries every count.
-    everything = f"; in all, {describe_counts(counts)}" * (len(counts) > 1)
+    everything = f"; in all, {describe_counts(counts)}" if len(counts) > 1 else ""
     share, found = limits.sql_write_share, False
     for count in counts:
         touched = count.updated + count.deleted
@@ -137,7 +137,7 @@ def _unforeseen(counts: Sequence[TableCount], plan: Plan, span: tuple[int, int])
 
 
 def found_in_transaction(
-    work: Work,
+    script: RunnableScript,
     plan: Plan,
     counts: Sequence[TableCount],
     size: Callable[[str, int], int],
@@ -145,7 +145,7 @@ def found_in_transaction(
     limits: Limits,
 ) -> list[Fact]:
     span = next(
-        (s.span for s in work.statements if s.kind is not StatementKind.READ), work.statements[0].span
+        (s.span for s in script.statements if s.kind is not StatementKind.READ), script.statements[0].span
     )
     facts = [*_large(counts, size, limits, span), *_unforeseen(counts, plan, span)]
     if gap:

@@ -12,14 +12,19 @@ from executor.sql.engine import Engine
 
 def _open_sqlite(address: Address, policy: Policy, runtime: str, progress: Progress) -> Engine:
     from executor.sql.sqlite.engine import SqliteEngine
-    from executor.sql.sqlite.process import Worker
+    from executor.sql.sqlite.process import WorkerProcess
 
     path = address.database
     if not os.path.isfile(path):
         raise DatabaseUnavailable(f"{path} is not a file. For a new database, make an empty one: touch FILE.")
     # The folder is writable under every policy, because even a reader of a WAL database makes files in it.
     start = partial(
-        Worker, os.path.dirname(path), policy=policy, runtime=runtime, owned_like=path, progress=progress
+        WorkerProcess,
+        os.path.dirname(path),
+        policy=policy,
+        runtime=runtime,
+        owned_like=path,
+        progress=progress,
     )
     return SqliteEngine(address, policy.limits.sql_lock_seconds, not policy.workspace.read_only, start)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from executor.classify.sql import analyze_sql
 from executor.model.effects import Classification, Effect, EffectKind
+from executor.model.plan import Fact, Rule
 from executor.model.sql import Statement, StatementKind
 from executor.sql.engine import Query, Rows, Transaction
 
@@ -18,19 +19,13 @@ _ONE_TRANSACTION = (
 )
 
 
-class Refusal(NamedTuple):
-    """Why no policy and no approval can let a script run."""
-
-    effect: Effect
-    advice: str
-
-
-class Work(NamedTuple):
+class RunnableScript(NamedTuple):
     classification: Classification
     statements: tuple[Statement, ...]
     # Why the text could not be split into statements.
     error: str | None
-    refusal: Refusal | None
+    # What no policy and no approval can allow.
+    forbidden: Fact | None
     # It is one statement, which no transaction can hold.
     alone: bool
 
@@ -44,7 +39,7 @@ def _unwrapped(statements: tuple[Statement, ...]) -> tuple[Statement, ...]:
     return statements if writes and "only" in statements[0].text.lower() else inner
 
 
-def _refusal(statements: tuple[Statement, ...]) -> Refusal | None:
+def _forbidden(statements: tuple[Statement, ...]) -> Fact | None:
     for statement in statements:
         if statement.kind is StatementKind.TRANSACTION:
             reason, advice = f"control the transaction with {statement.command}", _ONE_TRANSACTION
@@ -53,23 +48,23 @@ def _refusal(statements: tuple[Statement, ...]) -> Refusal | None:
             advice = "A script is all or nothing, so send this statement by itself."
         else:
             continue
-        return Refusal(Effect(EffectKind.CONTROL, None, statement.span, reason), advice)
+        return Fact(Effect(EffectKind.CONTROL, None, statement.span, reason), Rule.PRIVILEGE, advice=advice)
     return None
 
 
-def _read(text: str, dialect: str) -> Work:
+def _read(text: str, dialect: str) -> RunnableScript:
     # Each engine pins its connection to this way of reading a backslash.
     script = analyze_sql(text, dialect, backslash_escapes=dialect == "mysql")
     statements = _unwrapped(script.statements)
     alone = any(statement.commits or statement.outside_transaction for statement in statements)
-    return Work(script.classification, statements, script.error, _refusal(statements), alone)
+    return RunnableScript(script.classification, statements, script.error, _forbidden(statements), alone)
 
 
 _read_short = lru_cache(1024)(_read)
 _read_long = lru_cache(1)(_read)
 
 
-def read_script(text: str, dialect: str) -> Work:
+def read_script(text: str, dialect: str) -> RunnableScript:
     return (_read_short if len(text) < _CACHED_LENGTH else _read_long)(text, dialect)
 
 

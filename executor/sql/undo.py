@@ -5,7 +5,7 @@ import time
 from executor.evidence.writer import new_id
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError, UndoConflict
-from executor.sql.engine import Cancelled, Engine, StatementFailed, TimedOut
+from executor.sql.engine import ENGINE_STOPS, Engine
 from executor.sql.ledger import DONE, PENDING, UNDOING, UNDONE, Ledger, LedgerEntry
 
 
@@ -49,7 +49,7 @@ def undo(engine: Engine, ledger: Ledger, id: str | None) -> LogEntry:
                     " A crash left it in doubt, so it may not be in effect: name an earlier action to go on."
                 )
             raise UndoConflict(message, conflict.paths) from None
-        except (StatementFailed, TimedOut, Cancelled) as error:
+        except ENGINE_STOPS as error:
             why = str(error) or "it was stopped"
             raise JournalError(f"the undo failed, and nothing was changed: {why}") from None
         record.move_to(UNDONE)

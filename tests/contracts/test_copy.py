@@ -59,7 +59,7 @@ def test_a_jobs_last_writes_come_back_at_a_restart_and_at_close(box, project):
             f"echo {name} >> /tmp/note; (sleep {duration}; cat /tmp/note > {name}; exec sleep {duration}1) 2>&- &",
         )
         # With the lock held, nothing is fetched in between.
-        with box._provider.lock:
+        with box._provider.watcher.lock:
             eventually(lambda: sleepers(duration))[0].kill()  # noqa: B023
             eventually(lambda: sleepers(f"{duration}1"))  # noqa: B023
             end()

@@ -7,7 +7,7 @@ import pytest
 
 import executor
 from executor.model.errors import RuntimeUnavailable
-from executor.shell import dry_run as rehearsal
+from executor.shell import dry_run
 from tests.support import (
     eventually,
     git,
@@ -221,7 +221,7 @@ def test_a_dry_run_really_runs_and_keeps_nothing(busy_repository, box, project, 
     def unavailable(mount, scratch, name):
         raise RuntimeUnavailable("no overlays here")
 
-    monkeypatch.setattr(rehearsal, "_copied" if overlays else "_layered", unavailable)
+    monkeypatch.setattr(dry_run, "_copied" if overlays else "_layered", unavailable)
     (project / ".env").write_text("s3cret")
     duration = marker()
     ok(box, "cd src; word=changed; echo scratch > /tmp/note")

@@ -18,7 +18,7 @@ from executor.model.spec import SandboxSpec
 from executor.runtimes import bubblewrap, docker, engine
 from executor.runtimes.images import default_tag
 from executor.runtimes.verification import verifier
-from executor.shell.running import Enclosure
+from executor.shell.running import RunningSandbox
 from tests.support import guest_of, ok
 
 FROM_GUEST = '[sandbox]\nobserver = "guest"'
@@ -156,7 +156,9 @@ def caught(project, outside, policy_file, monkeypatch):
     """Opens a sandbox that must fail, and gives the error. A sandbox that is not sealed takes no command."""
     (project / ".env").write_text("TOKEN=1")
     (outside / "private").mkdir()
-    monkeypatch.setattr(Enclosure, "seal", lambda *_: pytest.fail("a weakened sandbox passed verification"))
+    monkeypatch.setattr(
+        RunningSandbox, "seal", lambda *_: pytest.fail("a weakened sandbox passed verification")
+    )
 
     def open_weakened(runtime, settings="version = 1", **options):
         with pytest.raises(executor.VerificationError) as failure:

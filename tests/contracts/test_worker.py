@@ -5,7 +5,7 @@ import pytest
 
 import executor
 from executor.policy.load import load_policy
-from executor.sql.sqlite.process import Worker
+from executor.sql.sqlite.process import WorkerProcess
 
 SOURCE = """
 import os, sqlite3, subprocess, time
@@ -20,7 +20,7 @@ def handle(fields):
 @pytest.mark.local
 def test_a_worker_sees_only_its_folder_and_starts_no_program(project, outside, runtime):
     (project / "a").touch()
-    with closing(Worker(str(project), SOURCE, load_policy("default"), runtime)) as worker:
+    with closing(WorkerProcess(str(project), SOURCE, load_policy("default"), runtime)) as worker:
         assert (worker.sandboxed, worker.verify().passed) == (True, True)
         assert worker.request(b"os.listdir(%r)" % worker.folder) == [b"['a']"]
         assert worker.request(b"os.listdir(%r)" % os.fspath(outside)) == [b"FileNotFoundError"]
@@ -32,6 +32,6 @@ def test_a_worker_sees_only_its_folder_and_starts_no_program(project, outside, r
 def test_where_locks_would_not_cross_the_worker_is_a_child_and_says_so(project, policy_file, monkeypatch):
     monkeypatch.setenv("HOST_ONLY", "1")
     policy = load_policy(policy_file('[sandbox]\nobserver = "guest"'))
-    with closing(Worker(str(project), SOURCE, policy)) as worker:
+    with closing(WorkerProcess(str(project), SOURCE, policy)) as worker:
         assert (worker.sandboxed, worker.verify().runtime, worker.folder) == (False, "process", str(project))
         assert worker.request(b"'HOST_ONLY' in os.environ") == [b"False"]

@@ -17,7 +17,7 @@ import pytest
 import executor
 from executor import Answer, Evidence, EvidenceError
 from executor.evidence.chain import Chain
-from executor.evidence.record import Describer
+from executor.evidence.record import RecordFields
 from executor.evidence.severity import observed
 from executor.evidence.writer import EvidenceWriter
 from executor.secrets.redaction import Redactor
@@ -298,5 +298,5 @@ def test_nothing_runs_on_a_full_disk(project, state_home):
 def test_a_change_that_was_discarded_is_recorded_as_stopped(box):
     harmless = box.run("true")
     refused = replace(harmless, discarded=(".git/hooks/hunter2",))
-    assert Describer(Redactor(["hunter2"])).result(refused)["discarded"] == [".git/hooks/[redacted]"]
+    assert RecordFields(Redactor(["hunter2"])).result(refused)["discarded"] == [".git/hooks/[redacted]"]
     assert [observed(result, watched=True) for result in (harmless, refused)] == ["L0", "L1"]

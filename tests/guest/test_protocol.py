@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executor.guest.protocol import Decoder, frame
-from executor.shell.capture import Capture
+from executor.shell.execution import OutputBuffer
 
 
 @given(st.lists(st.lists(st.binary(), min_size=1)), st.integers(1, 50))
@@ -26,7 +26,7 @@ def test_garbage_is_a_value_error_or_a_true_frame(data):
 
 @given(st.lists(st.binary()), st.integers(1, 40))
 def test_a_capture_keeps_the_head_the_tail_and_the_true_size(chunks, limit):
-    capture, whole = Capture(limit), b"".join(chunks)
+    capture, whole = OutputBuffer(limit), b"".join(chunks)
     for chunk in chunks:
         capture.add(chunk)
     output = capture.output()

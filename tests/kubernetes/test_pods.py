@@ -13,7 +13,7 @@ import pytest
 
 import executor
 from executor.runtimes.kubernetes.cluster import Cluster
-from executor.shell.running import Enclosure
+from executor.shell.running import RunningSandbox
 from tests.kubernetes.support import kubectl
 from tests.support import eventually, instance_of, marker, ok, sleepers, told
 
@@ -143,7 +143,7 @@ def test_a_weakened_pod_is_caught_and_gets_no_file(namespace, open_box, monkeypa
     change, expected = ADMISSIONS[name]
     admit_with(monkeypatch, change)
     monkeypatch.setattr("executor.shell.running.Mirror", lambda *_: pytest.fail("it got the workspace"))
-    monkeypatch.setattr(Enclosure, "seal", lambda *_: pytest.fail("it passed verification"))
+    monkeypatch.setattr(RunningSandbox, "seal", lambda *_: pytest.fail("it passed verification"))
     with pytest.raises(executor.VerificationError) as failure:
         open_box(settings=namespace.settings)
     assert {f"{check.view}/{check.name}" for check in failure.value.verification.failures} >= expected

@@ -33,7 +33,7 @@ from executor.sql.engine import (
     TimedOut,
 )
 from executor.sql.ledger import DONE, EntryWriter, LedgerEntry
-from executor.sql.sqlite.process import Worker
+from executor.sql.sqlite.process import WorkerProcess
 from executor.sql.sqlite.worker.authorizer import ALONE, READ, WRITE
 from executor.sql.sqlite.worker.codec import decode, encode
 from executor.sql.sqlite.worker.tables import Obstacle
@@ -76,13 +76,13 @@ class SqliteEngine:
     placeholder = "?{}"
 
     def __init__(
-        self, address: Address, lock_seconds: float, writable: bool, start_worker: Callable[[str], Worker]
+        self, address: Address, lock_seconds: float, writable: bool, start_worker: Callable[[str], WorkerProcess]
     ) -> None:
         self.place = address.url
         self._path = address.database
         self._settings = (lock_seconds, writable)
         self._start_worker = start_worker
-        self._worker: Worker | None = None
+        self._worker: WorkerProcess | None = None
         self._file: tuple[int, int] | None = None
         self.refresh(Deadline(lock_seconds + 600))
 

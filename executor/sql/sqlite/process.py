@@ -21,7 +21,7 @@ _NO_SANDBOX = (
 )
 
 
-class Worker:
+class WorkerProcess:
     """Runs `source`, which defines `handle(fields: list[bytes]) -> list[bytes]`, with only `folder` in reach.
 
     `self.folder` is where the worker finds it. As root, the worker runs as the owner of `owned_like`.
@@ -44,7 +44,7 @@ class Worker:
             if sys.platform == "linux" and settings.observer != "guest" and not is_remote(runtime):
                 opened = open_runtime(runtime, Needs((folder,), policy, settings.image, {}, progress))
                 stack.callback(opened.close)
-                self._guest = self._enclose(
+                self._guest = self._start_sandbox(
                     stack, opened, Mount(_DATA, folder, writable), owned_like or folder, policy
                 )
                 if self._guest.instance.pid is None:
@@ -65,7 +65,7 @@ class Worker:
             self._resources = stack.pop_all()
 
     @staticmethod
-    def _enclose(
+    def _start_sandbox(
         stack: ExitStack, runtime: Runtime, data: Mount, owned_like: str, policy: Policy
     ) -> VerifiedGuest:
         info = os.stat(owned_like)

@@ -7,7 +7,7 @@ import executor
 from executor.integrations.inspeximus import IrreversibleBudget
 from executor.integrations.terminal import Terminal
 from executor.runtimes import bubblewrap
-from executor.shell.running import Enclosure
+from executor.shell.running import RunningSandbox
 from tests.support import ok, write
 
 
@@ -81,7 +81,9 @@ def test_a_weakened_sandbox_is_denied_there(open_box, store, ids, project, monke
     monkeypatch.setattr(
         bubblewrap, "arguments", lambda spec: [w for w in sound(spec) if w != "--unshare-ipc"]
     )
-    monkeypatch.setattr(Enclosure, "seal", lambda *_: pytest.fail("a weakened sandbox passed verification"))
+    monkeypatch.setattr(
+        RunningSandbox, "seal", lambda *_: pytest.fail("a weakened sandbox passed verification")
+    )
     box.restart()
     with pytest.raises(executor.VerificationError, match="namespaces"):
         box.run("rm b")

@@ -9,13 +9,12 @@ import errno
 import os
 import re
 import shlex
-from collections.abc import Callable
 from dataclasses import replace
 
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.errors import ExecutorError, InputError, SandboxLost
 from executor.model.result import NO_OUTPUT, Action, Outcome, Output, Result
-from executor.shell.running import Execution
+from executor.shell.execution import Ending, Execution
 
 LANGUAGE = "file"
 READ, WRITE = "read_file", "write_file"
@@ -127,7 +126,7 @@ _ERRORS: dict[int, type[FileError]] = {
 }
 
 
-class Reader:
+class FileContent:
     """Collects what is read. The sandbox is not trusted to keep to the limit."""
 
     def __init__(self, limit: int) -> None:
@@ -141,7 +140,7 @@ class Reader:
         if len(self._data) > self.limit + 1:
             raise SandboxLost("the sandbox broke the protocol: it sent more of a file than was asked for")
 
-    def content(self, result: Result) -> bytes:
+    def of(self, result: Result) -> bytes:
         if error := FileError.of(result):
             raise error
         return bytes(self._data)
@@ -176,7 +175,7 @@ def _limit(action: Action) -> int:
     return limit
 
 
-def _as_command(action: Action, system_path: str) -> Action:
+def as_command(action: Action, system_path: str) -> Action:
     verb, _, path = action.text.partition(" ")
     limit = _limit(action)
     # The first word is quoted, so that `set -k` does not take it for an assignment.
@@ -212,19 +211,9 @@ def _ending(action: Action, out: Output, err: Output) -> tuple[int, Output]:
     return number, Output(message, size=len(message))
 
 
-def perform(action: Action, system_path: str, run: Callable[[Action], Execution]) -> Execution:
-    """What was read goes to the action's listener alone."""
-    execution = run(_as_command(action, system_path))
-    if execution.ending == "exited":
-        execution.status, execution.err = _ending(action, execution.out, execution.err)
-    execution.out = NO_OUTPUT
-    return execution
-
-
-def rehearse(action: Action, system_path: str, run: Callable[[Action], Result]) -> Result:
-    """For a policy that demands a dry run."""
-    result = run(_as_command(action, system_path))
-    if result.reason:
-        return replace(result, out=NO_OUTPUT)
-    status, err = _ending(action, result.out, result.err)
-    return replace(result, exit_code=status, out=NO_OUTPUT, err=err)
+def as_transfer(action: Action, execution: Execution) -> Execution:
+    """From how `as_command` ended, how the action did. What was read has gone to its listener alone."""
+    if execution.ending is not Ending.EXITED:
+        return replace(execution, out=NO_OUTPUT)
+    status, err = _ending(action, execution.out, execution.err)
+    return replace(execution, status=status, out=NO_OUTPUT, err=err)

@@ -1,0 +1,59 @@
+"""Which paths of a writable workspace an action finds hidden, read-only or pinned in place."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+from executor.model.changes import Coverage
+from executor.model.plan import Plan, Rule
+from executor.policy.domains import Tag
+from executor.util.paths import is_within
+from executor.workspace.hiding import CoverKind, Hider
+from executor.workspace.layout import MountPlan
+from executor.workspace.quarantine import git_mounts
+
+# Past this many, one read-only mount of the whole workspace takes their place.
+_MAX_READ_ONLY_MOUNTS = 500
+
+
+def plan_mounts(
+    plan: Plan | None, hider: Hider, coverage: Coverage, tags: Mapping[str, Tag], in_use: MountPlan | None
+) -> MountPlan:
+    """For a plan that the gate has let through. `in_use` is that of a sandbox whose jobs are running."""
+    workspace, covers = hider.tree.root, hider.covers
+    roots = {workspace, *hider.tree.extra_roots}
+    uncovered_changes = plan.facts_under(Rule.UNCOVERED_CHANGE) if plan else []
+    approved = {path for fact in uncovered_changes for path in fact.paths}
+    gaps = {os.path.normpath(os.path.join(workspace, gap.path)) for gap in coverage.uncovered}
+    read_only = {path for path in gaps if not any(is_within(path, top) for top in approved)}
+    if (coverage.full and not approved) or len(read_only) > _MAX_READ_ONLY_MOUNTS:
+        read_only = set(roots)
+    if approved:
+        opened = {os.fsencode(os.path.relpath(path, workspace)) for path in approved}
+        covers = {
+            path: cover
+            for path, cover in covers.items()
+            if cover.kind is not CoverKind.FOLDER or path not in opened
+        }
+    git = git_mounts(workspace)
+    pinned = {path for path in git.pinned | git.read_only if any(is_within(path, root) for root in roots)}
+    if plan and plan.facts_under(Rule.DELETE_WORKSPACE):
+        pinned = set()
+    elif in_use:
+        # The sweep covers a new repository. Its mounts can wait until they cost no job its life.
+        pinned &= in_use.pinned
+    read_only |= pinned & git.read_only
+    for path in _withheld(workspace, tags, plan):
+        read_only.add(path)
+        # A mount point cannot be renamed, so the path cannot be moved away with its folder.
+        pinned |= {path[:at] for at in range(len(workspace) + 1, len(path)) if path[at] == "/"}
+    return MountPlan(covers, frozenset(read_only), frozenset(pinned))
+
+
+def _withheld(workspace: str, tags: Mapping[str, Tag], plan: Plan | None) -> Iterator[str]:
+    """The existing paths of the tags that this plan was not granted."""
+    granted = plan.capabilities if plan else ()
+    for name, tag in tags.items():
+        for path in () if name in granted else tag.paths:
+            place = os.path.realpath(os.path.join(workspace, path))
+            if is_within(place, workspace) and os.path.exists(place):
+                yield place
