@@ -1,10 +1,7 @@
 """What an action may do. Rules state effects; every verdict is derived from them."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from executor.model.calls import Call
+from typing import NamedTuple
 
 
 class Reversibility(StrEnum):
@@ -98,6 +95,31 @@ class Effect(NamedTuple):
         return self.kind in (EffectKind.FETCH, EffectKind.SEND) and not _is_loopback(self.target)
 
 
+# A word after expansion. None where the text does not tell all of it.
+Word = str | None
+
+
+class Call(NamedTuple):
+    """The program call behind an effect on the network, from which its request is predicted.
+
+    `title` is the program with its subcommands. `folders` are those that it may run in, as effects name paths.
+    """
+
+    effect: Effect
+    title: str
+    words: tuple[Word, ...]
+    operands: tuple[Word, ...]
+    # For each flag given: all of its names, and its values.
+    flags: tuple[tuple[tuple[str, ...], tuple[Word, ...]], ...]
+    folders: tuple[str | None, ...]
+
+    def has(self, *names: str) -> bool:
+        return any(name in known for known, _ in self.flags for name in names)
+
+    def values(self, name: str) -> list[Word]:
+        return [value for known, values in self.flags if name in known for value in values]
+
+
 class Classification(NamedTuple):
     """What an action may do, predicted from its `text`: its `effects`, and the verdicts that follow from them.
 
@@ -108,7 +130,7 @@ class Classification(NamedTuple):
     effects: tuple[Effect, ...]
     syntax_error: str | None = None
     # The program calls behind the effects on the network, as far as they were recorded.
-    calls: tuple["Call", ...] = ()
+    calls: tuple[Call, ...] = ()
 
     @property
     def reversibility(self) -> Reversibility:

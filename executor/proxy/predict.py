@@ -11,8 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from executor.git.repository import Repository
-from executor.model.calls import Call, Word
-from executor.model.effects import Classification, Effect, EffectKind
+from executor.model.effects import Call, Classification, Effect, EffectKind, Word
 from executor.model.network import PUSH, Permit, RefAction, RefChange, split_url
 from executor.model.shell import ShellContext
 from executor.policy.network import AWS, GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX

@@ -32,7 +32,7 @@ from executor.classify.shell.rules import (
 from executor.classify.shell.state import EXPORTED, ON, KnownState
 from executor.classify.shell.syntax import Span
 from executor.classify.shell.values import ANYTHING, HOME, MARKS, START, Argument, host_of, is_remote, shown
-from executor.model.effects import EffectKind, Reversibility
+from executor.model.effects import Call, EffectKind, Reversibility
 
 _OFF = frozenset({"false", "none", "no", "off", "0", "f", "n", ""})
 _MOST_CALLS = 200
@@ -259,12 +259,10 @@ class Invocation(ParsedWords):
 
     def _record_call(self) -> None:
         """Keep the words behind the latest effect, from which the request that it makes can be predicted."""
-        from executor.model import calls
-
         flags = tuple((tuple(given.flag.names), _told(given.values)) for given in self.flags)
         words, operands = _told(self.command.words), _told(self.operands)
         self.report.calls.append(
-            calls.Call(self.report.effects[-1], self.title, words, operands, flags, self.folders)
+            Call(self.report.effects[-1], self.title, words, operands, flags, self.folders)
         )
 
     def apply_role(self, role: str, values: list[Argument], reason: str = "") -> None:

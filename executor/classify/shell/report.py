@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from executor.classify.shell.state import Folders, Place
 from executor.classify.shell.syntax import LimitReached, Span
 from executor.classify.shell.values import Argument, is_stream, join_path, shown
-from executor.model.effects import Effect, EffectKind
-
-if TYPE_CHECKING:
-    from executor.model.calls import Call
+from executor.model.effects import Call, Effect, EffectKind
 
 READ, CREATE, CHANGE = EffectKind.READ, EffectKind.CREATE, EffectKind.CHANGE
 OVERWRITE, DELETE, CONTROL = EffectKind.OVERWRITE, EffectKind.DELETE, EffectKind.CONTROL

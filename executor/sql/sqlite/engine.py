@@ -76,7 +76,11 @@ class SqliteEngine:
     placeholder = "?{}"
 
     def __init__(
-        self, address: Address, lock_seconds: float, writable: bool, start_worker: Callable[[str], WorkerProcess]
+        self,
+        address: Address,
+        lock_seconds: float,
+        writable: bool,
+        start_worker: Callable[[str], WorkerProcess],
     ) -> None:
         self.place = address.url
         self._path = address.database
