@@ -24,8 +24,9 @@ warnings.simplefilter("ignore", DeprecationWarning)
 
 def fork_a_sleeper(*_):
     "Names the child, and waits to be killed."
-    if child := os.fork():
-        print(child, flush=True)
+    # The child speaks, so that it has let go of what it inherited by then.
+    if not os.fork():
+        print(os.getpid(), flush=True)
     time.sleep(100)
     os._exit(0)
 

@@ -48,6 +48,7 @@ class Gap(StrEnum):
     UNREADABLE = "cannot be read"
     NO_ROOM = "does not fit in limits.journal_bytes or on the journal's disk; `executor log prune` makes room"
     LINKED_OUTSIDE = "has a hard link outside the workspace, and could not be replaced by a copy"
+    OVERWRITTEN = "was also changed by another program, before the journal could copy it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,13 +78,15 @@ class EntryKind(StrEnum):
 
     ACTION = "action"
     UNDO = "undo"
-    # Changes that no command accounts for, made while a job could write. A person's edits may be among them.
+    # What an action's jobs went on to change. An undo of the action takes it back too.
     BACKGROUND = "background"
+    # What a person or another program changed while the sandbox was running. No undo of an action touches it.
+    OUTSIDE = "outside"
 
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
-    """One entry of the history: an action, an undo, or changes made while a background job ran.
+    """One entry of the history: an action, an undo, or changes made by a job or from outside the sandbox.
 
     Pass its `id` to `undo` or `diff`.
     """
@@ -105,8 +108,8 @@ class LogEntry:
     """The journal no longer holds its changes."""
     notes: tuple[str, ...] = ()
     """For an undo: a sentence for each path that it did not put back as it was."""
-    jobs_of: tuple[str, ...] = ()
-    """For a background entry: the actions whose jobs were running."""
+    started_by: str | None = None
+    """For a background entry: the action that it belongs to."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -175,7 +175,7 @@ def log_line(entry: LogEntry, *, sql: bool = False) -> str:
         marks.append("undone")
     if entry.interrupted:
         marks.append("in doubt" if sql else "interrupted")
-    text = f"[{entry.text}]" if entry.kind == EntryKind.BACKGROUND else title(entry.text)
+    text = f"[{entry.text}]" if entry.kind in (EntryKind.BACKGROUND, EntryKind.OUTSIDE) else title(entry.text)
     return f"{start}  {text}  ({'; '.join(marks)})"
 
 

@@ -8,39 +8,33 @@ import errno
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Self
 
 from executor.model.changes import Change, Coverage, EntryKind, JournalLimits, LogEntry, Pruned
-from executor.model.errors import ExecutorError, JournalError, UndoConflict
+from executor.model.errors import ExecutorError, JournalError
 from executor.util.forks import drop_on_fork
 from executor.workspace.journal.baseline import Baseline, Recorder
 from executor.workspace.journal.capture import Progress
 from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
-from executor.workspace.journal.log import EntryLog, is_quiet
-from executor.workspace.journal.plan import UndoPlan, deleted_by_jobs
-from executor.workspace.journal.restore import FileRestore, remaining
+from executor.workspace.journal.log import new_entry_id
+from executor.workspace.journal.retention import Retention
 from executor.workspace.journal.store import (
     JournalStore,
-    LoggedEntry,
     disk_is_full,
-    keep_reserve,
     spend_reserve_if_full,
     using,
 )
-from executor.workspace.journal.version import Delta, changes_of, is_folder, same
+from executor.workspace.journal.undo import Undoer
+from executor.workspace.journal.version import Delta, changes_of, is_folder
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 from executor.workspace.tree.open_files import files_open_for_writing, mapped_files
 from executor.workspace.tree.permissions import Permissions
 
 LOCK_SECONDS = 30.0
-_DAY = 86400
-_MAINTENANCE_SECONDS = 3600
-_TOLERATED_GARBAGE = 64 * 1024 * 1024
-_PATHS_NAMED = 20
 _BY_JOBS = "changes made while background jobs could write"
 _DEFAULT_LIMITS = JournalLimits()
 
@@ -72,12 +66,11 @@ class Journal:
             self._lock = WorkspaceLock(self.folder)
         self._permissions = Permissions(tree, self.folder)
         self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
-        self._log = EntryLog(self._store, self._lock)
+        self._retention = Retention(self._store, self._lock, self._baseline, limits)
         self._earlier_jobs = NO_JOBS
         # Job number -> the action that started it.
         self._starters: dict[int, str] = {}
         self._mapped: set[bytes] = set()
-        self._maintenance_due = 0.0
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -118,8 +111,8 @@ class Journal:
         self._require_lock()
         with using(self._store):
             self._catch_up(jobs, tolerate_full_disk=False)
-            if time.time() >= self._maintenance_due or self._baseline.garbage:
-                self._keep_within_limits(jobs)
+            if self._retention.make_room():
+                self._update(self._between_actions(), jobs, tolerate_full_disk=False)
             if disk_is_full(self.folder):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return self._baseline.coverage
@@ -246,9 +239,7 @@ class Journal:
 
     def _log_background(self, deltas: list[Delta], text: str = _BY_JOBS) -> None:
         if deltas:
-            entry = LogEntry(
-                _new_id(), EntryKind.BACKGROUND, time.time(), text, jobs_of=self._lock.job_starters
-            )
+            entry = LogEntry(new_entry_id(), EntryKind.BACKGROUND, time.time(), text, started_by=None)
             self._store.save_entry(entry, deltas)
 
     def _recover(self, pending: PendingAction, jobs: LiveJobs) -> None:
@@ -257,13 +248,9 @@ class Journal:
         if pending.kind == EntryKind.ACTION and not logged:
             self._record(pending, jobs, interrupted=True)
         elif logged and logged[1].kind == EntryKind.UNDO and logged[1].interrupted:
-            planned = self._store.deltas(logged[0])
-            self._store_undone_paths(planned, jobs)
-            self._perform_undo(logged, planned, remaining(self._store, planned), jobs)
+            self._undoer(jobs).resume(logged)
         else:
             self._lock.clear_pending()
-
-    # Undo
 
     def undo(
         self,
@@ -276,139 +263,23 @@ class Journal:
         """Take back one entry, the last action if none is named. `back_to` takes back all later ones too."""
         with self.lock(), using(self._store):
             self._catch_up(jobs, tolerate_full_disk=True)
-            first = self._log.last_action() if action_id is None else self._log.find(action_id)
-            if first is None:
-                nothing = "nothing to undo: no action in this workspace has changes that are in effect"
-                raise JournalError(". ".join((nothing, *self._log.left_by_jobs(after=0))))
-            named = first[1]
-            text = f"undo back to {named.id}" if back_to else f"undo {named.id}"
-            if named.text:
-                text += f": {named.text}"
-            entry = LogEntry(_new_id(), EntryKind.UNDO, time.time(), text)
-            alone = [] if is_quiet(named) or named.undone else [first]
-            targets = self._log.since(first) if back_to else alone
-            if not targets:
-                self._lock.note_quiet(entry.id, self._baseline.last_position)
-                reason = "is undone already" if named.undone else "changed nothing"
-                return replace(entry, notes=(f"{named.id} {reason}", *self._log.left_by_jobs(after=first[0])))
-            plan, undoes = self._plan(targets, entry.id, after=first[0])
-            if plan.conflicts and not skip_conflicts:
-                raise _conflict(named.id, plan.conflicts, self._log.later_changing(first[0], plan.conflicts))
-            skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
-            entry = replace(
-                entry,
-                undoes=undoes,
-                interrupted=True,
-                notes=_sentences(plan.notes | skipped),
-            )
-            steps = list(plan.steps.values())
-            self._lock.note_pending(EntryKind.UNDO, entry.id, "")
-            with self._baseline.writing():
-                position = self._store.save_entry(entry, steps)
-            entry = self._perform_undo((position, entry), steps, steps, jobs)
-            left_by_jobs = self._log.left_by_jobs(after=first[0])
-        if entry.interrupted:
-            raise JournalError(
-                f"the undo of {named.id} is incomplete, and is logged as {entry.id}. Nothing is lost: remove "
-                f"the cause and undo {named.id} again.\n{_listed(entry.notes)}"
-            )
-        return replace(entry, notes=(*entry.notes, *left_by_jobs))
+            return self._undoer(jobs).undo(action_id, back_to, skip_conflicts)
 
-    def _plan(self, targets: list[LoggedEntry], undo_id: str, after: int) -> tuple[UndoPlan, tuple[str, ...]]:
-        """Also gives the ids of the entries that it takes back whole."""
-        own = {found: self._store.deltas(found[0]) for found in targets}
-        deleted = deleted_by_jobs(self._store, targets)
-        while True:
-            wanted = own | deleted
-            newest_first = sorted(wanted, key=lambda found: -found[0])
-            deltas = (delta for found in newest_first for delta in wanted[found])
-            plan = UndoPlan(
-                self.tree, self._store, deltas, undo_id, lambda: self._log.paths_changed_in_background(after)
-            )
-            # What cannot come back must not block the rest.
-            free = {
-                found: [delta for delta in deletions if delta.path not in plan.conflicts]
-                for found, deletions in deleted.items()
-            }
-            if free == deleted:
-                break
-            deleted = free
-        whole = [found for found in deleted if len(deleted[found]) == len(self._store.deltas(found[0]))]
-        return plan, tuple(entry.id for _, entry in (*targets, *whole))
+    def _undoer(self, jobs: LiveJobs) -> Undoer:
+        take_in = partial(self._store_undone_paths, jobs)
+        return Undoer(self.tree, self._store, self._lock, self._baseline, self._permissions, take_in)
 
-    def _perform_undo(
-        self, logged: LoggedEntry, planned: list[Delta], steps: list[Delta], jobs: LiveJobs
-    ) -> LogEntry:
-        """Take the steps, and then replace the plan in the log by what was done."""
-        position, entry = logged
-        reasons = FileRestore(self.tree, self._store, self._permissions).run(steps, planned)
-        self._store_undone_paths(planned, jobs)
-        done = []
-        for path, before, wanted in planned:
-            now = self._store.version(path)
-            if not same(before, now) and (same(now, wanted) or now is None):
-                done.append(Delta(path, before, now))
-        failures = {path: f"could not be restored: {reason}" for path, reason in reasons.items()}
-        entry = replace(entry, interrupted=bool(failures), notes=_sentences(failures) + entry.notes)
-        with self._baseline.writing():
-            self._store.save_entry(entry, done, position)
-        self._lock.clear_pending()
-        return replace(entry, changes=changes_of(done))
-
-    def _store_undone_paths(self, planned: list[Delta], jobs: LiveJobs) -> None:
-        paths = {step.path for step in planned}
-
+    def _store_undone_paths(self, jobs: LiveJobs, paths: Collection[bytes]) -> None:
         def log_the_rest(deltas: list[Delta]) -> None:
             if self._lock.jobs_noted:
                 self._log_background([delta for delta in deltas if delta.path not in paths])
 
         self._update(log_the_rest, jobs, tolerate_full_disk=True)
 
-    # Staying within the limits
-
     def prune(self, older_than_days: float | None = None) -> Pruned:
         """Drop the entries past that age. With none given: the oldest, until there is ample room."""
         with self.lock(), using(self._store):
-            used = self._store.used_bytes()
-            days = self._limits.days if older_than_days is None else older_than_days
-            count = self._expire(until=time.time() - days * _DAY)
-            times = self._store.unexpired_times() if older_than_days is None else []
-            step = len(times) // 16 + 1
-            # History gets half of the room that the workspace itself leaves.
-            waiting, held = self._store.workspace_bytes()
-            goal = held + (self._limits.total_bytes - held - waiting) // 2
-            while times and self._store.used_bytes() > goal:
-                count += self._expire(until=times[:step][-1])
-                del times[:step]
-            left = self._store.used_bytes()
-        return Pruned(count, max(0, used - left), left, self._limits.total_bytes)
-
-    def _keep_within_limits(self, jobs: LiveJobs) -> None:
-        full = self._baseline.coverage.full
-        cutoff = time.time() - self._limits.days * _DAY
-        has_expired = False
-        if time.time() >= self._maintenance_due:
-            self._maintenance_due = time.time() + _MAINTENANCE_SECONDS
-            self._lock.trim_quiet()
-            if not disk_is_full(self.folder):
-                keep_reserve(self.folder, self._limits.total_bytes)
-            has_expired = any(moment <= cutoff for moment in self._store.unexpired_times()[:1])
-        garbage = self._baseline.garbage
-        is_wasteful = garbage > _TOLERATED_GARBAGE and 4 * garbage > self._store.used_bytes()
-        if has_expired or is_wasteful or (garbage and full):
-            self._expire(until=cutoff)
-            self._update(self._between_actions(), jobs, tolerate_full_disk=False)
-
-    def _expire(self, until: float) -> int:
-        with self._baseline.writing():
-            count = self._store.expire(until)
-        self._baseline.forget_everything()
-        self._store.collect_garbage()
-        return count
-
-
-def _new_id() -> str:
-    return os.urandom(6).hex()
+            return self._retention.prune(older_than_days)
 
 
 def _is_out_of_space(error: Exception) -> bool:
@@ -416,23 +287,3 @@ def _is_out_of_space(error: Exception) -> bool:
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     # SQLite reports a quota or a file size limit as a failed write.
     return getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
-
-
-def _sentences(predicates: dict[bytes, str]) -> tuple[str, ...]:
-    return tuple(f"{os.fsdecode(path)} {predicate}" for path, predicate in sorted(predicates.items()))
-
-
-def _listed(sentences: Iterable[str]) -> str:
-    lines = list(sentences)
-    if len(lines) > _PATHS_NAMED:
-        lines[_PATHS_NAMED:] = [f"and {len(lines) - _PATHS_NAMED:,} more"]
-    return "\n".join("  " + line for line in lines)
-
-
-def _conflict(action_id: str, conflicts: dict[bytes, str], later: list[str]) -> UndoConflict:
-    first = f"Undo {', '.join(later[:5])} first, or add" if later else "Add"
-    return UndoConflict(
-        f"cannot undo {action_id}, so nothing was changed:\n{_listed(_sentences(conflicts))}\n"
-        f"{first} --skip-conflicts to take back the rest.",
-        tuple(os.fsdecode(path) for path in sorted(conflicts)),
-    )

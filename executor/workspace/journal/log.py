@@ -1,5 +1,6 @@
 """Finding entries in the log by what a person types."""
 
+import os
 import time
 from collections.abc import Container
 from dataclasses import replace
@@ -7,9 +8,11 @@ from dataclasses import replace
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError
 from executor.workspace.journal.lock import WorkspaceLock
-from executor.workspace.journal.plan import deleted_by_jobs, is_git_bookkeeping
+from executor.workspace.journal.plan import is_git_bookkeeping
 from executor.workspace.journal.store import JournalStore, LoggedEntry
 from executor.workspace.journal.version import changes_of
+
+_DONE_ON_PURPOSE = (EntryKind.ACTION, EntryKind.UNDO)
 
 
 class EntryLog:
@@ -43,53 +46,66 @@ class EntryLog:
 
     def last_action(self) -> LoggedEntry | None:
         """The newest action in effect that, itself or by its jobs, changed something that a person would miss."""
-        had_jobs: set[str] = set()
+        had_busy_jobs: set[str] = set()
         for position, entry in self._store.entries():
-            had_jobs.update(entry.jobs_of)
-            if entry.kind == EntryKind.ACTION and not entry.undone:
+            if entry.kind == EntryKind.BACKGROUND and entry.started_by and not entry.undone:
+                if not is_git_bookkeeping(self._store, self._store.deltas(position)):
+                    had_busy_jobs.add(entry.started_by)
+            elif entry.id in had_busy_jobs:
+                return _unexpired((position, entry))
+            elif entry.kind == EntryKind.ACTION and not entry.undone:
                 _unexpired((position, entry))
-                if not is_git_bookkeeping(self._store, self._store.deltas(position)) or (
-                    entry.id in had_jobs and deleted_by_jobs(self._store, [(position, entry)])
-                ):
+                if not is_git_bookkeeping(self._store, self._store.deltas(position)):
                     return position, entry
         return None
 
-    def since(self, first: LoggedEntry) -> list[LoggedEntry]:
-        """`first` and the actions and undos after it, newest first."""
-        later = [
-            _unexpired((position, entry))
-            for position, entry in self._store.entries(first[0])
-            if entry.kind != EntryKind.BACKGROUND
-        ]
-        return later if is_quiet(first[1]) else [*later, first]
+    def to_take_back(self, first: LoggedEntry, back_to: bool) -> list[LoggedEntry]:
+        """Newest first: `first`, with `back_to` all actions and undos after it, and what their jobs changed."""
+        later = list(self._store.entries(first[0]))
+        if back_to:
+            ids = {first[1].id, *(entry.id for _, entry in later if entry.kind in _DONE_ON_PURPOSE)}
+            chosen = [found for found in later if found[1].id in ids or found[1].started_by in ids]
+        else:
+            chosen = [found for found in later if found[1].started_by == first[1].id and not found[1].undone]
+        if not is_quiet(first[1]) and (back_to or not first[1].undone):
+            chosen.append(first)
+        return list(map(_unexpired, chosen))
 
-    def later_changing(self, after: int, paths: Container[bytes]) -> list[str]:
-        """The ids of the later actions in effect, and jobs' entries, that changed any of `paths`."""
+    def later_changing(self, targets: list[LoggedEntry], paths: Container[bytes]) -> list[str]:
+        """The ids of the sandbox's other entries in effect that changed any of `paths` since `targets` began."""
         return [
             entry.id
-            for position, entry in self._store.entries(after)
-            if entry.kind != EntryKind.UNDO and not entry.undone
-            if any(delta.path in paths for delta in self._store.deltas(position))
+            for position, entry in self._store.entries(targets[-1][0])
+            if entry.kind in (EntryKind.ACTION, EntryKind.BACKGROUND) and not entry.undone
+            if (position, entry) not in targets
+            and any(delta.path in paths for delta in self._store.deltas(position))
         ]
 
-    def left_by_jobs(self, after: int) -> tuple[str, ...]:
-        """A sentence on the jobs' entries that an undo leaves, since a person's edits may be among them."""
-        entries = self._store.entries(after)
-        ids = [entry.id for _, entry in entries if entry.kind == EntryKind.BACKGROUND and not entry.undone]
+    def left_alone(self, after: int) -> tuple[str, ...]:
+        """A sentence on the later entries that no action answers for."""
+        ids = [
+            entry.id
+            for _, entry in self._store.entries(after)
+            if entry.kind not in _DONE_ON_PURPOSE and not entry.started_by and not entry.undone
+        ]
         if not ids:
             return ()
-        listed = ", then ".join(ids[:5]) + (", ..." if len(ids) > 5 else "")
+        listed = ", ".join(ids[:5]) + (", ..." if len(ids) > 5 else "")
         return (
-            f"Files also changed later, while background jobs ran. To take that back too: executor undo {listed}",
+            f"Changes that no command is known to have made were left alone. To see them: executor diff {listed}",
         )
 
-    def paths_changed_in_background(self, after: int) -> set[bytes]:
+    def paths_changed_by_jobs(self, after: int) -> set[bytes]:
         return {
             delta.path
             for position, entry in self._store.entries(after)
             if entry.kind == EntryKind.BACKGROUND
             for delta in self._store.deltas(position)
         }
+
+
+def new_entry_id() -> str:
+    return os.urandom(6).hex()
 
 
 def is_quiet(entry: LogEntry) -> bool:

@@ -32,7 +32,9 @@ from executor.workspace.journal.inserts import BatchedInserts, in_background
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
 from executor.workspace.tree import ROOT
 
-FORMAT = 1
+FORMAT = 2
+# Format 1 reads as it is. Its background entries may hold a person's edits, and so name no action as theirs.
+_FORMATS_READ = (1, FORMAT)
 _PAGE_BYTES = 16 * 1024
 _FLUSH_DELAY = 0.25
 _BUSY_SECONDS = 30
@@ -154,7 +156,7 @@ class JournalStore:
         connection = _connect(self.path)
         try:
             found = connection.execute("PRAGMA user_version").fetchone()[0]
-            if found != FORMAT:
+            if found not in _FORMATS_READ:
                 raise JournalError(
                     f"the journal {self.path} has format {found}, and this executor reads format {FORMAT}. "
                     "Use the version that wrote it, or move its folder away to start a new history."
@@ -379,16 +381,13 @@ class JournalStore:
         """Add an entry, or replace the one at `position`."""
         position = position or self.last_position() + 1
         details = json.dumps(
-            [entry.kind, entry.text, entry.undoes, entry.interrupted, entry.notes, entry.jobs_of]
+            [entry.kind, entry.text, entry.undoes, entry.interrupted, entry.notes, [], entry.started_by]
         )
         self._db.execute(
             "REPLACE INTO entries VALUES (?, ?, ?, 0, ?)", (position, entry.id, entry.time, details)
         )
         self._db.execute("DELETE FROM deltas WHERE position = ?", (position,))
-        self._db.executemany(
-            "INSERT INTO deltas VALUES (?, ?, ?, ?)",
-            ((position, path, old and old.encode(), new and new.encode()) for path, old, new in deltas),
-        )
+        self.put_deltas(position, deltas)
         return position
 
     def entries(self, after: int = 0) -> Iterator[LoggedEntry]:
@@ -411,7 +410,7 @@ class JournalStore:
         query = f"SELECT * FROM entries WHERE {condition} ORDER BY position DESC"
         rows = self._db.execute(query, values).fetchall()
         for position, entry_id, time, expired, details in rows:
-            kind, text, undoes, interrupted, notes, jobs_of = json.loads(details)
+            kind, text, undoes, interrupted, notes, _, *started_by = json.loads(details)
             if entry_id not in undone and not interrupted:
                 undone.update(undoes)
             yield (
@@ -426,13 +425,35 @@ class JournalStore:
                     interrupted=interrupted,
                     expired=bool(expired),
                     notes=tuple(notes),
-                    jobs_of=tuple(jobs_of),
+                    started_by=started_by[0] if started_by else None,
                 ),
             )
 
     def deltas(self, position: int) -> list[Delta]:
         rows = self._db.execute("SELECT path, before, after FROM deltas WHERE position = ?", (position,))
         return [Delta(path, old and decode(old), new and decode(new)) for path, old, new in rows]
+
+    def delta(self, position: int, path: bytes) -> Delta | None:
+        query = "SELECT before, after FROM deltas WHERE position = ? AND path = ?"
+        row = self._db.execute(query, (position, path)).fetchone()
+        return row and Delta(path, row[0] and decode(row[0]), row[1] and decode(row[1]))
+
+    def paths_changed_after(self, position: int) -> set[bytes]:
+        return {
+            path for (path,) in self._db.execute("SELECT path FROM deltas WHERE position > ?", (position,))
+        }
+
+    def put_deltas(self, position: int, deltas: Iterable[Delta]) -> None:
+        """Each replaces the entry's own for that path. One with neither version only removes it."""
+        rows, unchanged = [], []
+        for path, old, new in deltas:
+            if old is None and new is None:
+                unchanged.append((position, path))
+            else:
+                rows.append((position, path, old and old.encode(), new and new.encode()))
+        self._db.executemany("REPLACE INTO deltas VALUES (?, ?, ?, ?)", rows)
+        if unchanged:
+            self._db.executemany("DELETE FROM deltas WHERE position = ? AND path = ?", unchanged)
 
     def unexpired_times(self) -> list[float]:
         """Oldest first."""

@@ -1,0 +1,123 @@
+"""An undo, from the id that was asked for to its own entry in the log."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from executor.model.changes import EntryKind, LogEntry
+from executor.model.errors import JournalError, UndoConflict
+from executor.workspace.journal.baseline import Baseline
+from executor.workspace.journal.lock import WorkspaceLock
+from executor.workspace.journal.log import EntryLog, new_entry_id
+from executor.workspace.journal.plan import UndoPlan
+from executor.workspace.journal.restore import FileRestore, remaining
+from executor.workspace.journal.store import JournalStore, LoggedEntry
+from executor.workspace.journal.version import Delta, changes_of, same
+from executor.workspace.tree import Tree
+from executor.workspace.tree.permissions import Permissions
+
+_PATHS_NAMED = 20
+
+
+class Undoer:
+    """The caller holds the workspace's lock, is using the store, and has brought the baseline up to date.
+
+    `take_in` updates the baseline again, and logs all but the changes to the paths that it is given.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        store: JournalStore,
+        lock: WorkspaceLock,
+        baseline: Baseline,
+        permissions: Permissions,
+        take_in: Callable[[Collection[bytes]], None],
+    ) -> None:
+        self._tree = tree
+        self._store = store
+        self._lock = lock
+        self._baseline = baseline
+        self._permissions = permissions
+        self._take_in = take_in
+        self._log = EntryLog(store, lock)
+
+    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+        first = self._log.last_action() if action_id is None else self._log.find(action_id)
+        if first is None:
+            nothing = "nothing to undo: no action in this workspace has changes that are in effect"
+            raise JournalError(". ".join((nothing, *self._log.left_alone(after=0))))
+        named = first[1]
+        text = f"undo back to {named.id}" if back_to else f"undo {named.id}"
+        if named.text:
+            text += f": {named.text}"
+        entry = LogEntry(new_entry_id(), EntryKind.UNDO, time.time(), text)
+        targets = self._log.to_take_back(first, back_to)
+        if not targets:
+            self._lock.note_quiet(entry.id, self._baseline.last_position)
+            reason = "is undone already" if named.undone else "changed nothing"
+            return replace(entry, notes=(f"{named.id} {reason}", *self._log.left_alone(after=first[0])))
+        deltas = (delta for position, _ in targets for delta in self._store.deltas(position))
+        plan = UndoPlan(
+            self._tree, self._store, deltas, entry.id, lambda: self._log.paths_changed_by_jobs(first[0])
+        )
+        if plan.conflicts and not skip_conflicts:
+            raise _conflict(named.id, plan.conflicts, self._log.later_changing(targets, plan.conflicts))
+        skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
+        undoes = tuple(target.id for _, target in targets)
+        entry = replace(entry, undoes=undoes, interrupted=True, notes=_sentences(plan.notes | skipped))
+        steps = list(plan.steps.values())
+        self._lock.note_pending(EntryKind.UNDO, entry.id, "")
+        with self._baseline.writing():
+            position = self._store.save_entry(entry, steps)
+        entry = self._perform((position, entry), steps, steps)
+        if entry.interrupted:
+            raise JournalError(
+                f"the undo of {named.id} is incomplete, and is logged as {entry.id}. Nothing is lost: remove "
+                f"the cause and undo {named.id} again.\n{_listed(entry.notes)}"
+            )
+        return replace(entry, notes=(*entry.notes, *self._log.left_alone(after=first[0])))
+
+    def resume(self, logged: LoggedEntry) -> None:
+        """Finish an undo whose process was killed."""
+        planned = self._store.deltas(logged[0])
+        self._take_in({step.path for step in planned})
+        self._perform(logged, planned, remaining(self._store, planned))
+
+    def _perform(self, logged: LoggedEntry, planned: list[Delta], steps: list[Delta]) -> LogEntry:
+        """Take the steps, and then replace the plan in the log by what was done."""
+        position, entry = logged
+        reasons = FileRestore(self._tree, self._store, self._permissions).run(steps, planned)
+        self._take_in({step.path for step in planned})
+        done = []
+        for path, before, wanted in planned:
+            now = self._store.version(path)
+            if not same(before, now) and (same(now, wanted) or now is None):
+                done.append(Delta(path, before, now))
+        failures = {path: f"could not be restored: {reason}" for path, reason in reasons.items()}
+        entry = replace(entry, interrupted=bool(failures), notes=_sentences(failures) + entry.notes)
+        with self._baseline.writing():
+            self._store.save_entry(entry, done, position)
+        self._lock.clear_pending()
+        return replace(entry, changes=changes_of(done))
+
+
+def _sentences(predicates: dict[bytes, str]) -> tuple[str, ...]:
+    return tuple(f"{os.fsdecode(path)} {predicate}" for path, predicate in sorted(predicates.items()))
+
+
+def _listed(sentences: Iterable[str]) -> str:
+    lines = list(sentences)
+    if len(lines) > _PATHS_NAMED:
+        lines[_PATHS_NAMED:] = [f"and {len(lines) - _PATHS_NAMED:,} more"]
+    return "\n".join("  " + line for line in lines)
+
+
+def _conflict(action_id: str, conflicts: dict[bytes, str], later: list[str]) -> UndoConflict:
+    first = f"Undo {', '.join(later[:5])} first, or add" if later else "Add"
+    return UndoConflict(
+        f"cannot undo {action_id}, so nothing was changed:\n{_listed(_sentences(conflicts))}\n"
+        f"{first} --skip-conflicts to take back the rest.",
+        tuple(os.fsdecode(path) for path in sorted(conflicts)),
+    )
