@@ -7,9 +7,9 @@ import click
 from executor import InputError
 from executor.cli.options import json_option, print_json, sandbox_options
 from executor.cli.stages import SANDBOX_PROVIDERS, open_stages
+from executor.governance.providers import Registry, fault_in
 from executor.model.governance import Capability
 from executor.model.text import printable
-from executor.policy.registry import Registry, fault_in
 from executor.util.files import read_json
 
 

@@ -1,17 +1,19 @@
 """From a classified action to its plan, and to what an approval of that plan would be bound to. It runs nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from executor.core.binding import Binding, bind
 from executor.core.provider import Classified, Provider
-from executor.model.governance import digest
+from executor.model.governance import Identity, Registration, digest
 from executor.model.plan import Decision, Fact, Plan
 from executor.model.result import Action
 from executor.policy.capabilities import Actor, CapabilityGate
-from executor.policy.registry import Registry
 from executor.policy.schema import Policy
+
+# A provider's registration, given whether the policy requires one.
+LookUp = Callable[[Identity, bool], Registration]
 
 
 class Planned(NamedTuple):
@@ -25,9 +27,9 @@ class Planned(NamedTuple):
 class Planner:
     """`plan`, `extend` and `bind` need the provider locked."""
 
-    def __init__(self, provider: Provider[Any, Any], policy: Policy) -> None:
+    def __init__(self, provider: Provider[Any, Any], policy: Policy, look_up: LookUp) -> None:
         self._provider = provider
-        self._registry = Registry()
+        self._look_up = look_up
         self.gate = CapabilityGate(policy, provider.touches)
         # Whether a write touches a tag depends on the files as well.
         self._facts_decide = not policy.tags
@@ -36,7 +38,7 @@ class Planner:
 
     def actor(self, language: str, limit: frozenset[str] | None = None) -> Actor:
         identity = self._provider.identities[language]
-        return Actor(identity, self._registry.look_up(identity, self.gate.requires_registration), limit)
+        return Actor(identity, self._look_up(identity, self.gate.requires_registration), limit)
 
     def plan(self, classified: Classified, limit: frozenset[str] | None = None) -> Planned:
         action, facts = classified.action, classified.facts

@@ -16,7 +16,7 @@ from executor.core.call import CallCancelled, SessionCall, perform, report_progr
 from executor.core.consent import INTERRUPTED
 from executor.core.dry_run import DryRunner
 from executor.core.lifecycle import Lifecycle
-from executor.core.planner import Planner
+from executor.core.planner import LookUp, Planner
 from executor.core.provider import Provider
 from executor.core.recording import Recorder
 from executor.core.turn import Turn
@@ -79,11 +79,15 @@ class Session(ABC, Generic[R]):
         self._turn = Turn(self._NOUN)
 
     def _start(
-        self, provider: Provider[Any, Any], result_type: type[R], close: Callable[[Recorder | None], None]
+        self,
+        provider: Provider[Any, Any],
+        result_type: type[R],
+        look_up: LookUp,
+        close: Callable[[Recorder | None], None],
     ) -> None:
         """`close` closes the provider. It must not refer to the session, which closes when it is collected."""
         try:
-            planner = Planner(provider, self._policy)
+            planner = Planner(provider, self._policy, look_up)
             recorder = Recorder(provider, planner, self._policy, result_type)
         except BaseException:
             close(None)

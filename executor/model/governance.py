@@ -30,6 +30,7 @@ class Demand(StrEnum):
 
 ENGINES = ("sqlite", "postgres", "mysql")
 PROVIDERS = ("shell", "python", *ENGINES)
+_FROM_EFFECTS = frozenset(Capability)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,19 @@ class Identity:
     def names(self) -> tuple[str, ...]:
         """What policies and workflows may call it, the most exact first."""
         return tuple(dict.fromkeys((self.name, self.name.partition(":")[0])))
+
+
+@dataclass(frozen=True, slots=True)
+class Registration:
+    """`fault` says why the provider may not act at all."""
+
+    digest: str
+    capabilities: frozenset[str] = frozenset()
+    fault: str = ""
+
+    def grants(self, capability: str) -> bool:
+        # Tags belong to a policy, which alone decides on them.
+        return capability in self.capabilities or capability not in _FROM_EFFECTS
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,13 +8,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from executor.model.effects import Classification, Effect, EffectKind
-from executor.model.governance import Capability, Demand, Identity
+from executor.model.governance import Capability, Demand, Identity, Registration
 from executor.model.network import split_url
 from executor.model.plan import Decision, Fact, Finding, Plan, Rule
 from executor.model.text import Explanation, printable
 from executor.policy.domains import Tag
 from executor.policy.gate import decide, setting_of
-from executor.policy.registry import Registration
 from executor.policy.schema import Policy
 
 # Whether a local write may change something that carries the tag.

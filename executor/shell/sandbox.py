@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 from executor.core.call import SessionCall
 from executor.core.recording import Recorder
 from executor.core.session import OUTPUT_BACKLOG, PathLike, Session, encoded
+from executor.governance.providers import Registry
 from executor.model.changes import LogEntry
 from executor.model.effects import Classification
 from executor.model.errors import InputError
@@ -73,7 +74,7 @@ class Sandbox(Session[Result]):
         self._root = resolve_workspace(workspace)
         super().__init__(load_policy(policy, self._root), approver, progress, task_id)
         self._provider = ShellProvider(self._root, self._policy, runtime, image, self._progress, veto)
-        self._start(self._provider, Result, partial(_close, self._provider))
+        self._start(self._provider, Result, Registry().look_up, partial(_close, self._provider))
 
     @property
     def workspace(self) -> str:

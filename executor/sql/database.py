@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
 from executor.core.call import SessionCall
 from executor.core.session import PathLike, Session
+from executor.governance.providers import Registry
 from executor.model.changes import LogEntry
 from executor.model.errors import DatabaseUnavailable, InputError
 from executor.model.governance import Step
@@ -77,7 +78,7 @@ class Database(Session[SqlResult]):
             except BaseException:
                 engine.close()
                 raise
-        self._start(self._provider, SqlResult, lambda recorder: engine.close())
+        self._start(self._provider, SqlResult, Registry().look_up, lambda recorder: engine.close())
 
     def __repr__(self) -> str:
         return f"Database({self.url!r})"

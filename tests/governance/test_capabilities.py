@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 import executor
 from executor import Evidence, PolicyError
+from executor.governance.providers import Registry
 from executor.model.effects import Classification, Effect, EffectKind
-from executor.model.governance import Capability, Identity
+from executor.model.governance import Capability, Identity, Registration
 from executor.model.plan import Fact, Rule
 from executor.policy.capabilities import Actor, CapabilityGate
 from executor.policy.gate import decide
 from executor.policy.load import SHIPPED, load_policy, trust_policy
-from executor.policy.registry import Registration, Registry
 from tests.support import ok, snapshot, write
 
 EVERYTHING = [each.value for each in Capability]

@@ -23,7 +23,7 @@ from executor import (
     Step,
     Workflow,
 )
-from executor.policy.registry import Registry
+from executor.governance.providers import Registry
 from tests.support import ok, snapshot, write
 
 

@@ -3,12 +3,11 @@
 from hypothesis import strategies as st
 
 from executor import Effect, EffectKind, Permit
-from executor.model.governance import PROVIDERS, Capability, Identity
+from executor.model.governance import PROVIDERS, Capability, Identity, Registration
 from executor.model.network import Reach, RefAction, RefChange
 from executor.model.plan import Fact, Rule
 from executor.policy.capabilities import Actor
 from executor.policy.load import SHIPPED, load_policy
-from executor.policy.registry import Registration
 from executor.policy.schema import Policy
 
 TEXT = "a \x1b[2J \u202e command\nof two lines"

@@ -10,14 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor import Classification, Decision, Effect, EffectKind
-from executor.model.governance import PROVIDERS, Capability
+from executor.model.governance import PROVIDERS, Capability, Registration
 from executor.model.network import Reach
 from executor.model.plan import Fact, Rule
 from executor.policy.capabilities import Actor, CapabilityGate
 from executor.policy.domains import Narrowing
 from executor.policy.gate import decide
 from executor.policy.load import SHIPPED, load_policy
-from executor.policy.registry import Registration
 from tests.policy.strategies import CAPABILITIES, FIELDS, TEXT, actions, actors, facts, narrowings, policies
 
 EXTERNAL = (Rule.EXTERNAL_READ, Rule.EXTERNAL_WRITE)

@@ -4,12 +4,11 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote
 
 from executor.model.errors import InputError, PolicyError
-from executor.model.governance import Capability, Identity, digest
+from executor.model.governance import Capability, Identity, Registration, digest
 from executor.util.files import read_json, write_private
 from executor.util.paths import state_home
 
@@ -17,20 +16,6 @@ FORMAT_VERSION = 1
 _DIGEST = "registration_digest"
 _PINNED = ("runtime", "image", "target")
 _EXTERNAL = (Capability.EXTERNAL_READ, Capability.EXTERNAL_WRITE)
-_FROM_EFFECTS = frozenset(Capability)
-
-
-@dataclass(frozen=True, slots=True)
-class Registration:
-    """`fault` says why the provider may not act at all."""
-
-    digest: str
-    capabilities: frozenset[str] = frozenset()
-    fault: str = ""
-
-    def grants(self, capability: str) -> bool:
-        # Tags belong to a policy, which alone decides on them.
-        return capability in self.capabilities or capability not in _FROM_EFFECTS
 
 
 def _describe(identity: Identity, capabilities: Iterable[str], enabled: bool = True) -> dict[str, Any]:
