@@ -122,9 +122,17 @@ def diff_command(
 @click.option(
     "--skip-conflicts", is_flag=True, help="Leave the files that were changed later, and undo the rest."
 )
+@click.option(
+    "--path", "paths", multiple=True, help="Take back only this file or folder, relative to the workspace."
+)
 @_common_options
 def undo_command(
-    action_id: str | None, first_id: str | None, skip_conflicts: bool, workspace: str | None, as_json: bool
+    action_id: str | None,
+    first_id: str | None,
+    skip_conflicts: bool,
+    paths: tuple[str, ...],
+    workspace: str | None,
+    as_json: bool,
 ) -> None:
     """Take back one action. Without ID: the last one, so repeating it walks back."""
     if action_id is not None and first_id is not None:
@@ -133,12 +141,17 @@ def undo_command(
     if action_id is not None and find_record(action_id):
         from executor.cli.sql import undo_sql
 
+        if paths:
+            raise click.UsageError(f"{action_id} changed a database, and --path is for files")
         undo_sql(action_id, None, as_json)
         return
     history = _history(workspace)
     with explaining_delay():
         entry = history.undo(
-            first_id if back_to else action_id, back_to=back_to, skip_conflicts=skip_conflicts
+            first_id if back_to else action_id,
+            back_to=back_to,
+            skip_conflicts=skip_conflicts,
+            paths=paths or None,
         )
     if as_json:
         click.echo(json.dumps(asdict(entry)))

@@ -5,6 +5,7 @@ from functools import partial
 
 from executor.model.changes import LogEntry
 from executor.workspace.journal import JournalHistory
+from executor.workspace.journal.selection import Paths
 from executor.workspace.journal.store import spend_reserve_if_full
 from executor.workspace.state import workspace_state
 
@@ -21,27 +22,31 @@ class History(JournalHistory):
         *,
         back_to: bool = False,
         skip_conflicts: bool = False,
+        paths: Paths | None = None,
         request_id: str | None = None,
         task_id: str | None = None,
     ) -> LogEntry:
         """Take back one entry, by default the last action, and return the undo's own entry.
 
         `back_to` takes back every later entry too. If that would overwrite later work, it raises UndoConflict
-        and changes nothing; `skip_conflicts` takes back the rest instead. `request_id` and `task_id` go into
-        the evidence.
+        and changes nothing; `skip_conflicts` takes back the rest instead. `paths`, relative to the workspace,
+        limit it to those and what lies below them; the entry stays in effect while anything is left of it.
+        `request_id` and `task_id` go into the evidence.
         """
         # Not at the top: `executor log` has no use for the signing key's library.
         from executor.evidence.undo import record_undo
         from executor.evidence.writer import EvidenceWriter
 
-        perform = partial(self._undo, action_id, back_to, skip_conflicts)
+        perform = partial(self._undo, action_id, back_to, skip_conflicts, paths)
         if self.exists:
             # On a full disk, the record needs some of the room that is kept for undoing.
             spend_reserve_if_full(workspace_state(self.workspace))
         with closing(EvidenceWriter()) as writer:
             return record_undo(writer, perform, action_id, request_id, task_id, {"target": self.workspace})
 
-    def _undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+    def _undo(
+        self, action_id: str | None, back_to: bool, skip_conflicts: bool, paths: Paths | None
+    ) -> LogEntry:
         from executor.workspace.quarantine import Quarantine
 
         with (
@@ -49,5 +54,7 @@ class History(JournalHistory):
             journal.lock(),
             closing(Quarantine(journal.tree, journal.folder)) as quarantine,
         ):
-            undo = partial(journal.undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+            undo = partial(
+                journal.undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts, paths=paths
+            )
             return quarantine.judge_undo(undo)

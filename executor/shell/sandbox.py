@@ -23,6 +23,7 @@ from executor.runtimes import RuntimeSource
 from executor.shell import transfer
 from executor.shell.provider import ShellProvider
 from executor.shell.running import RunningSandbox
+from executor.workspace.journal.selection import Paths
 from executor.workspace.root import resolve_workspace
 
 if TYPE_CHECKING:
@@ -165,17 +166,20 @@ class Sandbox(Session[Result]):
         *,
         back_to: bool = False,
         skip_conflicts: bool = False,
+        paths: Paths | None = None,
         request_id: str | None = None,
         task_id: str | None = None,
     ) -> LogEntry:
         """Take back one action: this one, or the last. With `back_to`, also all that came after it.
 
         Raises UndoConflict rather than lose later work. `skip_conflicts` leaves those paths, and does the rest.
+        `paths`, relative to the workspace, limit it to those and what lies below them. The action then stays in
+        effect while anything is left of it.
         """
 
         def undo(call: SessionCall) -> LogEntry:
             with self._provider.locked(call):
-                return self._provider.workspace.undo(id, back_to, skip_conflicts)
+                return self._provider.workspace.undo(id, back_to, skip_conflicts, paths)
 
         return self._in_turn(lambda call: self._record_undo(partial(undo, call), id, request_id, task_id))
 

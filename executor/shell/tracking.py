@@ -21,6 +21,7 @@ from executor.shell.persistent import PersistentShell
 from executor.workspace.hiding import Hider
 from executor.workspace.journal import Journal, LiveJobs
 from executor.workspace.journal.lock import Sleep, WorkspaceBusy
+from executor.workspace.journal.selection import Paths
 from executor.workspace.layout import MountPlan
 from executor.workspace.quarantine import Quarantine, Quarantined
 from executor.workspace.state import workspace_state
@@ -111,7 +112,9 @@ class ReadOnlyWorkspace:
         self._shell.take_changes()
         self._shell.send_changes()
 
-    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+    def undo(
+        self, action_id: str | None, back_to: bool, skip_conflicts: bool, paths: Paths | None
+    ) -> LogEntry:
         """Needs the workspace locked."""
         raise JournalError("this sandbox's policy keeps the workspace read-only, so it has nothing to undo.")
 
@@ -252,9 +255,11 @@ class WritableWorkspace(ReadOnlyWorkspace):
                 self.hide_secrets()
                 self._shell.send_changes()
 
-    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+    def undo(
+        self, action_id: str | None, back_to: bool, skip_conflicts: bool, paths: Paths | None
+    ) -> LogEntry:
         return self._quarantine.judge_undo(
             lambda: self._journal.undo(
-                action_id, back_to=back_to, skip_conflicts=skip_conflicts, jobs=self._live_jobs()
+                action_id, back_to=back_to, skip_conflicts=skip_conflicts, paths=paths, jobs=self._live_jobs()
             )
         )

@@ -12,6 +12,7 @@ from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.journal import Journal
 from executor.workspace.journal.lock import WorkspaceBusy, WorkspaceLock
 from executor.workspace.journal.log import EntryLog, is_quiet
+from executor.workspace.journal.selection import Paths
 from executor.workspace.journal.store import JournalStore, LoggedEntry, spend_reserve_if_full, using
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
@@ -61,10 +62,15 @@ class JournalHistory:
             return unified_diff(deltas, store.read, hidden_paths(self.workspace), paths)
 
     def undo(
-        self, action_id: str | None = None, *, back_to: bool = False, skip_conflicts: bool = False
+        self,
+        action_id: str | None = None,
+        *,
+        back_to: bool = False,
+        skip_conflicts: bool = False,
+        paths: Paths | None = None,
     ) -> LogEntry:
         with self._journal() as journal:
-            return journal.undo(action_id, back_to=back_to, skip_conflicts=skip_conflicts)
+            return journal.undo(action_id, back_to=back_to, skip_conflicts=skip_conflicts, paths=paths)
 
     def prune(self, older_than_days: float | None = None) -> Pruned:
         """Free the journal's space by expiring entries, which can then be neither shown nor undone.

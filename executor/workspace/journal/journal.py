@@ -21,6 +21,7 @@ from executor.workspace.journal.capture import Progress
 from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
 from executor.workspace.journal.log import new_entry_id
 from executor.workspace.journal.retention import Retention
+from executor.workspace.journal.selection import Paths
 from executor.workspace.journal.store import (
     JournalStore,
     disk_is_full,
@@ -258,12 +259,13 @@ class Journal:
         *,
         back_to: bool = False,
         skip_conflicts: bool = False,
+        paths: Paths | None = None,
         jobs: LiveJobs = NO_JOBS,
     ) -> LogEntry:
         """Take back one entry, the last action if none is named. `back_to` takes back all later ones too."""
         with self.lock(), using(self._store):
             self._catch_up(jobs, tolerate_full_disk=True)
-            return self._undoer(jobs).undo(action_id, back_to, skip_conflicts)
+            return self._undoer(jobs).undo(action_id, back_to, skip_conflicts, paths)
 
     def _undoer(self, jobs: LiveJobs) -> Undoer:
         take_in = partial(self._store_undone_paths, jobs)

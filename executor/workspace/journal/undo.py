@@ -12,6 +12,7 @@ from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.journal.log import EntryLog, new_entry_id
 from executor.workspace.journal.plan import UndoPlan
 from executor.workspace.journal.restore import FileRestore, remaining
+from executor.workspace.journal.selection import Paths, select, tree_paths
 from executor.workspace.journal.store import JournalStore, LoggedEntry
 from executor.workspace.journal.version import Delta, changes_of, same
 from executor.workspace.tree import Tree
@@ -43,13 +44,18 @@ class Undoer:
         self._take_in = take_in
         self._log = EntryLog(store, lock)
 
-    def undo(self, action_id: str | None, back_to: bool, skip_conflicts: bool) -> LogEntry:
+    def undo(
+        self, action_id: str | None, back_to: bool, skip_conflicts: bool, paths: Paths | None = None
+    ) -> LogEntry:
+        tops = None if paths is None else tree_paths(self._tree, paths)
         first = self._log.last_action() if action_id is None else self._log.find(action_id)
         if first is None:
             nothing = "nothing to undo: no action in this workspace has changes that are in effect"
             raise JournalError(". ".join((nothing, *self._log.left_alone(after=0))))
         named = first[1]
         text = f"undo back to {named.id}" if back_to else f"undo {named.id}"
+        if tops:
+            text += f" (only {', '.join(map(os.fsdecode, tops[:3]))}{', ...' if tops[3:] else ''})"
         if named.text:
             text += f": {named.text}"
         entry = LogEntry(new_entry_id(), EntryKind.UNDO, time.time(), text)
@@ -58,14 +64,22 @@ class Undoer:
             self._lock.note_quiet(entry.id, self._baseline.last_position)
             reason = "is undone already" if named.undone else "changed nothing"
             return replace(entry, notes=(f"{named.id} {reason}", *self._log.left_alone(after=first[0])))
-        deltas = (delta for position, _ in targets for delta in self._store.deltas(position))
-        plan = UndoPlan(
-            self._tree, self._store, deltas, entry.id, lambda: self._log.paths_changed_by_jobs(first[0])
-        )
+        deltas = [delta for position, _ in targets for delta in self._store.deltas(position)]
+
+        def plan_for(part: list[Delta]) -> UndoPlan:
+            return UndoPlan(
+                self._tree, self._store, part, entry.id, lambda: self._log.paths_changed_by_jobs(first[0])
+            )
+
+        plan = whole = plan_for(deltas)
+        if tops:
+            chosen = select(self._tree, deltas, tops, named.id)
+            plan = plan_for([delta for delta in deltas if delta.path in chosen])
         if plan.conflicts and not skip_conflicts:
             raise _conflict(named.id, plan.conflicts, self._log.later_changing(targets, plan.conflicts))
         skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
-        undoes = tuple(target.id for _, target in targets)
+        is_partial = tops and (whole.conflicts or whole.steps.keys() - plan.steps.keys())
+        undoes = () if is_partial else tuple(target.id for _, target in targets)
         entry = replace(entry, undoes=undoes, interrupted=True, notes=_sentences(plan.notes | skipped))
         steps = list(plan.steps.values())
         self._lock.note_pending(EntryKind.UNDO, entry.id, "")

@@ -1,0 +1,63 @@
+"""The part of an entry that an undo of some paths takes back."""
+
+import os
+from collections.abc import Iterable
+
+from executor.model.errors import InputError
+from executor.workspace.journal.version import Delta, describe, is_folder
+from executor.workspace.tree import ROOT, Tree, ancestors
+
+Paths = Iterable[str | os.PathLike[str]]
+
+
+def tree_paths(tree: Tree, paths: Paths) -> list[bytes]:
+    """What a caller named, as the tree spells it."""
+    is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    given = list(paths) if is_list else []
+    if not given or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in given):
+        raise InputError("paths must be a list of one or more paths. Leave it out to undo the whole entry.")
+    found = []
+    for path in map(os.fsdecode, given):
+        if os.path.isabs(path) and "\0" not in path and not path.startswith(tree.root + "/"):
+            # The workspace may be known by a name with a link in it.
+            path = os.path.realpath(path)
+        found.append(os.fsencode(os.path.relpath(os.path.join(tree.root, path), tree.root)))
+    return found
+
+
+def select(tree: Tree, deltas: list[Delta], tops: list[bytes], entry_id: str) -> set[bytes]:
+    """The changed paths at or below `tops`, and those that they cannot go back without."""
+    wanted, matched, chosen = set(tops), set(), set()
+    for delta in deltas:
+        if above := wanted.intersection((delta.path, *ancestors(delta.path))):
+            matched |= above
+            chosen.add(delta.path)
+    if unmatched := wanted - matched:
+        raise InputError(
+            f"{entry_id} did not change {os.fsdecode(min(unmatched))}, so nothing was undone. Paths are "
+            f"relative to the workspace: `executor diff {entry_id} --stat` lists them."
+        )
+    # Removing the new name alone would leave the file nowhere.
+    chosen |= {
+        os.fsencode(change.old_path)
+        for change, delta in describe(deltas)
+        if change.old_path and delta.path in chosen
+    }
+    chosen |= _other_names(deltas, chosen)
+    folders = {folder for path in chosen for folder in ancestors(path)} - {ROOT}
+    return chosen | {
+        path
+        for path, before, _ in deltas
+        if path in folders and is_folder(before) and not ((now := tree.get(path)) and now.is_folder)
+    }
+
+
+def _other_names(deltas: list[Delta], chosen: set[bytes]) -> set[bytes]:
+    """The hard links of a file that was changed in place."""
+    linked = [
+        (path, before.entry.inode)
+        for path, before, after in deltas
+        if before and after and before.entry.links > 1 and before.entry.inode == after.entry.inode
+    ]
+    inodes = {inode for path, inode in linked if path in chosen}
+    return {path for path, inode in linked if inode in inodes}
