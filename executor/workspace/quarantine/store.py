@@ -52,7 +52,8 @@ class Quarantined:
     def notice(self) -> str:
         return (
             f"The change to {self.path} was quarantined: {self.reason}. "
-            f"A person can review it with: executor quarantine show {self.id}"
+            f"It may be a person's own edit. They can review it with: executor quarantine show {self.id}, "
+            f"and put it back with: executor quarantine release {self.id}"
         )
 
 

@@ -221,14 +221,14 @@ def test_a_forked_child_neither_keeps_nor_removes_its_parents_marker(tmp_path):
         os._exit(0)
     os.waitpid(child, 0)
     marker.arm()
-    assert observer.others() == (True, [])
+    assert (observer.others().armed, observer.others().dead) == (True, [])
     waiting, release = os.pipe()
     if (child := os.fork()) == 0:
         os.read(waiting, 1)
         os._exit(0)
     try:
         marker.close()
-        assert len(observer.others()[1]) == 1
+        assert len(observer.others().dead) == 1
     finally:
         os.write(release, b"x")
         os.waitpid(child, 0)
