@@ -157,7 +157,8 @@ class ChangeTimer:
         if path not in self.last.inodes:
             # It may have lain here unwatched and open, until a `mkdir` made its folder a repository.
             born_ns = self._birth_ns(path)
-            return min(born_ns, self.last.time_ns) if _latest(born_ns) > self.last.time_ns > 0 else 0
+            is_new = born_ns > self.armed_ns and _latest(born_ns) > self.last.time_ns
+            return min(born_ns, self.last.time_ns) if is_new else 0
         before = self.last.inodes[path]
         # It takes a call to give the name to another inode.
         return before.opened_ns if before and before.number == number else self.last.time_ns

@@ -27,6 +27,7 @@ class Job:
         self.calls = []
         time.sleep(BEYOND_A_TICK)
         project.begin()
+        time.sleep(BEYOND_A_TICK)
 
     @contextmanager
     def heard(self):
@@ -241,6 +242,7 @@ def test_an_undo_leaves_a_persons_edits_and_is_not_taken_for_one(project, with_j
     project.shell("put .envrc before")
 
     def undo():
+        time.sleep(BEYOND_A_TICK)
         project.shell("put .vscode/tasks.json meanwhile; plant .mcp.json")
         return LogEntry("u", EntryKind.UNDO, 0, "", (Change(".mcp.json", ChangeKind.CREATED),))
 
