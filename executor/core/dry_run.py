@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from executor.core.call import SessionCall
 from executor.core.consent import NO_CONSENT, Consent, Refusal
-from executor.core.planner import Planner
+from executor.core.planner import Planned, Planner
 from executor.core.provider import Provider
 from executor.core.recording import DRY_RUN, Recorder
+from executor.model.governance import Capability
 from executor.model.plan import ISOLATED, Decision, Fact, Plan, Rule
 from executor.model.result import Action, Outcome, Result
 
@@ -34,6 +35,13 @@ class DryRunner(NamedTuple):
     planner: Planner
     recorder: Recorder
 
+    def _is_denied(self, planned: Planned) -> bool:
+        gate, (_, actor, plan) = self.planner.gate, planned
+        if gate.provider_refusal(actor) or gate.objection(Capability.LOCAL_READ, actor):
+            return True
+        denied = (finding.fact.rule for finding in plan.findings if finding.decision is Decision.DENY)
+        return any(rule in _HAPPEN_IN_A_DRY_RUN for rule in denied)
+
     def run(
         self, action: Action, call: SessionCall, consent: Consent = NO_CONSENT, series: object = None
     ) -> Result:
@@ -42,10 +50,7 @@ class DryRunner(NamedTuple):
             planned = self.planner.plan(classified, consent.limit)
             plan = replace(planned.plan, profile=ISOLATED)
             recording.update(planned._replace(plan=plan), consent)
-            denied = (finding.fact.rule for finding in plan.findings if finding.decision is Decision.DENY)
-            if self.planner.gate.provider_refusal(planned.actor) or any(
-                rule in _HAPPEN_IN_A_DRY_RUN for rule in denied
-            ):
+            if self._is_denied(planned):
                 return recording.end(Refusal(Outcome.DENIED, plan.explanation))
             recording.begin(plan, None)
 

@@ -170,7 +170,9 @@ class CapabilityGate:
             setting, sentence = refusal
             reason = Explanation.of(printable(f"{sentence} ({setting})."))
             return replace(plan, decision=Decision.DENY, rules=(setting,), explanation=reason)
-        if forbidden := {name: why for name in uses if (why := self.objection(name, actor))}:
+        # Running at all takes local_read, whether or not the plan lists it.
+        needed = (*uses, Capability.LOCAL_READ.value)
+        if forbidden := {name: why for name in needed if (why := self.objection(name, actor))}:
             return _overrule(plan, Decision.DENY, uses, forbidden)
         if Demand.PERSON in plan.demands and plan.decision is not Decision.DENY:
             wanted = {
@@ -185,13 +187,13 @@ class CapabilityGate:
 def _overrule(plan: Plan, decision: Decision, uses: dict[str, list[Fact]], why: dict[str, Objection]) -> Plan:
     lines, rules = ([plan.explanation], plan.rules) if plan.decision is decision else ([], ())
     for name, (setting, clause) in list(why.items())[:_REASONS_SHOWN]:
-        effect = uses[name][0].effect
+        effect = uses.get(name, [_MERE_RUNNING])[0].effect
         sentence = (
             f"this would {effect.reason}. That takes the capability {name}, which {clause} ({setting})."
         )
         lines.append(Explanation.pointing_at(sentence, plan.classification.text, effect.span))
     decisions = {finding.fact: finding.decision for finding in plan.findings}
-    decisions |= {fact: decision for name in why for fact in uses[name]}
+    decisions |= {fact: decision for name in why for fact in uses.get(name, ())}
     return replace(
         plan,
         findings=tuple(Finding(*pair) for pair in decisions.items()),

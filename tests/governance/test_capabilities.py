@@ -235,3 +235,11 @@ def test_capabilities_only_tighten_the_gate_and_deny_by_default(name, capabiliti
     if not set(plan.capabilities) <= (allowed if limit is None else allowed & limit):
         assert plan.decision == "deny"
     assert plan.capabilities and (plan.decision != "ask" or plan.questions())
+
+
+@pytest.mark.parametrize("method", ["run", "dry_run"])
+def test_without_local_read_nothing_runs_at_all(open_box, project, method):
+    box = open_box(settings='version = 1\nextends = "default"\n[capabilities]\nlocal_read = "deny"')
+    for command in ("touch a", "make", "echo > /tmp/a", "true"):
+        refused(box, project, command, "capabilities.local_read", method)
+    assert box.plan("touch a").capabilities == ("local_write",)

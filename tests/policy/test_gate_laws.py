@@ -234,7 +234,9 @@ def test_whatever_is_not_allowed_by_name_is_denied_and_every_demand_holds(action
     plan = governed(action, policy, actor)
     needed = set().union(*(needs(finding.fact, policy) for finding in plan.findings)) or {"local_read"}
     assert set(plan.capabilities) >= needed
-    if not may_act(policy, actor) or not all(is_allowed(name, policy, actor) for name in needed):
+    if not may_act(policy, actor) or not all(
+        is_allowed(name, policy, actor) for name in {*needed, "local_read"}
+    ):
         assert plan.decision == "deny"
     for name in needed:
         if isinstance(demands := policy.capabilities.get(name), tuple):
