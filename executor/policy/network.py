@@ -8,9 +8,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from executor.model.network import Origin, split_url
-from executor.policy.table import Table, VariableName, Verdict, lower
+from executor.model.plan import ISOLATED
+from executor.policy.table import Flag, Table, VariableName, Verdict, lower
 
-ISOLATED, NETWORKED = "isolated", "networked"
+NETWORKED = "networked"
 PYTHON_INDEX, NPM_REGISTRY, GIT_FORGE, AWS = "python-index", "npm-registry", "git-forge", "aws"
 INDEX_PRESETS = (PYTHON_INDEX, NPM_REGISTRY)
 # Where `executor init` and `executor policy allow` write, unless told otherwise.
@@ -61,7 +62,6 @@ def _header_name(name: str) -> str:
     return name
 
 
-Flag = Annotated[bool, Field(strict=True)]
 Path = Annotated[str, AfterValidator(_absolute)]
 Preset = Annotated[Literal["python-index", "npm-registry", "git-forge", "aws"], BeforeValidator(lower)]
 

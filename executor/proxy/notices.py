@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from executor.model.network import Request, split_url
-from executor.model.plan import Plan, Rule
+from executor.model.plan import ISOLATED, Plan, Rule
 from executor.model.text import printable
 from executor.policy.gate import setting_of
-from executor.policy.network import INDEX_PRESETS, ISOLATED, allow_line
+from executor.policy.network import INDEX_PRESETS, allow_line
 from executor.policy.schema import Policy
 
 _SHOWN = 6

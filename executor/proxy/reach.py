@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from executor.model.effects import EffectKind
 from executor.model.network import PUSH, TUNNEL, Origin, Permit, Reach, split_url
-from executor.model.plan import Decision, Fact, Plan, Rule
+from executor.model.plan import ISOLATED, Decision, Fact, Plan, Rule
 from executor.policy.gate import setting_of
-from executor.policy.network import AWS, GIT_FORGE, INDEX_PRESETS, ISOLATED, NETWORKED
+from executor.policy.network import AWS, GIT_FORGE, INDEX_PRESETS, NETWORKED
 from executor.policy.schema import Policy
 from executor.proxy.predict import Destination, RequestPredictor
 from executor.proxy.route_table import RouteTable

@@ -3,19 +3,15 @@
 import json
 from collections.abc import Iterator
 
+from executor.util.files import without_repeats
+
 MAX_PARSED_BYTES = 4 << 20
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(table := dict(pairs)) != len(pairs):
-        raise ValueError("parsers differ on which of two equal keys counts")
-    return table
 
 
 def parse_json(text: bytes | str) -> object:
     """None unless every parser would read it alike."""
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats) if len(text) <= MAX_PARSED_BYTES else None
+        return json.loads(text, object_pairs_hook=without_repeats) if len(text) <= MAX_PARSED_BYTES else None
     except (ValueError, RecursionError):
         return None
 

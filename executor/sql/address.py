@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from executor.model.errors import InputError
+from executor.secrets.patterns import spellings
 
 _DIALECTS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql"}
 _SECRET_OPTIONS = ("password", "sslpassword")
+# A shorter encoding could be part of any word.
+_SHORTEST_ENCODED = 4
 _FORMS = "write sqlite:///FILE, postgresql://USER@HOST/NAME or mysql://USER@HOST/NAME"
 
 
@@ -25,8 +28,10 @@ class Address:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
     def scrub(self, message: str) -> str:
-        for secret in self.secrets.values():
-            message = message.replace(secret, "***")
+        forms = {form for secret in self.secrets.values() for form in spellings(secret, _SHORTEST_ENCODED)}
+        # The longest first, since one may hold another.
+        for form in sorted(forms, key=len, reverse=True):
+            message = message.replace(form, "***")
         return message
 
 

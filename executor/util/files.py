@@ -22,8 +22,8 @@ class Sync(Enum):
     CONTENT_AND_NAME = auto()
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A reader sees the first of two equal keys, and a parser takes the last."""
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for JSON. A reader sees the first of two equal keys, and a parser takes the last."""
     table: dict[str, Any] = {}
     for key, value in pairs:
         if key in table:
@@ -34,7 +34,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_json(path: str, content: bytes, failure: Failure) -> dict[str, Any]:
     try:
-        document = json.loads(content, object_pairs_hook=_without_repeats)
+        document = json.loads(content, object_pairs_hook=without_repeats)
     except UnicodeDecodeError as error:
         raise failure(f"{path}: is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

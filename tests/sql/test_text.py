@@ -55,3 +55,9 @@ def test_no_quoting_hides_a_call_or_shows_one_that_is_quoted(data, dialect):
     )
     found = scan(f"SELECT {before} , WiPe /* c */ () , 'other()' , {after}", dialect)
     assert (found.calls, found.murky) == ({"wipe"}, False)
+
+
+def test_a_message_is_scrubbed_of_the_password_however_it_is_spelled():
+    address = parse_address("postgresql://ada:it%27s%20made%2Fup@db/shop")
+    for spelling in ("it's made/up", "it%27s%20made%2Fup", "it''s made/up", b"it's made/up".hex()):
+        assert address.scrub(f"refused {spelling}.") == "refused ***."
