@@ -327,3 +327,52 @@ def test_a_fork_waits_for_another_threads_block():
             in_a_child(lambda: done[0])
     """
     run(script)
+
+
+def test_a_child_has_no_copy_of_the_proxys_connections():
+    script = """
+        import socket
+        from executor.proxy.peers import Peer, PeerGroup
+        ours, theirs = socket.socketpair()
+        peer = Peer(ours, PeerGroup())
+        if not (child := os.fork()):
+            time.sleep(100)
+        try:
+            peer.close()
+            theirs.settimeout(20)
+            assert theirs.recv(1) == b""
+        finally:
+            os.kill(child, 9)
+    """
+    run(script)
+
+
+def test_a_child_opens_the_record_of_tool_calls_for_itself():
+    script = """
+        from executor.integrations.call_store import CallStore
+        store = CallStore()
+        store.put("parent", 1)
+
+        def work():
+            assert not [fd for fd in os.listdir("/dev/fd") if "tool-calls" in os.path.realpath(f"/dev/fd/{fd}")]
+            store.put("child", store.get("parent") + 1)
+
+        in_a_child(work)
+        assert store.get("child") == 2
+    """
+    run(script)
+
+
+def test_a_child_can_classify_long_sql_while_its_parents_thread_does():
+    script = """
+        import signal
+        from executor import classify_sql
+        long = lambda name: "SELECT " + " + ".join(f"{name}{number}" for number in range(2000))
+        classify_sql(long("a"))
+        inside, stack_size = threading.Event(), threading.stack_size
+        threading.stack_size = lambda size: (inside.set(), time.sleep(0.2), stack_size(size))[2]
+        threading.Thread(target=classify_sql, args=[long("b")]).start()
+        inside.wait()
+        in_a_child(lambda: (signal.alarm(20), classify_sql(long("c"))))
+    """
+    run(script)

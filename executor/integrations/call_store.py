@@ -6,12 +6,13 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from executor import ExecutorError
 from executor.model.governance import digest
+from executor.util.forks import before_fork, no_fork
 from executor.util.locks import locked
 from executor.util.paths import state_home
 
@@ -25,6 +26,17 @@ CREATE TABLE IF NOT EXISTS calls (key TEXT PRIMARY KEY, time REAL, value TEXT);
 CREATE INDEX IF NOT EXISTS kept ON calls (time) WHERE value IS NOT NULL;
 """
 
+_connected: "weakref.WeakSet[CallStore]" = weakref.WeakSet()
+
+
+def _disconnect_all() -> None:
+    """SQLite forbids a child to use a connection of its parent's, or even to close it."""
+    for store in list(_connected):
+        store._disconnect()
+
+
+before_fork(_disconnect_all)
+
 
 class CallStore:
     """Keys and values are whatever JSON can hold."""
@@ -33,6 +45,7 @@ class CallStore:
         self._path = os.path.join(state_home(), f"tool-calls-v{_FORMAT_VERSION}.db")
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
+        self._close: Callable[[], object] = lambda: None
 
     def _open(self) -> sqlite3.Connection:
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
@@ -41,14 +54,19 @@ class CallStore:
             if not os.path.exists(self._path):
                 os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
             database = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
-            weakref.finalize(self, database.close)
+            self._close = weakref.finalize(self, database.close)
+            _connected.add(self)
             database.executescript(_SCHEMA)
         return database
+
+    def _disconnect(self) -> None:
+        self._database = None
+        self._close()
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._lock:
+            with no_fork, self._lock:
                 self._database = self._database or self._open()
                 yield self._database
         except (sqlite3.Error, OSError) as error:

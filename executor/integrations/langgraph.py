@@ -4,6 +4,7 @@ On a resume, LangGraph starts the node again: the calls that were done, too, and
 whichever call asks first. So each call's result is kept, and an answer names its question.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from langgraph.types import interrupt
 from executor import Approvals, Database, InputError, Outcome, Result, Sandbox
 from executor.integrations.call_store import CallStore
 from executor.model.wording import MAX_CHARACTERS, marked, report, row_summary
+from executor.util.forks import no_fork
 
 CallId = Annotated[str, InjectedToolCallId]
 
@@ -27,6 +29,8 @@ _HOW = 'Resume with {"approve": id}, or {"reject": id, "note": "why"}.'
 # The calls of one node share its count of interrupts, so they take turns.
 _turns: WeakValueDictionary[object, threading.Lock] = WeakValueDictionary()
 _turns_lock = threading.Lock()
+# The threads that hold them are not in a forked child.
+os.register_at_fork(after_in_child=_turns.clear)
 
 
 def _apply(answer: object) -> None:
@@ -82,7 +86,7 @@ class _ToolCalls:
             # Such a run cannot be resumed, so a held action is only reported.
             return ToolMessage(**self._try(perform), name=self._name, tool_call_id=call_id)
         node = (str(place["thread_id"]), place["checkpoint_ns"])
-        with _turns_lock:
+        with no_fork, _turns_lock:
             turn = _turns.setdefault(node, threading.Lock())
         with turn:
             fields = self._once([*node, call_id, self._name, text], text, call_id, perform)

@@ -6,6 +6,8 @@ import ssl
 import threading
 from contextlib import suppress
 
+from executor.util.forks import drop_on_fork, no_fork
+
 CHUNK = 1 << 16
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -35,6 +37,7 @@ class Peer:
         self.socket = connection
         self.unread = b""
         self._peers = peers
+        drop_on_fork(self)
         with peers.lock:
             if peers.ended:
                 connection.close()
@@ -44,6 +47,9 @@ class Peer:
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
     def receive(self, limit: int = CHUNK) -> bytes:
         if not self.unread:
             return self.socket.recv(limit)
@@ -52,7 +58,8 @@ class Peer:
 
     def secure(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """Start TLS: as a client of `server_name`, or else as the server."""
-        with self._peers.lock:
+        # For a moment, neither the old socket nor the new one has the descriptor.
+        with no_fork, self._peers.lock:
             self.socket = secured = context.wrap_socket(
                 self.socket, server_name is None, do_handshake_on_connect=False, server_hostname=server_name
             )

@@ -15,6 +15,7 @@ from sqlglot.errors import ParseError
 from sqlglot.tokenizer_core import Token
 
 from executor.model.sql import TableName
+from executor.util.forks import no_fork
 
 _MAX_TOKENS = 200_000
 _NODES_PER_TOKEN = 8
@@ -66,7 +67,7 @@ def _read(shape: str, dialect: str) -> ParsedQuery:
         return ParsedQuery(error=f"it has more than {_MAX_TOKENS:,} tokens besides its lists of values")
     trees: list[ParsedQuery] = []
     thread = threading.Thread(target=lambda: trees.append(_parse(tokens, shape, dialect)), daemon=True)
-    with _stack_size_lock:
+    with no_fork, _stack_size_lock:
         usual = threading.stack_size((16 + len(tokens) // _TOKENS_PER_PAGE) * _STACK_PAGE)
         try:
             thread.start()
