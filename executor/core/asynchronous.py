@@ -5,9 +5,8 @@ import inspect
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-from contextvars import copy_context
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar, copy_context
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, get_args
 
@@ -26,6 +25,8 @@ AsyncApprover = Callable[[ApprovalRequest], bool | Answer | Awaitable[bool | Ans
 
 # How long a cancelled question may hold up its task. It will never run, so its record can be written later.
 _QUESTION_SECONDS = 1
+# On a call's thread: the event loop that made the call.
+_loop: ContextVar[asyncio.AbstractEventLoop] = ContextVar("loop")
 
 
 class AsyncWrapper(Protocol[Wrapped]):
@@ -66,6 +67,37 @@ def require_all_of(wrapped: type, wrapper: type) -> None:
         raise TypeError(f"{wrapper.__name__} lacks what {wrapped.__name__} has: {', '.join(missing)}")
 
 
+class _Line:
+    """Calls start in the order in which they were made, and those that wait need no thread.
+
+    Unlike `asyncio.Lock`, it belongs to no event loop, and can be left from any thread.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._places: dict[Future[None], None] = {}
+
+    def join(self) -> Future[None]:
+        """The place is done once it is the first."""
+        place: Future[None] = Future()
+        # So that a cancelled task cannot cancel it.
+        place.set_running_or_notify_cancel()
+        with self._lock:
+            self._places[place] = None
+            self._admit_first()
+        return place
+
+    def leave(self, place: Future[None]) -> None:
+        with self._lock:
+            self._places.pop(place, None)
+            self._admit_first()
+
+    def _admit_first(self) -> None:
+        first = next(iter(self._places), None)
+        if first and not first.done():
+            first.set_result(None)
+
+
 class AsyncSession(Generic[S]):
     """`make` opens the synchronous session, and takes the keyword `approver`.
 
@@ -87,8 +119,7 @@ class AsyncSession(Generic[S]):
         self._session: S | None = None
         self._threads: ThreadPoolExecutor | None = None
         self._opening = threading.Lock()
-        # Calls start in the order in which they were made, and those that wait need no thread.
-        self._line = asyncio.Lock()
+        self._line = _Line()
 
     async def open(self) -> Self:
         """Start it, where `async with` does not suit. Then `close` must be awaited too."""
@@ -152,7 +183,7 @@ class AsyncSession(Generic[S]):
         async def awaited() -> bool | Answer:
             return await answer
 
-        question, call = asyncio.run_coroutine_threadsafe(awaited(), self._loop), this_thread.current
+        question, call = asyncio.run_coroutine_threadsafe(awaited(), _loop.get()), this_thread.current
         while not question.done():
             if call and call.cancelled and question.cancel():
                 raise CallCancelled
@@ -160,25 +191,14 @@ class AsyncSession(Generic[S]):
         return question.result()
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
-        await self._line.acquire()
-        self._loop = loop = asyncio.get_running_loop()
-        is_first_in_line = True
-
-        def leave_line() -> None:
-            nonlocal is_first_in_line
-            if is_first_in_line:
-                is_first_in_line = False
-                self._line.release()
-
-        def on_question() -> None:
-            # The loop is closed if this call was cancelled and left behind.
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(leave_line)
-
+        place = self._line.join()
+        leave_line = partial(self._line.leave, place)
         try:
+            if not place.done():
+                await asyncio.wrap_future(place)
             if self._threads is None:
                 raise self._not_open()
-            return await self._finish(self._threads, work, SessionCall(on_question))
+            return await self._finish(self._threads, work, SessionCall(leave_line))
         finally:
             leave_line()
 
@@ -187,6 +207,7 @@ class AsyncSession(Generic[S]):
         """If the task is cancelled, so is the call, and the task ends only once that has."""
 
         def as_that_call() -> T:
+            _loop.set(loop)
             this_thread.prepared = call
             try:
                 return work()

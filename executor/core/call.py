@@ -36,10 +36,10 @@ this_thread = _ThisThread()
 
 
 class SessionCall:
-    """`on_question` is called when it starts to wait for an approver."""
+    """`give_way` is called, on any thread, when it has only an approver or its listener left to wait for."""
 
-    def __init__(self, on_question: Callable[[], object] | None = None) -> None:
-        self.on_question = on_question
+    def __init__(self, give_way: Callable[[], object] = lambda: None) -> None:
+        self.give_way = give_way
         self._owner = os.getpid()
         self.cancelled = False
         self.by_keyboard = False
@@ -151,7 +151,10 @@ class SessionCall:
     def _beside_callbacks(self, work: Callable[["SessionCall"], T], backlog: int) -> T:
         def work_for_this_call() -> T:
             this_thread.current = self
-            return work(self)
+            try:
+                return work(self)
+            finally:
+                self.give_way()
 
         self._callbacks = CallbackQueue(backlog)
         return self._callbacks.serve(work_for_this_call, self.cancel)

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
-from executor.core.consent import Consent, Refusal
+from executor.core.consent import INTERRUPTED, Consent, Refusal
 from executor.core.planner import Planned, Planner
 from executor.core.provider import Provider, RolledBack
 from executor.evidence.chain import Attachment
@@ -74,6 +74,10 @@ class Recorder:
         )
         self._users += 1
         return recording
+
+    def interrupted(self, id: str, plan: Plan) -> Result:
+        """The result of an action that was stopped while it waited. It writes nothing, and needs no turn."""
+        return INTERRUPTED.fill_in(self.result_type(id, plan, Outcome.COMPLETED))
 
     def note(self, kind: str, fields: Fields, id: str | None = None) -> None:
         """A record that is not an action's."""

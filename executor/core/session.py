@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 from executor.core.approval import ApprovalFlow
 from executor.core.call import CallCancelled, SessionCall, perform, report_progress
-from executor.core.consent import INTERRUPTED
 from executor.core.dry_run import DryRunner
 from executor.core.lifecycle import Lifecycle
 from executor.core.planner import LookUp, Planner
@@ -26,7 +25,7 @@ from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.errors import InputError
 from executor.model.governance import Step
 from executor.model.plan import Fact, Rule
-from executor.model.result import Action, Approver, Outcome, Result
+from executor.model.result import Action, Approver, Result
 from executor.model.spec import Progress
 from executor.policy.gate import decide
 from executor.policy.schema import Policy
@@ -175,7 +174,7 @@ class Session(ABC, Generic[R]):
     def _never_planned(self, action: Action) -> Result:
         classification = Classification(action.text, (_NOT_CLASSIFIED,))
         plan = decide(classification, [Fact(_NOT_CLASSIFIED, Rule.UNKNOWN_CODE)], self._policy)
-        return INTERRUPTED.fill_in(self._lifecycle.recorder.result_type(action.id, plan, Outcome.COMPLETED))
+        return self._lifecycle.recorder.interrupted(action.id, plan)
 
     def _record_undo(
         self, undo: Callable[[], LogEntry], id: str | None, request_id: str | None, task_id: str | None

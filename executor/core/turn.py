@@ -18,7 +18,7 @@ No code of the caller's can keep a guard from its work:
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -27,13 +27,8 @@ from executor.model.errors import ExecutorError
 
 T = TypeVar("T")
 
-# The sessions whose approver is running. A context variable, because an async approver changes threads.
-_asking: ContextVar[tuple["Turn", ...]] = ContextVar("asking", default=())
-
-
-def _acquire(lock: threading.Lock, call: SessionCall) -> None:
-    while not lock.acquire(timeout=POLL_SECONDS):
-        call.raise_if_cancelled()
+# The calls whose approvers this code runs inside. A context variable, because an async approver changes threads.
+_asked_by: ContextVar[tuple[SessionCall, ...]] = ContextVar("asked_by", default=())
 
 
 class Turn:
@@ -43,7 +38,9 @@ class Turn:
         self._noun = noun
         self._owner = os.getpid()
         self._lock = threading.Lock()
-        self._question = threading.Lock()
+        # The calls whose questions are open. Each but the first was made by the approver of the one before.
+        self._questions: set[SessionCall] = set()
+        self._answered = threading.Condition()
         # Those that have had the turn, and have not ended.
         self._calls: set[SessionCall] = set()
         self._is_closed = False
@@ -70,7 +67,8 @@ class Turn:
                 f"this {self._noun} is in the middle of an action, so it cannot be used from that action's "
                 "on_output, on_rows, veto or progress. Make the call afterwards, or on a second one."
             )
-        _acquire(self._lock, call)
+        while not self._lock.acquire(timeout=POLL_SECONDS):
+            call.raise_if_cancelled()
         try:
             if call not in self._calls:
                 self._calls.add(call)
@@ -78,33 +76,47 @@ class Turn:
             self.require_open()
             yield
         finally:
-            self._lock.release()
+            if os.getpid() == self._owner:
+                self._lock.release()
+
+    @contextmanager
+    def _question(self, call: SessionCall) -> Iterator[None]:
+        """An approver's own actions may need its answer too, so a question waits for all but those around it."""
+        try:
+            with self._answered:
+                while not self._questions.issubset(_asked_by.get()):
+                    call.raise_if_cancelled()
+                    self._answered.wait(POLL_SECONDS)
+                self._questions.add(call)
+            call.raise_if_cancelled()
+            yield
+        finally:
+            if os.getpid() == self._owner:
+                with self._answered:
+                    self._questions.discard(call)
+                    self._answered.notify_all()
 
     def ask(self, call: SessionCall, approver: Callable[[Any], T], request: object) -> T:
         """Give up the turn until the approver has answered. The session may be closed by then."""
 
         def answer(request: object) -> T:
-            outside = _asking.set((*_asking.get(), self))
+            outside = _asked_by.set((*_asked_by.get(), call))
             try:
                 return approver(request)
             finally:
-                _asking.reset(outside)
+                _asked_by.reset(outside)
 
         call.is_asking = True
         self._lock.release()
         try:
-            if call.on_question:
-                call.on_question()
-            with ExitStack() as stack:
-                # An approver's own actions may need its answer too.
-                if self not in _asking.get():
-                    _acquire(self._question, call)
-                    stack.callback(self._question.release)
-                call.raise_if_cancelled()
+            call.give_way()
+            with self._question(call):
                 return call.invoke(answer, request)
         finally:
-            with call.deferring_keyboard():
-                self._lock.acquire()
+            # In a child that the approver forked, the thread that has the turn is gone.
+            if os.getpid() == self._owner:
+                with call.deferring_keyboard():
+                    self._lock.acquire()
             call.is_asking = False
 
     def interrupt(self) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import starmap, zip_longest
 
 from executor.core.approval import Stopped
-from executor.core.call import SessionCall, perform
+from executor.core.call import CallCancelled, SessionCall, perform
 from executor.core.consent import AuthorisedStep, Consent, Refusal, questions_of
 from executor.core.dry_run import dry_run_passed, needs_network
 from executor.core.recording import RUN
@@ -222,7 +222,12 @@ class Stages:
                     continue
                 consent = _with_saved_consent(consent, gate.data["steps"][number], step.saved)
                 action = replace(step.action, listener=on_output if session.streams_output else None)
-                results.append(result := session.lifecycle.run(action, call, consent))
+                try:
+                    result = session.lifecycle.run(action, call, consent)
+                except CallCancelled:
+                    # While it waited for the workspace. The results of the steps before it must not be lost.
+                    result = session.lifecycle.recorder.interrupted(action.id, step.planned.plan)
+            results.append(result)
             if result.status:
                 status = BLOCKED if number == 0 and result.outcome is Outcome.DENIED else FAILED
                 reasons.append(_ending(step, result))
