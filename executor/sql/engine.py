@@ -69,6 +69,10 @@ class Deadline:
             raise Cancelled
         return ready
 
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
     def check(self) -> None:
         if time.monotonic() >= self._deadline:
             raise TimedOut

@@ -136,12 +136,13 @@ class MysqlEngine:
             self._limit(deadline)
 
     def _limit(self, deadline: Deadline) -> None:
-        # The client's deadline comes first. The server's is for when the client has died.
+        # The client's deadline comes first. The server's is for when the client has died or is paused.
+        # A transaction keeps its locks after its statement has timed out, so idling is limited too.
         seconds = min(int(deadline.seconds) + 2, 4_000_000)
         limit = (
-            f"max_statement_time = {seconds}"
+            f"max_statement_time = {seconds}, idle_transaction_timeout = {seconds}"
             if self._session.is_mariadb
-            else f"max_execution_time = {seconds}000"
+            else f"max_execution_time = {seconds}000, wait_timeout = {seconds}"
         )
         self._session.deadline = deadline
         self._session.rows(f"SET {limit}")

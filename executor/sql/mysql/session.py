@@ -146,6 +146,8 @@ class MysqlSession:
             yield
         except (StatementFailed, DatabaseUnavailable):
             if not reasons:
+                # If this process was paused, the server's own limit came first.
+                self.deadline.check()
                 raise
         finally:
             # Closing it would say nothing while a forked child has a copy.

@@ -142,10 +142,16 @@ class SqliteEngine:
             reply = self._request(b"wait")
         kind, value = reply
         if kind == b"failed":
+            if not patient:
+                self._deadline.check()
             raise StatementFailed(value.decode(errors="replace"))
         if kind == b"obstacle":
             raise Obstacle(*decode(value))
         return value if kind == b"raw" else decode(value)
+
+    def _worker_seconds(self) -> float:
+        """Our deadline comes first. The worker's is for when this process is paused."""
+        return self._deadline.seconds_left + _STOPPING_SECONDS
 
     def _clean_up(self, request: str) -> None:
         try:
@@ -201,7 +207,7 @@ class SqliteEngine:
 
     def read(self, queries: Sequence[Query], rows: Rows) -> None:
         try:
-            self.ask("begin_read")
+            self.ask("begin_read", self._worker_seconds())
             for query in queries:
                 self.execute(query, rows, READ, to_the_end=query is not queries[-1])
         finally:
@@ -210,7 +216,7 @@ class SqliteEngine:
     @contextmanager
     def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator["SqliteTransaction"]:
         try:
-            self.ask("begin_write", recorder is not None)
+            self.ask("begin_write", recorder is not None, self._worker_seconds())
             yield SqliteTransaction(self, recorder)
         finally:
             self._clean_up("end")
@@ -222,6 +228,7 @@ class SqliteEngine:
         # The read-only connection would keep the journal mode from changing.
         self.ask("reset")
         try:
+            self.ask("expire_in", self._worker_seconds())
             self.execute(query, rows, ALONE)
         finally:
             self._clean_up("end")

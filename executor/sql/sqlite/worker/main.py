@@ -6,6 +6,7 @@ import os
 import queue
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -31,12 +32,20 @@ class RequestHandler:
 
     def __init__(self) -> None:
         self.stopping = False
+        # When to free the file's locks, whatever the host does. It holds until `end`.
+        self.deadline: float | None = None
         self._authorizers: dict[sqlite3.Connection, Authorizer] = {}
         self._connections: dict[str, sqlite3.Connection] = {}
         self._pending: Iterator[Any] | None = None
         self._capture: SqliteCapture | None = None
         self._without_orphans: set[str] = set()
         self._data_version = None
+
+    def _must_stop(self) -> bool:
+        return self.stopping or (self.deadline is not None and time.monotonic() >= self.deadline)
+
+    def expire_in(self, seconds: float) -> None:
+        self.deadline = time.monotonic() + seconds
 
     def open(self, path: str, lock_seconds: float, writable: bool) -> None:
         if sqlite3.sqlite_version_info < _OLDEST:
@@ -49,7 +58,7 @@ class RequestHandler:
         if mode not in self._connections:
             address = f"file:{quote_path(os.fsencode(self._path))}?mode={mode}"
             connection = sqlite3.connect(address, self._lock_seconds, isolation_level=None, uri=True)
-            connection.set_progress_handler(lambda: self.stopping, 20_000)
+            connection.set_progress_handler(self._must_stop, 20_000)
             connection.execute("PRAGMA foreign_keys = ON")
             # Some builds would write zeros over capture's log, which is in a file that has no name.
             connection.execute("PRAGMA temp.secure_delete = OFF")
@@ -64,10 +73,12 @@ class RequestHandler:
             self._connections.popitem()[1].close()
         self._data_version = None
 
-    def begin_read(self) -> None:
+    def begin_read(self, seconds: float) -> None:
+        self.expire_in(seconds)
         self._use("ro").execute("BEGIN")
 
-    def begin_write(self, capturing: bool) -> None:
+    def begin_write(self, capturing: bool, seconds: float) -> None:
+        self.expire_in(seconds)
         connection = self._use("rw")
         connection.execute("BEGIN IMMEDIATE")
         (version,) = connection.execute("PRAGMA data_version").fetchone()
@@ -108,7 +119,7 @@ class RequestHandler:
 
     def write_rows(self, statements: list[list[Any]]) -> None:
         for text, values in statements:
-            if self.stopping:
+            if self._must_stop():
                 raise sqlite3.OperationalError("interrupted")
             for _ in self._batches(text, values, WRITE, is_row_write=True):
                 pass
@@ -148,6 +159,7 @@ class RequestHandler:
         self._connection.execute("COMMIT")
 
     def end(self) -> None:
+        self.deadline = None
         self._stop_pending()
         self._capture = None
         for connection in self._connections.values():
@@ -212,7 +224,20 @@ def _answer(name: bytes, arguments: bytes, *raw: bytes) -> list[bytes]:
 
 def _serve() -> None:
     while True:
-        _replies.put(_answer(*_requests.get()))
+        deadline = _handler.deadline
+        try:
+            left = (
+                None
+                if deadline is None
+                else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX / 2)
+            )
+            request = _requests.get(timeout=left)
+        except queue.Empty:
+            _answer(b"end", encode(()))
+            # What was meant for the transaction must not run outside it.
+            while (request := _requests.get())[0] != b"end":
+                _replies.put([b"failed", b"the transaction timed out"])
+        _replies.put(_answer(*request))
 
 
 def handle(fields: list[bytes]) -> list[bytes]:
