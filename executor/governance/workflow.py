@@ -42,6 +42,7 @@ class _Workflow(Table):
 
 
 def load_workflow(path: str | os.PathLike[str]) -> Workflow:
+    """Read a workflow from a JSON file, for `Stages.plan`. Raises InputError if it is not valid."""
     try:
         file = validated(_Workflow, os.fspath(path), read_json(path, InputError))
     except PolicyError as error:
