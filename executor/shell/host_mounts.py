@@ -1,4 +1,4 @@
-"""Noticing a file system being mounted inside the workspace, which raises no event for its files."""
+"""Noticing what raises no event for the workspace's files: a mount inside it, or another folder in its place."""
 
 import os
 import select
@@ -21,18 +21,44 @@ class HostMounts:
             self._fd = os.open(_TABLE, os.O_RDONLY)
             self._poller.register(self._fd, select.POLLPRI)
         self._inside = self._read()
+        # Held open, so that no new folder can get the inode of one of them.
+        self._folders = {root: _hold(root) for root in roots}
 
     def _read(self) -> list[MountLine]:
         lines = parse_mountinfo(files.read_or_empty(_TABLE))
         return [line for line in lines if any(is_within(line.target, root) for root in self._roots)]
 
     def changed(self) -> bool:
+        """Whether a running sandbox no longer sees what the host has at the workspace's path."""
+        replaced = [root for root, folder in self._folders.items() if not _is_at(folder, root)]
+        for root in replaced:
+            old, self._folders[root] = self._folders[root], _hold(root)
+            if old is not None:
+                os.close(old)
+        return self._mounts_changed() or bool(replaced)
+
+    def _mounts_changed(self) -> bool:
         if not self._poller.poll(0):
             return False
         before, self._inside = self._inside, self._read()
         return before != self._inside
 
     def close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+        for descriptor in (self._fd, *self._folders.values()):
+            if descriptor is not None:
+                os.close(descriptor)
+        self._fd, self._folders = None, {}
+
+
+def _hold(root: str) -> int | None:
+    with suppress(OSError):
+        return os.open(root, getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW)
+    return None
+
+
+def _is_at(folder: int | None, root: str) -> bool:
+    try:
+        status = os.lstat(root)
+    except OSError:
+        return folder is None
+    return folder is not None and os.path.samestat(status, os.fstat(folder))

@@ -2,16 +2,28 @@
 
 import errno
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, cached_property
 from hashlib import sha256
 
 from executor.model.changes import Gap, JournalLimits
+from executor.workspace.journal.replacement import note_folder
 from executor.workspace.journal.store import JournalStore
-from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, is_file, is_folder, same
+from executor.workspace.journal.version import (
+    CHUNK_BYTES,
+    Delta,
+    Version,
+    is_file,
+    is_folder,
+    same,
+    same_content,
+)
 from executor.workspace.tree import Entry, Tree, ancestors, parent_of
-from executor.workspace.tree.entry import identity, is_recent
-from executor.workspace.tree.folders import GONE
+from executor.workspace.tree.entry import identity, is_recent, set_id_bits
+from executor.workspace.tree.folders import GONE, FileReader, next_data
 from executor.workspace.tree.permissions import Permissions
 
 Progress = Callable[[int, int], None]
@@ -51,14 +63,17 @@ class CapturePass:
         self._formerly_below: list[bytes] = []
         self._deltas: list[Delta] = []
         self._garbage = 0
+        self._paths: set[bytes] = set()
 
     def run(self, paths: set[bytes], progress: Progress | None) -> tuple[list[Delta], int]:
         """Gives the differences, and how many stored bytes this pass may have left unused."""
+        self._paths = paths
         roots = self._tree.roots
         ordered = [*paths.intersection(roots), *sorted(path for path in paths if path not in roots)]
         report_at = time.monotonic() + _PROGRESS_AFTER
         reported = False
         with self._folders:
+            note_folder(self._store, self._folders)
             for done, path in enumerate(ordered):
                 self._update(path)
                 if progress and time.monotonic() > report_at:
@@ -88,11 +103,39 @@ class CapturePass:
                 return
             after = Version(entry, gap=Gap.UNREADABLE)
             self._gaps[path] = Gap.UNREADABLE
+        if after and set_id_bits(after.entry) and self._recording and not self._is_first:
+            after = self._without_new_set_id(path, before, after)
         if after != before:
             self._store.set_version(path, after)
             self._room -= _OVERHEAD_BYTES
         if not self._is_first:
             self._account(Delta(path, before, after))
+
+    def _without_new_set_id(self, path: bytes, before: Version | None, after: Version) -> Version:
+        """Whoever ran such a file on the host would be its owner, so a sandbox leaves none, and alters none."""
+        entry = after.entry
+        if self._permissions.given_back.get(path) == (entry.mode, after.content):
+            return after
+        new = set_id_bits(entry)
+        for old in filter(None, (before, self._set_id_files.get(identity(entry)))):
+            if same_content(old, after) and (old.entry.uid, old.entry.gid) == (entry.uid, entry.gid):
+                new &= ~set_id_bits(old.entry)
+        if new:
+            # It fails for a file that is gone, or is another user's and so not the sandbox's work.
+            with suppress(OSError):
+                status = self._folders.lstat(path)
+                if stat.S_ISREG(status.st_mode):
+                    self._folders.chmod(path, status.st_mode & ~new)
+                    return after._replace(entry=entry._replace(mode=entry.mode & ~new, ctime_ns=0))
+        return after
+
+    @cached_property
+    def _set_id_files(self) -> dict[tuple[int, int, int], Version]:
+        """Those from before this pass, which keep their bits under a new name."""
+        logged = {delta.path: delta.before for delta in self._deltas}
+        paths = self._paths.union(self._tree.linked())
+        versions = (logged[path] if path in logged else self._store.version(path) for path in paths)
+        return {identity(old.entry): old for old in versions if old and set_id_bits(old.entry)}
 
     def _account(self, delta: Delta) -> None:
         path, before, after = delta
@@ -144,50 +187,67 @@ class CapturePass:
         if entry.size > self._room:
             self._room = self._true_room()
         # A file that does not fit is worth reading only if most of it may be in the store already.
-        if entry.size > self._room and not (held or self._recording):
+        if entry.size > self._room and not (held or self._recording or self._fits_without_holes(path)):
             return b"", Gap.NO_ROOM
         try:
-            descriptor: int | None = self._folders.open_file(path)
+            reader: FileReader | None = self._folders.reading(path)
         except PermissionError:
             if held and identity(held.entry) == identity(entry):
                 return held.content, None
-            descriptor = self._permissions.open_file(path) if self._recording else None
-        if descriptor is None:
+            reader = self._permissions.reading(path) if self._recording else None
+        if reader is None:
             return b"", Gap.UNREADABLE
-        try:
+        with reader as descriptor:
             if entry.size > self._room and self._missing_bytes(descriptor, entry.size) > max(self._room, 0):
                 return b"", Gap.NO_ROOM
             return self._store_content(descriptor, entry.size), None
-        finally:
-            os.close(descriptor)
+
+    def _fits_without_holes(self, path: bytes) -> bool:
+        return self._room > 0 and self._folders.lstat(path).st_blocks * 512 <= self._room
 
     def _store_content(self, descriptor: int, size: int) -> bytes:
         digests = []
-        for data in _chunks(descriptor, size):
-            digest = sha256(data).digest()
+        for digest, data, count in _chunks(descriptor, size):
             self._store.add_chunk(digest, data)
             # Pages are not filled to the brim.
             self._room -= 2 * len(data) + _OVERHEAD_BYTES
-            digests.append(digest)
+            digests.append(digest * count)
         return b"".join(digests)
 
     def _missing_bytes(self, descriptor: int, size: int) -> int:
-        sizes = {sha256(data).digest(): len(data) for data in _chunks(descriptor, size)}
+        sizes = {digest: len(data) for digest, data, _ in _chunks(descriptor, size)}
         return sum(length for digest, length in sizes.items() if not self._store.has_chunk(digest))
 
     def _true_room(self) -> int:
         return self._limits.total_bytes - self._store.used_bytes()
 
 
-def _chunks(descriptor: int, size: int) -> Iterator[bytes]:
-    """No more than `size` bytes: a file that grew since the refresh is reported again."""
-    for offset in range(0, size, CHUNK_BYTES):
+def _chunks(descriptor: int, size: int) -> Iterator[tuple[bytes, bytes, int]]:
+    """Each chunk's digest and data, and how often it comes in a row. Holes are not read.
+
+    No more than `size` bytes: a file that grew since the refresh is reported again.
+    """
+    offset = 0
+    while offset < size:
+        hole_end = min(next_data(descriptor, offset), size) if size - offset >= CHUNK_BYTES else offset
+        if count := (hole_end - offset) // CHUNK_BYTES:
+            yield (*empty_chunk(), count)
+            offset += count * CHUNK_BYTES
+            continue
         wanted = min(CHUNK_BYTES, size - offset)
         data = os.pread(descriptor, wanted, offset)
         # FUSE and network file systems may return less than there is.
         while len(data) < wanted and (more := os.pread(descriptor, wanted - len(data), offset + len(data))):
             data += more
         if data:
-            yield data
+            yield sha256(data).digest(), data, 1
         if len(data) < wanted:
             return
+        offset += wanted
+
+
+@cache
+def empty_chunk() -> tuple[bytes, bytes]:
+    """The digest and data of a chunk that lies in a hole."""
+    data = bytes(CHUNK_BYTES)
+    return sha256(data).digest(), data

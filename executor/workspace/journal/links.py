@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from executor.workspace.tree import Entry, Tree, parent_of
 from executor.workspace.tree.entry import stamp_of, unpack
+from executor.workspace.tree.holders import holders_of
 from executor.workspace.tree.permissions import Permissions
 from executor.workspace.tree.writer import TreeWriter, give_metadata
 
@@ -14,8 +15,13 @@ _BLOCK_BYTES = 1024 * 1024
 
 
 def break_links(tree: Tree, paths: set[bytes], permissions: Permissions, largest: int) -> None:
-    """Names inside the workspace stay links to each other. A file that cannot be copied stays as it is."""
-    files = {entry.inode: entry for path in paths if (entry := tree.get(path)) and entry.size <= largest}
+    """Names inside the workspace stay links to each other.
+
+    A file stays as it is if it cannot be copied, or if a program has it open: that would go on using the old one.
+    """
+    small = {path: entry for path in paths if (entry := tree.get(path)) and entry.size <= largest}
+    in_use = holders_of(tree, small)
+    files = {entry.inode: entry for path, entry in small.items() if path not in in_use}
     groups = sorted((sorted(tree.names_of(entry)), entry) for entry in files.values())
     with TreeWriter(tree) as writer:
         for (first, *others), entry in groups:
@@ -30,12 +36,12 @@ def break_links(tree: Tree, paths: set[bytes], permissions: Permissions, largest
 
 
 def _replace_by_copy(writer: TreeWriter, path: bytes, entry: Entry) -> None:
-    with open(writer.folders.open_file(path), "rb", buffering=0) as source, writer.new_file(path) as copy:
-        writer.write(copy, iter(lambda: source.read(_BLOCK_BYTES), b""))
+    with writer.folders.reading(path) as source, writer.new_file(path) as copy:
+        writer.write(copy, iter(lambda: os.read(source, _BLOCK_BYTES), b""))
         if sys.platform == "linux":
             with suppress(OSError):
-                for name in os.listxattr(source.fileno()):
-                    os.setxattr(copy, name, os.getxattr(source.fileno(), name))
+                for name in os.listxattr(source):
+                    os.setxattr(copy, name, os.getxattr(source, name))
         give_metadata(copy, entry)
         if unpack(stamp_of(writer.folders.lstat(path))) != entry:
             raise OSError("changed while it was copied")

@@ -5,10 +5,11 @@ Each path is looked at once more just before it is replaced, and left alone if s
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from executor.model.errors import JournalError
+from executor.workspace.journal.capture import empty_chunk
 from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import Delta, Version, is_folder, same, same_content
 from executor.workspace.tree import ROOT, Entry, Tree, ancestors
@@ -33,7 +34,9 @@ def remaining(store: JournalStore, planned: list[Delta]) -> list[Delta]:
 
 
 class FileRestore:
-    def __init__(self, tree: Tree, store: JournalStore, permissions: Permissions) -> None:
+    def __init__(self, tree: Tree, store: JournalStore, permissions: Permissions, since: int) -> None:
+        """`since` is the position of the oldest entry that is taken back."""
+        self._since = since
         self._tree = tree
         self._store = store
         self._permissions = permissions
@@ -88,6 +91,22 @@ class FileRestore:
         for path, _, after in planned if inodes else ():
             if after and path not in changing and same(after, self._store.version(path)):
                 self._link_sources.setdefault(_link_key(after), path)
+        linked = {_link_key(after) for _, _, after in steps if after and after.entry.links > 1}
+        if lost := linked - self._link_sources.keys():
+            self._find_restored_links(lost, changing)
+
+    def _find_restored_links(self, lost: set[tuple[int, int, bytes]], changing: set[bytes]) -> None:
+        """An earlier undo may have brought back another name of the file, with a new inode."""
+        for position, _ in self._store.entries(self._since):
+            for path, before, _ in self._store.deltas(position):
+                if not before or _link_key(before) not in lost or path in changing:
+                    continue
+                if same(before, self._store.version(path)):
+                    self._link_sources.setdefault(_link_key(before), path)
+
+    def _chunks(self, version: Version) -> Iterator[bytes]:
+        hole, zeros = empty_chunk()
+        return (zeros if digest == hole else self._store.chunk(digest) for digest in version.digests())
 
     def _check_unchanged(self, path: bytes, expected: Version | None) -> None:
         try:
@@ -138,7 +157,7 @@ class FileRestore:
             self._writer.link(source, path)
         else:
             with self._writer.new_file(path) as descriptor:
-                self._writer.write(descriptor, map(self._store.chunk, after.digests()))
+                self._writer.write(descriptor, self._chunks(after))
                 give_metadata(descriptor, after.entry)
                 self._check_unchanged(path, before)
             if after.entry.links > 1:

@@ -16,6 +16,7 @@ from executor.workspace.journal.selection import Paths, select, tree_paths
 from executor.workspace.journal.store import JournalStore, LoggedEntry
 from executor.workspace.journal.version import Delta, changes_of, same
 from executor.workspace.tree import Tree
+from executor.workspace.tree.entry import set_id_bits
 from executor.workspace.tree.permissions import Permissions
 
 _PATHS_NAMED = 20
@@ -85,7 +86,7 @@ class Undoer:
         self._lock.note_pending(EntryKind.UNDO, entry.id, "")
         with self._baseline.writing():
             position = self._store.save_entry(entry, steps)
-        entry = self._perform((position, entry), steps, steps)
+        entry = self._perform((position, entry), steps, steps, since=first[0])
         if entry.interrupted:
             raise JournalError(
                 f"the undo of {named.id} is incomplete, and is logged as {entry.id}. Nothing is lost: remove "
@@ -96,14 +97,25 @@ class Undoer:
     def resume(self, logged: LoggedEntry) -> None:
         """Finish an undo whose process was killed."""
         planned = self._store.deltas(logged[0])
-        self._take_in({step.path for step in planned})
-        self._perform(logged, planned, remaining(self._store, planned))
+        self._take_in_steps(planned)
+        self._perform(logged, planned, remaining(self._store, planned), since=0)
 
-    def _perform(self, logged: LoggedEntry, planned: list[Delta], steps: list[Delta]) -> LogEntry:
+    def _take_in_steps(self, planned: list[Delta]) -> None:
+        self._permissions.given_back = {
+            path: (after.entry.mode, after.content)
+            for path, _, after in planned
+            if after and set_id_bits(after.entry)
+        }
+        try:
+            self._take_in({step.path for step in planned})
+        finally:
+            self._permissions.given_back = {}
+
+    def _perform(self, logged: LoggedEntry, planned: list[Delta], steps: list[Delta], since: int) -> LogEntry:
         """Take the steps, and then replace the plan in the log by what was done."""
         position, entry = logged
-        reasons = FileRestore(self._tree, self._store, self._permissions).run(steps, planned)
-        self._take_in({step.path for step in planned})
+        reasons = FileRestore(self._tree, self._store, self._permissions, since).run(steps, planned)
+        self._take_in_steps(planned)
         done = []
         for path, before, wanted in planned:
             now = self._store.version(path)

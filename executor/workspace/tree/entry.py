@@ -71,6 +71,13 @@ def identity(entry: Entry) -> tuple[int, int, int]:
     return entry.inode, entry.size, entry.mtime_ns
 
 
+def set_id_bits(entry: Entry) -> int:
+    """Those that make a program run as its owner or group. On a folder they mean something else."""
+    if not (entry.mode & (stat.S_ISUID | stat.S_ISGID) and entry.is_file):
+        return 0
+    return entry.mode & (stat.S_ISUID | stat.S_ISGID if entry.mode & 0o111 else stat.S_ISUID)
+
+
 def is_recent(ctime_ns: int, now_ns: int) -> bool:
     """Whether a write after `now_ns` could leave the same timestamp behind."""
     resolution = _CLOCK_TICK if ctime_ns % _SECOND else 2 * _SECOND

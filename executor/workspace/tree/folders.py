@@ -1,12 +1,20 @@
-"""Reaching a path without following any symlink on the way, whatever a running job swaps in."""
+"""Reaching a path without following any symlink on the way, whatever a running job swaps in.
+
+A process loses all its POSIX locks on a file when it closes any descriptor of it. So a descriptor of a file that the
+calling program may have locked is not closed: it is parked, and serves the next read of that file.
+"""
 
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import stat
+import struct
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from executor.workspace.tree.entry import ROOT
 
@@ -16,6 +24,19 @@ _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 # The path is gone, or one of its parts is no longer what it was.
 GONE = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE, errno.EISDIR, errno.ENXIO})
+
+# F_OFD_GETLK, which unlike F_GETLK reports this process's own locks too, and a `struct flock` for the whole file.
+if sys.platform == "darwin":
+    _GET_LOCK, _ANY_LOCK, _LOCK_TYPE_AT = 92, struct.pack("qqihh", 0, 0, 0, fcntl.F_WRLCK, 0), 20
+else:
+    _GET_LOCK, _ANY_LOCK, _LOCK_TYPE_AT = 36, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0), 0
+_NO_LOCK = struct.pack("h", fcntl.F_UNLCK)
+# Programs open, lock and close these all the time, so that no moment is safe.
+DATABASE_ENDINGS = (b".db", b".db3", b".sqlite", b".sqlite3", b"-shm", b".duckdb", b".mdb")
+_MOST_PARKED = 32
+# A list of the process's descriptors is reused for this many times as long as it took to make.
+_LISTING_LIFE = 50
+_BLOCK_BYTES = 1024 * 1024
 
 
 class Folders:
@@ -74,9 +95,21 @@ class Folders:
         return os.lstat(name, dir_fd=folder)
 
     def open_file(self, path: bytes) -> int:
-        """A descriptor for reading, which the caller closes."""
+        """A descriptor for reading, which the caller closes.
+
+        If the calling program has the file open, it is that of a copy, with an inode and ctime of its own.
+        `reading` never copies, and is safe against a lock that is taken while the file is read.
+        """
+        reader = self.reading(path)
+        if not (reader.is_callers or _own_files.is_in_use(reader)):
+            return reader.descriptor
+        with reader as descriptor:
+            return _copy_of(descriptor, reader.status)
+
+    def reading(self, path: bytes) -> FileReader:
+        """For a `with` statement, which gives a descriptor for reading."""
         folder, name = self.locate(path)
-        return os.open(name, _FILE, dir_fd=folder)
+        return _own_files.unpark(name, folder) or FileReader(os.open(name, _FILE, dir_fd=folder), name)
 
     def readlink(self, path: bytes) -> bytes:
         folder, name = self.locate(path)
@@ -94,6 +127,150 @@ class Folders:
             os.chmod(f"/proc/self/fd/{handle}", stat.S_IMODE(mode))
         finally:
             os.close(handle)
+
+
+class FileReader:
+    """A descriptor that is closed, at the end of a `with` statement, only if that costs the process no lock."""
+
+    def __init__(self, descriptor: int, name: bytes) -> None:
+        self.descriptor = descriptor
+        self.status = os.fstat(descriptor)
+        self.key = self.status.st_dev, self.status.st_ino
+        self.is_database = name.endswith(DATABASE_ENDINGS) and stat.S_ISREG(self.status.st_mode)
+        # The calling program was seen to have the file open, and so may open it again at any moment.
+        self.is_callers = False
+
+    def __enter__(self) -> int:
+        return self.descriptor
+
+    def __exit__(self, *_: object) -> None:
+        if self.is_callers or _own_files.is_in_use(self) or self.is_database:
+            _own_files.park(self)
+        else:
+            os.close(self.descriptor)
+
+
+class _OwnFiles:
+    """The files that this process has open. Threads share it: a reader belongs to whoever pops it."""
+
+    def __init__(self) -> None:
+        self._parked: dict[int, FileReader] = {}
+        self._descriptors: dict[tuple[int, int], list[int]] = {}
+        self._listed_until = 0.0
+
+    def is_in_use(self, reader: FileReader) -> bool:
+        """Whether the calling program has the file open. Certain if it holds a lock, which is asked last."""
+        if not stat.S_ISREG(reader.status.st_mode):
+            return False
+        if time.monotonic() > self._listed_until:
+            self._list()
+        in_use = self._is_listed(reader)
+        if not in_use and _may_be_locked(reader.descriptor):
+            self._list()
+            # If it is not open here, the lock is another process's, or is gone and may come back.
+            in_use = self._is_listed(reader) or not _may_be_locked(reader.descriptor)
+        reader.is_callers |= in_use
+        return in_use
+
+    def _list(self) -> None:
+        started = time.monotonic()
+        descriptors: dict[tuple[int, int], list[int]] = {}
+        for number in _descriptor_numbers():
+            with suppress(OSError):
+                status = os.fstat(number)
+                descriptors.setdefault((status.st_dev, status.st_ino), []).append(number)
+        self._descriptors = descriptors
+        self._listed_until = started + min(_LISTING_LIFE * (time.monotonic() - started), 1)
+
+    def _is_listed(self, reader: FileReader) -> bool:
+        for number in self._descriptors.get(reader.key, ()):
+            if number != reader.descriptor and number not in self._parked:
+                with suppress(OSError):
+                    if os.path.samestat(os.fstat(number), reader.status):
+                        flags = fcntl.fcntl(number, fcntl.F_GETFL)
+                        if not is_own_reader(flags) or _may_be_locked(reader.descriptor):
+                            return True
+        return False
+
+    def park(self, reader: FileReader) -> None:
+        self._parked[reader.descriptor] = reader
+        if len(self._parked) > _MOST_PARKED:
+            self.release(keep=_MOST_PARKED // 2)
+
+    def unpark(self, name: bytes, folder: int | None) -> FileReader | None:
+        if not self._parked:
+            return None
+        status = os.lstat(name, dir_fd=folder)
+        key = status.st_dev, status.st_ino
+        for number in [number for number, reader in self._parked.copy().items() if reader.key == key]:
+            if reader := self._parked.pop(number, None):
+                os.lseek(reader.descriptor, 0, os.SEEK_SET)
+                reader.status = status
+                return reader
+        return None
+
+    def release(self, keep: int) -> None:
+        """Close those that are safe to close, but for the `keep` newest whose files still exist."""
+        numbers = list(self._parked)
+        newest = numbers[-keep:] if keep else []
+        if numbers:
+            self._list()
+        for number in numbers:
+            if reader := self._parked.pop(number, None):
+                if (number in newest and os.fstat(reader.descriptor).st_nlink) or self.is_in_use(reader):
+                    self._parked[number] = reader
+                else:
+                    os.close(reader.descriptor)
+
+
+_own_files = _OwnFiles()
+
+
+def release_parked_files() -> None:
+    _own_files.release(keep=0)
+
+
+def is_own_reader(flags: int) -> bool:
+    """Whether a descriptor with these flags looks like one that `Folders` opened, in any process."""
+    return flags & (os.O_ACCMODE | _FILE) == _FILE
+
+
+def _may_be_locked(descriptor: int) -> bool:
+    try:
+        return not fcntl.fcntl(descriptor, _GET_LOCK, _ANY_LOCK).startswith(_NO_LOCK, _LOCK_TYPE_AT)
+    except OSError:
+        return True
+
+
+def _descriptor_numbers() -> Iterator[int]:
+    for listing in ("/proc/self/fd", "/dev/fd"):
+        with suppress(OSError):
+            return map(int, os.listdir(listing))
+    return iter(range(1024))
+
+
+def next_data(descriptor: int, offset: int) -> int:
+    """Where the hole ends that `offset` is in. That is `offset` itself if it is in none, or the system cannot say."""
+    try:
+        return os.lseek(descriptor, offset, os.SEEK_DATA)
+    except OSError as error:
+        return max(offset, os.fstat(descriptor).st_size) if error.errno == errno.ENXIO else offset
+
+
+def _copy_of(source: int, status: os.stat_result) -> int:
+    """A file with no name, and with the content, mode and mtime of `source`."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        offset = 0
+        while (offset := next_data(source, offset)) < status.st_size:
+            if not (block := os.pread(source, _BLOCK_BYTES, offset)):
+                break
+            offset += os.pwrite(copy.fileno(), block, offset)
+        copy.truncate(status.st_size)
+        os.fchmod(copy.fileno(), status.st_mode & 0o777)
+        os.utime(copy.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+        return os.dup(copy.fileno())
 
 
 def root_of(path: bytes, roots: Mapping[bytes, bytes]) -> bytes | None:

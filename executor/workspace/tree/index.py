@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from executor.model.errors import WorkspaceError
 from executor.workspace.tree.entry import ROOT, STAMP_BYTES, Entry, is_recent, parent_of, stamp_of, unpack
-from executor.workspace.tree.folders import GONE, Folders, root_of
+from executor.workspace.tree.folders import GONE, Folders, release_parked_files, root_of
 from executor.workspace.tree.inotify import ALL_EVENTS, FOLDER_EVENTS, UNWATCHED, Inotify
 
 _ENCODING = sys.getfilesystemencoding()
@@ -80,6 +80,7 @@ class Tree:
         self.close()
 
     def close(self) -> None:
+        release_parked_files()
         if self._inotify:
             self._inotify.close()
             self._inotify = None

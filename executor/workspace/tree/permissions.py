@@ -8,9 +8,14 @@ from __future__ import annotations
 import json
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from executor.workspace.tree import ROOT, Tree
+from executor.workspace.tree.folders import FileReader, Folders
+
+T = TypeVar("T")
 
 
 class Permissions:
@@ -19,6 +24,8 @@ class Permissions:
         self._notes = os.path.join(folder, "journal.modes")
         # Path -> the inode, and the mode that it must end with.
         self.loosened: dict[bytes, tuple[int, int]] = {}
+        # Path -> the mode and content of a set-id file that the undo in progress gives back.
+        self.given_back: dict[bytes, tuple[int, bytes]] = {}
 
     def loosen(self, path: bytes, bits: int) -> bool:
         """Add the owner's `bits`. False if they are there already, or the path is not ours."""
@@ -35,11 +42,18 @@ class Permissions:
 
     def open_file(self, path: bytes) -> int | None:
         """A descriptor for a file that we own and may not read."""
+        return self._opened(path, Folders.open_file)
+
+    def reading(self, path: bytes) -> FileReader | None:
+        """Like `Folders.reading`, for a file that we own and may not read."""
+        return self._opened(path, Folders.reading)
+
+    def _opened(self, path: bytes, open_with: Callable[[Folders, bytes], T]) -> T | None:
         if not self.loosen(path, stat.S_IRUSR):
             return None
         with self._tree.folders() as folders:
             try:
-                return folders.open_file(path)
+                return open_with(folders, path)
             finally:
                 folders.chmod(path, self.loosened.pop(path)[1])
 

@@ -11,6 +11,10 @@ from contextlib import contextmanager, suppress
 from executor.workspace.tree import Entry, Tree, parent_of
 from executor.workspace.tree.entry import DRAFT_PREFIX
 
+_SMALLEST_HOLE = bytes(512)
+# A file system that names a larger block, as ZFS does, may still keep smaller ones.
+_PAGE_BYTES = 4096
+
 
 class TreeWriter:
     def __init__(self, tree: Tree) -> None:
@@ -53,11 +57,24 @@ class TreeWriter:
     def write(descriptor: int, blocks: Iterable[bytes]) -> None:
         """Blocks of zeros become holes, so a sparse file stays sparse."""
         with open(descriptor, "wb", closefd=False) as file:
+            hole = b""
             for block in blocks:
-                if block[0] or block != bytes(len(block)):
+                if _SMALLEST_HOLE not in block:
                     file.write(block)
-                else:
-                    file.truncate(file.seek(len(block), os.SEEK_CUR))
+                    continue
+                hole = hole or bytes(
+                    min(max(os.fstatvfs(descriptor).f_frsize, len(_SMALLEST_HOLE)), _PAGE_BYTES)
+                )
+                if block == bytes(len(block)):
+                    file.seek(len(block), os.SEEK_CUR)
+                    continue
+                for start in range(0, len(block), len(hole)):
+                    if block.startswith(hole, start):
+                        file.seek(len(hole), os.SEEK_CUR)
+                    else:
+                        file.write(block[start : start + len(hole)])
+            if hole:
+                file.truncate()
 
     def link(self, source: bytes, path: bytes) -> None:
         source_folder, name = self._sources.locate(source)
