@@ -293,6 +293,8 @@ def test_a_policy_reads_the_same_and_stays_trusted_until_it_is_edited(on_release
         names = "executor.toml", "default", "networked", "strict", "read-only"
         told = {name: json.loads(cli("policy", "show", name, "--json")) for name in names}
     """)
+    for settings in shown.values():
+        settings["limits"]["disk_bytes"] = 20 << 30
     assert {name: json.loads(cli("policy", "show", name, "--json")) for name in shown} == shown
     with open_box(policy=project / "executor.toml") as box:
         assert box.run("rm a").outcome == "denied"

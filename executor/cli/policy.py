@@ -25,14 +25,18 @@ def policy_command() -> None:
 def show(policy: str, as_json: bool) -> None:
     """Check POLICY, a shipped name or a file, and print every setting in force."""
     from executor.policy.load import load_policy
+    from executor.policy.schema import EVERY_KEY
 
-    settings = load_policy(policy).model_dump(mode="json", exclude={"name"})
+    settings = load_policy(policy).model_dump(mode="json", exclude={"name"}, context=EVERY_KEY)
     if as_json:
         print_json(settings)
         return
-    for table, values in settings.items():
-        for key, value in values.items():
-            click.echo(printable(f"{table}.{key} = {value!r}"))
+    for name, setting in settings.items():
+        if isinstance(setting, dict):
+            for key, value in setting.items():
+                click.echo(printable(f"{name}.{key} = {value!r}"))
+        else:
+            click.echo(printable(f"{name} = {setting!r}"))
 
 
 @policy_command.command("trust")

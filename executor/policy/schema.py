@@ -1,9 +1,16 @@
 """The policy file's format. Every key is checked, and an unknown one is an error."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from executor.model.governance import Capability
 from executor.model.spec import Resources
@@ -23,6 +30,9 @@ from executor.policy.table import Flag, Positive, Table, VariableName, Verdict, 
 from executor.secrets.detection import variable_holds_secret
 
 FORMAT_VERSION = 1
+# The context of a dump that leaves no key out.
+EVERY_KEY = {"every_key": True}
+_DISK_BYTES = 20 << 30
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {f"{prefix}i": 1024 ** (power + 1) for power, prefix in enumerate("kmgt")}
@@ -103,6 +113,7 @@ class Limits(Table):
     memory_bytes: Annotated[Bytes, Field(ge=64 << 20)] = 4 << 30
     processes: Annotated[int, Field(ge=32, strict=True)] = 1024
     cpus: Annotated[Positive, Field(ge=0.01)] = 4
+    disk_bytes: Bytes = _DISK_BYTES
     copy_bytes: Bytes = 20 << 30
     journal_file_bytes: Bytes = 1 << 30
     journal_bytes: Bytes = 20 << 30
@@ -112,6 +123,14 @@ class Limits(Table):
     sql_write_rows: Annotated[int, Field(ge=0, strict=True)] = 1_000
     sql_write_share: Annotated[Positive, Field(le=1)] = 0.5
     sql_lock_seconds: Positive = 5
+
+    @model_serializer(mode="wrap")
+    def _as_approvals_know_it(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        """Stored approvals hold a digest of the dump, and some were given where this key did not exist."""
+        values = dump(self)
+        if self.disk_bytes == _DISK_BYTES and info.context != EVERY_KEY:
+            values.pop("disk_bytes", None)
+        return values
 
     @property
     def resources(self) -> Resources:
