@@ -4,9 +4,18 @@ import ast
 import re
 import sys
 import warnings
+from array import array
 from functools import cached_property
 
 MAX_BYTES = 4 * 1024 * 1024
+# A tree takes up to a kilobyte for each token. This many are about half a mebibyte of ordinary code.
+MAX_TOKENS = 75_000
+_TOKEN = r"""(?xs)
+    (?P<f>[fF][rR]?|[rR][fF])?
+    (?: '''(?:[^'\\]++|\\.|'(?!''))*(?:''')? | \"\"\"(?:[^"\\]++|\\.|"(?!""))*(?:\"\"\")?
+      | '(?:[^'\\\n]++|\\.)*'? | "(?:[^"\\\n]++|\\.)*"? )
+    | \w++ | \#[^\r\n]*+ | [\r\n]\s*+ | \S
+"""
 # The compiler finds errors that the parser lets through, such as `return` outside a function. Its cost is
 # not linear, and doubles with each nested `finally`, so it only gets text on which that cannot matter.
 _COMPILED_CHARACTERS = 100_000
@@ -32,12 +41,14 @@ class Source:
     def __init__(self, code: str) -> None:
         self.code = code
         self._start = int(code.startswith(_BOM))
-        self._columns: dict[int, list[int] | None] = {}
+        self._columns: dict[int, array[int] | None] = {}
 
     def parse(self) -> ast.Module:
         text, whole = self.code[self._start :], (0, len(self.code))
         if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
             raise UnreadablePython("run more Python than the limit of 4 MiB", whole)
+        if len(text) > MAX_TOKENS and _has_too_many_tokens(text):
+            raise UnreadablePython(f"run more Python than the limit of {MAX_TOKENS:,} tokens", whole)
         # From a file or a pipe, Python obeys the declaration, and UTF-7 can turn a comment into code.
         coding = _CODING.match(text)
         if coding and coding[1].lower().replace("_", "-") not in ("utf-8", "utf8", "ascii", "us-ascii"):
@@ -81,12 +92,24 @@ class Source:
             self._columns[line] = (
                 None
                 if text.isascii()
-                else [at for at, character in enumerate(text) for _ in character.encode()]
+                else array("I", (at for at, character in enumerate(text) for _ in character.encode()))
             )
         columns = self._columns[line]
         if columns is not None:
             byte = columns[byte] if 0 <= byte < len(columns) else end - start
         return min(start + max(byte, 0), end)
+
+
+def _has_too_many_tokens(text: str) -> bool:
+    """A rough count, for which a string is one token, besides the fields of an f-string."""
+    count = 0
+    for token in re.finditer(_TOKEN, text):
+        count += 1
+        for field in re.finditer(r"\{([^}]*)", token[0]) if token["f"] else ():
+            count += sum(1 for _ in re.finditer(r"\w+|\S", field[1]))
+        if count > MAX_TOKENS:
+            return True
+    return False
 
 
 def _finally_depth(text: str) -> int:

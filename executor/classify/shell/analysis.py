@@ -62,7 +62,10 @@ class Command:
 
 class ShellAnalysis(Expander):
     def __init__(self, text: str, rulebook: Rulebook, context: ShellContext | None) -> None:
-        super().__init__(KnownState(context.variables if context else {}), budget=400_000 + 30 * len(text))
+        # A long text is mostly data, so it earns less for each character.
+        budget = 400_000 + 22 * min(len(text), 100_000) + 8 * len(text)
+        super().__init__(KnownState(context.variables if context else {}), budget)
+        self._foreign_budget = 400_000 + 30 * min(len(text), 10_000) + len(text)
         self.text = text
         # The text that is being walked: the command's, or that of an `eval` or a script inside it.
         self.code = text
@@ -94,6 +97,13 @@ class ShellAnalysis(Expander):
     def classify_apart(self, text: str) -> Classification:
         """Classify a command that knows nothing of this shell, such as one that Python code starts."""
         raise NotImplementedError
+
+    def spend_on_foreign(self, code: str) -> None:
+        """Python and SQL cost far more for each character than shell does, so a loop may repeat less of them."""
+        self.spend(20 + len(code))
+        self._foreign_budget -= len(code)
+        if self._foreign_budget < 0:
+            raise LimitReached("code that expands past the limit on analysis")
 
     def place_of(self, code: str, span: Span) -> Place:
         """Code that stands word for word in the command keeps its own spans."""

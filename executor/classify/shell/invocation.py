@@ -351,7 +351,7 @@ class Invocation(ParsedWords):
             self.unknown(code.span, "with SQL that the text does not wholly show")
         from executor.classify.sql import classify_client_input
 
-        shell.spend(20 + len(code.text))
+        shell.spend_on_foreign(code.text)
         result = classify_client_input(re.sub(MARKS, "x", code.code), dialect)
         outer, report.place = report.place, shell.place_of(code.text, code.span)
         for kind, _, span, reason, *_ in result.effects:

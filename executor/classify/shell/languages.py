@@ -103,7 +103,7 @@ def _run_python(shell: ShellAnalysis, code: Argument) -> None:
     if not code.literal or re.search(MARKS, code.text):
         report.unknown(code.span, "run Python code that the text does not wholly show")
         return
-    shell.spend(20 + len(code.text))
+    shell.spend_on_foreign(code.text)
 
     def is_local_module(name: str) -> bool:
         paths = [join_path(folder, name + end) for folder in folders for end in (".py", "/__init__.py")]

@@ -181,6 +181,7 @@ class Parser(Scanner):
         if keyword == "time":  # after a pipe it is the program
             return self._simple()
         start = self.pos
+        self.count_piece()
         self.descend()
         self.pos += len(keyword) or 1
         node: Node

@@ -6,6 +6,7 @@ import re
 
 from executor.classify.shell.syntax import (
     MAX_DEPTH,
+    MAX_PIECES,
     Arithmetic,
     Backticks,
     LimitReached,
@@ -25,6 +26,7 @@ _LITERAL_WORD = re.compile(
 ).match
 _BARE = re.compile(r"""[^ \t\n|&;()<>'"\\$`]+""").match
 _QUOTED = re.compile(r'(?:[^"\\$`]++|\\[^"\\$`\n])+').match
+_DOCUMENT = re.compile(r"(?:[^\\$`]++|\\[^\\$`\n])+").match
 _ENCLOSED = re.compile(r"""[^(){}\[\]'"\\$`<>]+""").match
 _NAME = re.compile(r"[A-Za-z_](?:\w|\\\n)*|[0-9@*#?$!-]", re.A).match
 _UNTIL_QUOTE = r"(?s)(?>(?:[^\\%s]++|\\.)*)"
@@ -56,6 +58,7 @@ class Scanner:
         self.pos = 0
         self.depth = depth
         self._reread = 0
+        self._pieces = 0
         self._not_arithmetic: set[int] = set()
 
     def substitution_body(self) -> list[Node]:
@@ -65,6 +68,11 @@ class Scanner:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise too_deep()
+
+    def count_piece(self) -> None:
+        self._pieces += 1
+        if self._pieces > MAX_PIECES:
+            raise LimitReached(f"code with more words and expansions than the limit of {MAX_PIECES:,}")
 
     def rewind(self, position: int) -> None:
         """Go back after a wrong guess. The total is capped, which keeps parsing linear."""
@@ -78,6 +86,7 @@ class Scanner:
 
     def word(self, regex: bool = False) -> Word | None:
         """The word that starts here, if one does. On the right of `=~`, it may hold `(` and `|`."""
+        self.count_piece()
         text, start = self.text, self.pos
         if not regex and (match := _LITERAL_WORD(text, start)):
             self.pos = end = match.end()
@@ -118,6 +127,7 @@ class Scanner:
         return before is not None and before[0][-1] in "?*+@!" and not self.text.startswith("()", self.pos)
 
     def _quoting(self, parts: list[Part], char: str) -> None:
+        self.count_piece()
         text, pos = self.text, self.pos
         if char == "`":
             self._backticks(parts, False)
@@ -135,10 +145,11 @@ class Scanner:
 
     def double_quoted(self, parts: list[Part], document: bool = False) -> None:
         """Read `"..."`, or with `document` the whole text as the body of a here-document."""
+        self.count_piece()
         text, start, count = self.text, self.pos, len(parts)
         self.pos += not document
         while True:
-            if match := _QUOTED(text, self.pos):
+            if match := (_DOCUMENT if document else _QUOTED)(text, self.pos):
                 parts.append(LiteralText(match[0], True))
                 self.pos = match.end()
             char = text[self.pos : self.pos + 1]
@@ -174,6 +185,7 @@ class Scanner:
         return match
 
     def _backticks(self, parts: list[Part], quoted: bool, in_string: bool = False) -> None:
+        self.count_piece()
         start = self.pos
         code = self._until("`", start + 1)
         if "\\" in code:
@@ -181,6 +193,7 @@ class Scanner:
         parts.append(Backticks(code, quoted, (start, self.pos)))
 
     def _dollar(self, parts: list[Part], quoted: bool) -> None:
+        self.count_piece()
         text, start = self.text, self.pos
         pos = self._past_continuations(start + 1)
         char = text[pos : pos + 1]
@@ -277,6 +290,7 @@ class Scanner:
                 self.pos += 2
                 parts.append(Substitution(self.substitution_body(), True, process=True))
             else:
+                self.count_piece()
                 level += (char == _OPENERS[closer]) - (char == closer)
                 parts.append(LiteralText(char, False))
                 self.pos += 1

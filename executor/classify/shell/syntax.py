@@ -6,6 +6,8 @@ Span = tuple[int, int]
 
 MAX_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 100
+# Words, and the quotes and expansions in them. With its effects, each takes up to a kilobyte.
+MAX_PIECES = 50_000
 
 
 class ShellSyntaxError(Exception):

@@ -18,7 +18,8 @@ from executor.classify.sql.tokens import (
     PLACEHOLDER,
     STRING,
     VARIABLE,
-    Span,
+    PackedSpans,
+    Spans,
     expects_operand,
 )
 
@@ -27,10 +28,11 @@ class Lexed(NamedTuple):
     """With an `error`, the tokens are those before it."""
 
     keys: list[str]
-    spans: list[Span]
+    spans: Spans
     error: str | None = None
 
 
+_LONG_TEXT = 100_000
 _LETTER = r"A-Za-z_\x80-\U0010ffff"
 _NAME_PART = rf"[{_LETTER}0-9$]"
 _WORD = rf"[A-Za-z_][A-Za-z_0-9]*+(?!{_NAME_PART})"
@@ -143,7 +145,7 @@ class _Lexer:
     def __init__(self, text: str, max_depth: int) -> None:
         self.text = text
         self.keys: list[str] = []
-        self.spans: list[Span] = []
+        self.spans: Spans = PackedSpans() if len(text) > _LONG_TEXT else []
         self.depth = 0
         self.max_depth = max_depth
 

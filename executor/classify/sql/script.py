@@ -9,7 +9,7 @@ from executor.classify.sql.findings import Findings
 from executor.classify.sql.lexer import lex
 from executor.classify.sql.shape import is_operator
 from executor.classify.sql.splitter import split
-from executor.classify.sql.tokens import CODE_COMMENT, CONDITIONAL_COMMENT, PLACEHOLDER, Span, SqlTokens
+from executor.classify.sql.tokens import CODE_COMMENT, CONDITIONAL_COMMENT, PLACEHOLDER, Spans, SqlTokens
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.errors import InputError
 from executor.model.sql import Placeholder, Script, Statement, StatementKind
@@ -112,7 +112,7 @@ def _read_all(text: str, dialect: str, backslash: bool, max_depth: int) -> tuple
     return [_read_one(text, dialect, keys[start:stop], spans[start:stop]) for start, stop in ranges], error
 
 
-def _read_one(text: str, dialect: str, keys: list[str], spans: list[Span]) -> Statement:
+def _read_one(text: str, dialect: str, keys: list[str], spans: Spans) -> Statement:
     start, end = span = spans[0][0], spans[-1][1]
     present = set(keys)
     if not present.isdisjoint(_COMMENT_MARKS):

@@ -29,8 +29,9 @@ _TYPE_WORDS = words("precision varying array year month day hour minute second t
 _BEFORE_TABLE = words("from join update into table using ,")
 _NOT_A_TYPE = words("at interval uescape")
 _SIMPLIFIED = words(":: array operator only table current overriding using similar variadic") | {STRING}
-_REPEATED_VALUE = re.compile(r"(?<= )(?:1|'1'|null)(?: , (?:- )?(?:1|'1'|null)(?= [,)\]])){4,}")
-_REPEATED_ROW = re.compile(r"(\( (?>(?:[^()\"`]++|\([^()\"`]*+\))*)\))(?: , \1)+")
+# The matcher keeps a note for each repeat, so a long list is folded a thousand at a time.
+_REPEATED_VALUE = re.compile(r"(?<= )(?:1|'1'|null)(?: , (?:- )?(?:1|'1'|null)(?= [,)\]])){4,1000}")
+_REPEATED_ROW = re.compile(r"(\( (?>(?:[^()\"`]++|\([^()\"`]*+\))*)\))(?: , \1){1,1000}")
 _WORTH_FOLDING = 100
 
 

@@ -6,6 +6,9 @@ name or a string can never be taken for a keyword.
 
 import re
 import string
+from array import array
+from collections.abc import Iterator
+from typing import overload
 
 from executor.classify.sql.dialects import MYSQL, NATIVE, POSTGRES, SQLITE
 from executor.model.sql import TableName
@@ -54,10 +57,38 @@ def expects_operand(previous: str) -> bool:
     return previous in _BEFORE_OPERAND or not (previous in _ENDS_OPERAND or previous.isidentifier())
 
 
+class PackedSpans:
+    """For a long text: a list of spans at 8 bytes each, where tuples take 130."""
+
+    def __init__(self, ends: "array[int] | None" = None) -> None:
+        self._ends = array("I") if ends is None else ends
+        self.append = self._ends.extend
+
+    def __iter__(self) -> Iterator[Span]:
+        ends = iter(self._ends)
+        return zip(ends, ends, strict=True)
+
+    @overload
+    def __getitem__(self, index: int) -> Span: ...
+    @overload
+    def __getitem__(self, index: slice) -> "PackedSpans": ...
+    def __getitem__(self, index: int | slice) -> "Span | PackedSpans":
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(len(self._ends) // 2)
+            return PackedSpans(self._ends[2 * start : 2 * stop])
+        return self._ends[2 * index], self._ends[2 * index + 1]
+
+    def __setitem__(self, index: int, span: Span) -> None:
+        self._ends[2 * index], self._ends[2 * index + 1] = span
+
+
+Spans = list[Span] | PackedSpans
+
+
 class SqlTokens:
     __slots__ = ("count", "dialect", "keys", "partner", "spans", "text")
 
-    def __init__(self, text: str, dialect: str, keys: list[str], spans: list[Span]) -> None:
+    def __init__(self, text: str, dialect: str, keys: list[str], spans: Spans) -> None:
         self.text = text
         self.dialect = dialect
         self.count = len(keys)

@@ -5,8 +5,10 @@ has a budget of nodes, and a long one gets a stack of its own.
 """
 
 import logging
+import re
 import threading
 from functools import cache, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from sqlglot import exp
@@ -18,6 +20,7 @@ from executor.model.sql import TableName
 from executor.util.forks import no_fork
 
 _MAX_TOKENS = 200_000
+_ROUGH_TOKEN = r"""'[^']*'?|"[^"]*"?|`[^`]*`?|[^\s'"`]+"""
 _NODES_PER_TOKEN = 8
 _SPARE_NODES = 2_000
 _FITS_ANY_STACK = 400  # tokens
@@ -57,6 +60,10 @@ def _grammar(dialect: str) -> Dialect:
 
 
 def _read(shape: str, dialect: str) -> ParsedQuery:
+    too_long = ParsedQuery(error=f"it has more than {_MAX_TOKENS:,} tokens besides its lists of values")
+    # sqlglot's tokens are large, so they are not made only to be counted.
+    if len(shape) > _MAX_TOKENS and any(islice(re.finditer(_ROUGH_TOKEN, shape), _MAX_TOKENS, None)):
+        return too_long
     try:
         tokens = _grammar(dialect).tokenize(shape)
     except Exception:
@@ -64,7 +71,7 @@ def _read(shape: str, dialect: str) -> ParsedQuery:
     if len(tokens) <= _FITS_ANY_STACK:
         return _parse(tokens, shape, dialect)
     if len(tokens) > _MAX_TOKENS:
-        return ParsedQuery(error=f"it has more than {_MAX_TOKENS:,} tokens besides its lists of values")
+        return too_long
     trees: list[ParsedQuery] = []
     thread = threading.Thread(target=lambda: trees.append(_parse(tokens, shape, dialect)), daemon=True)
     with no_fork, _stack_size_lock:
