@@ -63,20 +63,40 @@ def log_command(context: click.Context, limit: int, workspace: str | None, as_js
     "--older-than", type=click.FloatRange(min=0), metavar="DAYS", help="Drop entries past this age."
 )
 @click.option("--all", "everything", is_flag=True, help="Drop every entry.")
+@click.option("--gone", is_flag=True, help="Remove all that is kept of every workspace that was deleted.")
 @_common_options
 @click.pass_context
 def prune_command(
-    context: click.Context, older_than: float | None, everything: bool, workspace: str | None, as_json: bool
+    context: click.Context,
+    older_than: float | None,
+    everything: bool,
+    gone: bool,
+    workspace: str | None,
+    as_json: bool,
 ) -> None:
     """Make room in the journal. Dropped actions can no longer be undone.
 
-    Without options, drops what has expired, and then the oldest entries until the history takes no more than
-    half of the room that the workspace's own copy leaves.
+    Without options, drops what has expired, then superseded versions and then the oldest entries, until the
+    history takes no more than half of the room that the workspace's own copy leaves.
+
+    With --all and the path of a deleted workspace, removes all that is kept of it.
     """
     outer = context.parent.params if context.parent else {}
+    workspace, as_json = workspace or outer.get("workspace"), as_json or bool(outer.get("as_json"))
+    if gone and (workspace or older_than is not None):
+        raise click.UsageError("--gone takes neither --workspace nor --older-than")
+    if gone or (workspace and not os.path.isdir(workspace)):
+        from executor.cli.prune import prune_deleted
+
+        if not (gone or everything):
+            raise click.UsageError(
+                f"{printable(str(workspace))} is not a folder. If it was deleted, add --all."
+            )
+        prune_deleted(workspace, as_json)
+        return
     with explaining_delay():
-        pruned = _history(workspace or outer.get("workspace")).prune(0 if everything else older_than)
-    if as_json or outer.get("as_json"):
+        pruned = _history(workspace).prune(0 if everything else older_than)
+    if as_json:
         click.echo(json.dumps(asdict(pruned)))
         return
     click.echo(

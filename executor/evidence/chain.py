@@ -205,7 +205,10 @@ class Chain:
 
 
 def as_evidence_error(folder: str, error: OSError) -> EvidenceError:
-    return EvidenceError(f"the evidence in {folder} cannot be used: {error.strerror or error}.")
+    return EvidenceError(
+        f"the evidence in {folder} cannot be used: {error}. Free some space if the disk is full. "
+        "Otherwise restore that path's permissions, or move it away."
+    )
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from executor.evidence.summary import RecordCounts
 from executor.evidence.verify import Checkpoint, Verdict, verify
 from executor.model.errors import EvidenceError, InputError
 from executor.model.governance import current_user, digest, timestamp
+from executor.util.clock import DAY, Ages
 from executor.util.files import read_json, write_private
 
 PathLike = str | os.PathLike[str]
@@ -238,7 +239,8 @@ class Evidence:
             return 0
         if not verdict.valid:
             raise EvidenceError(f"{verdict.message} Nothing was pruned, because that could hide the fault.")
-        cutoff = timestamp(max(0, time.time() - older_than_days * 86400))
+        today = Ages().earliest_date() if older_than_days else time.time()
+        cutoff = timestamp(max(0, today - older_than_days * DAY))
         with self._store() as chain, chain.lock:
             old, kept_from = [], verdict.first
             for path, size in chain.snapshot():

@@ -17,8 +17,8 @@ from executor.policy.capabilities import policy_objection
 from executor.policy.domains import Narrowing
 from executor.policy.network import Profile, Profiles
 from executor.policy.schema import FORMAT_VERSION, Policy
-from executor.util.files import parse_json, read_capped
-from executor.util.paths import is_within, shipped, state_home
+from executor.util.files import parse_json, read_capped, write_atomically
+from executor.util.paths import is_within, make_state_folder, shipped, state_home
 
 SHIPPED = ("default", "networked", "strict", "read-only")
 _MAX_MEBIBYTES = 1
@@ -45,10 +45,14 @@ def is_trusted(path: str, content: bytes) -> bool:
 
 def trust(path: str, content: bytes) -> None:
     marker = _trust_marker(path, content)
-    os.makedirs(state_home(), 0o700, exist_ok=True)
-    os.makedirs(os.path.dirname(marker), 0o700, exist_ok=True)
-    with open(marker, "wb") as file:
-        file.write(os.fsencode(path))
+    try:
+        make_state_folder(os.path.dirname(marker))
+        write_atomically(marker, os.fsencode(path))
+    except OSError as error:
+        raise PolicyError(
+            f"cannot note the trust in {marker}: {error.strerror}. Move away what is in the way, or restore "
+            "its permissions."
+        ) from error
 
 
 def _passes_through(path: str, workspace: str) -> bool:

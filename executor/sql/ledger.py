@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,16 +20,17 @@ from typing import Any, BinaryIO
 from executor.model.changes import EntryKind, JournalLimits, LogEntry
 from executor.model.errors import JournalError
 from executor.model.rows import TableCount
+from executor.util.clock import DAY, Ages, Moment, moment
 from executor.util.files import Sync, private_opener, sync_file, sync_folder, write_atomically
 from executor.util.forks import drop_on_fork, no_fork
 from executor.util.locks import LockFile
-from executor.util.paths import make_state_folder, state_home
+from executor.util.paths import is_within, make_state_folder, state_home
 
 FORMAT_VERSION = 1
 PENDING, DONE, UNDOING, UNDONE = "pending", "done", "undoing", "undone"
 _STATES = (PENDING, DONE, UNDOING, UNDONE)
-_DAY = 86_400
 _RECOUNT_SECONDS = 60
+_DAMAGE = (OSError, ValueError, OverflowError, KeyError, TypeError)
 
 # Where some chunks lie in the file: the first byte, and the one past the last.
 Section = tuple[int, int]
@@ -43,13 +45,40 @@ def _reporting(doing: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise JournalError(f"cannot {doing}: {error.strerror} ({error.filename or state_home()}).") from error
+        raise JournalError(
+            f"cannot {doing}: {error.strerror} ({error.filename or state_home()}). "
+            "Free some space if the disk is full. Otherwise restore that path's permissions, or move it away."
+        ) from error
+
+
+def _damaged(path: str) -> JournalError:
+    return JournalError(
+        f"the record {path} is damaged, so that action cannot be undone. Delete the file to go on; "
+        "the database is not affected."
+    )
+
+
+def _trailer(file: BinaryIO) -> Any:
+    file.seek(-8, os.SEEK_END)
+    size = int.from_bytes(file.read(8))
+    file.seek(-8 - size, os.SEEK_END)
+    return json.loads(file.read(size))
+
+
+def _moment_of(path: str) -> Moment | None:
+    """When a record was sealed. None for the files beside records, and for a record that does not say."""
+    with suppress(*_DAMAGE), open(path, "rb") as file:
+        boot, uptime = _trailer(file)["moment"]
+        return Moment(boot, float(uptime))
+    return None
 
 
 def _chunks(file: BinaryIO, section: Section) -> Iterator[bytes]:
     at, end = section
     while at < end:
         size = int.from_bytes(os.pread(file.fileno(), 8, at))
+        if at + 8 + size > end:
+            raise _damaged(file.name)
         yield os.pread(file.fileno(), size, at + 8)
         at += 8 + size
 
@@ -62,22 +91,21 @@ class LedgerEntry:
         self.id = os.path.basename(self._stem)
         with _reporting(f"read the record of {self.id}"), open(path, "rb") as file:
             try:
-                file.seek(-8, os.SEEK_END)
-                size = int.from_bytes(file.read(8))
-                file.seek(-8 - size, os.SEEK_END)
-                trailer = json.loads(file.read(size))
-                version = trailer["version"]
-            except (OSError, ValueError, OverflowError, KeyError, TypeError) as error:
-                raise JournalError(f"the record of {self.id} is damaged: {path}.") from error
-        if version != FORMAT_VERSION:
-            raise JournalError(f"{path} has format {version}, and this version reads {FORMAT_VERSION}.")
-        self.url: str = trailer["url"]
-        self.text: str = trailer["text"]
-        self.time: float = trailer["time"]
-        self.gap: str = trailer["gap"]
-        self.token: str = trailer["token"]
-        self.manifest: dict[str, Any] = trailer["manifest"]
-        self.counts = tuple(TableCount(*count) for count in trailer["counts"])
+                trailer = _trailer(file)
+                if (version := trailer["version"]) != FORMAT_VERSION:
+                    raise JournalError(
+                        f"{path} has format {version}, and this version reads {FORMAT_VERSION}. "
+                        "Use the version that wrote it, or delete it."
+                    )
+                self.url: str = trailer["url"]
+                self.text: str = trailer["text"]
+                self.time: float = trailer["time"]
+                self.gap: str = trailer["gap"]
+                self.token: str = trailer["token"]
+                self.manifest: dict[str, Any] = trailer["manifest"]
+                self.counts = tuple(TableCount(*count) for count in trailer["counts"])
+            except _DAMAGE as error:
+                raise _damaged(path) from error
 
     def chunks(self, section: Section) -> Iterator[bytes]:
         with _reporting(f"read the record of {self.id}"), open(f"{self._stem}.{self.state}", "rb") as file:
@@ -96,7 +124,10 @@ class LedgerEntry:
             sync_folder(os.path.dirname(self._stem))
 
     def undo_token(self) -> str:
-        with _reporting(f"read the record of {self.id}"), open(f"{self._stem}.token") as file:
+        with (
+            _reporting(f"read the record of {self.id}"),
+            open(f"{self._stem}.token", errors="replace") as file,
+        ):
             return file.read()
 
     def entry(self) -> LogEntry:
@@ -161,6 +192,7 @@ class EntryWriter:
         if gap:
             self.rewind(0)
         fields = {"version": FORMAT_VERSION, "url": url, "text": text, "time": time.time(), "gap": gap}
+        fields["moment"] = moment()
         fields |= {"token": self.token, "manifest": {} if gap else self.manifest}
         trailer = json.dumps({**fields, "counts": [astuple(count) for count in counts]}).encode()
         with _reporting("keep the rows for undo"):
@@ -190,6 +222,18 @@ def find_record(id: str) -> LedgerEntry | None:
     return _find(f"{glob.escape(state_home())}/databases/*", id)
 
 
+def remove_records_within(folder: str) -> None:
+    """Those of the SQLite databases that were in a folder which is gone. They hold copies of rows."""
+    for ledger in glob.glob(f"{glob.escape(state_home())}/databases/*/"):
+        paths = glob.glob(f"{glob.escape(ledger)}*")
+        for path in paths:
+            with suppress(JournalError):
+                if is_within(LedgerEntry(path).url.removeprefix("sqlite:///"), folder):
+                    with _reporting("remove a database's records"):
+                        shutil.rmtree(ledger)
+                break
+
+
 class Ledger:
     """The records of one database. `place` names it, and is the same for every role."""
 
@@ -204,14 +248,22 @@ class Ledger:
         """Drop what has expired. Other processes write here too, so the sum is taken again now and then."""
         with _reporting("use the journal"):
             make_state_folder(self._folder)
-            self._used = 0
+            files = []
             for entry in os.scandir(self._folder):
                 with suppress(FileNotFoundError):
-                    info = entry.stat()
-                    if time.time() - info.st_mtime > self._limits.days * _DAY:
-                        os.unlink(entry.path)
-                    else:
-                        self._used += info.st_size
+                    if entry.is_file():
+                        info = entry.stat()
+                        files.append((info.st_mtime, info.st_size, entry.path))
+            self._used, ages = sum(size for _, size, _ in files), Ages()
+            for date, size, path in sorted(files):
+                made = _moment_of(path)
+                if ages.at_least(made, date) > self._limits.days * DAY:
+                    with suppress(FileNotFoundError):
+                        os.unlink(path)
+                    self._used -= size
+                elif made:
+                    # The rest are younger, and need not be read.
+                    break
         self._recount_at = time.monotonic() + _RECOUNT_SECONDS
 
     @contextmanager

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import stat
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from executor.model.errors import WorkspaceError
@@ -28,17 +28,32 @@ def _parent(runtime: str) -> str:
     return os.path.join(os.path.realpath(state_home()), "sandboxes", runtime)
 
 
-def remove_abandoned(runtime: str, clean_up: Callable[[str], None]) -> None:
-    """A folder is locked for as long as its owner lives."""
-    with suppress(FileNotFoundError):
+def _abandoned(runtime: str) -> Iterator[str]:
+    """A folder is locked for as long as its owner lives. Each is locked again while the caller has it."""
+    with suppress(OSError):
         for name in os.listdir(_parent(runtime)):
             if not name.startswith("executor-"):
                 continue
             folder = os.path.join(_parent(runtime), name)
             with suppress(OSError), LockFile(folder, _FOLDER) as lock:
                 if lock.try_acquire():
-                    clean_up(name)
-                    remove_tree(folder)
+                    yield folder
+
+
+def remove_abandoned(runtime: str, clean_up: Callable[[str], None]) -> None:
+    for folder in _abandoned(runtime):
+        with suppress(OSError):
+            clean_up(os.path.basename(folder))
+            remove_tree(folder)
+
+
+def empty_abandoned() -> None:
+    """They may hold copies of a workspace's files. Each keeps its name, by which its runtime cleans up later."""
+    with suppress(OSError):
+        for runtime in os.listdir(_parent("")):
+            for folder in _abandoned(runtime):
+                for entry in list(os.scandir(folder)):
+                    remove_tree(entry.path)
 
 
 class Scratch:
@@ -56,7 +71,8 @@ class Scratch:
             os.rename(unnamed, self.path)
         except OSError as error:
             raise WorkspaceError(
-                f"cannot write to the state folder {state_home()}: {error.strerror}. EXECUTOR_HOME chooses another."
+                f"cannot write to the state folder {state_home()}: {error.strerror}. Move away what is in "
+                "the way, restore its permissions, or choose another with EXECUTOR_HOME."
             ) from error
 
     def give_to_owner(self, path: str) -> None:

@@ -31,7 +31,8 @@ class JournalHistory:
     @property
     def exists(self) -> bool:
         """Whether any command has run in this workspace, so that it has a journal."""
-        return JournalStore(self._folder).exists
+        with closing(JournalStore(self._folder)) as store:
+            return store.exists
 
     def log(self, limit: int | None = None) -> list[LogEntry]:
         """The journal's entries with their changes, newest first, and at most `limit` of them.
@@ -79,7 +80,10 @@ class JournalHistory:
         """
         if older_than_days is not None and not older_than_days >= 0:
             raise InputError(f"the age to prune from must be 0 days or more, not {older_than_days}")
-        with self._journal() as journal:
+        with self._journal() as journal, journal.lock():
+            if older_than_days == 0:
+                # So that the journal's copy of the workspace keeps no file that has been deleted since.
+                journal.recover()
             return journal.prune(older_than_days)
 
     @contextmanager

@@ -26,10 +26,13 @@ from typing import Any
 
 from executor.model.changes import EntryKind, Gap, LogEntry
 from executor.model.errors import JournalError
+from executor.util.clock import Moment, moment
 from executor.util.files import private_opener
 from executor.util.forks import before_fork, no_fork
+from executor.util.locks import LockFile
 from executor.workspace.journal.inserts import BatchedInserts, in_background
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
+from executor.workspace.state import hold_state
 from executor.workspace.tree import ROOT
 
 FORMAT = 2
@@ -39,6 +42,8 @@ _PAGE_BYTES = 16 * 1024
 _FLUSH_DELAY = 0.25
 _BUSY_SECONDS = 30
 _FEW_PAGES = 8
+# Where an entry's details hold the moment that it was saved. Those of format 1 end earlier.
+_MOMENT_AT = 7
 # SQLite's default: what a transaction may have yet to write to the log.
 _CACHE_BYTES = 2 * 1024 * 1024
 _MOST_CHUNKS_DROPPED = 4096
@@ -109,7 +114,8 @@ class using:
             ) from error
         raise JournalError(
             f"the journal in {folder} failed: {error}. If its disk is full, free some space, or run "
-            "`executor log prune`."
+            "`executor log prune`. Otherwise restore that folder's permissions, or move it away to start a new "
+            "history."
         ) from error
 
 
@@ -139,10 +145,19 @@ class JournalStore:
         self._flusher: threading.Thread | None = None
         self._closing = threading.Event()
         self._flush_pending = False
+        self._hold: LockFile | None = None
+        with suppress(OSError):
+            self._hold = hold_state(folder)
 
     @property
     def exists(self) -> bool:
-        return self._inserts is not None or os.path.exists(self.path)
+        """True also where that cannot be told, so that no history passes for an empty one."""
+        if self._inserts is None:
+            try:
+                os.stat(self.path)
+            except OSError as error:
+                return error.errno not in (errno.ENOENT, errno.ENOTDIR)
+        return True
 
     @property
     def _db(self) -> sqlite3.Connection:
@@ -182,6 +197,8 @@ class JournalStore:
             self._flusher.join()
         with using(self):
             self._disconnect()
+        if self._hold:
+            self._hold.close()
 
     def _disconnect(self) -> None:
         """Whatever is not committed is rolled back."""
@@ -281,10 +298,8 @@ class JournalStore:
         waiting = 0
         for _, row in self.rows():
             version = decode(row)
-            size = version.entry.size
-            waiting += size if version.gap == Gap.NO_ROOM else 0
-            for index, digest in enumerate(version.digests()):
-                chunks[digest] = min(CHUNK_BYTES, size - index * CHUNK_BYTES)
+            waiting += version.entry.size if version.gap == Gap.NO_ROOM else 0
+            chunks |= chunk_sizes(version)
         return waiting, sum(chunks.values())
 
     def setting(self, name: str, default: Any) -> Any:
@@ -305,7 +320,10 @@ class JournalStore:
     def chunk(self, digest: bytes) -> bytes:
         row = self._db.execute("SELECT data FROM chunks WHERE digest = ?", (digest,)).fetchone()
         if not row or hashlib.sha256(row[0]).digest() != digest:
-            raise JournalError(f"the journal {self.path} is damaged: stored content fails its checksum")
+            raise JournalError(
+                f"the journal {self.path} is damaged: stored content fails its checksum. "
+                "Move its folder away to start a new history."
+            )
         data: bytes = row[0]
         return data
 
@@ -380,9 +398,8 @@ class JournalStore:
     def save_entry(self, entry: LogEntry, deltas: Iterable[Delta], position: int | None = None) -> int:
         """Add an entry, or replace the one at `position`."""
         position = position or self.last_position() + 1
-        details = json.dumps(
-            [entry.kind, entry.text, entry.undoes, entry.interrupted, entry.notes, [], entry.started_by]
-        )
+        fields = [entry.kind, entry.text, entry.undoes, entry.interrupted, entry.notes, [], entry.started_by]
+        details = json.dumps([*fields, moment()])
         self._db.execute(
             "REPLACE INTO entries VALUES (?, ?, ?, 0, ?)", (position, entry.id, entry.time, details)
         )
@@ -438,6 +455,11 @@ class JournalStore:
         row = self._db.execute(query, (position, path)).fetchone()
         return row and Delta(path, row[0] and decode(row[0]), row[1] and decode(row[1]))
 
+    def all_deltas(self) -> Iterator[tuple[int, Delta]]:
+        """With their entries' positions, oldest first."""
+        for position, path, old, new in self._db.execute("SELECT * FROM deltas ORDER BY position"):
+            yield position, Delta(path, old and decode(old), new and decode(new))
+
     def paths_changed_after(self, position: int) -> set[bytes]:
         return {
             path for (path,) in self._db.execute("SELECT path FROM deltas WHERE position > ?", (position,))
@@ -455,17 +477,22 @@ class JournalStore:
         if unchanged:
             self._db.executemany("DELETE FROM deltas WHERE position = ? AND path = ?", unchanged)
 
-    def unexpired_times(self) -> list[float]:
-        """Oldest first."""
-        return [
-            time for (time,) in self._db.execute("SELECT time FROM entries WHERE NOT expired ORDER BY time")
-        ]
+    def unexpired(self) -> Iterator[tuple[int, Moment | None, float]]:
+        """Each entry's position, the moment that it was saved if known, and its date. Oldest first, and lazily."""
+        query = "SELECT position, time, details FROM entries WHERE position > ? AND NOT expired ORDER BY 1 LIMIT 1"
+        position = self.setting("expired_through", 0)
+        while rows := self._db.execute(query, (position,)).fetchall():
+            position, time, details = rows[0]
+            saved = json.loads(details)[_MOMENT_AT:]
+            yield position, Moment(*saved[0]) if saved else None, time
 
-    def expire(self, until: float) -> int:
-        """Forget what the entries up to that time changed. Each keeps its id, to say that it expired."""
-        chosen = "FROM entries WHERE NOT expired AND time <= ?"
-        self._db.execute(f"DELETE FROM deltas WHERE position IN (SELECT position {chosen})", (until,))
-        rows = self._db.execute(f"SELECT position, details {chosen}", (until,)).fetchall()
+    def expire(self, through: int) -> int:
+        """Forget what the entries up to that position changed. Each keeps its id, to say that it expired."""
+        done = self.setting("expired_through", 0)
+        self.set_setting("expired_through", max(done, through))
+        self._db.execute("DELETE FROM deltas WHERE position <= ?", (through,))
+        query = "SELECT position, details FROM entries WHERE position > ? AND position <= ? AND NOT expired"
+        rows = self._db.execute(query, (done, through)).fetchall()
         for position, details in rows:
             kind, _, undoes, interrupted, *_ = json.loads(details)
             self._db.execute(
@@ -473,6 +500,11 @@ class JournalStore:
                 (json.dumps([kind, "", undoes, interrupted, [], []]), position),
             )
         return len(rows)
+
+
+def chunk_sizes(version: Version) -> dict[bytes, int]:
+    size = version.entry.size
+    return {digest: min(CHUNK_BYTES, size - at * CHUNK_BYTES) for at, digest in enumerate(version.digests())}
 
 
 def disk_is_full(folder: str, after_writing: int = 0) -> bool:

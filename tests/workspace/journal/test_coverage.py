@@ -7,7 +7,6 @@ import sqlite3
 import stat
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import pytest
 from executor import History, JournalError, UndoConflict
 from executor.model.changes import Coverage, Gap, Uncovered
 from executor.workspace.journal import capture
+from tests.machine import Machine
 from tests.workspace.journal.harness import kinds, shell, snapshot
 
 MIB = 2**20
@@ -196,7 +196,11 @@ def test_appends_to_a_large_file_store_little(root, start):
 
 def test_a_full_store_says_so_expires_nothing_young_and_is_freed_by_prune(root, start):
     session = start(total_bytes=4 * MIB)
-    actions = [session.run("head -c 1M /dev/urandom > data") for _ in range(4)]
+    actions = []
+    for _ in range(3):
+        (root / "data").write_bytes(os.urandom(MIB))
+        actions.append(session.run("rm data"))
+    (root / "data").write_bytes(os.urandom(MIB))
     coverage = session.sync()
     assert coverage.full
     assert "executor log prune" in str(coverage.uncovered[0])
@@ -233,13 +237,12 @@ def test_a_persons_edits_do_not_fill_the_store(root, start):
 
 
 def test_old_actions_expire_and_say_so(root, start, monkeypatch):
-    clock = time.time
+    machine = Machine(monkeypatch)
     session = start()
-    monkeypatch.setattr(time, "time", lambda: clock() - 7.1 * 86400)
     old = session.run("echo old > a; echo kept > b")
-    monkeypatch.setattr(time, "time", lambda: clock() - 6.9 * 86400)
+    machine.wait(days=0.2)
     young = session.run("rm b")
-    monkeypatch.setattr(time, "time", clock)
+    machine.wait(days=6.9)
     session.sync()
     assert {entry.id: entry.expired for entry in History(root).log()} == {old: True, young: False}
     with pytest.raises(JournalError, match=r"expired.*limits\.journal_days"):
