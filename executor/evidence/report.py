@@ -92,7 +92,7 @@ def render(
         checks=checks,
         say=wording,
         tone=_tone,
-        diff_of=lambda record: _diff_lines(redactor.text(diff(record)) if diff else ""),
+        diff_of=lambda record: _diff_lines(redactor.known(diff(record)) if diff else ""),
         meanings={level.value: meaning for level, meaning in MEANINGS.items()},
         tasks=sorted({str(record["task_id"]) for record in records if record.get("task_id")}),
         made=timestamp(),

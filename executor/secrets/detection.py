@@ -1,7 +1,6 @@
 """Which files and variables hold a secret.
 
-A file is judged by its own name and content, never by its folder: the sandbox can rename a folder, but
-not a file that is hidden from it.
+These rules go by a file's name and the start of its content. `scanning` finds secrets in any other text.
 """
 
 import re
@@ -12,7 +11,9 @@ HEAD_BYTES = 64 * 1024
 # Test keys in installed packages are public, and there are thousands of files to pass over.
 DEPENDENCY_FOLDERS = frozenset({"node_modules", "site-packages", "dist-packages"})
 
-_TEMPLATE = re.compile(r"(?:^|[._-])(?:example|sample|template|tmpl|tpl|dist|defaults?|schema)(?:[._-]|$)")
+TEMPLATE_NAME = re.compile(
+    r"(?:^|[._-])(?:example|sample|template|tmpl|tpl|dist|defaults?|schema)(?:[._-]|$)"
+)
 _PRIVATE_KEY = patterns.PRIVATE_KEY.encode()
 _URL_PASSWORD = patterns.URL_PASSWORD.encode()
 _NAME_ENDINGS = patterns.NAME_ENDINGS.encode()
@@ -75,7 +76,7 @@ def holds_secret(name: str, head: bytes) -> bool:
     name = name.lower()
     if not SECRET_NAME.fullmatch(name):
         return False
-    if _TEMPLATE.search(name):
+    if TEMPLATE_NAME.search(name):
         # example.com.key is no template.
         return not name.endswith(".json") and bool(re.match(rb"\W{0,3}(?:" + _PRIVATE_KEY + b")", head))
     if is_git_config(name, head):

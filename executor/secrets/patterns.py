@@ -18,10 +18,16 @@ NAME_WORDS = r"pass|pat|key|credentials?"
 # These do so in a URL's query, since a signed link is a credential too.
 QUERY_WORDS = r"sig|jwt|pwd"
 
+# What logs and diffs show in a secret's place.
+MARK = "[redacted]"
+# What the sandbox reads in a secret value's place.
+STAND_IN = "executor-placeholder"
+
 # What the tokens of well-known services start with. At least 16 characters follow.
 TOKEN_PREFIXES = (
     r"gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|sk-|sk_(?:live|test)_|rk_(?:live|test)_|whsec_|hf_"
     r"|pypi-Ag|AIza|ya29\.|dop_v1_|shpat_|SG\.|AGE-SECRET-KEY-"
+    r"|glrt-|gldt-|gsk_|GOCSPX-|sbp_|sb_secret_|shpss_|sntrys_|sq0atp-|sq0csp-|dckr_pat_|hvs\.|lin_api_|PMAK-|xkeysib-"
 )
 # Tokens whose start is too common to go by: npm's, AWS key ids, and JSON web tokens.
 WHOLE_TOKENS = r"npm_[A-Za-z0-9]{30,}+|(?:AKIA|ASIA)[A-Z0-9]{16}|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+"

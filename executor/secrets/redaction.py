@@ -11,6 +11,7 @@ from typing import Any
 
 from executor.secrets.detection import variable_holds_secret
 from executor.secrets.patterns import (
+    MARK,
     NAME_ENDINGS,
     NAME_WORDS,
     QUERY_WORDS,
@@ -18,8 +19,8 @@ from executor.secrets.patterns import (
     WHOLE_TOKENS,
     spellings,
 )
+from executor.secrets.scanning import Syntax, find_secrets, replaced
 
-MARK = "[redacted]"
 # A shorter value would blank ordinary words, and so give itself away.
 _SHORTEST = 4
 _SHORTEST_GUESSED = 8
@@ -63,6 +64,25 @@ _SHAPES = (
     (r"mysql|mariadb", rf"""\ -p["']?({_WORD})"""),
 )
 _HINT = re.compile("|".join(dict.fromkeys(hint for hint, _ in _SHAPES)))
+# `find_secrets` finds nothing in a text without one of these.
+_SCAN_HINT = re.compile(
+    rf"{_SHAPES[0][0]}|pass|pwd|secret|token|key|auth|credential|salt|_pat|://|bearer|private-|ls0tls1"
+)
+_INERT = re.compile(r"""(?:[^\s"'`;&|<>()\\$]|\$(?![({]))+""")
+
+
+def _blank_value(value: str) -> str:
+    """Of a value that a shell could take for commands, only the pieces go that are no program's name."""
+    if _INERT.fullmatch(value) or re.fullmatch(
+        r"(?:[A-Za-z0-9+/=]{16,}+(?:\s|\\[nr])*+)++[A-Za-z0-9+/]*+=*", value
+    ):
+        return MARK
+    return _INERT.sub(
+        lambda piece: (
+            MARK if re.search(r"\d[A-Za-z]|[a-z][A-Z]", piece[0]) and "/" not in piece[0] else piece[0]
+        ),
+        value,
+    )
 
 
 def _blank(match: re.Match[str]) -> str:
@@ -95,11 +115,21 @@ class Redactor:
             forms = {*self._forms, *(form for secret in new for form in spellings(secret, _SHORTEST))}
             self._forms = sorted(forms, key=len, reverse=True)
 
-    def text(self, text: str) -> str:
+    def known(self, text: str) -> str:
+        """Replaces only the secrets that it has been told of."""
         for form in self._forms:
             if form in text:
                 text = text.replace(form, MARK)
+        return text
+
+    def text(self, text: str) -> str:
+        text = self.known(text)
         lowered = text.lower()
+        if _SCAN_HINT.search(lowered):
+            text = replaced(text, find_secrets(text, Syntax.SETTINGS), _blank_value)
+            # A key's lines go as one, with the break before them.
+            text = re.sub(rf"(?<=[-\d])\r?\n(?={re.escape(MARK)}\s+(?:-----END|Private-MAC))", "", text)
+            lowered = text.lower()
         if _HINT.search(lowered):
             for hint, shape in _SHAPES:
                 if re.search(hint, lowered):

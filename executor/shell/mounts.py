@@ -34,6 +34,12 @@ def plan_mounts(
             for path, cover in covers.items()
             if cover.kind is not CoverKind.FOLDER or path not in opened
         }
+    if in_use:
+        # A file that is covered already stays so. Its new keys can wait until they cost no job its life.
+        covers = {
+            path: in_use.covers.get(path, cover) if cover.kind is CoverKind.SECRET else cover
+            for path, cover in covers.items()
+        }
     git = git_mounts(workspace)
     pinned = {path for path in git.pinned | git.read_only if any(is_within(path, root) for root in roots)}
     if plan and plan.facts_under(Rule.DELETE_WORKSPACE):

@@ -1,42 +1,39 @@
-"""Which paths in the workspace the sandbox must not see: untracked secrets, and the host's sockets."""
+"""Which paths in the workspace the sandbox must not see: secrets that git lacks, and the host's sockets."""
 
 import errno
-import fnmatch
 import hashlib
-import json
 import os
-import re
 import socket
 import stat
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from enum import StrEnum
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-from executor.git.index import staged_blobs
 from executor.git.objects import is_blob_of
-from executor.git.repository import gitdir_in
-from executor.guest import files
-from executor.model.errors import WorkspaceError
-from executor.secrets.detection import (
-    DEPENDENCY_FOLDERS,
-    HEAD_BYTES,
-    SECRET_NAME,
-    holds_secret,
-    is_git_config,
-    without_git_credentials,
+from executor.model.errors import PolicyError, WorkspaceError
+from executor.secrets.detection import DEPENDENCY_FOLDERS, SECRET_NAME, TEMPLATE_NAME, is_git_config
+from executor.secrets.files import (
+    PLACEHOLDER,
+    Stripped,
+    has_secret,
+    is_secret_by_name,
+    secret_values,
+    stripped,
 )
-from executor.util.files import write_atomically
+from executor.secrets.values import is_default
+from executor.workspace.committed import repository_of
+from executor.workspace.hidden_record import HiddenRecord, Origin
+from executor.workspace.secret_search import LARGEST_SEARCHED, SecretSearch
 from executor.workspace.state import workspace_state
-from executor.workspace.tree import ROOT, Tree, parent_of
+from executor.workspace.tree import Entry, Tree, parent_of
 
-PLACEHOLDER = b"# executor hides this file from the sandbox. The policy's workspace.reveal can show it.\n"
 MAX_HIDDEN = 1000
 
-_FORMAT_VERSION = 1
+# Why a file is hidden. Any other reason is a pattern of the policy's.
 _BY_CONTENT, _BY_LINK = "content", "link"
-_MAX_CONFIG_BYTES = 16 << 20
-_MAX_INDEX_BYTES = 1 << 30
+_SMALL_BYTES = 256 << 10
 
 
 class CoverKind(StrEnum):
@@ -51,50 +48,76 @@ class Cover(NamedTuple):
 
     content: bytes = PLACEHOLDER
     kind: CoverKind = CoverKind.SECRET
+    mode: int = 0o644
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """As in .gitignore: a pattern with no slash matches a name anywhere, and a folder's takes all inside."""
-    body = pattern.removeprefix("./").removeprefix("**/").strip("/")
-    is_anchored = "/" in pattern.rstrip("/") and not pattern.startswith("**/")
-    starts = [body] if is_anchored else [body, f"*/{body}"]
-    return re.compile("|".join(fnmatch.translate(start + end) for start in starts for end in ("", "/*")))
+def _matcher(patterns: Collection[str]) -> Callable[[str], str | None]:
+    """A function that gives the gitignore pattern that takes a path in, if any does."""
+    if not patterns:
+        return lambda path: None
+    from pathspec import GitIgnoreSpec
 
+    # The library passes over blank lines, and its answer is an index.
+    listed = [pattern for pattern in patterns if pattern.strip()]
+    try:
+        spec = GitIgnoreSpec.from_lines(line[1:] if line.startswith("./") else line for line in listed)
+    except ValueError as error:
+        raise PolicyError(f"workspace.hide and workspace.reveal take gitignore patterns: {error}") from None
 
-def _matcher(patterns: Iterable[str]) -> Callable[[str], str | None]:
-    """A function that gives the first of the patterns that a path matches."""
-    compiled = {pattern: _compiled(pattern) for pattern in patterns}
-    return lambda path: next((pattern for pattern, form in compiled.items() if form.match(path)), None)
+    def match(path: str) -> str | None:
+        # Its wildcards stop at a line break, which a name may hold.
+        result = spec.check_file(path.replace("\n", " "))
+        return listed[result.index] if result.include and result.index is not None else None
 
-
-class _HiddenRecord:
-    """What was hidden before, so that neither `git add -f` nor renaming its folder brings a secret to light."""
-
-    def __init__(self, folder: str) -> None:
-        self._path = os.path.join(folder, "hidden.json")
-        self._saved = files.read_or_empty(self._path)
-        try:
-            stored: dict[str, Any] = json.loads(self._saved) if self._saved else {"version": _FORMAT_VERSION}
-            if stored["version"] != _FORMAT_VERSION:
-                raise ValueError(f"it has format {stored['version']}, from a newer release")
-        except (ValueError, KeyError, TypeError) as error:
-            raise WorkspaceError(f"cannot read {self._path}: {error}") from error
-        self.paths: dict[str, bool] = stored.get("paths", {})
-        # "NAME INODE" -> why. A hidden file keeps its name, since it is a mount point.
-        self.files: dict[str, str] = stored.get("files", {})
-        # Path -> digest, for secret files that the sandbox wrote itself.
-        self.own: dict[str, str] = stored.get("own", {})
-
-    def save(self) -> None:
-        state = {"version": _FORMAT_VERSION, "paths": self.paths, "files": self.files, "own": self.own}
-        if (self.paths or self.own) and (text := json.dumps(state).encode()) != self._saved:
-            write_atomically(self._path, text)
-            self._saved = text
+    return match
 
 
 def hidden_paths(workspace: str) -> Collection[str]:
-    """Every path that a sandbox on this workspace has been kept from reading."""
-    return _HiddenRecord(workspace_state(workspace, create=False)).paths
+    """Every path that a sandbox on this workspace has been kept from reading as a whole."""
+    return HiddenRecord(workspace_state(workspace, create=False)).paths
+
+
+def _is_named(path: str) -> bool:
+    return bool(SECRET_NAME.fullmatch(path.rpartition("/")[2])) and DEPENDENCY_FOLDERS.isdisjoint(
+        path.split("/")
+    )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+class _SecretFile:
+    """`judged_as` is the path that makes it a secret: its own, a former one, or that of a link to it."""
+
+    def __init__(self, judged_as: str, reason: str, content: bytes | None, entry: Entry) -> None:
+        self.judged_as, self.reason, self.entry = judged_as, reason, entry
+        # None if it cannot be read, or is too large.
+        self.content = content
+        self.digest = "" if content is None else _digest(content)
+        self.is_listed = reason not in (_BY_CONTENT, _BY_LINK)
+        # Whether it is a secret for more than some values in it.
+        self.is_wholly_secret = content is None or self.is_listed or is_secret_by_name(judged_as, content)
+
+    @cached_property
+    def sure_values(self) -> set[str]:
+        return secret_values(self.judged_as, self.content or b"")
+
+    @cached_property
+    def without_secrets(self) -> Stripped:
+        if self.content is None or self.is_listed:
+            return Stripped(PLACEHOLDER, frozenset([(self.content or b"").decode(errors="replace").strip()]))
+        return stripped(self.judged_as, self.content)
+
+    def cover(self, content: bytes) -> Cover:
+        if (
+            self.content
+            and not self.is_listed
+            and is_git_config(os.path.basename(self.judged_as), self.content)
+        ):
+            return Cover(content, CoverKind.GIT_CONFIG)
+        is_script = self.entry.mode & stat.S_IXUSR and content != PLACEHOLDER
+        return Cover(content, mode=0o755 if is_script else 0o644)
 
 
 class Hider:
@@ -102,14 +125,21 @@ class Hider:
 
     def __init__(self, tree: Tree, state_folder: str, hide: Collection[str], reveal: Collection[str]) -> None:
         self.tree = tree
+        self._hide, self._reveal = _matcher(hide), _matcher(reveal)
         self._cursor = tree.cursor()
         self._cursor.pending.update(tree)
         self._state_folder = state_folder
-        self._reasons_in_force = {_BY_LINK, *hide}
-        self._hide, self._reveal = _matcher(hide), _matcher(reveal)
-        self._has_patterns = bool(hide)
-        self._special_names = {key.rpartition(" ")[0] for key in _HiddenRecord(state_folder).files}
+        self._patterns = frozenset(hide)
+        self._search = SecretSearch(tree, state_folder)
+        self._hidden_inodes = set(HiddenRecord(state_folder).origins)
         self._candidates: set[bytes] = set()
+        # (file, the name that leads to it) -> the verdict, until the file changes.
+        self._verdicts: dict[tuple[bytes, bytes], _SecretFile | None] = {}
+        # What this sandbox has been kept from: values that tell by themselves, and each file's values together.
+        self._hidden_values: set[str] = set()
+        self._hidden_sets: set[frozenset[str]] = set()
+        self._cover_digests = {_digest(PLACEHOLDER)}
+        self._last_searched = (b"", b"", False)
         self.covers: dict[bytes, Cover] = {}
         # Secrets that git tracks: their content is in the repository, so hiding the file would hide nothing.
         self.tracked: set[bytes] = set()
@@ -119,22 +149,22 @@ class Hider:
     ) -> bool:
         """Take in the tree's changes, and say whether the covers changed.
 
-        `written` are paths that the command which just ran said it would write. A secret that appeared at one
-        is the sandbox's own, and stays visible until something else changes it.
+        `written` are files that the sandbox claims to have written since the last update. What it wrote is no
+        secret from it. But a claim can be false, so none brings to light what is or was hidden.
         """
         changed = self._cursor.take()
         if not changed:
             return False
-        fresh = {path for path in changed if self._is_candidate(path)}
-        touched = fresh or not self._candidates.isdisjoint(changed)
-        if not touched and not (self._candidates and any(path.endswith(b"/index") for path in changed)):
-            return False
-        self._candidates = (self._candidates - changed) | fresh
         before = self.covers
         try:
-            self._choose_covers(
-                own_sockets, {path for path in written if path in changed and path not in before}
-            )
+            fresh = self._candidates_among(changed)
+            self._verdicts = {
+                key: verdict for key, verdict in self._verdicts.items() if key[0] not in changed
+            }
+            touched = fresh or not self._candidates.isdisjoint(changed)
+            if touched or (self._candidates and any(path.endswith(b"/index") for path in changed)):
+                self._candidates = (self._candidates - changed) | fresh
+                self._choose_covers(own_sockets, changed.intersection(written))
         except BaseException:
             self._cursor.pending |= changed
             raise
@@ -142,86 +172,191 @@ class Hider:
 
     def is_unjudged(self, path: bytes, stamp: bytes) -> bool:
         """Whether the file with this stamp could be a secret that the last update did not see."""
-        is_new = path in self._cursor.pending or stamp != self.tree.stamp(path)
-        return is_new and self._is_candidate(path)
-
-    def _is_candidate(self, path: bytes) -> bool:
         entry = self.tree.get(path)
-        if entry is None:
+        if entry is None or (path not in self._cursor.pending and stamp == self.tree.stamp(path)):
             return False
+        if self._is_suspect(path, entry):
+            return True
+        if self._last_searched[:2] != (path, stamp):
+            self._last_searched = (
+                path,
+                stamp,
+                self._search.searches(path) and bool(self._search.search([path])),
+            )
+        return self._last_searched[2]
+
+    def repository_of(self, path: bytes) -> bytes | None:
+        """The prefix of the nearest repository that holds `path`."""
+        return repository_of(self.tree, path)
+
+    def _candidates_among(self, paths: set[bytes]) -> set[bytes]:
+        suspects, others = set(), []
+        for path in paths:
+            entry = self.tree.get(path)
+            if entry is None:
+                continue
+            if self._is_suspect(path, entry):
+                suspects.add(path)
+            elif entry.size and self._search.searches(path) and entry.is_file:
+                others.append(path)
+        return suspects | self._search.find(others)
+
+    def _is_suspect(self, path: bytes, entry: Entry) -> bool:
+        """Whether it needs a closer look, whatever its content."""
         if entry.is_folder:
             return path in self.tree.unreadable
         text = os.fsdecode(path)
-        name = text.rpartition("/")[2]
         if (
             stat.S_ISSOCK(entry.mode)
-            or name in self._special_names
-            or (self._has_patterns and self._hide(text))
+            or entry.inode in self._hidden_inodes
+            or path in self.covers
+            or self._hide(text)
         ):
             return True
-        return bool(SECRET_NAME.fullmatch(name)) and DEPENDENCY_FOLDERS.isdisjoint(text.split("/"))
+        return _is_named(text)
 
-    def _read(self, path: bytes, limit: int) -> bytes | None:
-        try:
-            with self.tree.folders() as folders, open(folders.open_file(path), "rb") as file:
-                return file.read(min(limit, os.fstat(file.fileno()).st_size))
-        except OSError:
+    def _judge(self, path: bytes, entry: Entry, named: bytes, record: HiddenRecord) -> _SecretFile | None:
+        """`named` is `path`, or a symbolic link to it."""
+        text = os.fsdecode(path)
+        origin = record.origin_of(text, entry)
+        pattern = self._hide(text) or self._hide(os.fsdecode(named))
+        if origin and origin.reason in self._patterns:
+            pattern = pattern or origin.reason
+        if pattern:
+            small = self._search.read(path, _SMALL_BYTES) if entry.size <= _SMALL_BYTES else None
+            return _SecretFile(text, pattern, small, entry)
+        if not (origin or _is_named(os.fsdecode(named)) or self._search.searches(path)):
             return None
+        content = self._search.read(path, LARGEST_SEARCHED)
+        whole = content if entry.size <= LARGEST_SEARCHED else None
+        if origin and origin.reason == _BY_LINK and origin.size < 0:
+            # Version 1 of the record does not say what the link was called.
+            return _SecretFile(".env", _BY_LINK, whole, entry)
+        if content is None:
+            # A file of the owner's with no permissions is one chmod from being read. Others' stay closed.
+            is_closed = (
+                path == named
+                and entry.uid != os.geteuid()
+                and not SECRET_NAME.fullmatch(os.path.basename(text))
+            )
+            is_gone = not os.path.lexists(os.path.join(self.tree.root, text))
+            return None if is_closed or is_gone else _SecretFile(text, _BY_CONTENT, None, entry)
+        names = dict.fromkeys([os.fsdecode(named), *([origin.path] if origin else [])])
+        for name in sorted(names, key=lambda name: not is_secret_by_name(name, content)):
+            if has_secret(name, content):
+                return _SecretFile(name, _BY_CONTENT if path == named else _BY_LINK, whole, entry)
+        return None
 
-    def _identity(self, path: bytes) -> str:
-        entry = self.tree.get(path)
-        return f"{os.fsdecode(os.path.basename(path))} {entry and entry.inode}"
-
-    def _why_secret(self, path: bytes, name: str, record: _HiddenRecord) -> str | None:
-        remembered = record.files.get(self._identity(path))
-        if reason := self._hide(os.fsdecode(path)) or (remembered in self._reasons_in_force and remembered):
-            return reason
-        head = self._read(path, HEAD_BYTES)
-        # A file of the owner's with no permissions is one chmod from being read.
-        return _BY_CONTENT if head is None or holds_secret(name, head) else None
-
-    def _find_secrets(self, record: _HiddenRecord) -> dict[bytes, str]:
-        secrets = {}
+    def _find_secrets(self, record: HiddenRecord) -> dict[bytes, _SecretFile]:
+        secrets: dict[bytes, _SecretFile] = {}
         root = os.fsencode(self.tree.root)
-        for path in self._candidates:
+        for path in sorted(self._candidates):
             entry, target = self.tree.get(path), path
             if entry and entry.is_symlink:
                 target = os.path.relpath(os.path.realpath(os.path.join(root, path)), root)
                 entry = self.tree.get(target)
             if not entry or not entry.is_file or any(self._reveal(os.fsdecode(p)) for p in (path, target)):
                 continue
-            if reason := self._why_secret(target, os.fsdecode(os.path.basename(path)), record):
-                secrets[target] = reason if target == path or reason != _BY_CONTENT else _BY_LINK
+            if (target, path) not in self._verdicts:
+                self._verdicts[target, path] = self._judge(target, entry, path, record)
+            if secret := self._verdicts[target, path]:
+                for name in {target, *self.tree.names_of(entry)}:
+                    is_stricter = (
+                        name not in secrets or secret.is_wholly_secret > secrets[name].is_wholly_secret
+                    )
+                    if is_stricter and not self._reveal(os.fsdecode(name)):
+                        secrets[name] = secret
         return secrets
+
+    def _templates(self, secrets: Collection[bytes]) -> Iterator[bytes]:
+        """The content of files such as `.env.example`, which the sandbox can read."""
+        for path in self._candidates:
+            if path not in secrets and TEMPLATE_NAME.search(os.fsdecode(os.path.basename(path)).lower()):
+                yield self._search.read(path, _SMALL_BYTES) or b""
+
+    def _repeats_hidden(self, secret: _SecretFile, templates: list[bytes]) -> bool:
+        """Whether it holds what the sandbox cannot know, and so is a person's copy of a hidden file."""
+
+        def unknown(values: Collection[str]) -> list[str]:
+            encoded = ((value, value.encode(errors="replace")) for value in values if not is_default(value))
+            return [value for value, raw in encoded if not any(raw in template for template in templates)]
+
+        values = secret.without_secrets.values | secret.sure_values
+        if unknown(values & self._hidden_values):
+            return True
+        return any(unknown(hidden) for hidden in self._hidden_sets if hidden <= values)
+
+    def _note_hidden(self, secret: _SecretFile) -> None:
+        if not secret.is_listed:
+            self._hidden_values |= secret.sure_values
+        self._hidden_sets.add(secret.without_secrets.values)
+
+    def _without_own(
+        self, secrets: dict[bytes, _SecretFile], written: set[bytes], record: HiddenRecord
+    ) -> dict[bytes, _SecretFile]:
+        """Less those whose content the sandbox knows: it wrote them, or they copy a cover or a template."""
+        new = {}
+        for path, secret in secrets.items():
+            if secret.digest in record.own:
+                continue
+            if record.was_hidden(os.fsdecode(path), secret.entry):
+                self._note_hidden(secret)
+            elif secret.digest:
+                new[path] = secret
+        templates = list(self._templates(secrets)) if new else []
+        for path, secret in new.items():
+            is_copy = secret.digest in self._cover_digests or (secret.content and secret.content in templates)
+            # What the policy lists is hidden whoever wrote it.
+            is_claimed = path in written and not secret.is_listed
+            if is_copy or (is_claimed and not self._repeats_hidden(secret, templates)):
+                record.own[secret.digest] = None
+        return {
+            path: secret
+            for path, secret in secrets.items()
+            if secret.digest not in record.own
+            or (secret.is_listed and secret.digest not in self._cover_digests)
+        }
+
+    def _beyond_git(
+        self, path: bytes, secret: _SecretFile, staged: bytes, was_hidden: bool
+    ) -> Stripped | None:
+        """A tracked file without the secrets that its local changes add. None if they add none."""
+        if secret.content is None:
+            is_public = not was_hidden and (secret.is_listed or self._search.committed.unmodified([path]))
+            return None if is_public else secret.without_secrets
+        if is_blob_of(staged, secret.content) or (secret.is_listed and not was_hidden):
+            return None
+        committed, in_index = self._search.committed.versions(path, staged)
+        # Forcing a hidden file into the index does not make it a tracked one.
+        if secret.is_listed or (was_hidden and committed is None):
+            return secret.without_secrets
+        versions = {version for version in (committed, in_index) if version}
+        public = {value for version in versions for value in stripped(secret.judged_as, version).values}
+        if not (secret.without_secrets.values if secret.is_wholly_secret else secret.sure_values) - public:
+            return None
+        return stripped(secret.judged_as, secret.content, public)
 
     def _choose_covers(
         self, own_sockets: Callable[[list[bytes]], Collection[bytes]], written: set[bytes]
     ) -> None:
-        record = _HiddenRecord(self._state_folder)
-        secrets = self._find_secrets(record)
-        blobs = self._staged(secrets)
+        record = HiddenRecord(self._state_folder)
+        secrets = self._without_own(self._find_secrets(record), written, record)
+        blobs = self._search.committed.staged(secrets)
         covers = dict.fromkeys(self.tree.unreadable, Cover(b"", CoverKind.FOLDER))
-        tracked = set()
-        for path, reason in secrets.items():
-            text, content = os.fsdecode(path), self._read(path, _MAX_CONFIG_BYTES)
-            digest = "" if content is None else hashlib.sha256(content).hexdigest()
-            was_hidden = text in record.paths or self._identity(path) in record.files
-            if path in written and digest and reason == _BY_CONTENT:
-                record.own[text] = digest
-            if record.own.get(text) == digest and reason == _BY_CONTENT:
-                continue
-            if path in blobs and (not was_hidden or is_blob_of(blobs[path], content or b"")):
-                tracked.add(path)
-                continue
-            is_config = content and reason == _BY_CONTENT and is_git_config(os.path.basename(text), content)
-            covers[path] = (
-                Cover(without_git_credentials(content), CoverKind.GIT_CONFIG)
-                if content and is_config
-                else Cover()
+        tracked, hidden = set(), {}
+        for path, secret in secrets.items():
+            was_hidden = record.was_hidden(os.fsdecode(path), secret.entry)
+            shown = (
+                self._beyond_git(path, secret, blobs[path], was_hidden)
+                if path in blobs
+                else secret.without_secrets
             )
-            record.paths[text], record.files[self._identity(path)] = True, reason
-            self._special_names.add(os.path.basename(text))
-            self._candidates.add(path)
+            if shown:
+                covers[path], hidden[path] = secret.cover(shown.content), secret
+            elif secret.is_wholly_secret:
+                tracked.add(path)
+            else:
+                self._candidates.discard(path)
         sockets = list(filter(self._is_live_socket, self._candidates))
         covers |= dict.fromkeys(
             set(sockets).difference(own_sockets(sockets) if sockets else ()), Cover(kind=CoverKind.SOCKET)
@@ -231,8 +366,21 @@ class Hider:
                 f"{len(covers):,} files would have to be hidden, such as {os.fsdecode(min(covers))}; the limit is "
                 f"{MAX_HIDDEN:,}. List those that are no secret under the policy's workspace.reveal."
             )
-        record.save()
+        self._remember(hidden, record)
+        self._cover_digests.update(_digest(covers[path].content) for path in hidden)
         self.covers, self.tracked = covers, tracked
+
+    def _remember(self, hidden: dict[bytes, _SecretFile], record: HiddenRecord) -> None:
+        record.current = {os.fsdecode(path): secret.entry.inode for path, secret in hidden.items()}
+        for path, secret in hidden.items():
+            entry = secret.entry
+            record.origins[entry.inode] = Origin(secret.judged_as, secret.reason, entry.size, entry.mtime_ns)
+            if secret.is_wholly_secret:
+                record.paths.add(os.fsdecode(path))
+            self._note_hidden(secret)
+            self._hidden_inodes.add(entry.inode)
+            self._candidates.add(path)
+        record.save()
 
     def _is_live_socket(self, path: bytes) -> bool:
         """A socket file whose server has gone can never be served again, and must stay deletable."""
@@ -248,28 +396,3 @@ class Hider:
             short_path = b"/proc/self/fd/%d/%s" % (folders.open(parent_of(path)), os.path.basename(path))
             return ask.connect_ex(short_path) != errno.ECONNREFUSED
         return True
-
-    def repository_of(self, path: bytes) -> bytes | None:
-        """The prefix of the nearest repository that holds `path`."""
-        while path not in self.tree.roots:
-            path = parent_of(path)
-            prefix = b"" if path == ROOT else path + b"/"
-            if prefix + b".git" in self.tree:
-                return prefix
-        return None
-
-    def _staged(self, paths: Iterable[bytes]) -> dict[bytes, bytes]:
-        by_repository: dict[bytes, set[bytes]] = {}
-        for path in paths:
-            if (prefix := self.repository_of(path)) is not None:
-                by_repository.setdefault(prefix, set()).add(path.removeprefix(prefix))
-        blobs: dict[bytes, bytes] = {}
-        root = os.fsencode(self.tree.root)
-        for prefix, members in by_repository.items():
-            git_folder = prefix + b".git"
-            if pointer := gitdir_in(self._read(git_folder, 4096) or b""):
-                git_folder = os.path.relpath(os.path.realpath(os.path.join(root, prefix, pointer)), root)
-            in_reach = git_folder + b"/index" in self.tree
-            index = self._read(git_folder + b"/index", _MAX_INDEX_BYTES) if in_reach else None
-            blobs |= {prefix + path: blob for path, blob in staged_blobs(index or b"", members).items()}
-        return blobs

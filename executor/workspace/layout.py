@@ -167,11 +167,13 @@ class Layout:
         sources: dict[Cover, str] = {}
         for path, cover in plan.covers.items():
             if cover not in sources:
-                name = f"cover-{hashlib.sha256(cover.content).hexdigest()[:16]}"
+                name = f"cover-{hashlib.sha256(cover.content).hexdigest()[:16]}-{cover.mode:o}"
                 is_folder = cover.kind == "folder"
                 sources[cover] = (
                     self.scratch.folder("empty") if is_folder else self.scratch.file(name, cover.content)
                 )
+                if not is_folder:
+                    os.chmod(sources[cover], cover.mode)
             yield Mount(os.path.normpath(os.path.join(self.workspace, os.fsdecode(path))), sources[cover])
             # Otherwise `git add -A` would commit the placeholder.
             ignored.append(ignore_pattern(path.removeprefix(hider.repository_of(path) or b"")))

@@ -1,4 +1,4 @@
-"""Changes as a unified diff. It never holds the content of a file that is secret on either side."""
+"""Changes as a unified diff. It shows nothing of a secret file, and masks the secret values in any other."""
 
 import os
 import stat
@@ -7,7 +7,8 @@ from difflib import Match, SequenceMatcher
 
 from executor.git.objects import object_store_of
 from executor.model.changes import Change, ChangeKind
-from executor.secrets.detection import HEAD_BYTES, SECRET_NAME, holds_secret
+from executor.secrets.detection import HEAD_BYTES
+from executor.secrets.files import has_secret_name, is_secret_by_name, masked
 from executor.workspace.journal.version import Delta, Version, describe, same_content
 
 # Gives the first so many bytes of a file.
@@ -49,11 +50,11 @@ def _secret_contents(deltas: list[Delta], read: Reader, hidden: Container[str]) 
     return {
         version.content
         for path, *versions in deltas
-        for name, is_hidden in [(os.fsdecode(os.path.basename(path)), os.fsdecode(path) in hidden)]
-        if is_hidden or SECRET_NAME.fullmatch(name.lower())
+        for name, is_hidden in [(os.fsdecode(path), os.fsdecode(path) in hidden)]
+        if is_hidden or has_secret_name(name)
         for version in versions
         if version and version.entry.is_file and version.content
-        if is_hidden or holds_secret(name, read(version, HEAD_BYTES))
+        if is_hidden or is_secret_by_name(name, read(version, HEAD_BYTES))
     }
 
 
@@ -87,9 +88,13 @@ def _one_path(change: Change, delta: Delta, read: Reader, secrets: set[bytes]) -
         if b"\0" in old or b"\0" in new:
             yield f"Binary file, content not shown ({sizes})"
         elif old != new:
+            texts = masked(change.path, *(side.decode(errors="backslashreplace") for side in (old, new)))
+            if texts[0] == texts[1]:
+                yield "Content not shown: only a secret value changed"
+                return
             yield "--- " + (_quoted("a/" + old_path) if before else "/dev/null")
             yield "+++ " + (_quoted("b/" + change.path) if after else "/dev/null")
-            yield from _hunks(_lines(old), _lines(new))
+            yield from _hunks(*map(_lines, texts))
 
 
 def _content(version: Version | None, read: Reader) -> bytes:
@@ -106,8 +111,8 @@ def _quoted(path: str) -> str:
     return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(path)) + '"'
 
 
-def _lines(content: bytes) -> list[str]:
-    *complete, last = content.decode(errors="backslashreplace").split("\n")
+def _lines(text: str) -> list[str]:
+    *complete, last = text.split("\n")
     return [*complete, last + "\n\\ No newline at end of file"] if last else complete
 
 
