@@ -1,7 +1,9 @@
 """Git's index, in versions 2 to 4: what is staged."""
 
+import re
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 _HEADER = struct.Struct(">4sII")
 _EXTENSION = struct.Struct(">4sI")
@@ -13,6 +15,9 @@ _MODE_AT = 24
 _EXTENDED = 0x4000
 _INTENT_TO_ADD = 0x20
 _LONGEST_PATH = 4096
+_FOLDER, _SUBMODULE = 0o40000, 0o160000
+_CACHED_TREE = re.compile(rb"[^\0]*\0(-?)\d+ \d+\n")
+_RESOLVED = re.compile(rb"[^\0]*\0([0-7]+)\0([0-7]+)\0([0-7]+)\0")
 
 
 def _entries(index: bytes, name_bytes: int) -> Iterator[tuple[bytes, int, int, int]]:
@@ -60,12 +65,52 @@ def staged_blobs(index: bytes, paths: set[bytes]) -> dict[bytes, bytes]:
 
 def _blobs(index: bytes, name_bytes: int, paths: set[bytes]) -> Iterator[tuple[bytes, bytes]]:
     for path, start, flags_end, _ in _entries(index, name_bytes):
-        if path in paths:
-            fields = index[start + _STAT_BYTES : flags_end]
-            extended_flags = fields[name_bytes + 2 :]
-            # `git add -N` lists a path, and stores none of its content.
-            if not (extended_flags and extended_flags[0] & _INTENT_TO_ADD):
-                yield path, fields[:name_bytes]
+        if path in paths and (name := _staged_name(index[start + _STAT_BYTES : flags_end], name_bytes)):
+            yield path, name
+
+
+def _staged_name(fields: bytes, name_bytes: int) -> bytes | None:
+    extended_flags = fields[name_bytes + 2 :]
+    # `git add -N` lists a path, and stores none of its content.
+    return None if extended_flags and extended_flags[0] & _INTENT_TO_ADD else fields[:name_bytes]
+
+
+class IndexedObjects(NamedTuple):
+    trees: set[bytes]
+    blobs: set[bytes]
+
+
+def indexed_objects(index: bytes) -> IndexedObjects:
+    """All that git expects the repository to have. Nothing, if it is not an index."""
+    for name_bytes in _NAME_SIZES:
+        try:
+            return _indexed_objects(index, name_bytes)
+        except _MALFORMED:
+            continue
+    return IndexedObjects(set(), set())
+
+
+def _indexed_objects(index: bytes, name_bytes: int) -> IndexedObjects:
+    found, at = IndexedObjects(set(), set()), _HEADER.size
+    for _, start, flags_end, end in _entries(index, name_bytes):
+        mode, at = int.from_bytes(index[start + _MODE_AT : start + _MODE_AT + 4]), end
+        name = _staged_name(index[start + _STAT_BYTES : flags_end], name_bytes)
+        if name and any(name) and mode != _SUBMODULE:
+            (found.trees if mode == _FOLDER else found.blobs).add(name)
+    for kind, extension in _extensions(index, at, name_bytes):
+        at = _EXTENSION.size
+        while kind == b"TREE" and (match := _CACHED_TREE.match(extension, at)):
+            at = match.end()
+            if not match[1]:
+                found.trees.add(extension[at : at + name_bytes])
+                at += name_bytes
+        while kind == b"REUC" and (match := _RESOLVED.match(extension, at)):
+            at = match.end()
+            for mode in filter(None, (int(text, 8) for text in match.groups())):
+                if mode != _SUBMODULE:
+                    found.blobs.add(extension[at : at + name_bytes])
+                at += name_bytes
+    return found
 
 
 def staged_content(index: bytes) -> bytes | None:
@@ -85,14 +130,18 @@ def _without_caches(index: bytes, name_bytes: int) -> bytes:
         mode_at = start + _MODE_AT
         kept += (index[mode_at : mode_at + 4], index[start + _STAT_BYTES : flags_end], path, b"\0")
         at = end
+    # Git may ignore an extension whose name starts with a capital, but not any other.
+    kept += (extension for name, extension in _extensions(index, at, name_bytes) if not name[:1].isupper())
+    return b"".join(kept)
+
+
+def _extensions(index: bytes, at: int, name_bytes: int) -> Iterator[tuple[bytes, bytes]]:
+    """Each one's name, and its bytes from that name on."""
     checksum_at = len(index) - name_bytes
     while at < checksum_at:
         name, length = _EXTENSION.unpack_from(index, at)
         end = at + _EXTENSION.size + length
-        # Git may ignore an extension whose name starts with a capital, but not any other.
-        if not name[:1].isupper():
-            kept.append(index[at:end])
+        yield name, index[at:end]
         at = end
     if at != checksum_at:
         raise ValueError("wrong size of object name")
-    return b"".join(kept)

@@ -11,7 +11,7 @@ import mmap
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from executor.git.repository import open_regular, read_regular
 
 FOLDER_MODE, FILE_MODE, EXECUTABLE_MODE, LINK_MODE = b"40000", b"100644", b"100755", b"120000"
+SUBMODULE_MODE = b"160000"
 
 
 class ObjectKind(IntEnum):
@@ -27,10 +28,11 @@ class ObjectKind(IntEnum):
     COMMIT = 1
     TREE = 2
     BLOB = 3
+    TAG = 4
 
 
 _OFFSET_DELTA, _NAME_DELTA = 6, 7
-_MAX_BYTES = {ObjectKind.COMMIT: 1 << 20, ObjectKind.TREE: 16 << 20}
+_MAX_BYTES = {ObjectKind.COMMIT: 1 << 20, ObjectKind.TREE: 16 << 20, ObjectKind.TAG: 1 << 20}
 _MAX_DELTA_DEPTH = 250
 _MAX_PACKS = 4096
 _MAX_OPEN_FILES = 64
@@ -48,6 +50,8 @@ _OBJECT_PATH = re.compile(
 
 # A file by its path, or a pack that is in memory.
 _Source = str | bytes | mmap.mmap
+# Gives the bytes at an offset, up to a size.
+ReadAt = Callable[[int, int], bytes]
 
 
 def object_store_of(path: bytes) -> tuple[bytes, bytes] | None:
@@ -87,9 +91,14 @@ class Commit(NamedTuple):
 class ObjectReader:
     """Reads from some object folders, by names of `name_bytes` bytes. What is missing or malformed is not found."""
 
-    def __init__(self, folders: Iterable[str], name_bytes: int) -> None:
+    def __init__(
+        self, folders: Iterable[str], name_bytes: int, absent: Mapping[str, ReadAt] | None = None
+    ) -> None:
+        """`absent` are object files that are not on the disk, by the paths that they would have."""
         self._folders = list(folders)
+        self._absent = absent or {}
         self._name_bytes = name_bytes
+        self._tree_entry = re.compile(rb"(?s)(\d+) ([^\0]+)\0(.{%d})" % name_bytes)
         self._known: dict[tuple[ObjectKind, bytes], bytes] = {}
         self._unpacked: dict[tuple[ObjectKind, str | int, int], tuple[bytes, int]] = {}
         self._packs: list[str] | None = None
@@ -119,6 +128,45 @@ class ObjectReader:
         when = re.search(rb"\ncommitter [^\n>]*> ([0-9]{1,12})", header)
         return Commit(tree, parents, int(when[1]) if when else 0)
 
+    def tree(self, name: bytes) -> dict[bytes, tuple[bytes, bytes]]:
+        """The mode and object name of each child. Each call counts as work, since trees can nest without end."""
+        content = self._find(ObjectKind.TREE, name, 0) or b""
+        self._work += len(content) // 8 + _STEP_BYTES
+        if self._work > _MAX_WORK_BYTES:
+            return {}
+        return {child: (mode, target) for mode, child, target in self._tree_entry.findall(content)}
+
+    def is_empty_tree(self, name: bytes) -> bool:
+        """Git knows that one without storing it."""
+        return name == object_name(ObjectKind.TREE, b"", self._name_bytes)
+
+    def tag_target(self, name: bytes) -> bytes | None:
+        target = re.match(rb"object ((?:[0-9a-f]{2})+)\n", self._find(ObjectKind.TAG, name, 0) or b"")
+        return bytes.fromhex(target[1].decode()) if target else None
+
+    def file_with(self, name: bytes) -> str | None:
+        """The loose file, or the pack's index, that has an object of any kind. One on the disk comes first."""
+        loose = [f"{folder}/{name.hex()[:2]}/{name.hex()[2:]}" for folder in self._folders]
+        found = next(filter(os.path.isfile, loose), None)
+        for pack in () if found else self._all_packs():
+            with suppress(*_UNREADABLE):
+                if self._offset_in(index := f"{pack}.idx", name) is not None:
+                    if index not in self._absent:
+                        return index
+                    found = found or index
+        return next((path for path in loose if path in self._absent), found)
+
+    def _all_packs(self) -> list[str]:
+        if self._packs is None:
+            listed = [pack for folder in self._folders for pack in _packs_in(folder)]
+            listed += [path.removesuffix(".idx") for path in self._absent if path.endswith(".idx")]
+            self._packs = [
+                pack
+                for pack in listed[:_MAX_PACKS]
+                if f"{pack}.pack" in self._absent or os.path.isfile(f"{pack}.pack")
+            ]
+        return self._packs
+
     def descends(self, new: bytes, old: bytes) -> bool:
         """Whether `old` is proved to be `new` or one of its ancestors. The latest commits are tried first."""
         pending, seen = [(0, new)], {new}
@@ -132,14 +180,13 @@ class ObjectReader:
 
     def entries_at(self, commits: Iterable[bytes], path: bytes) -> set[tuple[bytes, bytes]]:
         """The mode and object name that each of these commits has at `path`, if it has any."""
-        entry = re.compile(rb"(?s)(\d+) ([^\0]+)\0(.{%d})" % self._name_bytes)
         entries = {(FOLDER_MODE, commit.tree) for commit in map(self.commit, commits) if commit}
         for part in path.split(b"/"):
             trees = [self._find(ObjectKind.TREE, name, 0) for mode, name in entries if mode == FOLDER_MODE]
             entries = {
                 (mode, name)
                 for tree in trees
-                for mode, child, name in entry.findall(tree or b"")
+                for mode, child, name in self._tree_entry.findall(tree or b"")
                 if child == part
             }
         return entries
@@ -156,9 +203,8 @@ class ObjectReader:
         return self._known.get(key)
 
     def _search_packs(self, kind: ObjectKind, name: bytes, depth: int) -> None:
-        if self._packs is None:
-            self._packs = [pack for folder in self._folders for pack in _packs_in(folder)][:_MAX_PACKS]
-        for pack in self._packs:
+        packs = self._all_packs()
+        for pack in packs:
             # Each look-up counts, or deltas that name each other would be tried without end.
             self._work += _STEP_BYTES
             if self._work > _MAX_WORK_BYTES:
@@ -167,8 +213,8 @@ class ObjectReader:
                 if (offset := self._offset_in(f"{pack}.idx", name)) is not None:
                     self._remember(kind, self._unpack(kind, f"{pack}.pack", offset, depth)[0])
                     # The next object is likely to be in the same pack.
-                    if pack != self._packs[0]:
-                        self._packs = [pack, *(other for other in self._packs if other != pack)]
+                    if pack != packs[0]:
+                        self._packs = [pack, *(other for other in packs if other != pack)]
                     return
 
     def _remember(self, kind: ObjectKind, content: bytes) -> None:
@@ -183,6 +229,8 @@ class ObjectReader:
         """A file is not mapped, because the sandbox could then crash the host by truncating it."""
         if not isinstance(source, str):
             return source[at : at + size]
+        if source in self._absent:
+            return self._absent[source](at, size)
         if source not in self._descriptors:
             if len(self._descriptors) >= _MAX_OPEN_FILES:
                 self.close()

@@ -13,7 +13,7 @@ from executor.util.paths import is_within
 
 _MAX_FILE_BYTES = 16 << 20
 _MAX_SYMBOLIC_DEPTH = 5
-_OBJECT_NAME = r"[0-9a-f]{64}|[0-9a-f]{40}"
+OBJECT_NAME = r"[0-9a-f]{64}|[0-9a-f]{40}"
 _BRANCHES = "refs/heads/"
 
 
@@ -59,8 +59,13 @@ def _read_inside(path: str, roots: tuple[str, ...]) -> bytes:
     return read_regular(real) if _is_inside(real, roots) else b""
 
 
-def _symbolic_target(text: str) -> str:
+def symbolic_target(text: str) -> str:
     return text.removeprefix("ref:").strip() if text.startswith("ref:") else ""
+
+
+def packed_refs(text: str) -> dict[str, str]:
+    """Each ref in a `packed-refs` file, and the object that it names."""
+    return {ref: name for name, ref in re.findall(rf"(?m)^({OBJECT_NAME}) (.+)\n", text)}
 
 
 class Repository:
@@ -144,13 +149,12 @@ class Repository:
     @property
     def branch(self) -> str:
         """Empty if HEAD is detached."""
-        target = _symbolic_target(self._text("HEAD"))
+        target = symbolic_target(self._text("HEAD"))
         return target.removeprefix(_BRANCHES) if target.startswith(_BRANCHES) else ""
 
     @cached_property
     def _packed_refs(self) -> dict[str, str]:
-        rows = re.findall(rf"(?m)^({_OBJECT_NAME}) (.+)\n", self._text("packed-refs"))
-        return {ref: name for name, ref in rows}
+        return packed_refs(self._text("packed-refs"))
 
     def tip(self, ref: str) -> str:
         """The object that a full ref, or HEAD, names. Empty if there is none. A loose ref hides a packed one."""
@@ -158,9 +162,9 @@ class Repository:
             text = self._text(ref)
             if not text:
                 return self._packed_refs.get(ref, "")
-            if name := re.match(rf"(?:{_OBJECT_NAME})(?!\S)", text):
+            if name := re.match(rf"(?:{OBJECT_NAME})(?!\S)", text):
                 return name[0]
-            ref = _symbolic_target(text)
+            ref = symbolic_target(text)
         return ""
 
     def refs_under(self, prefix: str) -> list[str]:

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable
 
 from executor.model.errors import InputError
+from executor.workspace.journal.databases import Databases
 from executor.workspace.journal.version import Delta, describe, is_folder
-from executor.workspace.tree import ROOT, Tree, ancestors
+from executor.workspace.tree import ROOT, Tree, ancestors, child_of, parent_of
 
 Paths = Iterable[str | os.PathLike[str]]
 
@@ -44,12 +45,23 @@ def select(tree: Tree, deltas: list[Delta], tops: list[bytes], entry_id: str) ->
         if change.old_path and delta.path in chosen
     }
     chosen |= _other_names(deltas, chosen)
+    chosen |= _inseparable(tree, {delta.path for delta in deltas}, chosen)
     folders = {folder for path in chosen for folder in ancestors(path)} - {ROOT}
     return chosen | {
         path
         for path, before, _ in deltas
         if path in folders and is_folder(before) and not ((now := tree.get(path)) and now.is_folder)
     }
+
+
+def _inseparable(tree: Tree, changed: set[bytes], chosen: set[bytes]) -> set[bytes]:
+    """The other files of a database, and the loose refs that moved to or from a `packed-refs`."""
+    databases = Databases(tree, changed)
+    named = set(map(databases.of, chosen)) - {None}
+    refs = tuple(
+        child_of(parent_of(path), b"refs/") for path in chosen if os.path.basename(path) == b"packed-refs"
+    )
+    return {path for path in changed if path.startswith(refs) or (named and databases.of(path) in named)}
 
 
 def _other_names(deltas: list[Delta], chosen: set[bytes]) -> set[bytes]:

@@ -8,11 +8,13 @@ from dataclasses import replace
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError, UndoConflict
 from executor.workspace.journal.baseline import Baseline
+from executor.workspace.journal.databases import DatabaseRules
 from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.journal.log import EntryLog, new_entry_id
 from executor.workspace.journal.plan import UndoPlan
 from executor.workspace.journal.restore import FileRestore, remaining
 from executor.workspace.journal.selection import Paths, select, tree_paths
+from executor.workspace.journal.steps import Target, UndoSteps
 from executor.workspace.journal.store import JournalStore, LoggedEntry
 from executor.workspace.journal.version import Delta, changes_of, same
 from executor.workspace.tree import Tree
@@ -65,19 +67,20 @@ class Undoer:
             self._lock.note_quiet(entry.id, self._baseline.last_position)
             reason = "is undone already" if named.undone else "changed nothing"
             return replace(entry, notes=(f"{named.id} {reason}", *self._log.left_alone(after=first[0])))
-        deltas = [delta for position, _ in targets for delta in self._store.deltas(position)]
+        whole_targets = [Target(*target, self._store.deltas(target[0])) for target in targets]
 
-        def plan_for(part: list[Delta]) -> UndoPlan:
+        def plan_for(part: list[Target]) -> UndoPlan:
             return UndoPlan(
                 self._tree, self._store, part, entry.id, lambda: self._log.paths_changed_by_jobs(first[0])
             )
 
-        plan = whole = plan_for(deltas)
+        plan = whole = plan_for(whole_targets)
         if tops:
+            deltas = [delta for target in whole_targets for delta in target.deltas]
             chosen = select(self._tree, deltas, tops, named.id)
-            plan = plan_for([delta for delta in deltas if delta.path in chosen])
+            plan = plan_for([target.only(chosen) for target in whole_targets])
         if plan.conflicts and not skip_conflicts:
-            raise _conflict(named.id, plan.conflicts, self._log.later_changing(targets, plan.conflicts))
+            raise _conflict(named.id, plan, self._log.later_changing(targets, plan.conflicts))
         skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
         is_partial = tops and (whole.conflicts or whole.steps.keys() - plan.steps.keys())
         undoes = () if is_partial else tuple(target.id for _, target in targets)
@@ -98,7 +101,20 @@ class Undoer:
         """Finish an undo whose process was killed."""
         planned = self._store.deltas(logged[0])
         self._take_in_steps(planned)
-        self._perform(logged, planned, remaining(self._store, planned), since=0)
+        # Meanwhile a program may have opened a database, or written to it.
+        left = UndoSteps(self._tree, self._store, [Target(*logged, planned)])
+        left.steps = {step.path: step for step in remaining(self._store, planned)}
+        left.conflicts = {
+            path: "was changed later"
+            for path, _, wanted in planned
+            if path not in left.steps and not same(self._store.version(path), wanted)
+        }
+        databases = DatabaseRules(left)
+        databases.refuse_those_in_use()
+        databases.refuse_mixed_ages()
+        databases.keep_together()
+        held_back = {path: f"it {left.conflicts[path]}" for path in left.in_use}
+        self._perform(logged, planned, list(left.steps.values()), since=0, held_back=held_back)
 
     def _take_in_steps(self, planned: list[Delta]) -> None:
         self._permissions.given_back = {
@@ -111,10 +127,18 @@ class Undoer:
         finally:
             self._permissions.given_back = {}
 
-    def _perform(self, logged: LoggedEntry, planned: list[Delta], steps: list[Delta], since: int) -> LogEntry:
+    def _perform(
+        self,
+        logged: LoggedEntry,
+        planned: list[Delta],
+        steps: list[Delta],
+        since: int,
+        held_back: dict[bytes, str] | None = None,
+    ) -> LogEntry:
         """Take the steps, and then replace the plan in the log by what was done."""
         position, entry = logged
         reasons = FileRestore(self._tree, self._store, self._permissions, since).run(steps, planned)
+        reasons |= held_back or {}
         self._take_in_steps(planned)
         done = []
         for path, before, wanted in planned:
@@ -140,8 +164,11 @@ def _listed(sentences: Iterable[str]) -> str:
     return "\n".join("  " + line for line in lines)
 
 
-def _conflict(action_id: str, conflicts: dict[bytes, str], later: list[str]) -> UndoConflict:
+def _conflict(action_id: str, plan: UndoPlan, later: list[str]) -> UndoConflict:
+    conflicts = plan.conflicts
     first = f"Undo {', '.join(later[:5])} first, or add" if later else "Add"
+    if plan.in_use:
+        first = "Stop that program and undo again, or add"
     return UndoConflict(
         f"cannot undo {action_id}, so nothing was changed:\n{_listed(_sentences(conflicts))}\n"
         f"{first} --skip-conflicts to take back the rest.",

@@ -6,6 +6,7 @@ import shutil
 import stat
 import tempfile
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
-from executor import UndoConflict
+from executor import History, UndoConflict
 from tests.workspace.journal.harness import Session, snapshot
 
 PATHS = st.sampled_from(["a", "b", "d", "e", "d/a", "d/b", "d/e", "d/e/a", "e/a"])
@@ -56,11 +57,15 @@ OPERATION = st.one_of(
 OPERATIONS = st.lists(OPERATION, min_size=1, max_size=4)
 
 
+def folders_above(path):
+    return [str(folder) for folder in Path(path).parents][:-1]
+
+
 def differing(one, other):
     return {path for path in one.keys() | other.keys() if one.get(path) != other.get(path)}
 
 
-def reverted(state, before, after):
+def reverted(state, before, after, later_work):
     """The model's undo: None if it would overwrite later work, or leave a path with no folder."""
     result = dict(state)
     for path in differing(before, after):
@@ -68,6 +73,11 @@ def reverted(state, before, after):
             return None
         result[path] = before.get(path)
     result = {path: value for path, value in result.items() if value}
+    # A new folder stays for what a person saved in it.
+    for path in [path for path in result if path in state and os.path.dirname(path) not in {"", *result}]:
+        if any(f"{other}/".startswith(f"{path}/") for other in later_work & state.keys()):
+            return None
+        result.update({folder: state[folder] for folder in folders_above(path) if folder not in result})
     parents = {os.path.dirname(path) for path in result} - {""}
     return result if all(parent in result and stat.S_ISDIR(result[parent][0]) for parent in parents) else None
 
@@ -102,6 +112,11 @@ class Workspace(RuleBasedStateMachine):
         self.entries[entry_id] = before, after
         self.points.append((entry_id, before))
 
+    def later_work(self, entry_id):
+        later = takewhile(lambda entry: entry.id != entry_id, History(self.root).log())
+        actions = [entry for entry in later if entry.kind == "action" and not entry.undone]
+        return {change.path for entry in actions for change in entry.changes if change.kind != "deleted"}
+
     @rule(which=st.integers(0, 1))
     def switch_session(self, which):
         self.session = self.sessions[which]
@@ -129,7 +144,7 @@ class Workspace(RuleBasedStateMachine):
     def undo_one(self, data):
         entry_id = list(self.entries)[data.draw(st.integers(0, len(self.entries) - 1))]
         state = snapshot(self.root)
-        expected = reverted(state, *self.entries[entry_id])
+        expected = reverted(state, *self.entries[entry_id], self.later_work(entry_id))
         if expected is None:
             with pytest.raises(UndoConflict):
                 self.session.undo(entry_id)

@@ -112,7 +112,6 @@ def test_undoing_an_action_that_changed_nothing_does_nothing(root, start):
     [
         ("echo 1 > d/a; echo 1 > b", "echo mine >> d/a", ("d/a",)),
         ("rm d/a; echo 1 > b", "echo mine > d/a", ("d/a",)),
-        ("mkdir e; echo 1 > b", "echo mine > e/mine", ("e/mine",)),
         ("rm d/a; echo 1 > b", "rmdir d; ln -s .. d", ("d/a",)),
         ("echo 1 > d/a; echo 1 > b", "chmod 600 d/a", ("d/a",)),
     ],
@@ -130,6 +129,29 @@ def test_a_conflict_names_the_files_and_changes_nothing(root, start, command, la
     assert session.undo(action, skip_conflicts=True).notes[0].startswith(f"{paths[0]} was skipped")
     del state["b"]
     assert snapshot(root) == state
+
+
+def test_a_later_actions_file_in_a_new_folder_is_a_conflict(root, start):
+    session = start()
+    action = session.run("mkdir e; echo 1 > b")
+    shell(root, "mkdir e/mine")
+    session.run("echo later > e/mine/later")
+    state = snapshot(root)
+    with pytest.raises(UndoConflict) as conflict:
+        session.undo(action)
+    assert (conflict.value.paths, snapshot(root)) == (("e/mine",), state)
+    assert session.undo(action, skip_conflicts=True).notes[0].startswith("e/mine was skipped")
+    del state["b"]
+    assert snapshot(root) == state
+
+
+def test_a_new_folder_stays_for_the_file_that_a_person_saved_in_it(root, start):
+    session = start()
+    action = session.run("mkdir -p e/f e/g; echo 1 | tee b e/f/c")
+    shell(root, "echo mine > e/f/mine")
+    undo = session.undo(action)
+    assert set(snapshot(root)) == {"e", "e/f", "e/f/mine"}
+    assert undo.notes == ("e/f was left in place, since it holds what was saved there later",)
 
 
 def test_a_conflict_names_the_later_action(root, start):
