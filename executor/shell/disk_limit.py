@@ -66,7 +66,7 @@ class DiskLimit:
         self._total: int | None = None
 
     def exceeded(self) -> str | None:
-        """Why the sandbox's processes must be stopped now, if they must. The count then starts again."""
+        """If the sandbox's processes must be stopped now, a sentence on why. The count then starts again."""
         free, before = self._free_space(), self._free
         self._free = free
         self._fallen += sum(max(0, before.get(disk, 0) - left) for disk, left in free.items())
@@ -80,14 +80,14 @@ class DiskLimit:
         growth = self._measure(fall)
         if self._added > self._limit:
             reason = (
-                f"it had added {wording.size(self._added)} to the disk, past limits.disk_bytes "
+                f"The sandbox added {wording.size(self._added)} to the disk, past limits.disk_bytes "
                 f"({wording.size(self._limit)}). Delete what is not needed, or raise that limit in the policy."
             )
         # Where the fall is mostly another program's, stopping this one would not save the disk.
         elif least is not None and 4 * growth >= fall:
             reason = (
-                f"it had added {wording.size(self._added)} to a disk that has only {wording.size(least)} left, "
-                "which is too little for limits.disk_bytes. Delete what is not needed, and run it again."
+                f"The sandbox added {wording.size(self._added)} to a disk that has only {wording.size(least)} left, "
+                "and may not fill it, whatever limits.disk_bytes allows. Delete what is not needed, and try again."
             )
         else:
             return None
