@@ -105,7 +105,11 @@ class ApprovalQueue:
                 yield database
                 database.execute("COMMIT")
         except (sqlite3.Error, OSError) as error:
-            raise EvidenceError(f"the approval queue {self._path} cannot be used: {error}.") from error
+            raise EvidenceError(
+                f"the approval queue {self._path} cannot be used: {error}. Free some space if the disk is full. "
+                "Otherwise restore its permissions, or delete it: held actions then ask again, and it no longer "
+                "knows which authorisations have been used."
+            ) from error
 
     def select(self, condition: str, *values: object) -> list[HeldAction]:
         if not os.access(self._path, os.F_OK):

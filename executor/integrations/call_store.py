@@ -71,7 +71,8 @@ class CallStore:
                 yield self._database
         except (sqlite3.Error, OSError) as error:
             raise ExecutorError(
-                f"the record of tool calls, {self._path}, cannot be used: {error}."
+                f"the record of tool calls, {self._path}, cannot be used: {error}. "
+                "Free some space if the disk is full. Otherwise restore its permissions, or delete it."
             ) from error
 
     def claim(self, key: object) -> bool:

@@ -52,6 +52,13 @@ class DatabaseUnavailable(ExecutorError):
     """The database cannot be opened, or contact with it was lost."""
 
 
+def way_forward(error: OSError) -> str:
+    """What follows the system's error in a message, where the error names a path."""
+    if not error.filename:
+        return ""
+    return ". If that is in the executor's state folder, restore its permissions or move it away."
+
+
 class explained:
     """Turns the system's error, such as a full disk, into one of ours that says what was being done."""
 
@@ -64,4 +71,4 @@ class explained:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A closed pipe is the caller's own, met while passing output on.
         if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
-            raise WorkspaceError(f"cannot {self._doing}: {error}") from error
+            raise WorkspaceError(f"cannot {self._doing}: {error}{way_forward(error)}") from error

@@ -121,8 +121,13 @@ class WorkspaceLock:
     def pending(self) -> PendingAction | None:
         if not self._note:
             return None
-        kind, action_id, started, text = self._note.decode(errors="ignore").split("\0", 3)
-        return PendingAction(EntryKind(kind), action_id, float(started), text)
+        try:
+            kind, action_id, started, text = self._note.decode(errors="ignore").split("\0", 3)
+            return PendingAction(EntryKind(kind), action_id, float(started), text)
+        except ValueError:
+            raise JournalError(
+                f"{self._folder}/journal.lock is damaged. Delete it; the history stays."
+            ) from None
 
     def note_pending(self, kind: EntryKind, action_id: str, text: str) -> None:
         short = text[: _TEXT_BYTES + 1].encode(errors="backslashreplace")

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from executor.git.config import GitConfig, with_settings
 from executor.model.changes import LogEntry
-from executor.model.errors import InputError, WorkspaceError
+from executor.model.errors import InputError, WorkspaceError, way_forward
 from executor.workspace.quarantine.activity import ActivityMarker, OtherSandboxes
 from executor.workspace.quarantine.authorship import (
     ChangeTimer,
@@ -496,5 +496,5 @@ class Quarantine:
             yield
         except OSError as error:
             raise WorkspaceError(
-                f"cannot guard the files in {self._tree.root} that the host runs by itself: {error}"
+                f"cannot guard the files in {self._tree.root} that the host runs by itself: {error}{way_forward(error)}"
             ) from error

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from executor.model.errors import InputError, WorkspaceError
+from executor.model.errors import InputError, WorkspaceError, explained
 from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.quarantine.files import FileVersion
 from executor.workspace.quarantine.mounts import git_mounts
@@ -29,7 +29,8 @@ class Review:
     def held(self) -> list[Quarantined]:
         """Oldest first."""
         self._store.load()
-        return self._store.held()
+        with explained("read the quarantine"):
+            return self._store.held()
 
     def find(self, name: str) -> Quarantined:
         """By its id, the start of that, or its path."""

@@ -1,5 +1,6 @@
 """The private record of what is trusted and what is held. A version is on disk before anything names it."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -91,7 +92,7 @@ class QuarantineStore:
             self.displaced = list(map(_decoded, state["displaced"]))
             self.commits = state["commits"]
             self.policies = set(map(os.fsencode, state["policies"]))
-        except (ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise WorkspaceError(
                 f"{self._state_file} is damaged ({error}). Check the workspace's hooks and settings by hand, "
                 "then delete that file to trust them as they are."
@@ -125,7 +126,7 @@ class QuarantineStore:
                 items.append(_quarantined(json.loads(path.read_bytes())))
             except FileNotFoundError:
                 continue
-            except (ValueError, KeyError, TypeError) as error:
+            except (OSError, ValueError, KeyError, TypeError) as error:
                 raise WorkspaceError(f"{path} is damaged ({error}). Delete it to go on.") from error
         return sorted(items, key=lambda item: item.time)
 
@@ -143,8 +144,14 @@ class QuarantineStore:
     def content(self, version: FileVersion | None) -> bytes:
         if version is None or not version.copied:
             return b""
-        with open(os.path.join(self._copies, version.digest), "rb") as file:
-            return file.read()
+        with suppress(OSError):
+            content = Path(self._copies, version.digest).read_bytes()
+            if hashlib.sha256(content).hexdigest() == version.digest:
+                return content
+        raise WorkspaceError(
+            f"a copy in {self._copies} is damaged or missing. Check the workspace's hooks and settings by hand, "
+            f"then move {self.folder} away to trust them as they are."
+        )
 
     def _delete_unused_copies(self) -> None:
         versions = [
