@@ -25,8 +25,13 @@ from executor.secrets.scanning import (
     suspicion_of,
     syntax_of,
 )
-from executor.secrets.settings import SettingsRewriter, stand_in_for
-from executor.secrets.values import is_default, is_placeholder, looks_generated, looks_like_password
+from executor.secrets.values import (
+    is_default,
+    is_placeholder,
+    looks_generated,
+    looks_like_password,
+    stand_in_for,
+)
 
 PLACEHOLDER = b"# executor hides this file from the sandbox. The policy's workspace.reveal can show it.\n"
 _HEADING = "# executor hides the secret values in this file. The policy's workspace.reveal can show them."
@@ -165,10 +170,8 @@ def masked(path: str, *versions: str) -> list[str]:
 def stripped(path: str, content: bytes, public: Container[str] = ()) -> Stripped:
     """The file as a sandbox may see it: still valid in its format, with stand-ins for all but `public` values."""
     name, decoded = _name_of(path), decode(content)
-    if is_git_config(name, content):
-        content, original = without_git_credentials(content), content
-        if content != original:
-            return Stripped(content, frozenset(secret_values(path, original)))
+    if is_git_config(name, content) and (cleaned := without_git_credentials(content)) != content:
+        return Stripped(stripped(path, cleaned).content, frozenset(secret_values(path, content)))
     if decoded is None:
         return _whole(content.hex(), public)
     text = decoded.text
@@ -186,6 +189,8 @@ def _whole(text: str, public: Container[str]) -> Stripped:
 
 
 def _rewritten(name: str, decoded: Text, public: Container[str]) -> Stripped:
+    from executor.secrets.settings import SettingsRewriter
+
     rewriter = SettingsRewriter(public)
     rewrite = rewriter.for_file(name, decoded.text)
     try:

@@ -19,7 +19,6 @@ from executor.secrets.patterns import (
     WHOLE_TOKENS,
     spellings,
 )
-from executor.secrets.scanning import Syntax, find_secrets, replaced
 
 # A shorter value would blank ordinary words, and so give itself away.
 _SHORTEST = 4
@@ -66,7 +65,7 @@ _SHAPES = (
 _HINT = re.compile("|".join(dict.fromkeys(hint for hint, _ in _SHAPES)))
 # `find_secrets` finds nothing in a text without one of these.
 _SCAN_HINT = re.compile(
-    rf"{_SHAPES[0][0]}|pass|pwd|secret|token|key|auth|credential|salt|_pat|://|bearer|private-|ls0tls1"
+    rf"{_SHAPES[0][0]}|pass|pw|secret|token|key|auth|credential|salt|_pat|://|bearer|private-|ls0tls1"
 )
 _INERT = re.compile(r"""(?:[^\s"'`;&|<>()\\$]|\$(?![({]))+""")
 
@@ -126,6 +125,8 @@ class Redactor:
         text = self.known(text)
         lowered = text.lower()
         if _SCAN_HINT.search(lowered):
+            from executor.secrets.scanning import Syntax, find_secrets, replaced
+
             text = replaced(text, find_secrets(text, Syntax.SETTINGS), _blank_value)
             # A key's lines go as one, with the break before them.
             text = re.sub(rf"(?<=[-\d])\r?\n(?={re.escape(MARK)}\s+(?:-----END|Private-MAC))", "", text)

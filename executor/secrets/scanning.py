@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 from executor.secrets.detection import TEMPLATE_NAME
 from executor.secrets.patterns import TOKEN_PREFIXES, WHOLE_TOKENS
-from executor.secrets.values import is_code, is_default, is_placeholder, looks_generated, looks_like_password
+from executor.secrets.values import (
+    is_code,
+    is_default,
+    is_placeholder,
+    looks_generated,
+    looks_like_passphrase,
+    looks_like_password,
+)
 
 
 class Span(NamedTuple):
@@ -70,13 +77,16 @@ _ENCODED_PEM = re.compile(r"LS0tLS1CRUdJTi[A-Za-z0-9+/]{64,}+=*")
 
 # In lower case: the end of a name, and whatever gives it a value.
 _ASSIGNMENT = re.compile(
-    r"""(?x)(pass(?:word|wd|phrase)?|pwd|secret|token|key|auth|credentials?|salt|_pat)
+    r"""(?x)(pass(?:word|wd|phrase)?|pwd?|secret|token|key|auth|credential|salt|_pat)s?+
     (?:[_-](?:base|data|value|prod|production|live|dev|staging|old|new|b64|base64)|_?\d\d?)?+
+    (?P<more>(?:_(?!key|token|secret|pass|pw|credential|salt)[a-z]{2,12}+){1,2}+)?+
     (?: (?P<apart> ["']\s++value= | ["']?,?[ \r]*+\n[ \t]*+["']?value["']?:[ ]*+ | ",\ ?"value":\ ?
                  | </(?:key|name)>\s*+<(?:string|value)> | :[ ]++[|>][-+]?\r?\n[ ]++ )
       | (?P<tag> (?:\ [a-z]++="[^"<>]*+"){0,4}+>\s*+(?:<!\[cdata\[)?+ )
       | (?P<sign> (?:\\?["'])?+\]?+[ \t]*+(?::\ ?[&a-z]{3,9}+\ (?==))?+(?:=>|[:?]=|=(?!=)|:(?!:))
-                  (?:[ \t]*+(?:\r?\n[ \t]++(?=["'][^\n:]*+\n))?+) )
+                  [ \t]*+(?:(?:!!str|&[a-z_]++)\ ++(?=\S))?+
+                  (?:[(\[]\s*+(?=["']) | <<-?[a-z]++\s++ | \r?\n[ \t]++(?=[^\s:=]++\r?\n))?+ )
+      | (?P<fallback> ["')\]]{0,2}+\ (?:\|\||\?\?|or)\ (?=["']) )
       | (?P<comma> ["'],[ ]*+(?=["']) )
       | (?P<space> [ \t]++(?=[^\s=]{8}) )
     )""",
@@ -91,7 +101,7 @@ _BARE = re.compile(r"""(?:[^\s"'`;&,<\\]|[;&,<](?![A-Za-z][\w ]{0,30}=|[\s"'/]|$
 _REST_OF_LINE = re.compile(r"(?:[^\s]|[ \t]++(?=[^\s#]))*+")
 _MORE_LINES = re.compile(r"(?:\r?\n[ ]++[\w+/=]{16,}+(?=\s|$))*+")
 _IN_TAG = re.compile(r"(?:[^<>\]\s]|\](?!\]>)|[ ]++(?=[^\s<]))*+(?=\s*+(?:</|\]\]>))")
-_PASSWORD_NAME = re.compile(r"pass(?:word|wd|phrase)$|(?:^|[_.-]|db|require|store|key)(?:pass|pwd)$")
+_PASSWORD_NAME = re.compile(r"pass(?:word|wd|phrase)$|(?:^|[_.-]|db|require|store|key)(?:pass|pwd?)$")
 _SECRET_NAME = re.compile(
     r"secret$|(?:api|access|secret|private|account|master|auth|signing|encryption|license|app|client)[_.-]?key$"
     r"|(?:api|access|auth|refresh|bot|session|private|bearer)[_.-]?token$"
@@ -100,6 +110,15 @@ _PUBLIC_NAME = re.compile(
     r"(?:^|pub|public|publishable|cache|primary|foreign|sort|partition|idempotency|site|gpg|object|row|storage|host"
     r"|translation|project|routing|hash|search|ssh|websocket|next|page|continuation|sync|csrf|change|client_?request)"
     r"[_.-]?key$|(?:next|page|continuation|sync|csrf|xsrf|change|publickey|idempotency|cancel)[_.-]?token$|bypass$"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"_(?:ids?|name|ur[il]|file|path|hash|digest|sha|arn|type|ref|prefix|pattern|regex|chars|public)(?![a-z])"
+)
+# The password is the group.
+_IN_COMMANDS = (
+    ("identified by", r"identified by '([^'\n]++)'"),
+    ("curl ", r""" (?:-u|--user)[ =]?["']?[\w.@-]++:([^\s"']++)"""),
+    ("mysql", r""" -p["']?([^\s"']++)"""),
 )
 _NAMES_ITSELF = re.compile(r"(?i)passw|secret|token|api.?key|_key|^key|credential")
 _KUBERNETES_DATA = re.compile(r"(?m)^(?:stringData|data):[ \t\r]*+\n((?:[ \t#][^\n]*+\n?|\r?\n)*+)")
@@ -116,6 +135,9 @@ def syntax_of(path: str) -> Syntax:
 
 def suspicion_of(path: str) -> Suspicion:
     path = path.lower()
+    # Whatever else its name says, `settings.test.local.json` is a person's own.
+    if re.search(r"[._-]local[._-][a-z]+$", path) and not TEMPLATE_NAME.search(path.rpartition("/")[2]):
+        return Suspicion.NORMAL
     illustrates = _ILLUSTRATION.search(path) or TEMPLATE_NAME.search(path.rpartition("/")[2])
     return Suspicion.LOW if illustrates else Suspicion.NORMAL
 
@@ -135,6 +157,10 @@ def find_secrets(
             for found in _BEARER.finditer(lowered)
             if _is_real(text[found.start(1) : found.end(1)], suspicion, 20)
         )
+    for hint, pattern in _IN_COMMANDS:
+        if suspicion and hint in lowered:
+            values = (Span(*found.span(1)) for found in re.finditer(pattern, lowered))
+            spans += (span for span in values if _is_chosen(text[span.start : span.end]))
     if suspicion and "kind: Secret" in text:
         spans += _in_kubernetes_secrets(text)
     if suspicion and syntax is Syntax.TEXT:
@@ -169,6 +195,11 @@ def _is_made_up(value: str, suspicion: Suspicion) -> bool:
 
 def _is_real(value: str, suspicion: Suspicion, shortest: int = 16) -> bool:
     return looks_generated(value, shortest) and not _is_made_up(value, suspicion)
+
+
+def _is_chosen(value: str) -> bool:
+    is_port = bool(re.search(r"\d:\d", value))
+    return looks_like_password(value) and not (is_port or is_default(value) or is_placeholder(value))
 
 
 def _tokens(text: str, suspicion: Suspicion) -> Iterator[Span]:
@@ -228,7 +259,8 @@ def _assigned(text: str, lowered: str, syntax: Syntax, suspicion: Suspicion) -> 
         value = _IN_TAG.match(text, at) if is_element else _QUOTED.match(text, at)
         is_quoted = value is not None
         if not is_element and not is_quoted and (value := _BARE.match(text, at)):
-            at = value.end()
+            # It may end in another name, as in `secret = env.SECRET || ...`.
+            at = max(at, value.end() - 24)
         if value is None or len(value[value.lastindex or 0]) < 4:
             continue
         start, end = value.span(value.lastindex or 0)
@@ -236,9 +268,19 @@ def _assigned(text: str, lowered: str, syntax: Syntax, suspicion: Suspicion) -> 
         before = line.rstrip(_NAME_CHARACTERS)
         name = text[found.start() - len(line) + len(before) : found.end(1)]
         own_syntax = syntax
+        if found["more"]:
+            # `SECRET_FOR_APP` is one, and `SECRET_ID` is none.
+            if _ABOUT_A_SECRET.search(found["more"]) or not looks_generated(text[start:end], 20):
+                continue
+        elif name.lower() == "key" and (syntax is not Syntax.CODE or before.endswith(("?", "&"))):
+            # Most things of this name are a digest, or no secret at all.
+            is_digest = re.fullmatch(r"[0-9a-f-]+", text[start:end])
+            name = name if is_digest or not text[start:end].rstrip("=").isalnum() else "some_key"
         if form == "tag" and not before.endswith(("<", ":")):
             continue
-        if form in ("space", "comma"):
+        if form == "comma" and not before[:-1].rstrip().endswith("(") and not name.startswith("--"):
+            continue
+        if form in ("space", "comma", "fallback"):
             # Prose and lists of names have these forms too.
             own_syntax = Syntax.TEXT
             ends_line = syntax is not Syntax.CODE and text[end : end + 1] in "\r\n"
@@ -279,11 +321,15 @@ def _is_secret(name: str, value: str, syntax: Syntax, suspicion: Suspicion, is_q
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     is_password = bool(_PASSWORD_NAME.search(name))
     if not (is_password or _SECRET_NAME.search(name)):
-        if name.endswith("pass") or _PUBLIC_NAME.search(name) or suspicion is Suspicion.LOW:
+        if name.endswith(("pass", "pw")) or _PUBLIC_NAME.search(name):
+            return False
+        if suspicion is Suspicion.LOW and syntax not in (Syntax.SETTINGS, Syntax.LINES):
             return False
         if suspicion is Suspicion.HIGH and name.endswith("token") and looks_like_password(value):
             return not is_placeholder(value)
-        return _is_real(value, suspicion) and not re.search(r"\.[a-z]{2,4}$|/[a-z]{3,}/", value)
+        return _is_real(value, suspicion) and not re.search(
+            r"\.[a-z]{2,4}$|/[a-z]{3,}/|ABCDEFGH|\w-\w\]", value
+        )
     if suspicion is Suspicion.LOW:
         return _is_real(value, suspicion, 20)
     if (
@@ -295,6 +341,8 @@ def _is_secret(name: str, value: str, syntax: Syntax, suspicion: Suspicion, is_q
     if looks_generated(value):
         return True
     is_setting = syntax in (Syntax.SETTINGS, Syntax.LINES)
+    if is_setting and looks_like_passphrase(value) and not _NAMES_ITSELF.search(value):
+        return True
     if suspicion is Suspicion.HIGH:
         return looks_like_password(value) or ((is_setting or is_quoted) and not _NAMES_ITSELF.search(value))
     if looks_like_password(value):
@@ -332,10 +380,6 @@ def _in_columns(text: str, lowered: str) -> Iterator[Span]:
     ):
         group = 2 if cell[1] is None else 1
         value = cell[group]
-        if (
-            column in columns
-            and looks_like_password(value)
-            and not (is_default(value) or is_placeholder(value))
-        ):
+        if column in columns and _is_chosen(value):
             yield Span(*cell.span(group))
         column = column + 1 if cell[3] == "," else 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from executor.secrets.patterns import STAND_IN
-from executor.secrets.values import looks_generated
+from executor.secrets.values import looks_generated, stand_in_for
 
 _SECRET_KEY = re.compile(
     r"pass|pwd|secret|token|key|auth|cred|salt|private|hook|sign|(?:^|_)(?:pin|otp|code|pat|pw)(?:_|$)"
@@ -57,13 +57,6 @@ _YAML_SCALAR = re.compile(rf"(?:{_QUOTED})(?=\s*+(?:#|$))|(?:\S|[ \t]++(?=[^\s#]
 _FLOW_ITEM = re.compile(
     rf"""(?:(["']?[\w.-]++["']?):[ ]++)?({_QUOTED}|[^\s,\[\]{{}}][^,\[\]{{}}]*+|(?=[\[{{]))"""
 )
-
-
-def stand_in_for(value: str) -> str:
-    """A number stays a number, and a long key stays long enough for the programs that check that."""
-    if value.isdigit():
-        return "0"
-    return f"hidden-by-the-{STAND_IN}" if len(value) >= 32 else STAND_IN
 
 
 class SettingsRewriter:
