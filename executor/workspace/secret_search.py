@@ -12,7 +12,7 @@ from executor.secrets.detection import DEPENDENCY_FOLDERS
 from executor.secrets.files import has_secret
 from executor.util.files import write_atomically
 from executor.workspace.committed import Committed
-from executor.workspace.tree import Folders, Tree
+from executor.workspace.tree import Tree
 from executor.workspace.tree.entry import is_recent, unpack
 
 # A larger file is data, and only its start is searched.
@@ -43,16 +43,6 @@ _BINARY_ENDINGS = frozenset(
 )
 
 
-def _own_descriptors() -> dict[tuple[int, int], int]:
-    found = {}
-    with suppress(OSError):
-        for descriptor in map(int, os.listdir("/dev/fd")):
-            with suppress(OSError):
-                status = os.fstat(descriptor)
-                found[status.st_dev, status.st_ino] = descriptor
-    return found
-
-
 class SecretSearch:
     """Remembers the stamps of the files that hold none, also from one sandbox to the next."""
 
@@ -67,8 +57,8 @@ class SecretSearch:
 
     def read(self, path: bytes, limit: int) -> bytes | None:
         try:
-            with self._tree.folders() as folders, open(folders.open_file(path), "rb") as file:
-                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+            with self._tree.folders() as folders, folders.reading(path) as descriptor:
+                return os.pread(descriptor, min(limit, os.fstat(descriptor).st_size), 0)
         except OSError:
             return None
 
@@ -120,30 +110,15 @@ class SecretSearch:
     def search(self, paths: Iterable[bytes]) -> set[bytes]:
         """As `find`, but it reads each of them."""
         found = set()
-        descriptors = None
         with self._tree.folders() as folders:
             for path in paths:
-                descriptors = _own_descriptors() if descriptors is None else descriptors
                 try:
-                    if self._has_secret(path, self._content(folders, path, descriptors)):
-                        found.add(path)
+                    with folders.reading(path) as descriptor:
+                        if self._has_secret(path, _searched_part(descriptor)):
+                            found.add(path)
                 except OSError:
                     found.add(path)
         return found
-
-    def _content(self, folders: Folders, path: bytes, descriptors: dict[tuple[int, int], int]) -> bytes:
-        entry = self._tree.get(path)
-        # Closing any descriptor of a file drops this process's locks on it, such as SQLite's. So borrow theirs.
-        if entry and (borrowed := descriptors.get((entry.device, entry.inode))) is not None:
-            with suppress(OSError):
-                content = _searched_part(borrowed)
-                if os.fstat(borrowed).st_ino == entry.inode:
-                    return content
-        descriptor = folders.open_file(path)
-        try:
-            return _searched_part(descriptor)
-        finally:
-            os.close(descriptor)
 
     def _has_secret(self, path: bytes, content: bytes) -> bool:
         length, digest = self._clean_starts.pop(path, (0, 0))
