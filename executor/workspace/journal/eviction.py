@@ -17,9 +17,10 @@ from operator import itemgetter
 
 from pathspec import GitIgnoreSpec
 
-from executor.model.changes import EntryKind
+from executor.model.changes import EntryKind, Gap, LogEntry
 from executor.workspace.journal.store import JournalStore, chunk_sizes
 from executor.workspace.journal.version import Version, decode
+from executor.workspace.tree.entry import identity
 
 _NEWEST_ACTIONS = 2
 _RECENT_ACTIONS = 8
@@ -56,28 +57,41 @@ class StoredVersion:
     positions: list[int] = field(default_factory=list)
 
 
+def _stored_versions(store: JournalStore, entries: dict[int, LogEntry]) -> list[StoredVersion]:
+    versions: dict[tuple[bytes, bytes], StoredVersion] = {}
+    # What the sandbox wrote while there was no room, and so is stored only from a later entry on.
+    stored_late = set()
+    for position, (path, before, after) in store.all_deltas():
+        kind = entries[position].kind
+        # Where the version before it is missing, this one may be the only copy of a person's edit.
+        is_made = kind in (EntryKind.ACTION, EntryKind.BACKGROUND) and not (
+            before and before.gap == Gap.OVERWRITTEN
+        )
+        if is_made and after and after.gap:
+            stored_late.add((path, identity(after.entry)))
+        for version, is_after in ((before, False), (after, True)):
+            if version and version.entry.is_file and version.content:
+                by_sandbox = is_made if is_after else (path, identity(version.entry)) in stored_late
+                stored = versions.setdefault(
+                    (path, version.content), StoredVersion(path, version, by_sandbox)
+                )
+                stored.positions.append(position)
+                stored.was_destroyed_by_sandbox |= not is_after and kind != EntryKind.OUTSIDE
+    return list(versions.values())
+
+
 class Eviction:
     def __init__(self, store: JournalStore, is_ignored: Callable[[bytes], bool]) -> None:
         self._is_ignored = is_ignored
-        entries = {position: entry for position, entry in store.entries() if not entry.expired}
+        entries = {position: entry for position, entry in store.entries()}
         actions = (position for position, entry in entries.items() if entry.kind == EntryKind.ACTION)
         recent = list(islice(actions, _RECENT_ACTIONS))
         self._recent_from = min(recent, default=0)
         # An undo needs its own versions to be taken back, but a job or an editor may write for ever.
         done = (p for p, entry in entries.items() if entry.kind in (EntryKind.ACTION, EntryKind.UNDO))
         self._newest = {*recent[:_NEWEST_ACTIONS], *islice(done, _NEWEST_ACTIONS), *islice(entries, 1)}
-        versions: dict[tuple[bytes, bytes], StoredVersion] = {}
-        for position, (path, before, after) in store.all_deltas():
-            kind = entries[position].kind
-            for version, is_after in ((before, False), (after, True)):
-                if not (version and version.entry.is_file and version.content):
-                    continue
-                is_made = is_after and kind in (EntryKind.ACTION, EntryKind.BACKGROUND)
-                stored = versions.setdefault((path, version.content), StoredVersion(path, version, is_made))
-                stored.positions.append(position)
-                stored.was_destroyed_by_sandbox |= not is_after and kind != EntryKind.OUTSIDE
         self._ranked = sorted(
-            ((self._worth(stored), stored) for stored in versions.values()),
+            ((self._worth(stored), stored) for stored in _stored_versions(store, entries)),
             key=lambda ranked: (ranked[0], ranked[1].positions[-1]),
         )
         self._kept = {digest for _, row in store.rows() for digest in decode(row).digests()}

@@ -148,3 +148,9 @@ def test_an_entry_with_a_date_in_the_future_expires_in_its_time(root, machine):
     machine.wait(days=8)
     run_once(root, ":")
     assert expired(root) == [action]
+
+
+def test_builds_that_take_a_fifth_of_the_journal_each_never_fill_it(root, session):
+    rebuild(session, 15, "head -c 1600K /dev/urandom > large")
+    session.undo()
+    assert (root / "large").stat().st_size == 1600 * 1024
