@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 PENDING, DONE, UNDOING, UNDONE = "pending", "done", "undoing", "undone"
 _STATES = (PENDING, DONE, UNDOING, UNDONE)
 _RECOUNT_SECONDS = 60
+_TIME_STEP = 1e-5
 _DAMAGE = (OSError, ValueError, OverflowError, KeyError, TypeError)
 
 # Where some chunks lie in the file: the first byte, and the one past the last.
@@ -147,8 +148,10 @@ class LedgerEntry:
 class EntryWriter:
     """A record in the making. It vanishes on leaving, unless it was sealed."""
 
-    def __init__(self, stem: str, room: int, setting: str) -> None:
+    def __init__(self, stem: str, room: int, setting: str, newest: float) -> None:
         self._stem, self._room, self._setting = stem, room, setting
+        # The latest mtime among the records: at first of the others, and once it is sealed of this one.
+        self.newest = newest
         self.manifest: dict[str, Any] = {}
         self.token = ""
         self.size = 0
@@ -197,6 +200,12 @@ class EntryWriter:
         trailer = json.dumps({**fields, "counts": [astuple(count) for count in counts]}).encode()
         with _reporting("keep the rows for undo"):
             self._file.write(trailer + len(trailer).to_bytes(8))
+            self._file.flush()
+            # Records are ordered by their mtimes, which must not go back with the date.
+            written = os.fstat(self._file.fileno()).st_mtime
+            self.newest = max(written, self.newest + _TIME_STEP)
+            if self.newest != written:
+                os.utime(self._file.fileno(), (self.newest, self.newest))
             sync_file(self._file)
             os.rename(f"{self._stem}.partial", f"{self._stem}.{PENDING}")
             sync_folder(os.path.dirname(self._stem))
@@ -242,7 +251,7 @@ class Ledger:
         self._folder = os.path.join(state_home(), "databases", key)
         self._limits = limits
         self._used = 0
-        self._recount_at = 0.0
+        self._recount_at = self._newest = 0.0
 
     def _recount(self) -> None:
         """Drop what has expired. Other processes write here too, so the sum is taken again now and then."""
@@ -255,6 +264,7 @@ class Ledger:
                         info = entry.stat()
                         files.append((info.st_mtime, info.st_size, entry.path))
             self._used, ages = sum(size for _, size, _ in files), Ages()
+            self._newest = max((date for date, _, _ in files), default=0)
             for date, size, path in sorted(files):
                 made = _moment_of(path)
                 if ages.at_least(made, date) > self._limits.days * DAY:
@@ -273,9 +283,10 @@ class Ledger:
             self._recount()
             free = self._limits.total_bytes - self._used
         room, setting = min((self._limits.file_bytes, "journal_file_bytes"), (free, "journal_bytes"))
-        with EntryWriter(os.path.join(self._folder, id), room, setting) as recorder:
+        with EntryWriter(os.path.join(self._folder, id), room, setting, self._newest) as recorder:
             yield recorder
             self._used += recorder.size
+            self._newest = recorder.newest
 
     @contextmanager
     def undoing(self) -> Iterator[None]:

@@ -45,3 +45,10 @@ def test_old_records_expire(monkeypatch):
         record(id)
         machine.wait(days=4)
     assert kept() == {"b", "c"}
+
+
+def test_the_last_write_stays_the_last_when_the_date_goes_back(state_home):
+    record("a")
+    os.utime(next(state_home.glob("databases/*/a.done")), (0, time.time() + 1e8))
+    record("b")
+    assert [entry.id for entry in Ledger("place", JournalLimits()).records()] == ["b", "a"]
