@@ -83,7 +83,7 @@ def _stored_versions(store: JournalStore, entries: dict[int, LogEntry]) -> list[
 class Eviction:
     def __init__(self, store: JournalStore, is_ignored: Callable[[bytes], bool]) -> None:
         self._is_ignored = is_ignored
-        entries = {position: entry for position, entry in store.entries()}
+        entries = dict(store.entries())
         actions = (position for position, entry in entries.items() if entry.kind == EntryKind.ACTION)
         recent = list(islice(actions, _RECENT_ACTIONS))
         self._recent_from = min(recent, default=0)
