@@ -16,8 +16,8 @@ _EXTENDED = 0x4000
 _INTENT_TO_ADD = 0x20
 _LONGEST_PATH = 4096
 _FOLDER, _SUBMODULE = 0o40000, 0o160000
-_CACHED_TREE = re.compile(rb"[^\0]*\0(-?)\d+ \d+\n")
-_RESOLVED = re.compile(rb"[^\0]*\0([0-7]+)\0([0-7]+)\0([0-7]+)\0")
+_CACHED_TREE = rb"[^\0]*\0(-?)\d+ \d+\n"
+_RESOLVED = rb"[^\0]*\0([0-7]+)\0([0-7]+)\0([0-7]+)\0"
 
 
 def _entries(index: bytes, name_bytes: int) -> Iterator[tuple[bytes, int, int, int]]:
@@ -97,14 +97,15 @@ def _indexed_objects(index: bytes, name_bytes: int) -> IndexedObjects:
         name = _staged_name(index[start + _STAT_BYTES : flags_end], name_bytes)
         if name and any(name) and mode != _SUBMODULE:
             (found.trees if mode == _FOLDER else found.blobs).add(name)
+    cached_tree, resolved = re.compile(_CACHED_TREE), re.compile(_RESOLVED)
     for kind, extension in _extensions(index, at, name_bytes):
         at = _EXTENSION.size
-        while kind == b"TREE" and (match := _CACHED_TREE.match(extension, at)):
+        while kind == b"TREE" and (match := cached_tree.match(extension, at)):
             at = match.end()
             if not match[1]:
                 found.trees.add(extension[at : at + name_bytes])
                 at += name_bytes
-        while kind == b"REUC" and (match := _RESOLVED.match(extension, at)):
+        while kind == b"REUC" and (match := resolved.match(extension, at)):
             at = match.end()
             for mode in filter(None, (int(text, 8) for text in match.groups())):
                 if mode != _SUBMODULE:

@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor.git.index import staged_blobs, staged_content
+from executor.git.index import indexed_objects, staged_blobs, staged_content
 from executor.git.objects import is_blob_of
 from tests.support import git, write
+from tests.workspace.journal.harness import shell
 
 
 @pytest.mark.parametrize("object_format", ["sha1", "sha256"])
@@ -57,3 +58,22 @@ def test_a_path_that_is_only_intended_has_no_content_in_the_repository(tmp_path)
     git(tmp_path, "add", "a")
     git(tmp_path, "update-index", "--skip-worktree", "a")
     assert set(staged_blobs((tmp_path / ".git/index").read_bytes(), {b".env", b"a"})) == {b"a"}
+
+
+@pytest.mark.parametrize("hash_name", ["sha1", "sha256"])
+def test_every_object_that_an_index_names_is_found(tmp_path, hash_name):
+    def names(command):
+        return {bytes.fromhex(line) for line in shell(tmp_path, command).split()}
+
+    shell(
+        tmp_path,
+        f"git init -qb main --object-format={hash_name}; mkdir d; echo 1 > d/a; git add d; git commit -qm 1\n"
+        "git checkout -qb other; echo 2 > d/a; git commit -qam 2; git checkout -q main; echo 3 > d/a\n"
+        "git commit -qam 3; git merge -q other || true; echo 4 > d/a; git add d",
+    )
+    tree = shell(tmp_path, "git write-tree").strip()
+    index = (tmp_path / ".git/index").read_bytes()
+    found = indexed_objects(index)
+    assert found.trees == names(f"git rev-parse {tree} {tree}:d")
+    assert found.blobs == names("git rev-parse :d/a main:d/a main~:d/a other:d/a")
+    assert all(indexed_objects(index[:end]).blobs <= found.blobs for end in range(len(index)))

@@ -12,7 +12,7 @@ from executor.workspace.tree.holders import Holder, holders_of
 
 _SQLITE = b"SQLite format 3\0"
 # SQLite's, and DuckDB's.
-_SIDE_ENDINGS = (b"-wal", b"-shm", b"-journal", b".wal")
+SIDE_ENDINGS = (b"-wal", b"-shm", b"-journal", b".wal")
 _DATABASE_ENDINGS = (*DATABASE_ENDINGS, b".aof", b".rdb", b".ibd", b".fdb", b".realm")
 # A folder with all the files of one line is one database: PostgreSQL, MySQL, MongoDB, LMDB, LevelDB or RocksDB.
 _FOLDER_MARKS = (
@@ -46,10 +46,10 @@ class Databases:
         """The folder or main file of the database with several files that `path` is a part of."""
         if (folder := self._folder_around(parent_of(path))) and not path.endswith(_SETTINGS_ENDINGS):
             return folder
-        for ending in _SIDE_ENDINGS:
+        for ending in SIDE_ENDINGS:
             if path.endswith(ending) and self._exists(path[: -len(ending)]):
                 return path[: -len(ending)]
-        return path if any(self._exists(path + ending) for ending in _SIDE_ENDINGS) else None
+        return path if any(self._exists(path + ending) for ending in SIDE_ENDINGS) else None
 
     def is_folder(self, database: bytes) -> bool:
         return self._folders.get(database) == database
@@ -84,7 +84,7 @@ class DatabaseRules:
                 below = plan.store.paths_below(database)
                 self._groups[database] = paths.union(path for path in below if databases.of(path))
             elif self._has_side_files(database, paths):
-                self._groups[database] = {database, *(database + ending for ending in _SIDE_ENDINGS)}
+                self._groups[database] = {database, *(database + ending for ending in SIDE_ENDINGS)}
         self.files = {path for members in self._groups.values() for path in members}
 
     def _has_side_files(self, database: bytes, changed: set[bytes]) -> bool:

@@ -11,7 +11,6 @@ from executor.git.objects import object_store_of
 from executor.model.changes import EntryKind, Gap
 from executor.workspace.journal.databases import DatabaseRules
 from executor.workspace.journal.replacement import is_from_another_folder
-from executor.workspace.journal.repositories import repositories_in
 from executor.workspace.journal.steps import Target, UndoSteps
 from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import (
@@ -39,6 +38,9 @@ class UndoPlan(UndoSteps):
         undo_id: str,
         changed_by_jobs: Callable[[], set[bytes]],
     ) -> None:
+        # Not at the top: most sessions undo nothing.
+        from executor.workspace.journal.repositories import repositories_in
+
         super().__init__(tree, store, targets)
         self._targets = targets
         self._grown: set[bytes] = set()

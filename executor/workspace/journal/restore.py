@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from executor.model.errors import JournalError
 from executor.workspace.journal.capture import empty_chunk
+from executor.workspace.journal.databases import SIDE_ENDINGS
 from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import Delta, Version, is_folder, same, same_content
 from executor.workspace.tree import ROOT, Entry, Tree, ancestors
@@ -140,6 +141,8 @@ class FileRestore:
         path, before, after = step
         if after is None:
             return
+        if self._failures and any(path.removesuffix(ending) in self._failures for ending in SIDE_ENDINGS):
+            raise JournalError("it belongs with a database that could not be restored")
         if after.entry.is_folder:
             self._place_folder(path, before, after.entry)
             return

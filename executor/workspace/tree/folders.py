@@ -13,7 +13,7 @@ import stat
 import struct
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from executor.workspace.tree.entry import ROOT
@@ -155,6 +155,8 @@ class _OwnFiles:
 
     def __init__(self) -> None:
         self._parked: dict[int, FileReader] = {}
+        self._parked_keys: set[tuple[int, int]] = set()
+        self._most_parked = _MOST_PARKED
         self._descriptors: dict[tuple[int, int], list[int]] = {}
         self._listed_until = 0.0
 
@@ -194,40 +196,53 @@ class _OwnFiles:
 
     def park(self, reader: FileReader) -> None:
         self._parked[reader.descriptor] = reader
-        if len(self._parked) > _MOST_PARKED:
-            self.release(keep=_MOST_PARKED // 2)
+        self._parked_keys = {each.key for each in self._parked.copy().values()}
+        if len(self._parked) > self._most_parked:
+            newest = list(self._parked)[-_MOST_PARKED // 2 :]
+            self.release(lambda each: each.descriptor not in newest)
+            self._most_parked = max(_MOST_PARKED, 2 * len(self._parked))
 
     def unpark(self, name: bytes, folder: int | None) -> FileReader | None:
         if not self._parked:
             return None
         status = os.lstat(name, dir_fd=folder)
         key = status.st_dev, status.st_ino
-        for number in [number for number, reader in self._parked.copy().items() if reader.key == key]:
-            if reader := self._parked.pop(number, None):
+        for number, parked in self._parked.copy().items() if key in self._parked_keys else ():
+            if parked.key == key and (reader := self._take(number, parked)):
                 os.lseek(reader.descriptor, 0, os.SEEK_SET)
                 reader.status = status
                 return reader
         return None
 
-    def release(self, keep: int) -> None:
-        """Close those that are safe to close, but for the `keep` newest whose files still exist."""
-        numbers = list(self._parked)
-        newest = numbers[-keep:] if keep else []
-        if numbers:
-            self._list()
-        for number in numbers:
-            if reader := self._parked.pop(number, None):
-                if (number in newest and os.fstat(reader.descriptor).st_nlink) or self.is_in_use(reader):
-                    self._parked[number] = reader
+    def _take(self, number: int, expected: FileReader) -> FileReader | None:
+        """None if another thread was first. By then the number may be another file's."""
+        reader = self._parked.pop(number, None)
+        if reader and reader is not expected:
+            self._parked[number] = reader
+            return None
+        return reader
+
+    def release(self, is_unwanted: Callable[[FileReader], bool]) -> None:
+        """Close those that are unwanted or whose files were deleted, where that is safe."""
+        for number, parked in self._parked.copy().items():
+            if reader := self._take(number, parked):
+                if (is_unwanted(reader) or not os.fstat(number).st_nlink) and not self.is_in_use(reader):
+                    os.close(number)
                 else:
-                    os.close(reader.descriptor)
+                    self._parked[number] = reader
 
 
 _own_files = _OwnFiles()
 
 
+def release_deleted_files() -> None:
+    """A parked descriptor keeps its file's space on the disk."""
+    _own_files.release(lambda reader: False)
+
+
 def release_parked_files() -> None:
-    _own_files.release(keep=0)
+    """All but those of the calling program's own files, which another thread may be about to lock."""
+    _own_files.release(lambda reader: not reader.is_callers)
 
 
 def is_own_reader(flags: int) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,8 +11,8 @@ from typing import NamedTuple
 from executor.workspace.tree.folders import is_own_reader
 from executor.workspace.tree.index import Tree
 
-_SHARED_MAPPING = re.compile(rb"(?m)^\S+ .(.).s \S+ (\w+):(\w+) (\d+) ")
-_LOCK = re.compile(rb"(?m) (READ|WRITE) +(-?\d+) (\w+):(\w+):(\d+) ")
+_SHARED_MAPPING = rb"(?m)^\S+ .(.).s \S+ (\w+):(\w+) (\d+) "
+_LOCK = rb" (READ|WRITE) +(-?\d+) (\w+):(\w+):(\d+) "
 _PATHS_PER_LSOF = 200
 _LSOF_SECONDS = 20
 
@@ -58,7 +57,7 @@ def _ask_proc(files: _Files) -> Iterator[tuple[tuple[int, int], Holder]]:
             for key, updates in _held_by(pid, files):
                 seen.add(key)
                 yield key, Holder(pid, _program(pid), updates)
-    for kind, pid_text, major, minor, inode in _LOCK.findall(_read("/proc/locks")):
+    for kind, pid_text, major, minor, inode in re.findall(_LOCK, _read("/proc/locks")):
         key = _key(major, minor, inode)
         if key in files and key not in seen:
             yield key, Holder(int(pid_text), _program(int(pid_text)), kind == b"WRITE")
@@ -75,7 +74,7 @@ def _held_by(pid: int, files: _Files) -> Iterator[tuple[tuple[int, int], bool]]:
                 flags = int(found[1], 8)
                 if not is_own_reader(flags):
                     yield key, flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
-    for writable, major, minor, inode in _SHARED_MAPPING.findall(_read(f"/proc/{pid}/maps")):
+    for writable, major, minor, inode in re.findall(_SHARED_MAPPING, _read(f"/proc/{pid}/maps")):
         if (key := _key(major, minor, inode)) in files:
             yield key, writable == b"w"
 
@@ -100,6 +99,7 @@ def _read(location: str) -> bytes:
 
 
 def _ask_lsof(tree: Tree, files: _Files) -> Iterator[tuple[tuple[int, int], Holder]]:
+    import shutil
     import subprocess
 
     # Not from PATH, which may lead into the workspace.

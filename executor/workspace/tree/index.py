@@ -16,7 +16,13 @@ from contextlib import suppress
 
 from executor.model.errors import WorkspaceError
 from executor.workspace.tree.entry import ROOT, STAMP_BYTES, Entry, is_recent, parent_of, stamp_of, unpack
-from executor.workspace.tree.folders import GONE, Folders, release_parked_files, root_of
+from executor.workspace.tree.folders import (
+    GONE,
+    Folders,
+    release_deleted_files,
+    release_parked_files,
+    root_of,
+)
 from executor.workspace.tree.inotify import ALL_EVENTS, FOLDER_EVENTS, UNWATCHED, Inotify
 
 _ENCODING = sys.getfilesystemencoding()
@@ -177,6 +183,7 @@ class Tree:
         except OSError as error:
             raise WorkspaceError(f"cannot scan the workspace {self.root}: {error}") from error
         self._in_doubt = False
+        release_deleted_files()
 
     def _update(self, folders: Folders, hinted: set[bytes], everything: bool) -> None:
         for root, location in self.roots.items():

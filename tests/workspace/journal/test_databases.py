@@ -10,9 +10,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from executor import UndoConflict
+from executor import JournalError, UndoConflict
 from executor.model.changes import Gap, Uncovered
 from executor.workspace.tree import holders
+from executor.workspace.tree.writer import TreeWriter
 from tests.workspace.journal.harness import shell, snapshot
 
 CONNECT = "import os, sqlite3; db = sqlite3.connect('app.db', isolation_level=None); "
@@ -128,6 +129,35 @@ def test_undoing_in_order_walks_back_through_checkpoints(root, start):
     for _ in range(4):
         session.undo()
     assert rows(root) == ["first"]
+
+
+def test_a_log_does_not_come_back_beside_a_database_that_failed_to(root, start, monkeypatch):
+    insert(root, "first", then=KILLED)
+    session = start()
+    with session.action():
+        insert(root, "action")
+    write, failures = TreeWriter.write, [OSError("no room")]
+
+    def fail_once(descriptor, blocks):
+        if failures:
+            raise failures.pop()
+        write(descriptor, blocks)
+
+    monkeypatch.setattr(TreeWriter, "write", staticmethod(fail_once))
+    with pytest.raises(JournalError, match="incomplete"):
+        session.undo()
+    assert set(snapshot(root)) == {"app.db"}
+    session.undo()
+    assert rows(root) == ["first"]
+
+
+def test_a_deleted_database_is_not_kept_open(root, start):
+    session = start()
+    session.run("echo 1 > app.db")
+    session.run("rm app.db")
+    assert not [
+        n for n in os.listdir("/dev/fd") if os.path.realpath(f"/dev/fd/{n}").startswith(f"{root}/app")
+    ]
 
 
 def test_naming_a_database_takes_its_log_back_too(root, start):

@@ -182,7 +182,8 @@ COMMANDS = [
     "git -C ../origin commit -q --allow-empty -m {n}; git fetch -q",
     "git pack-refs --all",
     "git commit-graph write --reachable --split",
-    "git repack -qad --write-midx",
+    # By itself, it leaves a commit graph that names what it dropped.
+    "git repack -qad --write-midx; rm -rf .git/objects/info/commit-graph*",
     "git gc -q --prune=now",
     PRUNE,
 ]
