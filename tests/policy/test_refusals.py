@@ -18,7 +18,7 @@ HOST = '[[profiles.networked.hosts]]\nurl = "https://api.test"\n'
         (HOST + 'credential = { env = "A", header = "X: y" }', "a header's name"),
         (HOST + 'credential = { env = "A", header = "X", username = "ada" }', "takes no header or prefix"),
         ('[profiles.networked]\nproxy = "socks5://proxy.test:1080"', "http://HOST:PORT"),
-        ('[tags.money]\nhosts = ["https://bank.test/"]', "write a host"),
+        ('[tags.money]\nhosts = ["two words"]', "write a host"),
     ],
 )
 def test_a_bad_value_is_refused_with_advice(policy_file, settings, words):
