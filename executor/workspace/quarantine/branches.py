@@ -1,61 +1,162 @@
-"""Whether a file is as one of the repository's branches had it before any sandbox ran."""
+"""Whether a version of a file is one that a person committed or fetched.
+
+A version belongs to whoever first had a ref from which it can be reached. So a person who builds on the
+sandbox's commit does not make its files theirs. The sandbox can write the objects, but each must match its
+name, from a logged tip down.
+"""
 
 import os
 import stat
-from contextlib import closing
-from functools import cached_property
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property
+from itertools import groupby
+from typing import NamedTuple
 
 from executor.git.objects import (
     EXECUTABLE_MODE,
     FILE_MODE,
     LINK_MODE,
+    ObjectKind,
     ObjectReader,
-    is_blob_of,
+    object_name,
     with_alternates,
 )
 from executor.git.repository import Repository
 from executor.workspace.quarantine.files import FileSnapshot
-from executor.workspace.tree import Tree
+from executor.workspace.quarantine.watchlist import location_of
+from executor.workspace.tree import ROOT, Tree
 
-_MOST_BRANCHES = 500
+# How far history is read: behind one run of tips, and in all.
+_COMMITS_PER_RUN = 2000
+_MOST_PERSONS_COMMITS = 10_000
+
+# A tree's mode and object name for a file. None if it has no such file.
+_Blob = tuple[bytes, bytes] | None
 
 
-def _git_folder(tree: Tree) -> str:
-    outside = (location for root, location in tree.roots.items() if root.startswith(b"../"))
-    return os.fsdecode(next(outside, os.path.join(tree.root, ".git")))
+class _Run(NamedTuple):
+    """The commits that came within reach while only one side moved refs."""
+
+    by_person: bool
+    tips: list[bytes]
+    parents: dict[bytes, list[bytes]]
 
 
-def branch_tips(tree: Tree) -> list[str]:
-    folder = _git_folder(tree)
-    repository = Repository(folder, folder, tuple(map(os.fsdecode, tree.roots.values())))
-    tips: dict[str, None] = {}
-    for ref in repository.refs_under("refs/heads/"):
-        if tip := repository.tip(ref):
-            tips[tip] = None
-        if len(tips) == _MOST_BRANCHES:
-            break
-    return list(tips)
+def repository_at(tree: Tree, top: bytes) -> Repository:
+    return Repository.around(
+        os.fsdecode(location_of(tree, top)), tuple(map(os.fsdecode, tree.roots.values()))
+    )
 
 
 class TrustedBranches:
-    """The sandbox can write the objects, but each must match its name, from a remembered tip down."""
+    """The history of the working tree at `top`. Paths are relative to that."""
 
-    def __init__(self, tree: Tree, tips: list[str]) -> None:
-        self._tree = tree
-        self._tips = tips
+    def __init__(self, tree: Tree, top: bytes, tips: Mapping[bytes, bool]) -> None:
+        """`tips` is oldest first, and True for a person's."""
+        repository = repository_at(tree, top)
+        self._head = bytes.fromhex(repository.tip("HEAD"))
+        self._name_bytes = len(self._head) or len(next(iter(tips), b"")) // 2
+        self._tips = {
+            bytes.fromhex(tip.decode()): by_person
+            for tip, by_person in tips.items()
+            if len(tip) == 2 * self._name_bytes
+        }
+        # A clone of the workspace's own repository has the same history.
+        folders = {repository.common_folder, repository_at(tree, ROOT).common_folder} - {""}
+        stores = [store for folder in sorted(folders) for store in with_alternates(f"{folder}/objects")]
+        self._objects = ObjectReader(stores, self._name_bytes)
+
+    def close(self) -> None:
+        self._objects.close()
+
+    def _blob_of(self, found: FileSnapshot | None) -> _Blob:
+        if found is None:
+            return None
+        if found.version.is_link:
+            mode = LINK_MODE
+        else:
+            mode = EXECUTABLE_MODE if found.version.mode & stat.S_IXUSR else FILE_MODE
+        return mode, object_name(ObjectKind.BLOB, found.content, self._name_bytes)
+
+    def _blob_at(self, commit: bytes, path: bytes) -> _Blob:
+        return min(self._objects.entries_at([commit] if commit else [], path), default=None)
 
     @cached_property
-    def _objects(self) -> ObjectReader:
-        return ObjectReader(with_alternates(f"{_git_folder(self._tree)}/objects"), len(self._tips[0]) // 2)
+    def _runs(self) -> list[_Run]:
+        runs, seen, room = [], set(), _MOST_PERSONS_COMMITS
+        for by_person, group in groupby(self._tips, self._tips.__getitem__):
+            run = _Run(by_person, [tip for tip in group if tip not in seen], {})
+            most = len(run.tips) + (min(room, _COMMITS_PER_RUN) if by_person else _COMMITS_PER_RUN)
+            pending = deque(run.tips)
+            while pending and len(run.parents) < most:
+                name = pending.popleft()
+                if name not in seen and (commit := self._objects.commit(name)):
+                    seen.add(name)
+                    run.parents[name] = commit.parents
+                    pending += commit.parents
+            if by_person:
+                room = max(0, room - len(run.parents))
+            runs.append(run)
+        return runs
+
+    def _persons_runs_before(self, is_in: Callable[[_Run], bool]) -> list[_Run]:
+        """Up to the first of the sandbox's that has what is looked for."""
+        runs = []
+        for run in self._runs:
+            if run.by_person:
+                runs.append(run)
+            elif is_in(run):
+                break
+        return runs
+
+    def is_checked_in(self, path: bytes) -> bool:
+        return self._blob_at(self._head, path) is not None
 
     def contain(self, path: bytes, found: FileSnapshot) -> bool:
-        """`path` is relative to the top of the repository."""
+        """A tip's version counts, and an older one only while the commit that is checked out has it."""
         if not (self._tips and found.version.copied):
             return False
-        if found.version.is_link:
-            wanted = LINK_MODE
-        else:
-            wanted = EXECUTABLE_MODE if found.version.mode & stat.S_IXUSR else FILE_MODE
-        with closing(self._objects) as objects:
-            entries = objects.entries_at(map(bytes.fromhex, self._tips), path)
-        return any(mode == wanted and is_blob_of(name, found.content) for mode, name in entries)
+        blob = self._blob_of(found)
+
+        def is_in(commits: Iterable[bytes]) -> bool:
+            return blob in self._objects.entries_at(commits, path)
+
+        if self._blob_at(self._head, path) != blob and not is_in(filter(self._tips.get, self._tips)):
+            return False
+        runs = self._persons_runs_before(lambda run: is_in(run.parents))
+        return any(is_in(run.tips) for run in runs) or any(is_in(run.parents) for run in runs)
+
+    def have_replaced(
+        self, path: bytes, trusted: FileSnapshot | None, found: FileSnapshot | None, head_before: str
+    ) -> bool:
+        """Whether a person's commit put `found` in place of `trusted`, and none has changed that back."""
+        old, new = self._blob_of(trusted), self._blob_of(found)
+        blob_at = cache(lambda commit: self._blob_at(commit, path))
+        # Otherwise the person has a change of their own that is not committed.
+        if not self._tips or blob_at(bytes.fromhex(head_before)) != old:
+            return False
+        if not (self.contain(path, found) if found else blob_at(self._head) is None):
+            return False
+        graph = {name: parents for run in self._runs for name, parents in run.parents.items()}
+
+        def bringing(blob: _Blob, runs: list[_Run]) -> set[bytes]:
+            return {
+                name
+                for run in runs
+                for name, parents in run.parents.items()
+                if parents and blob_at(name) == blob and blob not in map(blob_at, parents)
+            }
+
+        def behind(commits: Iterable[bytes]) -> set[bytes]:
+            reached: set[bytes] = set()
+            pending = list(commits)
+            while pending:
+                unseen = set(graph.get(pending.pop(), ())) - reached
+                reached |= unseen
+                pending += unseen
+            return reached
+
+        changes = bringing(new, self._persons_runs_before(lambda run: bool(bringing(new, [run]))))
+        changes -= behind(bringing(old, [run for run in self._runs if run.by_person]))
+        return any(blob_at(commit) == old for commit in behind(changes))

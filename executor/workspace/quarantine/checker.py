@@ -3,6 +3,8 @@
 import os
 import re
 import stat
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from executor.git.config import (
@@ -13,10 +15,17 @@ from executor.git.config import (
     with_settings,
 )
 from executor.git.repository import gitdir_in, path_in
+from executor.secrets.redaction import Redactor
 from executor.workspace.quarantine.branches import TrustedBranches
 from executor.workspace.quarantine.files import FileSnapshot, FileVersion, snapshot_of
-from executor.workspace.quarantine.rules import RESTRICTIONS, FileKind, is_harmless
-from executor.workspace.quarantine.store import QuarantineStore, TrustedFile, Watch
+from executor.workspace.quarantine.rules import (
+    RESTRICTIONS,
+    FileKind,
+    is_harmless,
+    names_only_versions,
+    only_adds_patterns,
+)
+from executor.workspace.quarantine.store import ABSENT, QuarantineStore, TrustedFile, Watch
 from executor.workspace.quarantine.watchlist import location_of, tree_path
 from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
 
@@ -59,10 +68,15 @@ def same_file(one: FileVersion, other: FileVersion, kind: FileKind) -> bool:
 class ChangeChecker:
     """Serves one sweep, and goes by what was trusted when that began."""
 
-    def __init__(self, tree: Tree, store: QuarantineStore) -> None:
+    def __init__(
+        self, tree: Tree, store: QuarantineStore, tips: Mapping[bytes, bool], heads: Mapping[bytes, str]
+    ) -> None:
+        """`tips` is True for a person's. `heads` has each working tree's commit as of the last sweep."""
         self._tree = tree
         self._store = store
-        self._branches = TrustedBranches(tree, store.commits)
+        self._tips = tips
+        self._heads = heads
+        self._branches: dict[bytes, TrustedBranches] = {}
         self._trusted = dict(store.trusted)
         self._by_role: dict[bytes, list[tuple[bytes, TrustedFile]]] = {}
         for path, trusted in (*store.trusted.items(), *store.displaced):
@@ -79,12 +93,36 @@ class ChangeChecker:
                 return None
         if any(same_file(found.version, version, watch.kind) for version in trusted_versions):
             return None
-        may_go_back = watch.kind not in RESTRICTIONS or self._is_new_project(path, watch)
-        if may_go_back and self._branches.contain(self._in_its_repository(path), found):
+        if self._is_from_a_branch(path, watch, found):
             return None
         if found.version.is_link and watch.kind is not FileKind.ROUTE:
             return Violation(f"it is {watch.kind} and is now a symbolic link")
         return Violation(f"it is {watch.kind}")
+
+    def may_be_deleted(self, path: bytes, watch: Watch) -> bool:
+        """For a restriction: whether a checkout that brought it is being left, or a person's commit deletes it."""
+        with self._branches_of(path) as (branches, _, inside):
+            if branches.is_checked_in(inside):
+                return False
+        came_with_the_sandbox = (path, TrustedFile(ABSENT, watch)) in self._store.displaced
+        return came_with_the_sandbox or self._is_from_a_branch(path, watch, None)
+
+    @contextmanager
+    def _branches_of(self, path: bytes) -> Iterator[tuple[TrustedBranches, bytes, bytes]]:
+        """With the top of the path's working tree, and the path as seen from there."""
+        top = next((above for above in ancestors(path) if above + b"/.git" in self._tree), ROOT)
+        if top not in self._branches:
+            self._branches[top] = TrustedBranches(self._tree, top, self._tips)
+        with closing(self._branches[top]) as branches:
+            yield branches, top, path.removeprefix(top + b"/")
+
+    def _is_from_a_branch(self, path: bytes, watch: Watch, found: FileSnapshot | None) -> bool:
+        with self._branches_of(path) as (branches, top, inside):
+            if found and (watch.kind not in RESTRICTIONS or self._is_new_project(path, watch)):
+                return branches.contain(inside, found)
+            trusted = self._trusted.get(path)
+            before = trusted and FileSnapshot(trusted.version, self._store.content(trusted.version) or b"")
+            return branches.have_replaced(inside, before, found, self._heads.get(top, ""))
 
     def _is_new_project(self, path: bytes, watch: Watch) -> bool:
         return path not in self._trusted and watch.project != ROOT
@@ -98,16 +136,12 @@ class ChangeChecker:
             if trusted.watch.kind is watch.kind and (anywhere or place == path)
         ]
 
-    def _in_its_repository(self, path: bytes) -> bytes:
-        top = next((above for above in ancestors(path) if above + b"/.git" in self._tree), ROOT)
-        return path.removeprefix(top + b"/")
-
     def _trusted_text(self, path: bytes) -> bytes:
         trusted = self._trusted.get(path)
-        return self._store.content(trusted.version) if trusted and trusted.version.is_text else b""
+        return (self._store.content(trusted.version) or b"") if trusted and trusted.version.is_text else b""
 
     def _texts(self, versions: list[FileVersion]) -> list[bytes]:
-        return [self._store.content(version) for version in set(versions) if version.is_text]
+        return [self._store.content(version) or b"" for version in set(versions) if version.is_text]
 
     def _is_harmless(self, path: bytes, watch: Watch, content: bytes) -> bool:
         if watch.kind in _POINTERS and b"\0" in content:
@@ -129,6 +163,11 @@ class ChangeChecker:
                     return False
             case FileKind.STRATEGY:
                 return bool(_STRATEGY.fullmatch(content))
+            case FileKind.VERSIONS:
+                return names_only_versions(content)
+            case FileKind.AGENT_IGNORES:
+                before = self._trusted_text(path)
+                return bool(before or path not in self._trusted) and only_adds_patterns(before, content)
             case FileKind.IDE_STATE:
                 parts = _ide_settings(content)
                 return parts is not None and parts == _ide_settings(self._trusted_text(path))
@@ -164,7 +203,7 @@ class ChangeChecker:
                 raise MalformedConfig("its settings cannot be taken apart")
         except MalformedConfig as problem:
             return Violation(f"it is {FileKind.GIT_CONFIG}, and {problem}")
-        named = ", ".join(os.fsdecode(key[:80]) for key in list(keys)[:_KEYS_NAMED])
+        named = ", ".join(Redactor().text(os.fsdecode(key))[:80] for key in list(keys)[:_KEYS_NAMED])
         if len(keys) > _KEYS_NAMED:
             named += ", ..."
         return Violation(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from executor.model.errors import InputError, WorkspaceError, explained
+from executor.secrets.redaction import Redactor, secrets_in_environment
 from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.quarantine.files import FileVersion
 from executor.workspace.quarantine.mounts import git_mounts
@@ -51,14 +52,17 @@ class Review:
             return (
                 f"It is too large to copy, or not a plain file. It waits in the workspace as {item.aside}\n"
             )
-        before = [] if item.partial else self._lines(item.put_back)
-        lines = difflib.unified_diff(before, self._lines(item.version), "trusted", "quarantined", lineterm="")
-        return "".join(f"{line}\n" for line in lines)
+        put_back = None if item.partial else item.put_back
+        before = self._lines(put_back, self._store.content(put_back) or b"")
+        after = self._lines(item.version, self._store.held_content(item))
+        lines = difflib.unified_diff(before, after, "trusted", "quarantined", lineterm="")
+        return "".join(f"{line}\n" for line in lines) or "Nothing differs but secret values.\n"
 
-    def _lines(self, version: FileVersion | None) -> list[str]:
+    def _lines(self, version: FileVersion | None, content: bytes) -> list[str]:
         if version is None:
             return []
-        text = self._store.content(version).decode(errors="backslashreplace")
+        # The redactor leaves what could be a command, so a plant cannot hide as a secret.
+        text = Redactor(secrets_in_environment()).text(content.decode(errors="backslashreplace"))
         if version.is_link:
             return [f"(a symbolic link to {text})"]
         lines = text.removesuffix("\n").split("\n")

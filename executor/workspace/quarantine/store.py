@@ -1,8 +1,8 @@
 """The private record of what is trusted and what is held. A version is on disk before anything names it."""
 
-import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 
 from executor.model.errors import WorkspaceError
 from executor.util.files import Sync, write_atomically
-from executor.workspace.quarantine.files import FileSnapshot, FileVersion
+from executor.workspace.quarantine.files import FileSnapshot, FileVersion, snapshot_of
 from executor.workspace.quarantine.rules import FileKind
 
 FORMAT = 1
 ID_LENGTH = 8
+# Among the displaced versions: there was no file, until the sandbox checked one out.
+ABSENT = FileVersion(0, "", copied=False)
+# A copy may hold a secret, which a search of the state folder must not print. Copies of old have no ending.
+_PACKED = ".z"
 
 
 class Watch(NamedTuple):
@@ -68,7 +72,7 @@ class QuarantineStore:
         self.trusted: dict[bytes, TrustedFile] = {}
         # Trusted versions that the sandbox moved or replaced, as `git stash` does. It may bring them back.
         self.displaced: list[tuple[bytes, TrustedFile]] = []
-        # The tips of the repository's branches from before any sandbox could write to it.
+        # Tips from before any sandbox could write, from which a lost log of tips starts again.
         self.commits: list[str] = []
         self.policies: set[bytes] = set()
 
@@ -76,27 +80,37 @@ class QuarantineStore:
     def is_new(self) -> bool:
         return not self._saved
 
+    @property
+    def has_been_used(self) -> bool:
+        return not self.is_new or os.path.exists(self._copies) or os.path.exists(self._held)
+
     def load(self) -> None:
-        if self.is_new and not os.path.exists(self._state_file):
-            return
         try:
             with open(self._state_file) as file:
-                self._saved = file.read()
-            state = json.loads(self._saved)
-            if state["format"] != FORMAT:
+                text = file.read()
+            self._decode(json.loads(text))
+            self._saved = text
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            if not self.is_new:
+                # This process knows what was in it, and a plant may be waiting for the sweep.
+                self._decode(json.loads(self._saved))
+                write_atomically(self._state_file, self._saved.encode(), sync=Sync.CONTENT_AND_NAME)
+            elif not isinstance(error, FileNotFoundError):
                 raise WorkspaceError(
-                    f"the quarantine in {self.folder} has format {state['format']}, and this executor reads "
-                    f"format {FORMAT}. Use the executor that wrote it."
-                )
-            self.trusted = dict(map(_decoded, state["trusted"]))
-            self.displaced = list(map(_decoded, state["displaced"]))
-            self.commits = state["commits"]
-            self.policies = set(map(os.fsencode, state["policies"]))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+                    f"{self._state_file} is damaged ({error}). Check the workspace's hooks and settings by "
+                    "hand, then delete that file to trust them as they are."
+                ) from error
+
+    def _decode(self, state: dict[str, Any]) -> None:
+        if state["format"] != FORMAT:
             raise WorkspaceError(
-                f"{self._state_file} is damaged ({error}). Check the workspace's hooks and settings by hand, "
-                "then delete that file to trust them as they are."
-            ) from error
+                f"the quarantine in {self.folder} has format {state['format']}, and this executor reads "
+                f"format {FORMAT}. Use the executor that wrote it."
+            )
+        self.trusted = dict(map(_decoded, state["trusted"]))
+        self.displaced = list(map(_decoded, state["displaced"]))
+        self.commits = state["commits"]
+        self.policies = set(map(os.fsencode, state["policies"]))
 
     def save(self) -> None:
         state = {
@@ -136,31 +150,44 @@ class QuarantineStore:
         self._delete_unused_copies()
 
     def keep(self, found: FileSnapshot) -> None:
-        path = os.path.join(self._copies, found.version.digest)
-        if found.version.copied and not os.path.exists(path):
+        if found.version.copied and self.content(found.version) is None:
             os.makedirs(self._copies, 0o700, exist_ok=True)
-            write_atomically(path, found.content, sync=Sync.CONTENT)
+            path = os.path.join(self._copies, found.version.digest + _PACKED)
+            write_atomically(path, zlib.compress(found.content.hex().encode()), sync=Sync.CONTENT)
 
-    def content(self, version: FileVersion | None) -> bytes:
+    def content(self, version: FileVersion | None) -> bytes | None:
+        """None if the copy is lost or damaged."""
         if version is None or not version.copied:
             return b""
-        with suppress(OSError):
-            content = Path(self._copies, version.digest).read_bytes()
-            if hashlib.sha256(content).hexdigest() == version.digest:
-                return content
-        raise WorkspaceError(
-            f"a copy in {self._copies} is damaged or missing. Check the workspace's hooks and settings by hand, "
-            f"then move {self.folder} away to trust them as they are."
-        )
+        for ending in (_PACKED, ""):
+            with suppress(OSError, ValueError, zlib.error):
+                content = Path(self._copies, version.digest + ending).read_bytes()
+                if ending:
+                    content = bytes.fromhex(zlib.decompress(content).decode())
+                if snapshot_of(version.mode, content).version == version:
+                    return content
+        return None
+
+    def held_content(self, item: Quarantined) -> bytes:
+        content = self.content(item.version)
+        if content is None:
+            raise WorkspaceError(
+                f"the quarantine's copy of {item.path} is damaged or missing. "
+                f"To discard it, run: executor quarantine drop {item.id}"
+            )
+        return content
 
     def _delete_unused_copies(self) -> None:
-        versions = [
-            *(trusted.version for _, trusted in (*self.trusted.items(), *self.displaced)),
-            *(version for item in self.held() for version in (item.version, item.put_back)),
-        ]
-        with suppress(FileNotFoundError):
-            for name in set(os.listdir(self._copies)) - {version.digest for version in versions if version}:
-                os.unlink(os.path.join(self._copies, name))
+        # A damaged record may name any copy, so all stay until it is deleted.
+        with suppress(FileNotFoundError, WorkspaceError):
+            versions = [
+                *(trusted.version for _, trusted in (*self.trusted.items(), *self.displaced)),
+                *(version for item in self.held() for version in (item.version, item.put_back)),
+            ]
+            used = {version.digest for version in versions if version}
+            for name in os.listdir(self._copies):
+                if name.removesuffix(_PACKED) not in used:
+                    os.unlink(os.path.join(self._copies, name))
 
 
 def _encoded(path: bytes, trusted: TrustedFile) -> list[object]:

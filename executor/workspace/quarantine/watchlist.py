@@ -8,11 +8,19 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
-from executor.git.config import parsed_or_empty
+from executor.git.config import GitConfig, parsed_or_empty
 from executor.git.repository import gitdir_in, path_in
 from executor.secrets.detection import DEPENDENCY_FOLDERS
 from executor.workspace.quarantine.files import SET_ASIDE
-from executor.workspace.quarantine.rules import HOOK_LISTS, RESTRICTIONS, FileKind, fold, rules_for
+from executor.workspace.quarantine.global_config import INCLUDES, GlobalConfig
+from executor.workspace.quarantine.rules import (
+    HOOK_LISTS,
+    RESTRICTIONS,
+    FileKind,
+    fold,
+    loaded_by_envrc,
+    rules_for,
+)
 from executor.workspace.quarantine.store import Watch
 from executor.workspace.tree import ROOT, Tree, parent_of
 
@@ -54,16 +62,22 @@ class Watchlist:
         anchors: Iterable[bytes],
         policies: Iterable[bytes],
         trusted_content: Callable[[bytes], bytes | None],
+        global_config: GlobalConfig,
     ) -> None:
         """`trusted_content` gives a file's content or a link's target, unless it differs from the trusted."""
         self._tree = tree
         self._trusted_content = trusted_content
+        self._global_config = global_config
         self.watched: dict[bytes, Watch] = {}
+        self.git_folders: set[bytes] = set()
+        self.working_trees: set[bytes] = set()
         self._wanted: dict[bytes, set[bytes | re.Pattern[bytes]]] = {}
         self._names: dict[bytes, dict[bytes, list[bytes]]] = {}
         self._visited: set[tuple[object, ...]] = set()
         for path in sorted(anchors):
             self._start_at(path)
+        for location in global_config.inside:
+            self._config(ROOT, location, Watch(FileKind.GIT_CONFIG, ROOT, b"global"), ROOT, None)
         for path in policies:
             self._watch(ROOT, path, Watch(FileKind.POLICY, ROOT, path))
 
@@ -87,6 +101,16 @@ class Watchlist:
         elif _DEPENDENCIES.isdisjoint(folder.split(b"/")):
             for kind, pattern in rules_for(folded):
                 self._watch(folder, name, Watch(kind, folder, folded), pattern)
+            if folded.startswith(b".envrc"):
+                self._envrc(folder, name)
+
+    def _envrc(self, folder: bytes, way: bytes) -> None:
+        """direnv asks again when `.envrc` changes, and not when a file does that it loads."""
+        for path in self._follow(folder, way, Watch(FileKind.SHELL, folder, fold(way))):
+            if not self._is_folder(path) and self._first_visit("envrc", path):
+                self._add(path, Watch(FileKind.SHELL, folder, fold(way)))
+                for loaded in loaded_by_envrc(self._trusted_content(path) or b""):
+                    self._envrc(folder, loaded)
 
     def _repository(self, top: bytes, name: bytes) -> None:
         for path in self._follow(top, name, Watch(FileKind.GIT_FILE, top, b".git")):
@@ -104,6 +128,8 @@ class Watchlist:
         if not self._first_visit("git", folder, top):
             return
         project = _project_of(folder)
+        if top:
+            self.working_trees.add(top)
         for role, kind in _IN_GIT_FOLDER.items():
             self._watch(folder, role, Watch(kind, project, role))
         commons = [folder]
@@ -115,6 +141,11 @@ class Watchlist:
             self._hooks(common, b"hooks", top, watch.project)
             for name in (b"config", b"config.worktree"):
                 self._config(common, name, watch, folder, top)
+        self.git_folders.update(commons)
+        for config in self._global_config.outside:
+            self._programs(config, project, folder, top)
+        for location in self._global_config.inside:
+            self._config(ROOT, location, Watch(FileKind.GIT_CONFIG, ROOT, b"global"), folder, top)
 
     def _config(self, start: bytes, way: bytes, watch: Watch, git_folder: bytes, top: bytes | None) -> None:
         for path in self._follow(start, way, watch):
@@ -122,17 +153,20 @@ class Watchlist:
                 continue
             self._add(path, watch)
             config = parsed_or_empty(self._trusted_content(path) or b"")
-            for included in config.values(rb"include\.path|includeif\..*\.path"):
+            for included in config.values(INCLUDES):
                 # Relative to the name that git opened, which may be a link to `path`.
                 for base in self._folders_at(start, os.path.dirname(way)):
                     self._config(base, os.path.expanduser(included), watch, git_folder, top)
-            for hooks in config.values(rb"core\.hookspath"):
-                self._hooks(top or git_folder, os.path.expanduser(hooks), top, watch.project)
-            for monitor in config.values(rb"core\.fsmonitor"):
-                self._watch(top or git_folder, monitor, Watch(FileKind.HOOK, watch.project, b"fsmonitor"))
+            self._programs(config, watch.project, git_folder, top)
             for working_tree in config.values(rb"core\.worktree"):
                 for folder in self._folders_at(git_folder, working_tree):
                     self._git_folder(git_folder, folder)
+
+    def _programs(self, config: GitConfig, project: bytes, git_folder: bytes, top: bytes | None) -> None:
+        for hooks in config.values(rb"core\.hookspath"):
+            self._hooks(top or git_folder, os.path.expanduser(hooks), top, project)
+        for monitor in config.values(rb"core\.fsmonitor"):
+            self._watch(top or git_folder, monitor, Watch(FileKind.HOOK, project, b"fsmonitor"))
 
     def _hooks(self, start: bytes, way: bytes, top: bytes | None, project: bytes) -> None:
         watch = Watch(FileKind.HOOK, project, b"hooks")
@@ -193,6 +227,8 @@ class Watchlist:
         return ends
 
     def _add(self, path: bytes, watch: Watch) -> None:
+        # A link outside the workspace leads here without a look at any name.
+        self._wanted.setdefault(parent_of(path), set()).add(fold(os.path.basename(path)))
         known = self.watched.setdefault(path, watch)
         # What is harmless in one role may run in another, so such a file is judged as a whole.
         if known.kind != watch.kind and known.kind not in RESTRICTIONS:

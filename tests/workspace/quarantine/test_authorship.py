@@ -209,6 +209,22 @@ def test_the_sandboxs_deletion_of_a_restriction_is_no_persons(project):
     assert job.sweep() == ["executor.toml"]
 
 
+@pytest.mark.parametrize("look", range(1, 4))
+def test_a_plant_that_lands_in_the_middle_of_a_sweep_is_not_missed(project, monkeypatch, look):
+    job, looks, original = Job(project), [], authorship.ChangeTimer.look
+
+    def plant_first(*arguments):
+        looks.append(None)
+        if len(looks) == look:
+            with job.heard():
+                project.shell("plant .mcp.json")
+        return original(*arguments)
+
+    job.run("plant .envrc")
+    monkeypatch.setattr(authorship.ChangeTimer, "look", plant_first)
+    assert sorted(job.sweep() + job.sweep()) == [".envrc", ".mcp.json"]
+
+
 def test_nothing_is_believed_while_another_sandbox_is_armed(project):
     other = Project(project.root)
     other.begin()
