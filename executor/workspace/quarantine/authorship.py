@@ -135,16 +135,14 @@ class ChangeTimer:
         if not (entry and entry.is_file):
             return None
         try:
-            descriptor = folders.open_file(path)
+            reader = folders.reading(path)
         except OSError:
             return Inode(entry.inode, self._opened_ns(path, entry.inode))
-        try:
-            number, before = os.fstat(descriptor).st_ino, self.last.inodes.get(path)
+        with reader as descriptor:
+            number, before = reader.status.st_ino, self.last.inodes.get(path)
             if before and before.number == number and before.maybe_mapped:
                 return before
             return Inode(number, self._opened_ns(path, number) if may_have_writer(descriptor) else time_ns)
-        finally:
-            os.close(descriptor)
 
     def _mappings_at(self, path: bytes, device: int) -> Mappings:
         if device not in self._mappings:

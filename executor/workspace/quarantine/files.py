@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
@@ -77,7 +77,8 @@ class WatchedFiles:
                 status = folders.lstat(path)
                 if stat.S_ISLNK(status.st_mode):
                     return snapshot_of(status.st_mode, folders.readlink(path))
-            descriptor = self._open(path) if stat.S_ISREG(status.st_mode) else None
+            can_copy = stat.S_ISREG(status.st_mode) and status.st_size <= LARGEST_COPY
+            descriptor = self._open(path) if can_copy else None
         except OSError as error:
             if error.errno in GONE:
                 return None
@@ -99,7 +100,7 @@ class WatchedFiles:
     def replace(self, path: bytes, new: FileSnapshot | None) -> FileSnapshot | None:
         """Put `new`, or nothing, in place of a file or link. Returns the file as it was at the last moment."""
         self._make_parents(path)
-        with self._tree.folders() as folders:
+        with self._tree.folders() as folders, ExitStack() as stack:
             folder = folders.open(parent_of(path))
             name = os.path.basename(path)
             temporary = b".%s%s" % (os.urandom(4).hex().encode(), SET_ASIDE)
@@ -107,7 +108,7 @@ class WatchedFiles:
                 _create(temporary, folder, new)
             old = None
             with suppress(OSError):
-                old = folders.open_file(path)
+                old = stack.enter_context(folders.reading(path))
             try:
                 if new:
                     os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
@@ -116,8 +117,6 @@ class WatchedFiles:
                         os.unlink(name, dir_fd=folder)
                 return None if old is None else _read(old)
             finally:
-                if old is not None:
-                    os.close(old)
                 with suppress(FileNotFoundError):
                     os.unlink(temporary, dir_fd=folder)
 
