@@ -82,11 +82,16 @@ class TrustedBranches:
     def _blob_at(self, commit: bytes, path: bytes) -> _Blob:
         return min(self._objects.entries_at([commit] if commit else [], path), default=None)
 
+    def _commit_of(self, tip: bytes) -> bytes:
+        return tip if self._objects.commit(tip) else self._objects.tag_target(tip) or tip
+
     @cached_property
     def _runs(self) -> list[_Run]:
         runs, seen, room = [], set(), _MOST_PERSONS_COMMITS
+        unread: set[bytes] = set()
+        persons_parents: set[bytes] = set()
         for by_person, group in groupby(self._tips, self._tips.__getitem__):
-            run = _Run(by_person, [tip for tip in group if tip not in seen], {})
+            run = _Run(by_person, [tip for tip in map(self._commit_of, group) if tip not in seen], {})
             most = len(run.tips) + (min(room, _COMMITS_PER_RUN) if by_person else _COMMITS_PER_RUN)
             pending = deque(run.tips)
             while pending and len(run.parents) < most:
@@ -95,8 +100,14 @@ class TrustedBranches:
                     seen.add(name)
                     run.parents[name] = commit.parents
                     pending += commit.parents
+            parents = {parent for names in run.parents.values() for parent in names}
             if by_person:
                 room = max(0, room - len(run.parents))
+                # The sandbox can delete its own commit, to have it pass for the person's on top of it.
+                run = run._replace(by_person=unread.isdisjoint(parents))
+                persons_parents |= parents
+            else:
+                unread |= {*run.tips, *parents} - seen - persons_parents - set(pending)
             runs.append(run)
         return runs
 

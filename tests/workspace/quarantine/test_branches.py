@@ -59,7 +59,7 @@ def test_the_sandboxs_own_fetch_does_not_count(clone):
     assert ".envrc" in clone.agent("git merge origin/main")
 
 
-@pytest.mark.parametrize("tag", ["git tag v1", "git tag -am v1 v1; git pack-refs --all"])
+@pytest.mark.parametrize("tag", ["git tag v1", "git tag -am v1 v1", "git tag -am v1 v1; git pack-refs --all"])
 def test_a_persons_tag_counts(project, tag):
     project.agent("true")
     project.shell(f"git checkout -q --detach; put .envrc 1; {SAVE}; {tag}; git checkout -q main")
@@ -84,6 +84,7 @@ TIP = "$(git rev-parse HEAD)"
         ("git branch x", "git update-ref refs/heads/x $(git commit-tree -p x -m mine x^{tree})"),
         ("git branch x", "git update-ref refs/heads/x $(git commit-tree -p main -m squashed x^{tree})"),
         ("git update-ref refs/remotes/origin/x HEAD", "git branch x origin/x"),
+        ("git tag -am t t", "git branch x t^{commit}"),
         ("git update-ref refs/odd/x HEAD", "git branch x refs/odd/x"),
         (f'echo "{TIP} refs/heads/x" >>.git/packed-refs', "git tag other"),
         (f"echo {TIP} >.git/OTHER; echo 'ref: OTHER' >.git/refs/heads/x", "git tag other"),
@@ -94,6 +95,13 @@ def test_the_sandboxs_commit_never_counts_whatever_the_person_does_later(project
     project.close()
     project.shell(f"{later}; echo 2 >file; {SAVE}")
     assert project.agent("git checkout --detach x") == [".envrc"]
+
+
+def test_the_sandbox_cannot_disown_its_commit_by_deleting_it(project):
+    project.agent(f"{PLANT}; git branch x; git checkout -q main")
+    project.shell("git update-ref refs/heads/x $(git commit-tree -p x -m mine x^{tree})")
+    hide = "own=$(git rev-parse x~); git checkout x; rm -f .git/objects/${own:0:2}/${own:2}"
+    assert project.agent(hide) == [".envrc"]
 
 
 def test_a_persons_commit_on_the_sandboxs_does_not_adopt_it_while_a_job_runs(project):
