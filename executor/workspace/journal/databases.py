@@ -8,7 +8,7 @@ from executor.workspace.journal.steps import UndoSteps
 from executor.workspace.journal.version import Version, is_file
 from executor.workspace.tree import ROOT, Tree, child_of, parent_of
 from executor.workspace.tree.folders import DATABASE_ENDINGS
-from executor.workspace.tree.holders import Holder, holders_of
+from executor.workspace.tree.holders import Holder, holders_of, holders_of_deleted
 
 _SQLITE = b"SQLite format 3\0"
 # SQLite's, and DuckDB's.
@@ -129,9 +129,21 @@ class DatabaseRules:
                 self._refuse_open(database, users)
 
     def _refuse_open(self, path: bytes, users: list[Holder]) -> None:
-        names = ", ".join(list(dict.fromkeys(map(str, users)))[:3])
-        self._plan.refuse(path, f"is open in {names}, whose later writes would be lost")
+        self._plan.refuse(path, f"is open in {_named(users)}, whose later writes would be lost")
         self._plan.in_use.add(path)
+
+    def note_deleted_in_use(self) -> None:
+        """Bringing a database back costs its program nothing, but the program will not find it by itself."""
+        plan = self._plan
+        returning = [
+            (path, wanted.entry)
+            for path, _, wanted in plan.steps.values()
+            if wanted and is_file(wanted) and (path in self._groups or path.endswith(_DATABASE_ENDINGS))
+            if not path.endswith(SIDE_ENDINGS)
+        ]
+        for path, entry in returning[:_FEW_FILES]:
+            if users := holders_of_deleted(entry):
+                plan.notes[path] = f"is back, but {_named(users)} still uses the deleted file: restart it"
 
     def _is_trace_of_reading(self, path: bytes) -> bool:
         """Whoever only reads a database rewrites its shared memory, and may make or remove an empty log."""
@@ -169,3 +181,7 @@ class DatabaseRules:
                     plan.leave(
                         path, f"the files of the database {os.fsdecode(database)} only go back together"
                     )
+
+
+def _named(users: list[Holder]) -> str:
+    return ", ".join(list(dict.fromkeys(map(str, users)))[:3])

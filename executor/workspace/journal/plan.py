@@ -66,6 +66,7 @@ class UndoPlan(UndoSteps):
             self._keep_folders_in_use(self._find_later_content())
             self._require_parents()
         self._keep_git_objects()
+        databases.note_deleted_in_use()
         self._choose_times(databases)
 
     def _add_step(self, path: bytes, history: list[Delta]) -> None:

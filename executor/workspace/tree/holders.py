@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from executor.workspace.tree.entry import Entry
 from executor.workspace.tree.folders import is_own_reader
 from executor.workspace.tree.index import Tree
 
@@ -46,34 +47,57 @@ def holders_of(tree: Tree, paths: Iterable[bytes]) -> dict[bytes, list[Holder]]:
     return found
 
 
+def holders_of_deleted(entry: Entry) -> list[Holder]:
+    """The programs that go on using a file that has lost its last name. Known only where there is a /proc."""
+    return [
+        Holder(pid, _program(pid), updates=True)
+        for pid in (_pids() if _has_proc() else ())
+        if any(
+            (status.st_dev, status.st_ino, status.st_nlink) == (entry.device, entry.inode, 0)
+            and _flags(pid, number) is not None
+            for number, status in _descriptors(pid)
+        )
+    ]
+
+
 def _has_proc() -> bool:
     return os.path.isdir("/proc/self/fd")
 
 
 def _ask_proc(files: _Files) -> Iterator[tuple[tuple[int, int], Holder]]:
     seen = set()
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with suppress(OSError):
-            for key, updates in _held_by(pid, files):
-                seen.add(key)
-                yield key, Holder(pid, _program(pid), updates)
+    for pid in _pids():
+        for key, updates in _held_by(pid, files):
+            seen.add(key)
+            yield key, Holder(pid, _program(pid), updates)
     for kind, pid_text, major, minor, inode in re.findall(_LOCK, _read("/proc/locks")):
         key = _key(major, minor, inode)
         if key in files and key not in seen:
             yield key, Holder(int(pid_text), _program(int(pid_text)), kind == b"WRITE")
 
 
+def _pids() -> Iterator[int]:
+    return map(int, filter(str.isdecimal, os.listdir("/proc")))
+
+
+def _descriptors(pid: int) -> Iterator[tuple[str, os.stat_result]]:
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                yield number, os.stat(f"/proc/{pid}/fd/{number}")
+
+
+def _flags(pid: int, number: str) -> int | None:
+    """None for a descriptor that is closed by now, or that is an executor's own."""
+    found = re.search(rb"flags:\s*(\d+)", _read(f"/proc/{pid}/fdinfo/{number}"))
+    return int(found[1], 8) if found and not is_own_reader(int(found[1], 8)) else None
+
+
 def _held_by(pid: int, files: _Files) -> Iterator[tuple[tuple[int, int], bool]]:
-    for number in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(OSError):
-            status = os.stat(f"/proc/{pid}/fd/{number}")
-            key = status.st_dev, status.st_ino
-            if key in files and (
-                found := re.search(rb"flags:\s*(\d+)", _read(f"/proc/{pid}/fdinfo/{number}"))
-            ):
-                flags = int(found[1], 8)
-                if not is_own_reader(flags):
-                    yield key, flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
+    for number, status in _descriptors(pid):
+        key = status.st_dev, status.st_ino
+        if key in files and (flags := _flags(pid, number)) is not None:
+            yield key, flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
     for writable, major, minor, inode in re.findall(_SHARED_MAPPING, _read(f"/proc/{pid}/maps")):
         if (key := _key(major, minor, inode)) in files:
             yield key, writable == b"w"

@@ -160,6 +160,16 @@ def test_a_deleted_database_is_not_kept_open(root, start):
     ]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_deleted_database_comes_back_with_a_note_on_its_program(root, start):
+    insert(root, "first")
+    with program(root, READ) as process:
+        session = start()
+        (note,) = session.undo(session.run("rm app.db*")).notes
+    assert f"(pid {process.pid}) still uses the deleted file" in note
+    assert rows(root) == ["first"]
+
+
 def test_naming_a_database_takes_its_log_back_too(root, start):
     insert(root, "first", then=KILLED)
     session = start()
