@@ -24,6 +24,8 @@ from executor.workspace.tree import Tree
 
 # In these first rounds, a file that changes under the sweep is looked at again: a person may be saving it.
 _PATIENT_ROUNDS = 4
+# A look opens each watched file. With more than this, a short command does not wait for one.
+_MOST_FILES_AT_START = 32
 
 
 class Quarantine:
@@ -50,7 +52,8 @@ class Quarantine:
                     self._reconcile(None)
                 self._observer.start()
             self._activity.arm()
-        self.observe()
+        if len(self._store.trusted) <= _MOST_FILES_AT_START:
+            self.observe()
 
     def disarm(self) -> None:
         """Call after a sweep that no sandbox process outlived."""
@@ -105,6 +108,7 @@ class Quarantine:
         jobs = SandboxWrites(could_have_written, on_copy) if was_armed else SandboxWrites(at_no_time)
         held = self._reconcile(jobs if was_armed else None)
         self.arm()
+        self.observe()
         writes = SandboxWrites()
         try:
             entry = undo()
