@@ -32,7 +32,7 @@ def at_no_time(path: bytes, since_ns: int, until_ns: int) -> bool:
     return False
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """The time in which a path came to be as it is."""
 
     path: bytes
@@ -63,7 +63,7 @@ class SandboxWrites(NamedTuple):
 
         return self._replace(could_have_written=could_have_written)
 
-    def rule_out(self, span: Span | None) -> bool:
+    def rule_out(self, span: TimeSpan | None) -> bool:
         if span is None or not (self.on_copy or span.opened_ns):
             return False
         since_ns = span.since_ns if self.on_copy else min(span.since_ns, span.opened_ns)
@@ -181,7 +181,7 @@ class ChangeTimer:
         now_ns = time.time_ns()
         return min(now_ns, max(_latest(each.st_ctime_ns) if each else now_ns for each in dated))
 
-    def span(self, path: bytes) -> Span | None:
+    def span(self, path: bytes) -> TimeSpan | None:
         """For a path that changed since the last look. Call after reading it, and then refreshing the index."""
         since_ns, status = self.last.time_ns, self._status(path)
         if not since_ns or path not in self.touched or (status and _latest(status.st_ctime_ns) <= since_ns):
@@ -190,8 +190,8 @@ class ChangeTimer:
         if until_ns <= since_ns:
             return None
         if status is None:
-            return Span(path, since_ns, until_ns, since_ns)
-        return Span(path, since_ns, until_ns, self._opened_ns(path, status.st_ino))
+            return TimeSpan(path, since_ns, until_ns, since_ns)
+        return TimeSpan(path, since_ns, until_ns, self._opened_ns(path, status.st_ino))
 
     def is_not_the_sandboxs(self, path: bytes, writes: SandboxWrites) -> bool:
         """For a file that no look has seen: whether it is older than the sandbox's work, or a person made it."""
@@ -200,7 +200,7 @@ class ChangeTimer:
             return False
         folders = [folder for folder in ancestors(path) if folder not in self._tree.roots]
         since_ns, until_ns = max(self._birth_ns(path), self.armed_ns), self._settled_ns(path, status, folders)
-        return until_ns < self.armed_ns or writes.rule_out(Span(path, since_ns, until_ns, since_ns))
+        return until_ns < self.armed_ns or writes.rule_out(TimeSpan(path, since_ns, until_ns, since_ns))
 
     def changed_after(self, path: bytes, time_ns: int, is_new: bool) -> bool:
         """Whether the path's own times say that it was written, made or deleted after `time_ns`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from executor.git.repository import read_regular
-from executor.workspace.quarantine.authorship import Span
+from executor.workspace.quarantine.authorship import TimeSpan
 from executor.workspace.quarantine.tips import TipLog
 from executor.workspace.quarantine.watchlist import location_of
 from executor.workspace.tree import Tree, ancestors, parent_of
@@ -24,7 +24,7 @@ class RefFile(NamedTuple):
     tips: list[bytes]
     # Packed, and hidden by a loose ref.
     outdated: list[bytes]
-    span: Span | None = None
+    span: TimeSpan | None = None
 
 
 class RefTracker:

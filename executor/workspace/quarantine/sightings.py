@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from executor.workspace.quarantine.authorship import SandboxWrites, Span
+from executor.workspace.quarantine.authorship import SandboxWrites, TimeSpan
 from executor.workspace.quarantine.files import FileSnapshot
 from executor.workspace.quarantine.store import Watch
 
@@ -17,7 +17,7 @@ class Sighting(NamedTuple):
     # None if the file was gone.
     found: FileSnapshot | None
     # None if nothing can show that a person made the change.
-    span: Span | None
+    span: TimeSpan | None
 
 
 class Sightings:
