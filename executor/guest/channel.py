@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-class Channel:
+class GuestChannel:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.fd = incoming
         self.outgoing = outgoing
@@ -19,6 +19,8 @@ class Channel:
         self._decoder = Decoder()
         self._waiting: list[list[bytes]] = []
         self.on_network_message: Callable[..., None] = lambda *fields: None
+        self.on_saved: Callable[[], None] = lambda: None
+        self.on_close: Callable[[], None] = lambda: None
 
     def never_block(self) -> None:
         """From now on, what the host does not read waits in `unsent`, and the caller must `flush` it."""
@@ -38,17 +40,23 @@ class Channel:
         except BlockingIOError:
             pass
         except OSError:
-            os._exit(0)
+            self._exit()
+
+    def _exit(self) -> None:
+        """The owner is gone. When PID 1 exits, the kernel kills everything else in the sandbox."""
+        self.on_close()
+        os._exit(0)
 
     def fill(self) -> None:
         data = os.read(self.fd, 1 << 16)
         if not data:
-            # The owner is gone. When PID 1 exits, the kernel kills everything else in the sandbox.
-            os._exit(0)
+            self._exit()
         self._decoder.feed(data)
         for message in iter(self._decoder.next, None):
             if message[0] == b"net":
                 self.on_network_message(*message[1:])
+            elif message[0] == b"saved":
+                self.on_saved()
             else:
                 self._waiting.append(message)
 

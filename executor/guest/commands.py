@@ -25,7 +25,7 @@ _SET_STATUS = b"\n__executor_status() { \\builtin unset -f __executor_status; re
 
 class RunRequest:
     def __init__(self, fields: list[bytes]) -> None:
-        self.text, timeout, self.stdin, merge, self.grant, lent = fields
+        self.action, self.text, timeout, self.stdin, merge, self.grant, lent = fields
         self.timeout = float(timeout)
         self.merge = bool(merge)
         # Variables for this action alone.
@@ -69,6 +69,8 @@ class Runner:
                 if fd in control:
                     return EXITED
                 if chunk := os.read(fd, 1 << 18):
+                    if supervisor.listener:
+                        supervisor.listener.before_output()
                     supervisor.channel.send(streams[fd], chunk)
                 else:
                     del streams[fd]
@@ -132,6 +134,8 @@ class Runner:
         stdin, merge, lent = (request.stdin, request.merge, request.lent) if request else (b"", False, {})
         load = self.state.loader(shopts, lent, shell.preloaded)
         load += _SET_STATUS % self._last_status if self._last_status else b"\n\\builtin :"
+        if request and self._supervisor.listener:
+            self._supervisor.listener.owners.begin(shell.pid, request.action)
         shell.start(load, self.state, command, setup, stdin, merge)
         return shell
 
@@ -226,6 +230,8 @@ class Runner:
         supervisor, timeout = self._supervisor, request.timeout
         was_alone = self._python is None or self._python_is_paused
         python = self._wake_python()
+        if supervisor.listener:
+            supervisor.listener.begin_python(python.pid, request.action)
         earlier = {pid for pid, process in processes.snapshot().items() if process.parent == python.pid}
         if request.grant and was_alone:
             supervisor.proxy_ports.sessions[request.grant] = python.pid
@@ -275,6 +281,10 @@ class Runner:
         else:
             for fd in (python.stdout, python.stderr):
                 self._supervisor.jobs.pipes[os.dup(fd)] = self._python_backlog
+
+    @property
+    def python_pid(self) -> int | None:
+        return self._python.pid if self._python else None
 
     def _own_pids(self) -> set[int]:
         return {shell.pid for shell in (self._supervisor.spare, self._python) if shell}

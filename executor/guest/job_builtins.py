@@ -7,7 +7,7 @@ These functions ask the builtin first, and the guest's table for the rest.
 from __future__ import annotations
 
 from executor.guest import processes
-from executor.guest.jobs import STATUS_FOLDER, Job
+from executor.guest.jobs import STATUS_FOLDER, TrackedJob
 from executor.guest.state import quote
 
 _NAMES = (b"wait", b"jobs", b"kill")
@@ -84,7 +84,7 @@ kill() {
 """.replace(b"@STATUS@", STATUS_FOLDER.encode())
 
 
-def definitions(jobs: list[Job], command: bytes, functions: bytes) -> bytes:
+def definitions(jobs: list[TrackedJob], command: bytes, functions: bytes) -> bytes:
     """Shell text that defines the three, if this command could call them and has not defined its own."""
     if not jobs or not any(name in command or name in functions for name in _NAMES):
         return b""

@@ -32,7 +32,7 @@ class Backlog:
         return note + data
 
 
-class Job:
+class TrackedJob:
     def __init__(self, pids: list[int], text: bytes, session: int, backlog: Backlog) -> None:
         self.number = 0
         self.pids = pids
@@ -47,14 +47,14 @@ class Job:
         self.listed = True
 
 
-def _parse_listing(listing: bytes, session: int, backlog: Backlog) -> list[Job]:
+def _parse_listing(listing: bytes, session: int, backlog: Backlog) -> list[TrackedJob]:
     """Read `jobs -l`: a job's first line has its number, and each further process of a pipeline a line."""
-    jobs: list[Job] = []
+    jobs: list[TrackedJob] = []
     for line in listing.splitlines():
         words = line.split(None, 2)
         if len(words) == 3 and line.startswith(b"[") and words[1].isdigit():
             condition, _, text = words[2].partition(b"  ")
-            job = Job([int(words[1])], text.strip(), session, backlog)
+            job = TrackedJob([int(words[1])], text.strip(), session, backlog)
             if condition == b"Done" or condition.startswith(b"Exit "):
                 job.status = condition[5:] or b"0"
             jobs.append(job)
@@ -70,7 +70,7 @@ def _parse_listing(listing: bytes, session: int, backlog: Backlog) -> list[Job]:
 
 class JobTable:
     def __init__(self, backlog_bytes: int, first_number: int) -> None:
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, TrackedJob] = {}
         self.pipes: dict[int, Backlog] = {}
         self.next_number = first_number
         self._backlog_bytes = backlog_bytes
@@ -87,7 +87,7 @@ class JobTable:
         pid, _, status = last_job.partition(b" ")
         if pid.isdigit() and status.isdigit():
             if not any(job.pids[-1] == int(pid) for job in found):
-                found.append(Job([int(pid)], b"", session, backlog))
+                found.append(TrackedJob([int(pid)], b"", session, backlog))
                 found[-1].listed = False
             next(job for job in found if job.pids[-1] == int(pid)).status = status
         existing = processes.pids()
@@ -105,11 +105,11 @@ class JobTable:
         for pid, process in processes.snapshot(known).items():
             if process.parent == 1 and process.running:
                 text = files.read_or_empty(f"/proc/{pid}/cmdline", 400).replace(b"\0", b" ").strip()
-                job = Job([pid], text, process.session, backlogs.get(process.session, backlog))
+                job = TrackedJob([pid], text, process.session, backlogs.get(process.session, backlog))
                 job.waitable = False
                 self._add(job)
 
-    def _add(self, job: Job) -> None:
+    def _add(self, job: TrackedJob) -> None:
         # Unlisted jobs count downwards, so that the visible numbers have no gaps.
         job.number = self.next_number if job.listed else min([0, *self.jobs]) - 1
         self.next_number += job.listed
@@ -131,7 +131,7 @@ class JobTable:
                     self._publish(job)
 
     @staticmethod
-    def _publish(job: Job) -> None:
+    def _publish(job: TrackedJob) -> None:
         try:  # noqa: SIM105 - a command can fill or remove the folder; `wait` then keeps waiting
             files.write(f"{STATUS_FOLDER}/{job.number}", job.status + b"\n")
         except OSError:
@@ -154,5 +154,5 @@ class JobTable:
             del self.pipes[fd]
             os.close(fd)
 
-    def running(self) -> list[Job]:
+    def running(self) -> list[TrackedJob]:
         return [job for job in self.jobs.values() if job.alive]

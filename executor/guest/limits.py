@@ -23,7 +23,7 @@ def _number_after(label: bytes, text: bytes) -> int:
     return int(text.partition(label)[2].split()[0]) if label in text else 0
 
 
-class Limits:
+class LimitWatch:
     def __init__(self, memory_bytes: int, max_processes: int) -> None:
         self._memory_bytes = memory_bytes
         self._max_processes = max_processes

@@ -7,6 +7,8 @@ import errno
 import os
 import struct
 
+from executor.guest import system_calls
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _PR_SET_DUMPABLE = 4
@@ -14,10 +16,10 @@ _PR_SET_SECCOMP = 22
 _PR_SET_CHILD_SUBREAPER = 36
 
 # Columns: x86_64, aarch64.
-_MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
 _SOCKET, _CLONE, _UNSHARE = (41, 198), (56, 220), (272, 97)
 _EXECVE, _EXECVEAT = (59, 221), (322, 281)
+_PRCTL, _SECCOMP = (157, 167), (317, 277)
 _DENIED = {
     "acct": (163, 89),
     "add_key": (248, 217),
@@ -51,7 +53,11 @@ _X32_BIT = 0x40000000
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _NUMBER, _ARCH, _FIRST_ARGUMENT = 0, 4, 16
-_ALLOW, _FAIL = 0x7FFF0000, 0x00050000
+_ALLOW, _FAIL, _NOTIFY = 0x7FFF0000, 0x00050000, 0x7FC00000
+# Once a call has been heard, only SIGKILL interrupts its wait. That flag needs Linux 5.19.
+_NEW_LISTENER, _WAIT_KILLABLE = 1 << 3, 1 << 5
+# The guest's own way to become unreadable. See _listening.
+_GUEST_ONLY = 0x6775
 
 _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
 _LANDLOCK_REFER, _LANDLOCK_RESOLVE_UNIX = 1 << 13, 1 << 16
@@ -63,7 +69,39 @@ def _prctl(option: int, *arguments: int) -> None:
         raise OSError(ctypes.get_errno(), f"prctl option {option} failed")
 
 
-def _filter(column: int) -> list[tuple[int, int, int, int]]:
+def _listening(column: int) -> list[tuple[int, int, int, int]]:
+    """The steps that hand each call which can change a file to the listener."""
+    allow, notify = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)
+
+    def argument(number: int, high_half: bool = False) -> tuple[int, int, int, int]:
+        return _LOAD, 0, 0, _FIRST_ARGUMENT + 8 * number + (4 if high_half else 0)
+
+    conditions = {
+        "open": [argument(1), (_IF_ANY_BIT, 0, 1, system_calls.WRITING_FLAGS), notify, allow],
+        "openat": [argument(2), (_IF_ANY_BIT, 0, 1, system_calls.WRITING_FLAGS), notify, allow],
+        "unlinkat": [argument(2), (_IF_ANY_BIT, 1, 0, system_calls.AT_REMOVEDIR), notify, allow],
+        # With no path it works on an open file, whose opening was heard.
+        "utimensat": [
+            argument(1),
+            (_IF_EQUAL, 0, 2, 0),
+            argument(1, True),
+            (_IF_EQUAL, 1, 0, 0),
+            notify,
+            allow,
+        ],
+    }
+    steps = []
+    for name, (numbers, _) in system_calls.CALLS.items():
+        if (number := numbers[column]) is not None:
+            body = conditions.get(name, [notify])
+            steps += [(_IF_EQUAL, 0, len(body), number), *body]
+    # The paths that an unreadable process names could not be heard. It has no secret here, so it stays readable.
+    stay_readable = [argument(0), (_IF_EQUAL, 0, 5, _PR_SET_DUMPABLE), argument(1), (_IF_EQUAL, 0, 3, 0)]
+    stay_readable += [argument(2), (_IF_EQUAL, 1, 0, _GUEST_ONLY), (_RETURN, 0, 0, _FAIL), allow]
+    return [*steps, (_IF_EQUAL, 0, len(stay_readable), _PRCTL[column]), *stay_readable]
+
+
+def _filter(column: int, listens: bool) -> list[tuple[int, int, int, int]]:
     """Classic BPF: (operation, steps to skip if true, steps to skip if false, operand)."""
     allow = (_RETURN, 0, 0, _ALLOW)
     deny = (_RETURN, 0, 0, _FAIL | errno.EPERM)
@@ -71,6 +109,8 @@ def _filter(column: int) -> list[tuple[int, int, int, int]]:
     argument = (_LOAD, 0, 0, _FIRST_ARGUMENT)
     steps = [(_LOAD, 0, 0, _ARCH), (_IF_EQUAL, 1, 0, _AUDIT_ARCH[column]), absent]
     steps += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32_BIT), absent]
+    if listens:
+        steps += _listening(column)
     for numbers in _DENIED.values():
         steps += [(_IF_EQUAL, 0, 1, numbers[column]), deny]
     for number in _ABSENT:
@@ -84,28 +124,43 @@ def _filter(column: int) -> list[tuple[int, int, int, int]]:
     return [*steps, (_RETURN, 0, 0, _FAIL | errno.EAFNOSUPPORT), allow]
 
 
-def _column() -> int:
+def machine_column() -> int:
     machine = os.uname().machine
-    if machine not in _MACHINES:
+    if machine not in system_calls.MACHINES:
         raise OSError(errno.ENOSYS, f"there is no seccomp filter for {machine}")
-    return _MACHINES.index(machine)
+    return system_calls.MACHINES.index(machine)
 
 
-def filter_system_calls() -> None:
-    _install(_filter(_column()))
+def filter_system_calls(listens: bool) -> int | None:
+    """With `listens`, gives the descriptor on which calls are heard. None where the kernel has none to give."""
+    column = machine_column()
+    # Before Linux 5.5 a listener could not let a call go on.
+    is_able = tuple(int(part) for part in os.uname().release.replace("-", ".").split(".")[:2]) >= (5, 5)
+    for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER) if listens and is_able else ():
+        program, _code = _compile(_filter(column, listens=True))
+        descriptor: int = _libc.syscall(_SECCOMP[column], 1, flags, program)
+        if descriptor >= 0:
+            return descriptor
+    _install(_filter(column, listens=False))
+    return None
 
 
 def forbid_programs() -> None:
     """For a worker, which opens no socket and starts no program."""
     steps = [(_LOAD, 0, 0, _NUMBER)]
     for numbers in (_EXECVE, _EXECVEAT, _SOCKET):
-        steps += [(_IF_EQUAL, 0, 1, numbers[_column()]), (_RETURN, 0, 0, _FAIL | errno.EPERM)]
+        steps += [(_IF_EQUAL, 0, 1, numbers[machine_column()]), (_RETURN, 0, 0, _FAIL | errno.EPERM)]
     _install([*steps, (_RETURN, 0, 0, _ALLOW)])
 
 
-def _install(steps: list[tuple[int, int, int, int]]) -> None:
+def _compile(steps: list[tuple[int, int, int, int]]) -> tuple[ctypes.Array[ctypes.c_char], object]:
+    """The program, and the code that it points at, which must be kept while it is in use."""
     code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *step) for step in steps]))
-    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
+    return ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code))), code
+
+
+def _install(steps: list[tuple[int, int, int, int]]) -> None:
+    program, _code = _compile(steps)
     _prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(program))
 
 
@@ -137,7 +192,7 @@ def _enter_landlock_domain(denied: int) -> bool:
 
 def hide_from_commands() -> None:
     """Commands share the guest's user. This keeps them out of its memory and descriptors."""
-    _prctl(_PR_SET_DUMPABLE, 0)
+    _prctl(_PR_SET_DUMPABLE, 0, _GUEST_ONLY)
 
 
 def adopt_orphans() -> None:

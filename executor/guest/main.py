@@ -7,10 +7,11 @@ import resource
 import sys
 
 from executor.guest import files, lockdown, probes, processes, venv, view, worker
-from executor.guest.channel import Channel
+from executor.guest.channel import GuestChannel
 from executor.guest.commands import Runner, RunRequest
 from executor.guest.jobs import JobTable
-from executor.guest.limits import Limits
+from executor.guest.limits import LimitWatch
+from executor.guest.listener import FileListener
 from executor.guest.protocol import join, join_pairs, split, split_pairs
 from executor.guest.proxy_ports import ProxyPorts, connect_to_host
 from executor.guest.shell import reserve_descriptors, reset_signals
@@ -44,17 +45,23 @@ def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
 class Server:
     def __init__(
         self,
-        channel: Channel,
+        channel: GuestChannel,
         proxy_ports: ProxyPorts,
         settings: dict[bytes, bytes],
         interpreter_source: bytes,
+        listener: FileListener | None,
     ) -> None:
         lockdown.hide_from_commands()
         self._channel = channel
-        limits = Limits(int(settings[b"memory"]), int(settings[b"processes"]))
+        limits = LimitWatch(int(settings[b"memory"]), int(settings[b"processes"]))
         self._jobs = JobTable(int(settings[b"output"]), int(settings[b"first job"]))
-        self._supervisor = Supervisor(channel, self._jobs, limits, proxy_ports, bool(settings[b"keep apart"]))
+        self._supervisor = Supervisor(
+            channel, self._jobs, limits, proxy_ports, bool(settings[b"keep apart"]), listener
+        )
         self._proxy_ports = proxy_ports
+        self._listener = listener
+        if listener:
+            listener.follow(settings[b"claims"], split_pairs(settings[b"roots"]), settings[b"venv"])
         self._supervisor.prepare_shell()
         if settings[b"venv"]:
             try:
@@ -73,6 +80,7 @@ class Server:
                 self._supervisor.wait([], None, watch=self._busy)
                 self._supervisor.exits.clear()
                 if self._busy and not self._still_busy():
+                    self._end_of_action(b"")
                     self._channel.send(b"idle")
                     self._supervisor.prepare_shell()
             elif message[0] != b"cancel":
@@ -80,6 +88,11 @@ class Server:
                 # Whoever carries the reply goes first.
                 os.sched_yield()
                 self._supervisor.prepare_shell()
+
+    def _end_of_action(self, action: bytes) -> None:
+        if self._listener:
+            spare = self._supervisor.spare
+            self._listener.end(action, self._busy, self._runner.python_pid, spare.pid if spare else None)
 
     def _still_busy(self) -> bool:
         if self._busy and not self._runner.is_busy():
@@ -93,6 +106,9 @@ class Server:
             return self._run(name, RunRequest(arguments))
         if name == b"ports":
             return [b"%d" % self._proxy_ports.port(port_name) for port_name in arguments]
+        if name == b"rewrite claims" and self._listener:
+            self._listener.rewrite_log()
+            return []
         if name == b"end all":
             processes.kill_families(processes.pids())
             self._supervisor.reap()
@@ -124,6 +140,7 @@ class Server:
             ending, status = self._runner.run_python(request)
         self._proxy_ports.forget_ended()
         self._busy = self._runner.is_busy()
+        self._end_of_action(request.action)
         state = self._runner.state.pack()
         news = b"" if state == self._host_state else state
         self._host_state = state
@@ -137,26 +154,30 @@ class Server:
 
 
 def main(interpreter_source: bytes) -> None:
-    channel = Channel(*reserve_descriptors())
+    channel = GuestChannel(*reserve_descriptors())
     reset_signals()
     os.chdir("/")
-    _, max_processes, proxy_socket = channel.receive()
+    _, max_processes, proxy_socket, listens = channel.receive()
     proxy_ports = ProxyPorts(channel, connect_to_host(proxy_socket))
     if max_processes:
         resource.setrlimit(resource.RLIMIT_NPROC, (int(max_processes), int(max_processes)))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Where this fails, the kernel's view shows it, and verification names the cause.
     try:
-        lockdown.filter_system_calls()
-        trouble = b""
+        notifications, trouble = lockdown.filter_system_calls(bool(listens)), b""
     except OSError as error:
-        trouble = str(error).encode()
-    channel.send(b"reply", trouble, b"landlock" if lockdown.block_outside_sockets() else b"")
+        notifications, trouble = None, str(error).encode()
+    has_landlock = lockdown.block_outside_sockets()
+    # Its thread must be in the same Landlock domain. Until it runs, a write of ours would wait for ever.
+    listener = (
+        None if notifications is None else FileListener(notifications, lockdown.machine_column(), channel)
+    )
+    channel.send(b"reply", trouble, b"landlock" if has_landlock else b"", b"listening" if listener else b"")
     while (message := channel.receive())[0] not in (b"seal", b"work"):
         channel.send(b"reply", *_inspect(message[0], message[1:]))
     if message[0] == b"work":
         lockdown.forbid_programs()
         worker.serve(channel, message[1], int(message[2]))
-    server = Server(channel, proxy_ports, split_pairs(message[1]), interpreter_source)
+    server = Server(channel, proxy_ports, split_pairs(message[1]), interpreter_source, listener)
     channel.send(b"reply")
     server.serve()

@@ -11,7 +11,7 @@ import select
 import sys
 
 from executor.guest import files, processes
-from executor.guest.channel import Channel
+from executor.guest.channel import GuestChannel
 from executor.guest.relay import Relay
 
 _REFUSAL = (
@@ -59,7 +59,7 @@ def _descriptors(pid: int) -> set[bytes]:
 
 
 class ProxyPorts:
-    def __init__(self, channel: Channel, line: socket.socket | None) -> None:
+    def __init__(self, channel: GuestChannel, line: socket.socket | None) -> None:
         self._channel = channel
         self._line = line
         self._relay = Relay(channel.send)

@@ -8,9 +8,10 @@ import signal
 import time
 
 from executor.guest import processes
-from executor.guest.channel import Channel
+from executor.guest.channel import GuestChannel
 from executor.guest.jobs import JobTable
-from executor.guest.limits import Limits
+from executor.guest.limits import LimitWatch
+from executor.guest.listener import FileListener
 from executor.guest.proxy_ports import ProxyPorts
 from executor.guest.shell import Shell, find_bash
 
@@ -21,11 +22,18 @@ _WATCH_INTERVAL = 0.025
 
 class Supervisor:
     def __init__(
-        self, channel: Channel, jobs: JobTable, limits: Limits, proxy_ports: ProxyPorts, keep_apart: bool
+        self,
+        channel: GuestChannel,
+        jobs: JobTable,
+        limits: LimitWatch,
+        proxy_ports: ProxyPorts,
+        keep_apart: bool,
+        listener: FileListener | None,
     ) -> None:
         self.channel = channel
         self.jobs = jobs
         self.limits = limits
+        self.listener = listener
         # Statuses of the children reaped since the current command started.
         self.exits: dict[int, int] = {}
         # Children that have stopped since they were last looked for here.
@@ -74,6 +82,11 @@ class Supervisor:
         if watch and self.limits.needs_watching:
             waits.append(_WATCH_INTERVAL)
         poller = select.poll()
+        listener = self.listener
+        if listener:
+            poller.register(listener.wakeup, select.POLLIN)
+            if watch and (due := listener.seconds_to_wait()) is not None:
+                waits.append(due)
         if self.channel.unsent:
             poller.register(self.channel.outgoing, select.POLLOUT)
         for fd in (self.channel.fd, self._wakeup, *fds, *(self.jobs.pipes if pause <= 0 else ())):
@@ -92,6 +105,8 @@ class Supervisor:
                 os.read(fd, 4096)
                 self.reap()
                 self.proxy_ports.forget_ended()
+            elif listener and fd == listener.wakeup:
+                os.read(fd, 4096)
             elif fd == greeting:
                 self._has_forked = False
                 if ready == [greeting]:
@@ -105,6 +120,8 @@ class Supervisor:
                 self._next_drain = time.monotonic() + _DRAIN_INTERVAL
             elif fd not in fds:
                 self.proxy_ports.service(fd)
+        if listener:
+            listener.work(watch)
         if watch:
             self.limits.watch()
         return [fd for fd in fds if fd in ready]

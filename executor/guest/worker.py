@@ -6,10 +6,10 @@ import resource
 import sys
 from types import ModuleType
 
-from executor.guest.channel import Channel
+from executor.guest.channel import GuestChannel
 
 
-def serve(channel: Channel, source: bytes, memory_bytes: int) -> None:
+def serve(channel: GuestChannel, source: bytes, memory_bytes: int) -> None:
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     module = sys.modules["worker"] = ModuleType("worker")
@@ -20,7 +20,7 @@ def serve(channel: Channel, source: bytes, memory_bytes: int) -> None:
 
 
 def main(_: bytes) -> None:
-    channel = Channel(0, 1)
+    channel = GuestChannel(0, 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, source, memory_bytes = channel.receive()
     serve(channel, source, int(memory_bytes))

@@ -33,11 +33,13 @@ class VerifiedGuest:
         policy: Policy,
         on_connection: OnConnection | None = None,
         while_booting: Callable[[], None] = lambda: None,
+        listens: bool = False,
     ) -> None:
         """`path` is the PATH on which the guest's own python3 and bash are found.
 
         `on_connection` is given each connection that the guest lets out. Without it there is no way out at all.
         `while_booting` is for host work that need not wait for the guest's interpreter to start.
+        With `listens`, the guest hears the calls that can change a file, if the kernel lets it.
         """
         limits = policy.limits
         uid, gid = scratch.owner
@@ -57,10 +59,10 @@ class VerifiedGuest:
             self.link.send_guest(REMOTE_GUEST if runtime.is_remote else GUEST)
             while_booting()
             rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
-            trouble, landlock = self._start(
-                rlimit, scratch, on_connection, relay=policy.sandbox.observer == "guest"
+            trouble, landlock, listening = self._start(
+                rlimit, listens, scratch, on_connection, relay=policy.sandbox.observer == "guest"
             )
-            self.blocks_host_sockets = bool(landlock)
+            self.blocks_host_sockets, self.is_listening = bool(landlock), bool(listening)
             verification = self.verifier.verify_start(trouble.decode(errors="replace"), scratch.path)
             if not verification.passed:
                 raise VerificationError(verification)
@@ -71,16 +73,22 @@ class VerifiedGuest:
             raise
 
     def _start(
-        self, rlimit: bytes, scratch: HostFolder, on_connection: OnConnection | None, relay: bool
+        self,
+        rlimit: bytes,
+        listens: bool,
+        scratch: HostFolder,
+        on_connection: OnConnection | None,
+        relay: bool,
     ) -> list[bytes]:
+        listen = b"listen" if listens else b""
         if on_connection and self.instance.pid and not relay:
             receiver = SocketReceiver(scratch.folder("settings"), on_connection)
             try:
-                reply = self.link.request(b"start", rlimit, f"{SETTINGS}/{SOCKET_NAME}".encode())
+                reply = self.link.request(b"start", rlimit, f"{SETTINGS}/{SOCKET_NAME}".encode(), listen)
             finally:
                 relay = not receiver.settle()
         else:
-            reply, relay = self.link.request(b"start", rlimit, b""), True
+            reply, relay = self.link.request(b"start", rlimit, b"", listen), True
         if on_connection and relay:
             self._shared_stream = SharedStream(self.instance, on_connection)
             self.link.reroute(self._shared_stream)

@@ -20,15 +20,18 @@ def _modules(package: str, names: str) -> tuple[str, ...]:
 
 # Each is in the order of its imports, and its last module's `main` runs.
 WORKER = _modules("guest", "protocol files channel worker")
-_SHELL = _modules("guest", "lockdown view probes processes limits state shell jobs job_builtins venv")
+_SHELL = _modules(
+    "guest", "system_calls lockdown view probes processes limits state shell jobs job_builtins venv"
+)
+_LISTENER = _modules("guest", "claim_log open_files owners claims listener")
 _SERVER = _modules("guest", "relay proxy_ports supervisor commands main")
 _REPLICA = (
     "model/errors",
     *_modules("workspace/tree", "entry folders inotify index __init__ open_files permissions writer"),
     *_modules("workspace/mirror", "records end replica"),
 )
-GUEST = (*WORKER, *_SHELL, *_SERVER)
-REMOTE_GUEST = (*WORKER, *_SHELL, *_REPLICA, *_SERVER)
+GUEST = (*WORKER, *_SHELL, *_LISTENER, *_SERVER)
+REMOTE_GUEST = (*WORKER, *_SHELL, *_LISTENER, *_REPLICA, *_SERVER)
 
 _BOOTSTRAP = """\
 import _signal, marshal, sys
@@ -49,9 +52,12 @@ module.main(interpreter)
 GUEST_COMMAND = ["python3", "-I", "-S", "-B", "-c", _BOOTSTRAP]
 
 _PATIENCE = 30.0
+_TICK_SECONDS = 0.1
 
 # Descriptors, each with the poll events that count as an alarm.
 Alarms = tuple[tuple[int, int], ...]
+# In place of a message, when an alarm has gone off.
+_ALARM = [b"alarm"]
 
 
 @cache
@@ -83,6 +89,10 @@ class GuestLink:
         self._decoder = Decoder()
         # Set when the guest says that its last job has ended.
         self.went_idle = False
+        # Set when it says that no call which can change a file is in progress.
+        self.went_quiet = False
+        # The paths that calls are waiting to change, until the host has `saved` what is there.
+        self.unsaved: list[bytes] = []
 
     def reroute(self, stream: Stream) -> None:
         """Call between requests, before the guest has any job."""
@@ -94,26 +104,45 @@ class GuestLink:
     def send_guest(self, modules: tuple[str, ...]) -> None:
         self._stream.send(_payload(modules))
 
-    def _next(self, deadline: float, alarms: Alarms = ()) -> list[bytes] | None:
-        """The next message. None at the deadline, or when an alarm goes off."""
+    def _next(self, deadline: float, alarms: Alarms = (), for_news: bool = False) -> list[bytes] | None:
+        """The next message. None at the deadline, or with `for_news` once the guest has said something unasked."""
         while True:
             try:
                 message = self._decoder.next()
             except ValueError as error:
                 raise SandboxLost(f"the sandbox broke the protocol: {error}") from error
-            if message == [b"idle"]:
-                self.went_idle = True
-                continue
             if message is not None:
-                return message
+                if not self._take_news(message):
+                    return message
+                if for_news:
+                    return None
+                continue
             if self._stream.fileno() < 0:
                 raise SandboxLost("the sandbox is closed")
             left = max(0.0, deadline - time.monotonic())
             ready = _ready(((self._stream.fileno(), select.POLLIN), *alarms), left)
-            if any(fd in ready for fd, _ in alarms) or not (ready or left):
-                return None
+            if any(fd in ready for fd, _ in alarms):
+                return _ALARM
             if ready:
                 self._decoder.feed(self._stream.receive())
+            elif not left:
+                return None
+
+    def _take_news(self, message: list[bytes]) -> bool:
+        if message == [b"idle"]:
+            self.went_idle = True
+        elif message == [b"quiet"]:
+            self.went_quiet = True
+        elif message[0] == b"save":
+            self.unsaved = message[1:]
+        else:
+            return False
+        return True
+
+    def saved(self) -> None:
+        """Let the calls go on that waited for `unsaved`."""
+        self.unsaved = []
+        self._stream.send(frame(b"saved"))
 
     def catch_up(self) -> None:
         """Take in what the guest has said unasked."""
@@ -139,25 +168,36 @@ class GuestLink:
         on_chunk: Callable[[bytes, bytes], None],
         alarms: Alarms,
         hold_back: Callable[[], bool],
+        attend: Callable[[], bool],
     ) -> list[bytes]:
-        """A request with output. It is cancelled when an alarm goes off.
+        """A request with output. It is cancelled when an alarm goes off, or `attend` gives False.
 
-        While `hold_back` says so, no more output is read. That ends with the timeout, or with an alarm.
+        That is called after the guest's news, and now and then. While `hold_back` says so, no more output is read,
+        which ends with the timeout or with a cancellation.
         """
         self._stream.send(frame(*fields))
-        timeout_at = time.monotonic() + timeout
-        deadline = timeout_at + _PATIENCE
+        now = time.monotonic()
+        timeout_at, tick_at = now + timeout, now + _TICK_SECONDS
+        deadline, is_cancelled = timeout_at + _PATIENCE, False
+        message: list[bytes] | None = None
         while True:
-            if alarms and time.monotonic() < timeout_at and hold_back():
-                if not _ready(alarms, 0):
-                    continue
-                message = None
-            else:
-                message = self._next(deadline, alarms)
-            if message is None and alarms:
+            goes_on = message is not _ALARM
+            if self.unsaved or self.went_quiet or now >= tick_at:
+                goes_on = attend() and goes_on
+                tick_at = time.monotonic() + _TICK_SECONDS
+                deadline += time.monotonic() - now
+            if not (goes_on or is_cancelled):
                 self._stream.send(frame(b"cancel"))
-                deadline, alarms = time.monotonic() + _PATIENCE, ()
-            elif message is not None and len(message) == 2 and message[0] in (b"out", b"err"):
+                deadline, alarms, is_cancelled = time.monotonic() + _PATIENCE, (), True
+            if not is_cancelled and now < timeout_at and hold_back():
+                message = _ALARM if _ready(alarms, 0) else None
+            else:
+                message = self._next(tick_at, alarms, for_news=True)
+            now = time.monotonic()
+            if message is None or message is _ALARM:
+                if now > deadline:
+                    return self._reply(None)
+            elif len(message) == 2 and message[0] in (b"out", b"err"):
                 on_chunk(*message)
             else:
                 self.went_idle = False

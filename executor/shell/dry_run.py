@@ -84,7 +84,7 @@ class ThrowawaySandboxes:
             with self._waiting():
                 preview = self._preview(sandbox.mounts)
                 stack.close()
-        told = notices.about_events(execution.events, setup.policy) + notices.about_copy(not_taken)
+        told = notices.about_execution(execution, setup.policy) + notices.about_copy(not_taken)
         if execution.status:
             told += notices.about_failure(plan, setup.policy)
         return execution.result(

@@ -33,13 +33,11 @@ class GuestEvent(StrEnum):
     GRANT_WITHHELD = "grant withheld"
     NO_VENV = "no venv"
     COPY_UNCHANGED = "copy unchanged"
-    # The host adds this one.
-    MOUNT_LOST = "mount lost"
 
 
 @dataclass(frozen=True, slots=True)
 class Execution:
-    """`trouble` says how the sandbox was lost."""
+    """`trouble` says how the sandbox was lost, and `stopped_because` why the host cancelled the command."""
 
     ending: Ending
     started: bool = True
@@ -54,6 +52,7 @@ class Execution:
     open_grants: frozenset[bytes] = frozenset()
     events: tuple[GuestEvent, ...] = ()
     trouble: str = ""
+    stopped_because: str = ""
 
     def result(self, action: Action, plan: Plan, verification: Verification, **fields: Any) -> Result:
         outcome, exit_code, reason = self._ended_as(action)

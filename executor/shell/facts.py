@@ -1,6 +1,7 @@
 """Placing each effect in the real workspace, which tells the row of the gate that it falls under."""
 
 import fnmatch
+import glob
 import os
 from collections.abc import Iterator
 
@@ -71,7 +72,10 @@ class EffectPlacer:
     def named_writes(self, classification: Classification) -> list[bytes]:
         """The paths that the text says it will write, relative to the workspace."""
         effects = (effect for effect in classification.effects if effect.kind in _PATH_WRITES)
-        paths = (self._resolve(effect, effect.target) for effect in effects if effect.target)
+        named = [(effect, self._resolve(effect, effect.target)) for effect in effects if effect.target]
+        paths = [
+            path for effect, place in named for path in (glob.glob(place) if effect.pattern else [place])
+        ]
         return [os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in paths]
 
     def changes_any(self, effect: Effect, paths: tuple[str, ...]) -> bool:

@@ -8,7 +8,7 @@ from executor.model.changes import Coverage
 from executor.model.plan import Plan, Rule
 from executor.model.result import Job
 from executor.policy.schema import Policy
-from executor.shell.execution import GuestEvent
+from executor.shell.execution import Execution, GuestEvent
 from executor.workspace.hiding import CoverKind, Hider
 from executor.workspace.mirror.original import CONFLICT, OUTWARD_LINK, PROTECTED
 from executor.workspace.quarantine import Quarantined
@@ -16,6 +16,11 @@ from executor.workspace.quarantine import Quarantined
 _NAMES_SHOWN = 8
 
 WAITING = "Waiting for another executor, which is running a command in this workspace."
+MOUNT_LOST = "A hidden or protected file was replaced on the host, so the command was stopped. Run it again."
+NOT_HEARD = (
+    "The executor could not hear which files this wrote, so its undo takes back only the paths that its text names. "
+    "Any other change has an entry of its own in `executor log`."
+)
 COPY_LOST = (
     "The remote sandbox is gone, with what it had not sent back: its unfinished changes to the workspace, "
     "and what was new in /tmp and $HOME."
@@ -91,7 +96,7 @@ def discarded(not_taken: Iterable[tuple[str, str]]) -> tuple[str, ...]:
     return tuple(sorted({path for why, path in not_taken if why != CONFLICT}))
 
 
-def about_events(events: Iterable[GuestEvent], policy: Policy) -> list[str]:
+def about_execution(execution: Execution, policy: Policy) -> list[str]:
     limits = policy.limits
     memory = f"the sandbox's limit of {limits.memory_bytes / (1 << 20):,.0f} MiB (limits.memory_bytes)"
     table = f"the sandbox's limit of {limits.processes:,} processes (limits.processes)"
@@ -118,12 +123,10 @@ def about_events(events: Iterable[GuestEvent], policy: Policy) -> list[str]:
         GuestEvent.GRANT_WITHHELD: (
             "The network stayed closed: threads or processes of earlier Python calls are still running."
         ),
-        GuestEvent.MOUNT_LOST: (
-            "A hidden or protected file was replaced on the host, so the command was stopped. Run it again."
-        ),
         GuestEvent.NO_VENV: "The sandbox's own venv could not be set up; the system's Python is on PATH.",
     }
-    return [sentences[event] for event in dict.fromkeys(events) if event in sentences]
+    told = [sentences[event] for event in dict.fromkeys(execution.events) if event in sentences]
+    return [*told, execution.stopped_because] if execution.stopped_because else told
 
 
 def about_failure(plan: Plan, policy: Policy) -> list[str]:

@@ -1,8 +1,8 @@
 """The shell that outlasts its sandboxes: it keeps one with the right mounts running, and carries the state over."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from executor.core.call import SessionCall
 from executor.guest.state import ShellState
@@ -13,8 +13,9 @@ from executor.shell import notices
 from executor.shell.execution import Ending, Execution, GuestEvent
 from executor.shell.grants import Grants
 from executor.shell.notices import Outbox
-from executor.shell.running import NetworkAccess, RunningSandbox, SandboxSetup
+from executor.shell.running import Attend, NetworkAccess, RunningSandbox, SandboxSetup
 from executor.workspace.hiding import Cover, CoverKind
+from executor.workspace.journal.claims import ClaimFile
 from executor.workspace.layout import MountPlan
 from executor.workspace.mirror import Mirror
 
@@ -29,6 +30,9 @@ class PersistentShell:
         self._layout = setup.layout
         self._grants = grants
         self._outbox = outbox
+        self.is_remote = setup.runtime.is_remote
+        # Where its sandboxes say what they change, if a journal wants to know.
+        self.claims: ClaimFile | None = None
         self.sandbox: RunningSandbox | None = None
         self.mount_plan: MountPlan | None = None
         # Those that the shell started with.
@@ -58,26 +62,51 @@ class PersistentShell:
     ) -> RunningSandbox:
         layout = self._layout
         layout.look_for_venv()
-        self.sandbox = self._launch(mount_plan, while_booting)
-        try:
-            if not layout.venv_is_private and not self.sandbox.can_run(layout.venv):
-                self.sandbox.stop()
-                self.sandbox, layout.venv_is_covered = None, True
-                self.sandbox = self._launch(mount_plan, while_booting)
-            if not self.variables:
-                self._reset_state()
-            self.sandbox.seal(self.state, self._next_job)
-        except BaseException:
-            self.abandon("it did not start")
-            raise
+        with self._lent_claims() as claims:
+            self.sandbox = self._launch(mount_plan, while_booting, bool(claims))
+            try:
+                if not layout.venv_is_private and not self.sandbox.can_run(layout.venv):
+                    self.sandbox.stop()
+                    self.sandbox, layout.venv_is_covered = None, True
+                    self.sandbox = self._launch(mount_plan, while_booting, bool(claims))
+                if not self.variables:
+                    self._reset_state()
+                self.sandbox.seal(self.state, self._next_job, claims)
+            except BaseException:
+                self.abandon("it did not start")
+                raise
         self.mount_plan = mount_plan
         return self.sandbox
 
-    def _launch(self, mount_plan: MountPlan, while_booting: Callable[[], None]) -> RunningSandbox:
+    @contextmanager
+    def _lent_claims(self) -> Iterator[str]:
+        """The file's path in the sandbox, until the guest has opened it and before any command runs."""
+        if self.claims is None or self.is_remote:
+            yield ""
+            return
+        scratch, name = self._layout.scratch, f".claims-{os.urandom(8).hex()}"
+        # An earlier sandbox's command may have closed the folder.
+        os.chmod(folder := scratch.folder("tmp"), 0o1777)
+        try:
+            os.link(self.claims.path, link := os.path.join(folder, name))
+        except OSError:
+            yield ""
+            return
+        try:
+            scratch.give_to_owner(link)
+            yield f"/tmp/{name}"
+        finally:
+            os.unlink(link)
+
+    def _launch(
+        self, mount_plan: MountPlan, while_booting: Callable[[], None], listens: bool
+    ) -> RunningSandbox:
         mounts = self._layout.mounts(mount_plan, self._setup.hider)
         self._layout.prepare_mount_points(mounts)
         on_connection = self._grants.on_connection if self._grants else None
-        return RunningSandbox(self._setup, self._layout.scratch, mounts, on_connection, while_booting)
+        return RunningSandbox(
+            self._setup, self._layout.scratch, mounts, on_connection, while_booting, listens
+        )
 
     def _reset_state(self) -> None:
         settings = self._setup.policy.sandbox
@@ -128,12 +157,12 @@ class PersistentShell:
             lost = {os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in detached}
         return [os.fsdecode(path) for path in wanted.difference(self.mount_plan.covers) | lost]
 
-    def run(self, action: Action, call: SessionCall, network: NetworkAccess) -> Execution:
+    def run(self, action: Action, call: SessionCall, network: NetworkAccess, attend: Attend) -> Execution:
         """In the sandbox that was just verified. Keeps what must outlast it."""
         assert self.sandbox is not None
         try:
             self.sandbox.send_changes()
-            execution = self.sandbox.run(action, call, network)
+            execution = self.sandbox.run(action, call, network, attend)
         except SandboxLost as error:
             execution = Execution(Ending.LOST, trouble=str(error))
         except BaseException:
@@ -170,13 +199,15 @@ class PersistentShell:
             raise
         return None
 
-    def take_changes(self, at_rest: bool = False) -> SandboxLost | None:
+    def take_changes(
+        self, at_rest: bool = False, before_change: Callable[[bytes], None] = lambda path: None
+    ) -> SandboxLost | None:
         """Put a remote sandbox's changes into the workspace. With `at_rest`, its processes end first."""
 
         def pull(mirror: Mirror) -> None:
             if at_rest and self.sandbox and self.busy:
                 self.sandbox.end_processes()
-            self._outbox.not_taken.update(mirror.pull(reread=self.may_write_unseen))
+            self._outbox.not_taken.update(mirror.pull(self.may_write_unseen, before_change))
 
         return self._copy(pull)
 
@@ -219,6 +250,8 @@ class PersistentShell:
             jobs = self.running_jobs if self.busy else []
             sandbox, self.sandbox, self.mount_plan = self.sandbox, None, None
             sandbox.stop()
+            if self.claims:
+                self.claims.note_stopped()
             self.note_idle()
             if why and (jobs or self.has_python):
                 self._outbox.notices.append(notices.about_restart(why, jobs, self.has_python))

@@ -221,12 +221,12 @@ class ShellProvider:
     def execute(self, command: VerifiedCommand, second_gate: SecondGate, call: SessionCall) -> Result:
         action, plan = command.action, command.plan
         started, egress_open = time.monotonic(), self._egress_is_open()
-        written = self._placer().named_writes(plan.classification)
+        named_writes = partial(self._placer().named_writes, plan.classification)
         # Ctrl-C waits until the command is stopped and its changes are recorded.
         with call.deferring_keyboard():
             try:
-                run = partial(self.shell.run, action, call, command.network)
-                execution, changes = self.workspace.track(action, written, run)
+                run = partial(self.shell.run, action, call, command.network, self.workspace.attend)
+                execution, changes = self.workspace.track(action, named_writes, run)
             finally:
                 if self.shell.busy:
                     self.watcher.start()
@@ -256,8 +256,8 @@ class ShellProvider:
         told = [notice for notice in self.standing_notices() if notice not in self._told]
         self._told.update(told)
         told += news.notices
-        if execution.events:
-            told += notices.about_events(execution.events, policy)
+        if execution.events or execution.stopped_because:
+            told += notices.about_execution(execution, policy)
         if failed:
             told += notices.about_failure(plan, policy)
         told += self.network.notices(requests, plan, failed)

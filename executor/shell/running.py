@@ -17,7 +17,7 @@ from executor.policy.schema import Policy
 from executor.runtimes.connections import OnConnection
 from executor.runtimes.launch import VerifiedGuest
 from executor.runtimes.link import Alarms
-from executor.shell import transfer
+from executor.shell import notices, transfer
 from executor.shell.execution import Ending, Execution, GuestEvent, OutputBuffer
 from executor.util.paths import SYSTEM_PATH, is_within
 from executor.workspace.hiding import Hider
@@ -52,6 +52,8 @@ class NetworkAccess(NamedTuple):
 
 
 NO_NETWORK = NetworkAccess()
+# Called while a command runs: after the guest's news, and now and then. A sentence stops the command, and says why.
+Attend = Callable[[], str | None]
 
 
 class RunningSandbox(VerifiedGuest):
@@ -64,6 +66,7 @@ class RunningSandbox(VerifiedGuest):
         mounts: Collection[Mount],
         on_connection: OnConnection | None = None,
         while_booting: Callable[[], None] = lambda: None,
+        listens: bool = False,
     ) -> None:
         runtime, layout, hider, policy = self._setup = setup
         self._has_way_out = on_connection is not None
@@ -78,7 +81,9 @@ class RunningSandbox(VerifiedGuest):
             while_booting()
 
         real_mounts = () if runtime.is_remote else mounts
-        super().__init__(runtime, scratch, real_mounts, setup.system_path(), policy, on_connection, prepare)
+        super().__init__(
+            runtime, scratch, real_mounts, setup.system_path(), policy, on_connection, prepare, listens
+        )
         if runtime.is_remote:
             try:
                 self.mirror = Mirror(self.link, mounts, hider, scratch, policy.limits.copy_bytes)
@@ -89,7 +94,8 @@ class RunningSandbox(VerifiedGuest):
     def can_run(self, venv: str) -> bool:
         return bool(self.link.request(b"venv runs", os.fsencode(venv)))
 
-    def seal(self, state: ShellState, first_job: int) -> None:
+    def seal(self, state: ShellState, first_job: int, claims: str = "") -> None:
+        """`claims` is where a listening guest finds its file of claims."""
         layout, limits = self._setup.layout, self._setup.policy.limits
         covers_venv = any(is_within(mount.target, COVERED_VENV) for mount in self.mounts)
         settings = {
@@ -102,6 +108,8 @@ class RunningSandbox(VerifiedGuest):
             # So that a job without a grant cannot take over a command that has one.
             b"keep apart": b"yes" if self._has_way_out else b"",
             b"state": state.pack(),
+            b"claims": os.fsencode(claims),
+            b"roots": join_pairs({top: name for name, top in self._setup.hider.tree.roots.items()}),
         }
         self.link.request(b"seal", join_pairs(settings))
 
@@ -110,11 +118,17 @@ class RunningSandbox(VerifiedGuest):
         if self.mirror:
             self.mirror.push()
 
-    def run(self, action: Action, call: SessionCall, network: NetworkAccess = NO_NETWORK) -> Execution:
+    def run(
+        self,
+        action: Action,
+        call: SessionCall,
+        network: NetworkAccess = NO_NETWORK,
+        attend: Attend = lambda: None,
+    ) -> Execution:
         """Where files are hidden, the command is cancelled the moment that a mount goes away."""
         if action.language == transfer.LANGUAGE:
             command = transfer.as_command(action, self._setup.system_path())
-            return transfer.as_transfer(action, self.run(command, call, network))
+            return transfer.as_transfer(action, self.run(command, call, network, attend))
         if call.cancelled:
             return Execution(Ending.CANCELLED, started=False)
         buffers = {stream: OutputBuffer(self._setup.policy.limits.output_bytes) for stream in _STREAMS}
@@ -129,6 +143,7 @@ class RunningSandbox(VerifiedGuest):
             alarms += ((mount_table, select.POLLPRI),)
         request = (
             action.language.encode(),
+            action.id.encode(),
             action.text.encode(errors="surrogateescape"),
             b"%f" % action.timeout,
             action.stdin,
@@ -136,18 +151,26 @@ class RunningSandbox(VerifiedGuest):
             network.grant,
             join_pairs({os.fsencode(name): os.fsencode(value) for name, value in network.variables.items()}),
         )
+        reasons: list[str] = []
+
+        def goes_on() -> bool:
+            if (reason := attend()) and not reasons:
+                reasons.append(reason)
+            return not reasons
+
         self.busy = True
         try:
-            reply = self.link.stream(request, action.timeout, on_chunk, alarms, call.listener_is_behind)
+            reply = self.link.stream(
+                request, action.timeout, on_chunk, alarms, call.listener_is_behind, goes_on
+            )
             execution, self.busy = _parse_reply(reply)
         except SandboxLost as error:
             execution = Execution(Ending.LOST, trouble=str(error))
         except ValueError as error:
             execution = Execution(Ending.LOST, trouble=f"the sandbox broke the protocol: {error}")
-        events = execution.events
         if execution.ending is Ending.CANCELLED and not call.cancelled:
-            events += (GuestEvent.MOUNT_LOST,)
-        return replace(execution, out=buffers[b"out"].output(), err=buffers[b"err"].output(), events=events)
+            execution = replace(execution, stopped_because=reasons[0] if reasons else notices.MOUNT_LOST)
+        return replace(execution, out=buffers[b"out"].output(), err=buffers[b"err"].output())
 
     def ports(self, *names: str) -> list[int]:
         """Loopback ports inside the sandbox that lead to `on_connection`."""

@@ -12,14 +12,16 @@ from executor.model.result import Action
 from executor.model.spec import Progress
 from executor.policy.capabilities import guarded_tags
 from executor.policy.schema import Policy
+from executor.secrets.redaction import Redactor, secrets_in_environment
 from executor.shell import notices
 from executor.shell.execution import Ending, Execution, GuestEvent
 from executor.shell.host_mounts import HostMounts
 from executor.shell.mounts import plan_mounts
 from executor.shell.notices import Outbox
 from executor.shell.persistent import PersistentShell
+from executor.shell.writes import WriteAttribution
 from executor.workspace.hiding import Hider
-from executor.workspace.journal import Journal, LiveJobs
+from executor.workspace.journal import Journal
 from executor.workspace.journal.lock import Sleep, WorkspaceBusy
 from executor.workspace.journal.selection import Paths
 from executor.workspace.layout import MountPlan
@@ -70,36 +72,47 @@ class ReadOnlyWorkspace:
                 return [inside[path] for path in sandbox.own_sockets(inside) if path in inside]
         return []
 
-    def hide_secrets(self, written: Collection[bytes] = ()) -> None:
+    def hide_secrets(self) -> None:
         """Find new secrets and sockets, and end the jobs that could reach one."""
         shell = self._shell
         try:
             self._notice_new_mounts()
             self._tree.refresh()
-            self._hider.update(self._own_sockets, written)
+            self._hider.update(self._own_sockets, self._written())
         except BaseException:
             shell.stop("the workspace could not be watched")
             raise
         if shell.busy and self._hider.covers and (exposed := shell.exposed(self._hider.covers)):
             shell.stop(f"{notices.listed(exposed)} had to be hidden from it")
 
+    def _written(self) -> Collection[bytes]:
+        """The paths that the sandbox has written since the last call. What it wrote is no secret from it."""
+        return ()
+
+    def attend(self) -> str | None:
+        """While a command runs. A sentence stops it, and says why."""
+        return None
+
     def mount_plan(self, plan: Plan | None) -> MountPlan:
         """For a plan that the gate has let through."""
         return MountPlan(self._hider.covers, frozenset(), frozenset())
 
     def track(
-        self, action: Action, written: Collection[bytes], run: Callable[[], Execution]
+        self, action: Action, named_writes: Callable[[], Collection[bytes]], run: Callable[[], Execution]
     ) -> tuple[Execution, tuple[Change, ...]]:
-        """Call `run`, and give what it changed too. `written` are the paths that the action said it would write."""
+        """Call `run`, and give what it changed too. `named_writes` gives the paths that its text says it writes."""
         execution = self._with_copy_taken(run())
-        self.hide_secrets(written)
+        self.hide_secrets()
         return execution, ()
 
     def _with_copy_taken(self, execution: Execution) -> Execution:
         if GuestEvent.COPY_UNCHANGED in execution.events and not self._shell.may_write_unseen:
             return execution
-        loss = self._shell.take_changes()
+        loss = self._take_from_copy()
         return replace(execution, ending=Ending.LOST, trouble=str(loss)) if loss else execution
+
+    def _take_from_copy(self) -> SandboxLost | None:
+        return self._shell.take_changes()
 
     def before_stop(self) -> None:
         """An orderly stop would take a remote sandbox's last writes with it."""
@@ -129,6 +142,7 @@ class WritableWorkspace(ReadOnlyWorkspace):
         limits, tree = policy.limits, hider.tree
         quota = JournalLimits(limits.journal_file_bytes, limits.journal_bytes, limits.journal_days)
         self._outbox = outbox
+        self._redactor = Redactor(secrets_in_environment())
         self._patience = limits.seconds + 30
         # Whether sandboxed code may have run since the last sweep.
         self._needs_sweep = False
@@ -144,6 +158,7 @@ class WritableWorkspace(ReadOnlyWorkspace):
             own_policy = [policy.name] if os.path.isabs(policy.name) else []
             self._quarantine = Quarantine(tree, workspace_state(tree.root), own_policy)
             stack.callback(self._quarantine.close)
+            self._writes = WriteAttribution(self._journal, self._quarantine, shell, outbox)
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -159,7 +174,7 @@ class WritableWorkspace(ReadOnlyWorkspace):
     def before_stop(self) -> None:
         if self._needs_sweep and self._shell.has_copy:
             with self._journal.lock(self._patience):
-                self._shell.take_changes(at_rest=True)
+                self._writes.take_from_copy(at_rest=True)
 
     def prepare(self) -> None:
         tree = self._tree
@@ -183,24 +198,29 @@ class WritableWorkspace(ReadOnlyWorkspace):
             self._take_and_sweep()
         else:
             self._outbox.quarantined += self._quarantine.accept_outside_edits()
-        self.coverage = self._journal.sync(self._live_jobs())
+        self.coverage = self._journal.sync(self._writes.live_jobs())
+        self._writes.forget_recorded()
 
-    def _live_jobs(self) -> LiveJobs:
-        shell = self._shell
-        if shell.sandbox and shell.may_write_unseen:
-            numbers = frozenset(job.id for job in shell.running_jobs if shell.busy)
-            return LiveJobs(shell.busy, shell.sandbox.host_pids(), numbers)
-        return LiveJobs()
+    def _written(self) -> Collection[bytes]:
+        return self._journal.take_written()
+
+    def attend(self) -> str | None:
+        self._writes.answer_guest()
+        return None
+
+    def _take_from_copy(self) -> SandboxLost | None:
+        return self._writes.take_from_copy()
 
     def _take_and_sweep(self) -> None:
         try:
-            self._shell.take_changes()
+            self._take_from_copy()
         finally:
             self._sweep()
 
     def _sweep(self) -> None:
-        shell, paths = self._shell, {item.path for item in self._quarantine_plants()}
-        # Once may be a person's edit. A job that plants the same file again would win in the end.
+        shell = self._shell
+        paths = {item.path for item in self._quarantine_plants() if self._writes.is_claimed(item.path)}
+        # A job that plants the same file again would win in the end.
         if shell.busy and (again := self._planted_by_jobs & paths):
             shell.stop(f"a job kept rewriting {notices.listed(again)}, which the host runs by itself")
             self._sweep()
@@ -212,7 +232,7 @@ class WritableWorkspace(ReadOnlyWorkspace):
 
     def _quarantine_plants(self) -> tuple[Quarantined, ...]:
         try:
-            held = self._quarantine.sweep(reread=self._shell.may_write_unseen)
+            held = self._writes.sweep()
         except BaseException:
             self._shell.stop("a file that the host runs could not be quarantined")
             raise
@@ -224,19 +244,20 @@ class WritableWorkspace(ReadOnlyWorkspace):
         return plan_mounts(plan, self._hider, self.coverage, self._tags, in_use)
 
     def track(
-        self, action: Action, written: Collection[bytes], run: Callable[[], Execution]
+        self, action: Action, named_writes: Callable[[], Collection[bytes]], run: Callable[[], Execution]
     ) -> tuple[Execution, tuple[Change, ...]]:
         self._quarantine.arm()
         self._needs_sweep = True
-        self._journal.begin(action.id, action.text)
+        self._journal.begin(action.id, self._redactor.text(action.text))
         try:
             try:
-                execution = self._with_copy_taken(run())
+                with self._writes.of_action(action.id, named_writes):
+                    execution = self._with_copy_taken(run())
             finally:
                 self._sweep()
-                self.hide_secrets(written)
+                self.hide_secrets()
         finally:
-            changes = self._journal.finish(action.id, self._live_jobs())
+            changes = self._journal.finish(action.id, self._writes.live_jobs())
         self.coverage = self._journal.coverage
         return execution, changes
 
@@ -248,10 +269,10 @@ class WritableWorkspace(ReadOnlyWorkspace):
                 self._shell.note_idle()
             if self._shell.busy:
                 self._take_and_sweep()
-            if not self._shell.busy:
-                # From here on, a change is a person's.
+                self._writes.answer_guest()
+            if not self._shell.busy or self._writes.are_many:
                 self._sync_journal()
-            elif self._shell.has_copy:
+            if self._shell.busy and self._shell.has_copy:
                 self.hide_secrets()
                 self._shell.send_changes()
 
@@ -260,6 +281,10 @@ class WritableWorkspace(ReadOnlyWorkspace):
     ) -> LogEntry:
         return self._quarantine.judge_undo(
             lambda: self._journal.undo(
-                action_id, back_to=back_to, skip_conflicts=skip_conflicts, paths=paths, jobs=self._live_jobs()
+                action_id,
+                back_to=back_to,
+                skip_conflicts=skip_conflicts,
+                paths=paths,
+                jobs=self._writes.live_jobs(),
             )
         )

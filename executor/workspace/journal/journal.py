@@ -8,35 +8,38 @@ import errno
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
 from executor.model.changes import Change, Coverage, EntryKind, JournalLimits, LogEntry, Pruned
 from executor.model.errors import ExecutorError, JournalError
 from executor.util.forks import drop_on_fork
-from executor.workspace.journal.baseline import Baseline, Recorder
+from executor.workspace.journal.attribution import Owner, attribute, is_claimed
+from executor.workspace.journal.baseline import Baseline
 from executor.workspace.journal.capture import Progress
+from executor.workspace.journal.claims import Claim, ClaimFile, ClaimState, WorkspaceClaims
+from executor.workspace.journal.entries import ChangeLogger
 from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
-from executor.workspace.journal.log import new_entry_id
 from executor.workspace.journal.retention import Retention
 from executor.workspace.journal.selection import Paths
 from executor.workspace.journal.store import (
     JournalStore,
+    LoggedEntry,
     disk_is_full,
     spend_reserve_if_full,
     using,
 )
 from executor.workspace.journal.undo import Undoer
-from executor.workspace.journal.version import Delta, changes_of, is_folder
+from executor.workspace.journal.version import Delta, changes_of, same
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
-from executor.workspace.tree.open_files import files_open_for_writing, mapped_files
+from executor.workspace.tree.open_files import mapped_files
 from executor.workspace.tree.permissions import Permissions
 
 LOCK_SECONDS = 30.0
-_BY_JOBS = "changes made while background jobs could write"
 _DEFAULT_LIMITS = JournalLimits()
 
 
@@ -68,9 +71,13 @@ class Journal:
         self._permissions = Permissions(tree, self.folder)
         self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
         self._retention = Retention(self._store, self._lock, self._baseline, limits)
-        self._earlier_jobs = NO_JOBS
-        # Job number -> the action that started it.
-        self._starters: dict[int, str] = {}
+        self._claims = WorkspaceClaims(self.folder)
+        # The action that this process began last, until it is recorded, and the position of the entry before it.
+        self._action: PendingAction | None = None
+        self._began_at = 0
+        self._job_numbers: frozenset[int] = frozenset()
+        self._unattributed = tree.cursor()
+        self._written: set[bytes] = set()
         self._mapped: set[bytes] = set()
         self._closed = False
 
@@ -85,12 +92,18 @@ class Journal:
         if self._closed or self._lock.inherited:
             return
         if self._lock.has_own_jobs:
-            # If this fails, the note about the jobs stays, and the next open records their changes.
+            # If this fails, the claims and the note about the jobs stay, and the next open records their changes.
             with suppress(ExecutorError):
                 self.recover()
         self._closed = True
+        self._claims.close(is_recorded=not (self._lock.has_own_jobs or self._action))
         self._store.close()
         self._lock.close()
+
+    def open_claims(self) -> ClaimFile:
+        """From now on, only what is claimed in this file is the sandbox's. Without, all during an action is."""
+        with using(self._store):
+            return self._claims.open_own()
 
     @property
     def coverage(self) -> Coverage:
@@ -113,7 +126,7 @@ class Journal:
         with using(self._store):
             self._catch_up(jobs, tolerate_full_disk=False)
             if self._retention.make_room():
-                self._update(self._between_actions(), jobs, tolerate_full_disk=False)
+                self._update(jobs, tolerate_full_disk=False)
             if disk_is_full(self.folder):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return self._baseline.coverage
@@ -129,54 +142,92 @@ class Journal:
             raise JournalError("an earlier action is not logged yet: sync first")
         with using(self._store):
             self._lock.note_pending(EntryKind.ACTION, action_id, text)
+        self._action, self._began_at = self._lock.pending, self._baseline.last_position
+
+    def save(self, paths: Collection[bytes], jobs: LiveJobs) -> None:
+        """In an action or between two: take in all that has changed, since the sandbox is about to change `paths`."""
+        self._require_lock()
+        with using(self._store):
+            if (pending := self._lock.pending) and pending != self._action:
+                self._recover(pending, jobs)
+            self._update(jobs, self._action if self._is_running_action() else None, suspects=paths)
 
     def finish(self, action_id: str, jobs: LiveJobs = NO_JOBS) -> tuple[Change, ...]:
         self._require_lock()
-        pending = self._lock.pending
-        if not pending or pending.id != action_id:
+        action = self._action
+        if not (action and action.id == action_id and self._is_running_action()):
             raise JournalError(f"action {action_id} was not begun")
         with using(self._store):
             if jobs.running:
                 self._lock.note_jobs(own=True)
-            self._note_starters({number: self._starters.get(number, action_id) for number in jobs.numbers})
-            return self._record(pending, jobs, interrupted=False)
+            left_a_job, self._job_numbers = bool(jobs.numbers - self._job_numbers), jobs.numbers
+            was_logged = self._baseline.last_position != self._began_at
+            deltas = self._update(jobs, action).get(action.id, [])
+            if was_logged and (entries := self._logger(action).entries_of_action()):
+                deltas = _net(self._store.deltas(position) for position, _ in entries)
+            elif not deltas:
+                self._record_unchanged(action, left_a_job)
+            self._lock.clear_pending()
+        self._action = None
+        return changes_of(deltas) if deltas else ()
 
-    def _note_starters(self, starters: dict[int, str]) -> None:
-        if starters != self._starters:
-            others = set(self._lock.job_starters).difference(self._starters.values())
-            self._lock.note_job_starters(others.union(starters.values()))
-            self._starters = starters
+    def take_written(self) -> set[bytes]:
+        """The paths that changed since the last call, and are as a sandbox left them. It needs no lock."""
+        written, self._written = self._written, set()
+        if changed := self._unattributed.take():
+            self._claims.read()
+            written -= changed
+            written.update(path for path in changed if is_claimed(path, self._claims.find, self.tree))
+        return written
+
+    def _is_running_action(self) -> bool:
+        return self._action is not None and self._action == self._lock.pending
 
     def _require_lock(self) -> None:
         if not self._lock.held:
             raise JournalError("the journal was used without its lock")
 
     def _catch_up(self, jobs: LiveJobs, *, tolerate_full_disk: bool) -> None:
-        self._lock.mark_open()
+        if self._lock.mark_open():
+            self._claims.find_others(self._lock.last_holder_gone_ns if self._lock.pending else 0)
         if pending := self._lock.pending:
             self._recover(pending, jobs)
         if jobs.running:
             self._lock.note_jobs(own=True)
-        had_jobs = self._lock.has_own_jobs
         # Asked before the look at the files: jobs that are gone by now can write nothing after it.
         others = self._lock.jobs_noted and not jobs.running and self._lock.others_have_jobs()
-        if self._lock.jobs_noted and not (had_jobs or others):
-            # Their owner died, perhaps long ago, so most of what changed since is a person's.
-            self._lock.note_job_starters(())
-        self._update(self._between_actions(), jobs, tolerate_full_disk=tolerate_full_disk)
-        if not jobs.running:
-            self._note_starters({})
+        self._update(jobs, tolerate_full_disk=tolerate_full_disk)
         self._lock.note_jobs(own=jobs.running, others=others)
-        self._earlier_jobs = jobs
+        self._job_numbers &= jobs.numbers
 
-    def _between_actions(self) -> Recorder | None:
-        return self._log_background if self._lock.jobs_noted else None
+    def _update(
+        self,
+        jobs: LiveJobs,
+        action: PendingAction | None = None,
+        *,
+        suspects: Collection[bytes] = (),
+        left_out: Collection[bytes] = (),
+        interrupted: bool = False,
+        tolerate_full_disk: bool = True,
+    ) -> dict[Owner, list[Delta]]:
+        """Bring the baseline up to date. If a sandbox could write, log each change under its owner."""
+        began_ns, owned = time.time_ns(), {}
+        if self._lock.jobs_noted and not interrupted:
+            self._claims.find_others(0)
+        self._claims.begin_update()
 
-    def _update(self, recorder: Recorder | None, jobs: LiveJobs, *, tolerate_full_disk: bool) -> None:
-        suspects = self._mapped
-        if jobs.pids or suspects:
-            self._mapped = mapped_files(self.tree, jobs.pids)
-            suspects = suspects | self._mapped
+        def log(deltas: list[Delta]) -> None:
+            nonlocal owned
+            owned = self._attribute(
+                [delta for delta in deltas if delta.path not in left_out], action, interrupted
+            )
+            self._baseline.garbage += self._logger(action).write(owned, interrupted)
+
+        is_logged = action is not None or self._lock.jobs_noted
+        recorder = log if is_logged else _drop if left_out else None
+        if jobs.pids or self._mapped:
+            was_mapped, self._mapped = self._mapped, mapped_files(self.tree, jobs.pids)
+            suspects = {*suspects, *was_mapped, *self._mapped}
         try:
             self._baseline.update(recorder, suspects)
         except (sqlite3.Error, OSError) as error:
@@ -186,72 +237,61 @@ class Journal:
             # What was destroyed is in the store already. Logging that much lets undo free the disk.
             self._baseline.update(recorder, suspects, store_content=False)
             self._baseline.retry_gaps()
+        self._claims.end_update(began_ns)
+        self._note_written(owned)
+        return owned
 
-    def _record(self, pending: PendingAction, jobs: LiveJobs, *, interrupted: bool) -> tuple[Change, ...]:
-        own: list[Delta] = []
+    def _attribute(
+        self, deltas: list[Delta], action: PendingAction | None, interrupted: bool
+    ) -> dict[Owner, list[Delta]]:
+        # Read after the look at the files, so that each change which that saw has its claim.
+        self._claims.read()
+        is_claiming = self._claims.any_abandoned or (self._claims.own and action == self._action)
+        if action and not is_claiming:
+            # All that is known is when it ran. A dead process of an earlier release leaves no more.
+            state = ClaimState.ENDED if interrupted else ClaimState.CHANGING
+            everything = Claim(action.id, state, 0, 0, self._lock.last_holder_gone_ns), False
+            return attribute(deltas, lambda path, inode: everything, self.tree, action.id)
+        return attribute(
+            deltas, self._claims.find, self.tree, action.id if action else self._claims.last_owner
+        )
 
-        def log_action(deltas: list[Delta]) -> None:
-            theirs = self._written_after_crash(deltas) if interrupted else self._appended_by_jobs(deltas)
-            own[:] = [delta for delta in deltas if delta.path not in theirs]
-            if own:
-                entry = LogEntry(
-                    pending.id, pending.kind, pending.time, pending.text, interrupted=interrupted
-                )
-                self._store.save_entry(entry, own)
-            text = f"changes made after action {pending.id} was cut short" if interrupted else _BY_JOBS
-            self._log_background([delta for delta in deltas if delta.path in theirs], text)
+    def _note_written(self, owned: dict[Owner, list[Delta]]) -> None:
+        changed = self._unattributed.take()
+        if self._claims.own and changed:
+            self._written -= changed
+            self._written.update(delta.path for owner in owned if owner for delta in owned[owner])
+            self._written.difference_update(delta.path for delta in owned.get(None, ()))
 
-        self._update(log_action, jobs, tolerate_full_disk=True)
-        if not own:
-            self._record_unchanged(pending)
-        self._lock.clear_pending()
-        return changes_of(own) if own else ()
+    def _logger(self, action: PendingAction | None) -> ChangeLogger:
+        return ChangeLogger(self._store, action, self._began_at)
 
-    def _record_unchanged(self, pending: PendingAction) -> None:
+    def _record_unchanged(self, action: PendingAction, left_a_job: bool) -> None:
         """An action that left a job gets an entry all the same, as there may yet be something to take back."""
-        if pending.id in self._starters.values() and not disk_is_full(self.folder):
+        if left_a_job and not disk_is_full(self.folder):
             with self._baseline.writing():
-                self._store.save_entry(LogEntry(pending.id, pending.kind, pending.time, pending.text), ())
+                self._store.save_entry(LogEntry(action.id, action.kind, action.time, action.text), ())
         else:
-            self._lock.note_quiet(pending.id, self._baseline.last_position)
-
-    def _written_after_crash(self, deltas: list[Delta]) -> set[bytes]:
-        """A deletion bears no time, so it stays with the action. Undoing one overwrites nothing."""
-        late = set()
-        with self.tree.folders() as folders:
-            for path, before, after in deltas:
-                if after and not (is_folder(before) and is_folder(after)):
-                    with suppress(OSError):
-                        entry = self.tree.get(path)
-                        # The index keeps no time for a folder, and reading a mode-000 file moves a file's.
-                        changed = (entry and entry.ctime_ns) or folders.lstat(path).st_ctime_ns
-                        if changed > self._lock.last_holder_gone_ns:
-                            late.add(path)
-        return late
-
-    def _appended_by_jobs(self, deltas: list[Delta]) -> set[bytes]:
-        """Logs that grew meanwhile. Only appends: a command that overwrites such a file answers for it."""
-        if not (deltas and self._earlier_jobs.pids):
-            return set()
-        held = files_open_for_writing(self.tree, self._earlier_jobs.pids)
-        return {
-            path for path, before, after in deltas if path in held and self._store.only_grew(before, after)
-        }
-
-    def _log_background(self, deltas: list[Delta], text: str = _BY_JOBS) -> None:
-        if deltas:
-            entry = LogEntry(new_entry_id(), EntryKind.BACKGROUND, time.time(), text, started_by=None)
-            self._store.save_entry(entry, deltas)
+            self._lock.note_quiet(action.id, self._baseline.last_position)
 
     def _recover(self, pending: PendingAction, jobs: LiveJobs) -> None:
-        newest = next(self._store.entries(), None) if self._store.exists else None
-        logged = newest if newest and newest[1].id == pending.id else None
-        if pending.kind == EntryKind.ACTION and not logged:
-            self._record(pending, jobs, interrupted=True)
-        elif logged and logged[1].kind == EntryKind.UNDO and logged[1].interrupted:
+        logged = self._store.entry(pending.id) if self._store.exists else None
+        if pending.kind == EntryKind.ACTION:
+            self._recover_action(pending, logged, jobs)
+        elif logged and logged[1].interrupted:
             self._undoer(jobs).resume(logged)
-        else:
-            self._lock.clear_pending()
+        self._lock.clear_pending()
+        self._action = None
+
+    def _recover_action(self, action: PendingAction, logged: LoggedEntry | None, jobs: LiveJobs) -> None:
+        self._claims.find_others(self._lock.last_holder_gone_ns)
+        self._began_at = logged[0] - 1 if logged else self._store.last_position() if self._store.exists else 0
+        if logged:
+            with self._baseline.writing():
+                entry = replace(logged[1], interrupted=True)
+                self._store.save_entry(entry, self._store.deltas(logged[0]), logged[0])
+        if action.id not in self._update(jobs, action, interrupted=True) and not logged:
+            self._record_unchanged(action, left_a_job=False)
 
     def undo(
         self,
@@ -272,16 +312,25 @@ class Journal:
         return Undoer(self.tree, self._store, self._lock, self._baseline, self._permissions, take_in)
 
     def _store_undone_paths(self, jobs: LiveJobs, paths: Collection[bytes]) -> None:
-        def log_the_rest(deltas: list[Delta]) -> None:
-            if self._lock.jobs_noted:
-                self._log_background([delta for delta in deltas if delta.path not in paths])
-
-        self._update(log_the_rest, jobs, tolerate_full_disk=True)
+        self._update(jobs, left_out=paths)
 
     def prune(self, older_than_days: float | None = None) -> Pruned:
         """Drop the entries past that age. With none given: the oldest, until there is ample room."""
         with self.lock(), using(self._store):
             return self._retention.prune(older_than_days)
+
+
+def _drop(deltas: list[Delta]) -> None:
+    """An undo logs its own changes. With no recorder, the versions that it replaced would count as garbage."""
+
+
+def _net(entries: Iterable[list[Delta]]) -> list[Delta]:
+    """From each path's first version to its last, given the changes oldest first."""
+    net: dict[bytes, Delta] = {}
+    for deltas in entries:
+        for delta in deltas:
+            net[delta.path] = delta._replace(before=net.get(delta.path, delta).before)
+    return [delta for delta in net.values() if not same(delta.before, delta.after)]
 
 
 def _is_out_of_space(error: Exception) -> bool:

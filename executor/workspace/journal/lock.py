@@ -8,7 +8,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -114,7 +114,7 @@ class WorkspaceLock:
 
     def announce_write(self) -> None:
         """Tell other processes that what they remember of the store no longer holds."""
-        self.generation += 1
+        self.generation = (self.generation + 1) % 2**64
         self._save()
 
     @property
@@ -125,9 +125,9 @@ class WorkspaceLock:
             kind, action_id, started, text = self._note.decode(errors="ignore").split("\0", 3)
             return PendingAction(EntryKind(kind), action_id, float(started), text)
         except ValueError:
-            raise JournalError(
-                f"{self._folder}/journal.lock is damaged. Delete it; the history stays."
-            ) from None
+            # The note is damaged. Nothing says whose the changes since are, so they are kept as nobody's.
+            self._note, self.jobs_noted = b"", True
+            return None
 
     def note_pending(self, kind: EntryKind, action_id: str, text: str) -> None:
         short = text[: _TEXT_BYTES + 1].encode(errors="backslashreplace")
@@ -166,24 +166,13 @@ class WorkspaceLock:
             self.jobs_noted = own or others
             self._save()
 
-    @property
-    def job_starters(self) -> tuple[str, ...]:
-        """The ids of the actions, in any process, whose jobs may be running."""
-        return tuple(self._jobs.read().decode(errors="replace").split())
-
-    def note_job_starters(self, action_ids: Iterable[str]) -> None:
-        # On a full disk their jobs' deletions are still logged, and take an undo of their own.
-        with suppress(OSError):
-            os.ftruncate(self._jobs.fileno(), 0)
-            os.pwrite(self._jobs.fileno(), " ".join(action_ids).encode(), 0)
-
-    def mark_open(self) -> None:
+    def mark_open(self) -> bool:
         """A power cut may lose the note of an action, but not this file's name, which outlives only a crash.
 
-        Whatever changed after a marker from an earlier boot is kept recoverable, as a job's changes are.
+        Whatever changed after a marker from an earlier boot is kept recoverable. True the first time.
         """
         if self._marker:
-            return
+            return False
         prefix = f"journal.open-{boot_id()}-"
         for name in os.listdir(self._folder):
             if name.startswith("journal.open-") and not name.startswith(prefix):
@@ -191,6 +180,7 @@ class WorkspaceLock:
                 os.unlink(os.path.join(self._folder, name))
         self._marker = os.path.join(self._folder, prefix + os.urandom(4).hex())
         os.close(os.open(self._marker, os.O_CREAT | os.O_WRONLY, 0o600))
+        return True
 
     def note_quiet(self, action_id: str, position: int) -> None:
         """Remember an action that changed nothing, and the position of the entry before it."""

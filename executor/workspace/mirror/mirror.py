@@ -1,7 +1,7 @@
 """Copies in place of mounts, for a sandbox that shares no file system with the host."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from executor.guest.protocol import join
@@ -151,8 +151,16 @@ class Mirror:
                 if not any(end.resend for end in ends):
                     return
 
-    def pull(self, reread: bool = False) -> list[tuple[str, str]]:
-        """Take back what changed in the sandbox. Gives (why, path) for each change that was not taken as it is."""
+    def pull(
+        self, reread: bool = False, before_change: Callable[[bytes], None] = lambda path: None
+    ) -> list[tuple[str, str]]:
+        """Take back what changed in the sandbox. Gives (why, path) for each change that was not taken as it is.
+
+        `before_change` is told of each path of the workspace that is about to change.
+        """
+        for end in self._ends.values():
+            if end.tree is self._tree:
+                end.before_change = before_change
         return self._pull([end for mount, end in self._ends.items() if self._is_followed(mount)], reread)
 
     def pull_scratch(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from executor.workspace.hiding import Cover
 from executor.workspace.mirror.end import MirrorEnd, is_below
-from executor.workspace.mirror.records import FILE, FOLDER, GONE, LINK, PART, Record
+from executor.workspace.mirror.records import DIGEST_BYTES, FILE, FOLDER, GONE, LINK, PART, Record
 from executor.workspace.tree import Entry, Folders, Tree, child_of, parent_of
 from executor.workspace.tree.entry import identity, stamp_of, unpack
 
@@ -46,6 +46,7 @@ class HostEnd(MirrorEnd):
         self._closed: set[bytes] = set()
         # Whether a path, with this stamp, may hold a secret that has not been looked at yet.
         self.is_unjudged: Callable[[bytes, bytes], bool] = lambda path, stamp: False
+        self.before_change: Callable[[bytes], None] = lambda path: None
         # (why, path), to be told.
         self.refusals: list[tuple[str, bytes]] = []
 
@@ -144,6 +145,7 @@ class HostEnd(MirrorEnd):
     def _place_for(self, record: Record, found: Entry | None) -> bytes:
         path = record.path
         if self._may_replace(path, found) or (found and found.is_folder and record.kind == FOLDER):
+            self.before_change(path)
             return path
         if record.kind not in (PART, FILE):
             raise OSError(errno.EEXIST, "it changed in the workspace meanwhile")
@@ -151,7 +153,14 @@ class HostEnd(MirrorEnd):
         ending = b".sandbox-" + os.urandom(3).hex().encode()
         beside = child_of(parent_of(path), os.path.basename(path)[: _MAX_NAME_BYTES - len(ending)] + ending)
         self.refusals.append((CONFLICT, beside))
+        self.before_change(beside)
         return beside
+
+    def _reuse(self, record: Record, found: Entry | None, wanted: Entry) -> None:
+        if self._may_take_from(source := record.data[DIGEST_BYTES:]):
+            self.before_change(source)
+            self.before_change(record.path)
+        super()._reuse(record, found, wanted)
 
     def _may_take_from(self, source: bytes) -> bool:
         is_open = self._is_inside(source) and not self._is_protected(source) and source in self._agreed

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -22,17 +20,6 @@ def mapped_files(tree: Tree, pids: Iterable[int]) -> set[bytes]:
             locations += [
                 location.replace(b"\\012", b"\n") for location in _SHARED_MAPPING.findall(maps.read())
             ]
-    return set(_paths_in(tree, locations))
-
-
-def files_open_for_writing(tree: Tree, pids: Iterable[int]) -> set[bytes]:
-    locations = []
-    for pid in pids:
-        with suppress(OSError), os.scandir(b"/proc/%d/fd" % pid) as descriptors:
-            for descriptor in descriptors:
-                with suppress(OSError):
-                    if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        locations.append(os.readlink(descriptor.path))
     return set(_paths_in(tree, locations))
 
 
