@@ -56,6 +56,12 @@ def about_restart(why: str, jobs: list[Job], had_python: bool) -> str:
     return " ".join(sentences)
 
 
+def about_new_secrets(paths: Collection[str]) -> str:
+    return (
+        f"The command was stopped, because {listed(paths)} appeared and must be hidden from it. Run it again."
+    )
+
+
 def about_workspace(hider: Hider, coverage: Coverage) -> list[str]:
     sentences = {
         CoverKind.SECRET: "Hidden from the sandbox as secrets (the policy's workspace.reveal shows one): {}.",

@@ -14,7 +14,6 @@ from executor.shell.execution import Ending, Execution, GuestEvent
 from executor.shell.grants import Grants
 from executor.shell.notices import Outbox
 from executor.shell.running import Attend, NetworkAccess, RunningSandbox, SandboxSetup
-from executor.workspace.hiding import Cover, CoverKind
 from executor.workspace.journal.claims import ClaimFile
 from executor.workspace.layout import MountPlan
 from executor.workspace.mirror import Mirror
@@ -141,21 +140,14 @@ class PersistentShell:
         else:
             self.stop(_MOUNTS_CHANGED)
 
-    def exposed(self, covers: Mapping[bytes, Cover]) -> list[str]:
-        """Those of `covers` that the running sandbox lacks, or has lost."""
-        assert self.sandbox and self.mount_plan
-        if self.sandbox.mirror:
-            return []
-        blocks_sockets = self.sandbox.blocks_host_sockets
-        wanted = {
-            path for path, cover in covers.items() if not (blocks_sockets and cover.kind is CoverKind.SOCKET)
-        }
-        lost: set[bytes] = set()
-        with suppress(SandboxLost):
-            self.sandbox.verifier.verify_again()
-            detached = self.sandbox.verifier.detached_mounts()
-            lost = {os.fsencode(os.path.relpath(path, self._layout.workspace)) for path in detached}
-        return [os.fsdecode(path) for path in wanted.difference(self.mount_plan.covers) | lost]
+    def lost_mounts(self) -> list[str]:
+        """The paths whose mounts the running sandbox has lost, as when a hidden file is replaced."""
+        if self.sandbox and not self.is_remote:
+            with suppress(SandboxLost):
+                self.sandbox.verifier.verify_again()
+                detached = self.sandbox.verifier.detached_mounts()
+                return [os.path.relpath(path, self._layout.workspace) for path in detached]
+        return []
 
     def run(self, action: Action, call: SessionCall, network: NetworkAccess, attend: Attend) -> Execution:
         """In the sandbox that was just verified. Keeps what must outlast it."""

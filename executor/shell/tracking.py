@@ -15,6 +15,7 @@ from executor.policy.schema import Policy
 from executor.secrets.redaction import Redactor, secrets_in_environment
 from executor.shell import notices
 from executor.shell.execution import Ending, Execution, GuestEvent
+from executor.shell.exposure import SecretWatch
 from executor.shell.host_mounts import HostMounts
 from executor.shell.mounts import plan_mounts
 from executor.shell.notices import Outbox
@@ -40,6 +41,7 @@ class ReadOnlyWorkspace:
         self._hider = hider
         self._shell = shell
         self._host_mounts = HostMounts((self._tree.root, *self._tree.extra_roots))
+        self._secrets = SecretWatch(hider, shell)
         self.coverage = Coverage()
 
     def close(self) -> None:
@@ -64,34 +66,22 @@ class ReadOnlyWorkspace:
             self._shell.stop("a file system was mounted or unmounted in the workspace")
             self._tree.rescan()
 
-    def _own_sockets(self, paths: list[bytes]) -> list[bytes]:
-        root = os.fsencode(self._tree.root)
-        inside = {os.path.normpath(os.path.join(root, path)): path for path in paths}
-        with suppress(SandboxLost):
-            if sandbox := self._shell.sandbox:
-                return [inside[path] for path in sandbox.own_sockets(inside) if path in inside]
-        return []
-
     def hide_secrets(self) -> None:
         """Find new secrets and sockets, and end the jobs that could reach one."""
-        shell = self._shell
         try:
             self._notice_new_mounts()
-            self._tree.refresh()
-            self._hider.update(self._own_sockets, self._written())
+            self._secrets.between_commands(self._take_written)
         except BaseException:
-            shell.stop("the workspace could not be watched")
+            self._shell.stop("the workspace could not be watched")
             raise
-        if shell.busy and self._hider.covers and (exposed := shell.exposed(self._hider.covers)):
-            shell.stop(f"{notices.listed(exposed)} had to be hidden from it")
 
-    def _written(self) -> Collection[bytes]:
+    def _take_written(self) -> Collection[bytes]:
         """The paths that the sandbox has written since the last call. What it wrote is no secret from it."""
         return ()
 
     def attend(self) -> str | None:
         """While a command runs. A sentence stops it, and says why."""
-        return None
+        return self._secrets.in_command(lambda path: False, self._take_written)
 
     def mount_plan(self, plan: Plan | None) -> MountPlan:
         """For a plan that the gate has let through."""
@@ -201,12 +191,12 @@ class WritableWorkspace(ReadOnlyWorkspace):
         self.coverage = self._journal.sync(self._writes.live_jobs())
         self._writes.forget_recorded()
 
-    def _written(self) -> Collection[bytes]:
+    def _take_written(self) -> Collection[bytes]:
         return self._journal.take_written()
 
     def attend(self) -> str | None:
         self._writes.answer_guest()
-        return None
+        return self._secrets.in_command(self._journal.is_claimed, self._take_written)
 
     def _take_from_copy(self) -> SandboxLost | None:
         return self._writes.take_from_copy()

@@ -25,9 +25,14 @@ def test_a_secret_never_leaves_this_machine_and_costs_no_job_its_life(box, proje
 
 def test_a_persons_edit_during_a_command_is_kept_beside_the_commands(box, project):
     write(project, {"both": "start", "deleted": "start"})
+    duration = marker()
+
+    def edit(*_):
+        write(project, {"both": "person", "deleted": "person"})
+        eventually(lambda: sleepers(duration))[0].kill()
+
     result = box.run(
-        "echo agent > both; rm deleted; echo go",
-        on_output=lambda *_: write(project, {"both": "person", "deleted": "person"}),
+        f"echo agent > both; rm deleted; echo go; {{ sleep {duration}; }} 2>/dev/null", on_output=edit
     )
     [beside] = project.glob("both.sandbox-*")
     assert beside.name in told(result)

@@ -101,9 +101,8 @@ def test_a_background_writer_is_not_blamed_on_the_next_command(box, project):
     eventually(lambda: not box.jobs()[0].running)
     assert box.run("true").changes == ()
     entry = next(entry for entry in executor.History(project).log() if "a" in kinds(entry))
-    assert entry.kind == "background"
-    assert entry.id in box.undo(starter.id).notes[-1]
-    box.undo(entry.id)
+    assert (entry.kind, entry.started_by) == ("background", starter.id)
+    assert entry.id in box.undo(starter.id).undoes
     assert (project / "a").read_text() == "precious"
 
 
@@ -207,11 +206,11 @@ def test_diffs_never_show_a_hidden_secret(open_box, project):
     assert "s3cret" not in box.dry_run(command).diff
     assert "s3cret" not in executor.History(project).diff(box.run(command).id)
 
-    def edit_meanwhile(*_):
-        with open(project / "public/notes", "a") as file:
-            file.write("more\n")
-
-    edited = box.run("echo go; sleep 0.1", on_output=edit_meanwhile)
+    box.run("sleep 60 &")
+    with open(project / "public/notes", "a") as file:
+        file.write("more\n")
+    box.run("true")
+    (edited,) = executor.History(project).log(1)
     assert kinds(edited) == {"public/notes": "modified"}
     assert "s3cret" not in executor.History(project).diff(edited.id)
 

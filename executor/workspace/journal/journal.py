@@ -180,6 +180,17 @@ class Journal:
             written.update(path for path in changed if is_claimed(path, self._claims.find, self.tree))
         return written
 
+    def is_claimed(self, path: bytes) -> bool:
+        """Whether the path, as the tree has it, is as a sandbox left it. It needs no lock."""
+        if is_claimed(path, self._claims.find, self.tree):
+            return True
+        self._claims.read()
+        return is_claimed(path, self._claims.find, self.tree)
+
+    def _changed_by_jobs(self, paths: Collection[bytes]) -> set[bytes]:
+        self._claims.read()
+        return {path for path in paths if self._claims.find(path, 0)}
+
     def _is_running_action(self) -> bool:
         return self._action is not None and self._action == self._lock.pending
 
@@ -309,7 +320,15 @@ class Journal:
 
     def _undoer(self, jobs: LiveJobs) -> Undoer:
         take_in = partial(self._store_undone_paths, jobs)
-        return Undoer(self.tree, self._store, self._lock, self._baseline, self._permissions, take_in)
+        return Undoer(
+            self.tree,
+            self._store,
+            self._lock,
+            self._baseline,
+            self._permissions,
+            take_in,
+            self._changed_by_jobs,
+        )
 
     def _store_undone_paths(self, jobs: LiveJobs, paths: Collection[bytes]) -> None:
         self._update(jobs, left_out=paths)

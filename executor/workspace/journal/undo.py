@@ -17,7 +17,7 @@ from executor.workspace.journal.selection import Paths, select, tree_paths
 from executor.workspace.journal.steps import Target, UndoSteps
 from executor.workspace.journal.store import JournalStore, LoggedEntry
 from executor.workspace.journal.version import Delta, changes_of, same
-from executor.workspace.tree import Tree
+from executor.workspace.tree import Tree, ancestors
 from executor.workspace.tree.entry import set_id_bits
 from executor.workspace.tree.permissions import Permissions
 
@@ -28,6 +28,7 @@ class Undoer:
     """The caller holds the workspace's lock, is using the store, and has brought the baseline up to date.
 
     `take_in` updates the baseline again, and logs all but the changes to the paths that it is given.
+    `changed_by_jobs` picks those paths that a job has written since the baseline was updated.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Undoer:
         baseline: Baseline,
         permissions: Permissions,
         take_in: Callable[[Collection[bytes]], None],
+        changed_by_jobs: Callable[[Collection[bytes]], set[bytes]],
     ) -> None:
         self._tree = tree
         self._store = store
@@ -45,6 +47,7 @@ class Undoer:
         self._baseline = baseline
         self._permissions = permissions
         self._take_in = take_in
+        self._changed_by_jobs = changed_by_jobs
         self._log = EntryLog(store, lock)
 
     def undo(
@@ -138,7 +141,10 @@ class Undoer:
         """Take the steps, and then replace the plan in the log by what was done."""
         position, entry = logged
         reasons = FileRestore(self._tree, self._store, self._permissions, since).run(steps, planned)
-        reasons |= held_back or {}
+        # A job that writes without pause, as to its log, must not make every undo fail.
+        busy = self._changed_by_jobs(reasons)
+        kept = {folder for path in busy for folder in ancestors(path)} | busy
+        reasons = {path: reason for path, reason in reasons.items() if path not in kept} | (held_back or {})
         self._take_in_steps(planned)
         done = []
         for path, before, wanted in planned:
@@ -146,7 +152,8 @@ class Undoer:
             if not same(before, now) and (same(now, wanted) or now is None):
                 done.append(Delta(path, before, now))
         failures = {path: f"could not be restored: {reason}" for path, reason in reasons.items()}
-        entry = replace(entry, interrupted=bool(failures), notes=_sentences(failures) + entry.notes)
+        left = dict.fromkeys(busy, "was left as it is: a background job is writing to it")
+        entry = replace(entry, interrupted=bool(failures), notes=_sentences(failures | left) + entry.notes)
         with self._baseline.writing():
             self._store.save_entry(entry, done, position)
         self._lock.clear_pending()
