@@ -131,6 +131,8 @@ class Classification(NamedTuple):
     syntax_error: str | None = None
     # The program calls behind the effects on the network, as far as they were recorded.
     calls: tuple[Call, ...] = ()
+    # The HTTP method of each write that names one.
+    methods: tuple[tuple[Effect, str], ...] = ()
 
     @property
     def reversibility(self) -> Reversibility:

@@ -31,7 +31,6 @@ _PORTS = {
     "redis-cli": 6379,
     "mongosh": 27017,
 }
-_METHOD = re.compile(r"send a ([A-Z]+) request")
 _METHOD_WORD = re.compile(r"(?:--method=)?(POST|PUT|PATCH|DELETE)|--post-(?:data|file)(?:=.*)?", re.S)
 _QUOTED_URL = re.compile(r"""["'](https?://[^\s"'{}\\]+)["']""")
 _SWITCHES_BRANCH = re.compile(r"\b(?:checkout|switch)\b")
@@ -109,6 +108,7 @@ class RequestPredictor:
         self._text = classification.text
         self._context = context
         self._roots = roots
+        self._methods = dict(classification.methods)
         self._calls: dict[Effect, dict[Call, None]] = {}
         for call in classification.calls:
             self._calls.setdefault(call.effect, {})[call._replace(folders=tuple(call.folders))] = None
@@ -181,8 +181,7 @@ class RequestPredictor:
     def _requests(
         self, effect: Effect, words: list[Word], body: str = "", method: str = ""
     ) -> list[Destination]:
-        stated = _METHOD.match(effect.reason)
-        method = (stated[1] if stated else method) if effect.kind is EffectKind.SEND else ""
+        method = self._methods.get(effect, method) if effect.kind is EffectKind.SEND else ""
         urls = [url for word in words if (url := _url_of(word, effect.target))]
         return [
             Destination(url, permits=(Permit(method, url, body=body),) if method else ()) for url in urls

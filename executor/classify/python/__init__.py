@@ -41,4 +41,4 @@ def classify_python(
             EffectKind.UNKNOWN, None, (0, len(code)), "run Python that is nested too deeply to read"
         )
         return Classification(code, (too_deep,))
-    return Classification(code, recorder.effects())
+    return Classification(code, recorder.effects(), methods=tuple(recorder.methods.items()))

@@ -4,7 +4,7 @@ import re
 
 from executor.classify.python.recorder import CallSite, Handler, handled_by
 from executor.classify.python.values import HOLE, UNTRACKED, Value, ValueKind, is_spelled, library
-from executor.model.effects import EffectKind
+from executor.model.effects import Effect, EffectKind
 
 _READING_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 # Only a form that every client reads alike: they disagree on backslashes and on a second `@`.
@@ -15,8 +15,8 @@ URLLIB_REQUEST = "urllib.request.Request()"
 _UNNAMED = "a host that is only known at run time"
 
 
-def _reach(call: CallSite, kind: EffectKind, action: str, host: str | None) -> None:
-    call.add(kind, f"{action} {host or _UNNAMED}", host)
+def _reach(call: CallSite, kind: EffectKind, action: str, host: str | None) -> Effect:
+    return call.recorder.add(kind, call.node, f"{action} {host or _UNNAMED}", host)
 
 
 def request(call: CallSite, method: str | None, url: Value) -> None:
@@ -29,7 +29,9 @@ def request(call: CallSite, method: str | None, url: Value) -> None:
         if method is None or method.upper() in _READING_METHODS:
             _reach(call, EffectKind.FETCH, "read from", host)
         else:
-            _reach(call, EffectKind.SEND, f"send a {method.upper()} request to", host)
+            effect = _reach(call, EffectKind.SEND, f"send a {method.upper()} request to", host)
+            if re.fullmatch("[A-Za-z]+", method):
+                call.recorder.methods[effect] = method.upper()
 
 
 def _http(call: CallSite, method: str | None, url: Value) -> None:

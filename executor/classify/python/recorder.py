@@ -29,6 +29,8 @@ class EffectRecorder:
         self._shell = shell
         self._shell_budget = 2 * len(source.code) + 4096
         self._effects: dict[Effect, None] = {}
+        # The HTTP method of each write that names one.
+        self.methods: dict[Effect, str] = {}
         self._folder = "."
         self._folder_is_known = True
         # Whether the walk has passed code that may run after what follows it in the text.
@@ -36,8 +38,10 @@ class EffectRecorder:
 
     def add(
         self, kind: EffectKind, node: ast.AST, reason: str, target: str | None = None, pattern: bool = False
-    ) -> None:
-        self._effects[Effect(kind, target, self._source.span(node), reason, pattern)] = None
+    ) -> Effect:
+        effect = Effect(kind, target, self._source.span(node), reason, pattern)
+        self._effects[effect] = None
+        return effect
 
     def unknown(self, node: ast.AST, reason: str) -> None:
         self.add(EffectKind.UNKNOWN, node, reason)
@@ -67,15 +71,18 @@ class EffectRecorder:
             return
         token = _shell_nesting.set(nesting + 1)
         try:
-            effects = self._shell(text).effects
+            inner = self._shell(text)
         finally:
             _shell_nesting.reset(token)
         start = self._folder if folder is None else self._within(folder)
-        for effect in effects:
+        methods = dict(inner.methods)
+        for effect in inner.effects:
             target = effect.target
             if target and _is_relative(effect):
                 target = _resolve(start, target)
-            self.add(effect.kind, node, effect.reason, target, effect.pattern and target is not None)
+            added = self.add(effect.kind, node, effect.reason, target, effect.pattern and target is not None)
+            if effect in methods:
+                self.methods[added] = methods[effect]
 
     def effects(self) -> tuple[Effect, ...]:
         effects = sorted(self._effects, key=lambda effect: effect.span[0])

@@ -115,9 +115,12 @@ def _run_python(shell: ShellAnalysis, code: Argument) -> None:
         is_local_module=is_local_module if context else None,
     )
     outer, report.place = report.place, shell.place_of(code.text, code.span)
+    methods = dict(result.methods)
     for effect in result.effects:
         if effect.kind not in PATH_KINDS or effect.target is None:
             report.effects.append(effect._replace(span=report.locate(effect.span)))
+            if effect in methods:
+                report.name_method(methods[effect])
             report.has_written |= effect.kind not in (READ, FETCH)
             continue
         target = HOME + effect.target[1:] if effect.target.startswith("~") else effect.target

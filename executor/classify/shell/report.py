@@ -25,6 +25,8 @@ class Report:
         self._budget = budget
         self.effects: list[Effect] = []
         self.calls: list[Call] = []
+        # HTTP methods, by their effect's index: an effect is replaced when it turns out to be in a script.
+        self.methods: dict[int, str] = {}
         self.place: Place = 0
         # Whether anything so far may have written a file.
         self.has_written = False
@@ -75,6 +77,10 @@ class Report:
     def host(self, kind: EffectKind, host: str | None, span: Span, reason: str = "") -> None:
         reason = reason or ("read from {host}" if kind is FETCH else "write to {host}")
         self.add(kind, host, span, reason.replace("{host}", host or "a remote host"))
+
+    def name_method(self, method: str) -> None:
+        """Of the request that the latest effect stands for."""
+        self.methods[len(self.effects) - 1] = method
 
     def is_settled(self, since: int) -> bool:
         """Whether the effects from this index on are already gated as strictly as `unknown` is."""

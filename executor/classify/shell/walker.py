@@ -123,7 +123,10 @@ class Walker(ShellAnalysis):
             self.report_fault(limit if isinstance(limit, LimitReached) else too_deep(), (0, len(text)))
         effects = report.effects
         distinct = tuple(dict.fromkeys(effects) if len(effects) > 1 else effects)
-        return Classification(text, distinct, error, tuple(report.calls))
+        methods = (
+            tuple([(effects[at], name) for at, name in report.methods.items()]) if report.methods else ()
+        )
+        return Classification(text, distinct, error, tuple(report.calls), methods)
 
     def classify_apart(self, text: str) -> Classification:
         return Walker(text, self.rulebook, None).classify()

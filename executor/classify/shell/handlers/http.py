@@ -27,6 +27,14 @@ def _writing_flag(run: Invocation, body: GivenFlag | None) -> tuple[GivenFlag, s
     return (body, "POST") if body and (not methods or run.has("--next")) else None
 
 
+def _send(run: Invocation, host: str | None, write: tuple[GivenFlag, str], where: str) -> None:
+    flag, method = write
+    run.host(SEND, host, flag.span, f"send a {method} request {where}")
+    # Not one that is computed, or that a header overrides.
+    if re.fullmatch("[A-Z]+", method):
+        run.report.name_method(method)
+
+
 def handle_curl(run: Invocation) -> None:
     body = run.has("--form", "--json") or (
         run.has("--data") if not run.has("--get") or run.has("--next") else None
@@ -88,7 +96,7 @@ def _request(run: Invocation, url: Argument, write: tuple[GivenFlag, str] | None
     )
     for host in hosts:
         if write:
-            run.host(SEND, host, write[0].span, f"send a {write[1]} request to {{host}}")
+            _send(run, host, write, "to {host}")
         else:
             run.host(FETCH if scheme in _READING_SCHEMES or not is_exact(scheme) else SEND, host, url.span)
     if not is_exact(scheme):
@@ -128,8 +136,6 @@ def handle_gh_api(run: Invocation) -> None:
             write = None
     for host in [host_of(endpoint)] if "://" in endpoint.text else run.named_hosts():
         if write:
-            run.host(
-                SEND, host, write[0].span, f"send a {write[1]} request for {shown(endpoint.text)} to {{host}}"
-            )
+            _send(run, host, write, f"for {shown(endpoint.text)} to {{host}}")
         else:
             run.host(FETCH, host, run.span)
