@@ -38,7 +38,7 @@ from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
 from executor.workspace.quarantine import git_mounts
 from executor.workspace.scratch import Scratch, remove_abandoned
-from executor.workspace.state import workspace_state
+from executor.workspace.state import hold_state, workspace_state
 from executor.workspace.tree import Tree
 
 # A shorter wait for the workspace is not worth a line.
@@ -79,6 +79,7 @@ class ShellProvider:
             self.runtime = opened = open_runtime(runtime, needs)
             stack.callback(opened.close)
             remove_abandoned(opened.name, opened.clean_up)
+            stack.enter_context(hold_state(workspace_state(root)))
             tree = stack.enter_context(Tree(root, roots[1:]))
             state, writable = workspace_state(root), not policy.workspace.read_only
             hider = Hider(tree, state, policy.workspace.hide, policy.workspace.reveal)
@@ -292,6 +293,9 @@ class ShellProvider:
                 failures = verifier.verify_again().failures
                 if failures and not verifier.detached_mounts():
                     shell.abandon(f"it failed verification ({failures[0].name}: {failures[0].observed})")
+                elif too_much := shell.sandbox.disk_limit.exceeded():
+                    self.outbox.notices.append(too_much)
+                    shell.stop("its jobs were filling the disk")
             self.workspace.check_jobs(jobs_ended)
         except SandboxLost:
             shell.abandon("it died")

@@ -18,6 +18,7 @@ from executor.runtimes.connections import OnConnection
 from executor.runtimes.launch import VerifiedGuest
 from executor.runtimes.link import Alarms
 from executor.shell import notices, transfer
+from executor.shell.disk_limit import DiskLimit
 from executor.shell.execution import Ending, Execution, GuestEvent, OutputBuffer
 from executor.util.paths import SYSTEM_PATH, is_within
 from executor.workspace.hiding import Hider
@@ -84,6 +85,8 @@ class RunningSandbox(VerifiedGuest):
         super().__init__(
             runtime, scratch, real_mounts, setup.system_path(), policy, on_connection, prepare, listens
         )
+        written = [mount.layer or mount.source for mount in real_mounts if mount.writable]
+        self.disk_limit = DiskLimit(policy.limits.disk_bytes, written, self.host_pids)
         if runtime.is_remote:
             try:
                 self.mirror = Mirror(self.link, mounts, hider, scratch, policy.limits.copy_bytes)
@@ -154,10 +157,11 @@ class RunningSandbox(VerifiedGuest):
         reasons: list[str] = []
 
         def goes_on() -> bool:
-            if (reason := attend()) and not reasons:
+            if (reason := attend() or self.disk_limit.exceeded()) and not reasons:
                 reasons.append(reason)
             return not reasons
 
+        self.disk_limit.start(has_jobs=self.busy)
         self.busy = True
         try:
             reply = self.link.stream(
