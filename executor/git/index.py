@@ -10,7 +10,9 @@ _EXTENSION = struct.Struct(">4sI")
 # The file does not say whether its object names are SHA-1 or SHA-256.
 _NAME_SIZES = (20, 32)
 _MALFORMED = (ValueError, IndexError, struct.error)
-_STAT_BYTES = 40
+# An entry starts with ctime and mtime, each in seconds and nanoseconds. Inode and size follow.
+_STAT = struct.Struct(">4I4xI12xI")
+_STAT_BYTES = _STAT.size
 _MODE_AT = 24
 _EXTENDED = 0x4000
 _INTENT_TO_ADD = 0x20
@@ -49,6 +51,18 @@ def _entries(index: bytes, name_bytes: int) -> Iterator[tuple[bytes, int, int, i
             raise ValueError("not an index entry")
         yield path, start, flags_end, end
         start = end
+
+
+def stat_data(index: bytes) -> dict[bytes, tuple[int, ...]]:
+    """For each path, the times, inode and size that its file had when git last read it."""
+    for name_bytes in _NAME_SIZES:
+        try:
+            return {
+                path: _STAT.unpack_from(index, start) for path, start, _, _ in _entries(index, name_bytes)
+            }
+        except _MALFORMED:
+            continue
+    return {}
 
 
 def staged_blobs(index: bytes, paths: set[bytes]) -> dict[bytes, bytes]:

@@ -32,7 +32,12 @@ class ObjectKind(IntEnum):
 
 
 _OFFSET_DELTA, _NAME_DELTA = 6, 7
-_MAX_BYTES = {ObjectKind.COMMIT: 1 << 20, ObjectKind.TREE: 16 << 20, ObjectKind.TAG: 1 << 20}
+_MAX_BYTES = {
+    ObjectKind.COMMIT: 1 << 20,
+    ObjectKind.TREE: 16 << 20,
+    ObjectKind.BLOB: 16 << 20,
+    ObjectKind.TAG: 1 << 20,
+}
 _MAX_DELTA_DEPTH = 250
 _MAX_PACKS = 4096
 _MAX_OPEN_FILES = 64
@@ -135,6 +140,9 @@ class ObjectReader:
         if self._work > _MAX_WORK_BYTES:
             return {}
         return {child: (mode, target) for mode, child, target in self._tree_entry.findall(content)}
+
+    def blob(self, name: bytes) -> bytes | None:
+        return self._find(ObjectKind.BLOB, name, 0)
 
     def is_empty_tree(self, name: bytes) -> bool:
         """Git knows that one without storing it."""

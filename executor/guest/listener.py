@@ -71,6 +71,8 @@ class FileListener:
         self._held: list[_Call] = []
         self._awaiting_host: list[_Call] = []
         self._has_news = self._wants_waking = False
+        # A waiting shell that nothing can have tampered with. Its own calls change no file of the workspace.
+        self._untouched_shell = 0
         self._pause = _FIRST_LOOK_SECONDS
         self._next_look = self._rested_at = 0.0
         channel.on_saved, channel.on_close = self._saved, self._close
@@ -100,7 +102,7 @@ class FileListener:
             id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
             claims = self._claims
             if (
-                thread == 1
+                thread in (1, self._untouched_shell)
                 or claims is None
                 or self._hear(claims, _Call(id, thread, number), tuple(arguments))
             ):
@@ -109,6 +111,7 @@ class FileListener:
     def _hear(self, claims: SandboxClaims, call: _Call, arguments: tuple[int, ...]) -> bool:
         """Whether the call may go on at once."""
         with self._lock:
+            self._untouched_shell = 0
             try:
                 may_go_on, records = self._understand(claims, call, arguments), b""
             except (FileNotFoundError, ProcessLookupError):
@@ -162,6 +165,11 @@ class FileListener:
             pass
 
     # The main thread
+
+    def note_waiting_shell(self, pid: int) -> None:
+        """Call with 0 before it gets a command. Taking control of a process needs a call that is heard."""
+        with self._lock:
+            self._untouched_shell = pid if self._is_quiet and not (self._held or self._awaiting_host) else 0
 
     def begin_python(self, session: int, action: bytes) -> None:
         earlier = self.owners.begin(session, action)

@@ -14,6 +14,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_DUMPABLE = 4
 _PR_SET_SECCOMP = 22
 _PR_SET_CHILD_SUBREAPER = 36
+_ATTACH, _SEIZE = 16, 0x4206
 
 # Columns: x86_64, aarch64.
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
@@ -80,6 +81,7 @@ def _listening(column: int) -> list[tuple[int, int, int, int]]:
         "open": [argument(1), (_IF_ANY_BIT, 0, 1, system_calls.WRITING_FLAGS), notify, allow],
         "openat": [argument(2), (_IF_ANY_BIT, 0, 1, system_calls.WRITING_FLAGS), notify, allow],
         "unlinkat": [argument(2), (_IF_ANY_BIT, 1, 0, system_calls.AT_REMOVEDIR), notify, allow],
+        "ptrace": [argument(0), (_IF_EQUAL, 1, 0, _ATTACH), (_IF_EQUAL, 0, 1, _SEIZE), notify, allow],
         # With no path it works on an open file, whose opening was heard.
         "utimensat": [
             argument(1),

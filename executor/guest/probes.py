@@ -77,7 +77,7 @@ def image_files(mount_points: list[bytes]) -> list[bytes]:
             if entry.is_file(follow_symlinks=False):
                 found.append(os.fsencode(entry.path))
             elif entry.is_dir(follow_symlinks=False) and entry.name not in _PACKAGE_FOLDERS:
-                folders += [(entry.path, depth + 1)] * (depth < _SEARCH_DEPTH)
+                folders += [(entry.path, depth + 1)] if depth < _SEARCH_DEPTH else []
     return found
 
 

@@ -122,7 +122,7 @@ class Shell:
     def start(
         self, load: bytes, state: ShellState, command: bytes, setup: bytes, stdin: bytes, merge: bool
     ) -> None:
-        redirections = b" 2>&1" * merge + (b" <&%d" % _STDIN_FD) * bool(stdin)
+        redirections = (b" 2>&1" if merge else b"") + (b" <&%d" % _STDIN_FD if stdin else b"")
         setup += b"\nexec%s %d>&- %d>&-\n" % (redirections, _TEXT_FD, _STDIN_FD)
         # As in a terminal, a deleted folder stays the working one: relative paths must not mean something else.
         void = RUN_FOLDER.encode() + b"/deleted"

@@ -70,6 +70,7 @@ class Supervisor:
             if self.spare and pid == self.spare.pid:
                 self.spare.discard()
                 self.spare = None
+                self._note_spare()
             elif pid == self.parked:
                 self.parked = None
 
@@ -128,11 +129,16 @@ class Supervisor:
 
     def prepare_shell(self) -> None:
         if self.spare is None:
-            try:  # noqa: SIM105 - with a full process table, the next command makes room
+            try:
                 self.spare, self._has_forked = Shell(self._bash, self._keep_apart, self.preload), True
+                self._note_spare()
             except OSError:
                 pass
         self.retire_parked()
+
+    def _note_spare(self) -> None:
+        if self.listener:
+            self.listener.note_waiting_shell(self.spare.pid if self.spare else 0)
 
     def retire_parked(self) -> None:
         if self.parked:
@@ -142,6 +148,7 @@ class Supervisor:
     def retire_spare(self) -> None:
         if self.spare:
             spare, self.spare = self.spare, None
+            self._note_spare()
             processes.kill_child(spare.pid)
             spare.discard()
 
@@ -158,6 +165,7 @@ class Supervisor:
                 self._make_room()
             elif shopts := self.spare.default_shopts():
                 shell, self.spare = self.spare, None
+                self._note_spare()
                 return shell, shopts
             self.retire_spare()
         raise OSError("bash does not start in the sandbox")

@@ -54,6 +54,9 @@ CALLS: dict[str, tuple[tuple[int | None, int | None], tuple[tuple[int, int | Non
     "utimes": ((235, None), ((WRITES, None, 0),)),
     "futimesat": ((261, None), ((WRITES, 0, 1),)),
     "utimensat": ((280, 88), ((_SETS_TIMES, 0, 1),)),
+    # These name no path, but can make another process name one.
+    "ptrace": ((101, 117), ()),
+    "process_vm_writev": ((311, 271), ()),
 }
 
 

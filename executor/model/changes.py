@@ -49,6 +49,7 @@ class Gap(StrEnum):
     NO_ROOM = "does not fit in limits.journal_bytes or on the journal's disk; `executor log prune` makes room"
     LINKED_OUTSIDE = "has a hard link outside the workspace, and could not be replaced by a copy"
     OVERWRITTEN = "was also changed by another program, before the journal could copy it"
+    DROPPED = "was dropped to keep the journal within limits.journal_bytes"
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from executor.model.changes import Coverage
 from executor.model.plan import Plan, Rule
 from executor.policy.domains import Tag
 from executor.util.paths import is_within
-from executor.workspace.hiding import CoverKind, Hider
+from executor.workspace.hiding import Cover, CoverKind, Hider
 from executor.workspace.layout import MountPlan
 from executor.workspace.quarantine import git_mounts
 
@@ -34,12 +34,7 @@ def plan_mounts(
             for path, cover in covers.items()
             if cover.kind is not CoverKind.FOLDER or path not in opened
         }
-    if in_use:
-        # A file that is covered already stays so. Its new keys can wait until they cost no job its life.
-        covers = {
-            path: in_use.covers.get(path, cover) if cover.kind is CoverKind.SECRET else cover
-            for path, cover in covers.items()
-        }
+    covers = keeping_covers_of(in_use, covers)
     git = git_mounts(workspace)
     pinned = {path for path in git.pinned | git.read_only if any(is_within(path, root) for root in roots)}
     if plan and plan.facts_under(Rule.DELETE_WORKSPACE):
@@ -53,6 +48,16 @@ def plan_mounts(
         # A mount point cannot be renamed, so the path cannot be moved away with its folder.
         pinned |= {path[:at] for at in range(len(workspace) + 1, len(path)) if path[at] == "/"}
     return MountPlan(covers, frozenset(read_only), frozenset(pinned))
+
+
+def keeping_covers_of(in_use: MountPlan | None, covers: Mapping[bytes, Cover]) -> Mapping[bytes, Cover]:
+    """A file that is covered already stays so. Its new keys can wait until they cost no job its life."""
+    if in_use is None:
+        return covers
+    return {
+        path: in_use.covers.get(path, cover) if cover.kind is CoverKind.SECRET else cover
+        for path, cover in covers.items()
+    }
 
 
 def _withheld(workspace: str, tags: Mapping[str, Tag], plan: Plan | None) -> Iterator[str]:

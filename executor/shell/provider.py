@@ -36,7 +36,7 @@ from executor.shell.tracking import ReadOnlyWorkspace, WritableWorkspace
 from executor.shell.watcher import JobWatcher
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
-from executor.workspace.quarantine import git_mounts
+from executor.workspace.quarantine import git_mounts, notice_of_unseen
 from executor.workspace.scratch import Scratch, remove_abandoned
 from executor.workspace.state import hold_state, workspace_state
 from executor.workspace.tree import Tree
@@ -232,6 +232,8 @@ class ShellProvider:
                 if self.shell.busy:
                     self.watcher.start()
             requests, news = self._take_requests(), self.outbox.take()
+            if unseen := notice_of_unseen(self._setup.hider.tree.root, changes):
+                news.notices.append(unseen)
             return execution.result(
                 action,
                 plan,

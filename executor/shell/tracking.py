@@ -17,7 +17,7 @@ from executor.shell import notices
 from executor.shell.execution import Ending, Execution, GuestEvent
 from executor.shell.exposure import SecretWatch
 from executor.shell.host_mounts import HostMounts
-from executor.shell.mounts import plan_mounts
+from executor.shell.mounts import keeping_covers_of, plan_mounts
 from executor.shell.notices import Outbox
 from executor.shell.persistent import PersistentShell
 from executor.shell.writes import WriteAttribution
@@ -63,7 +63,7 @@ class ReadOnlyWorkspace:
 
     def _notice_new_mounts(self) -> None:
         if self._host_mounts.changed():
-            self._shell.stop("a file system was mounted or unmounted in the workspace")
+            self._shell.stop("the workspace was replaced, or a file system was mounted or unmounted in it")
             self._tree.rescan()
 
     def hide_secrets(self) -> None:
@@ -85,7 +85,8 @@ class ReadOnlyWorkspace:
 
     def mount_plan(self, plan: Plan | None) -> MountPlan:
         """For a plan that the gate has let through."""
-        return MountPlan(self._hider.covers, frozenset(), frozenset())
+        in_use = self._shell.mount_plan if self._shell.busy else None
+        return MountPlan(keeping_covers_of(in_use, self._hider.covers), frozenset(), frozenset())
 
     def track(
         self, action: Action, named_writes: Callable[[], Collection[bytes]], run: Callable[[], Execution]

@@ -1,5 +1,6 @@
 """A thread that guards the workspace from background jobs, whenever no call is doing that itself."""
 
+import os
 import select
 import threading
 import time
@@ -38,12 +39,13 @@ class JobWatcher:
         The watcher runs even with no job: while the call has the workspace, no other process can watch its own.
         """
         self.start(_SHORT_WAIT_SECONDS)
-        self._stands_in = True
+        self._stands_in, pid = True, os.getpid()
         self.lock.release()
         try:
             yield
         finally:
-            self.lock.acquire()
+            # In a forked child, the thread that may hold it is gone.
+            self.lock.acquire(blocking=os.getpid() == pid)
             self._stands_in = False
 
     def _watch(self, delay: float) -> None:

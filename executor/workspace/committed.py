@@ -1,22 +1,16 @@
 """What the workspace's repositories hold of a file. The sandbox can read that from git, so hiding it hides nothing."""
 
 import os
-import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
-from executor.git import objects
-from executor.git.index import _MALFORMED, _NAME_SIZES, _entries, staged_blobs
-from executor.git.objects import ObjectKind, ObjectReader
+from executor.git.index import staged_blobs, stat_data
+from executor.git.objects import ObjectReader
 from executor.git.repository import Repository, gitdir_in
 from executor.workspace.tree import ROOT, Tree, parent_of
 
 _MAX_INDEX_BYTES = 1 << 30
-# An index entry starts with ctime and mtime, each in seconds and nanoseconds. Inode and size follow.
-_STAT = struct.Struct(">4I4xI12xI")
 _WORD = 0xFFFFFFFF
-
-objects._MAX_BYTES.setdefault(ObjectKind.BLOB, 16 << 20)
 
 
 def repository_of(tree: Tree, path: bytes) -> bytes | None:
@@ -27,15 +21,6 @@ def repository_of(tree: Tree, path: bytes) -> bytes | None:
         if prefix + b".git" in tree:
             return prefix
     return None
-
-
-def _stat_data(index: bytes) -> dict[bytes, tuple[int, ...]]:
-    for name_bytes in _NAME_SIZES:
-        with suppress(*_MALFORMED):
-            return {
-                path: _STAT.unpack_from(index, start) for path, start, _, _ in _entries(index, name_bytes)
-            }
-    return {}
 
 
 class Committed:
@@ -72,7 +57,7 @@ class Committed:
         """Those that the index's stat data vouches for. Flags such as skip-worktree vouch for nothing."""
         found = set()
         for prefix, inside, index, written_ns in self._indexes(paths):
-            known = _stat_data(index)
+            known = stat_data(index)
             for path in inside:
                 if (data := known.get(path[len(prefix) :])) and (entry := self._tree.get(path)):
                     times = *divmod(entry.ctime_ns, 10**9), *divmod(entry.mtime_ns, 10**9)
@@ -103,5 +88,5 @@ class Committed:
         with closing(ObjectReader([f"{repository.common_folder}/objects"], len(staged))) as reader:
             head = bytes.fromhex(repository.tip("HEAD"))
             names = [name for _, name in reader.entries_at([head] if head else [], path.removeprefix(prefix))]
-            committed = reader._find(ObjectKind.BLOB, names[0], 0) if names else None
-            return committed, reader._find(ObjectKind.BLOB, staged, 0)
+            committed = reader.blob(names[0]) if names else None
+            return committed, reader.blob(staged)

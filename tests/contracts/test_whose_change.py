@@ -282,7 +282,7 @@ def test_a_call_that_cannot_be_read_is_told_and_loses_nothing(box, project):
     write(project, {"a": "precious"})
     # The guest's own way to become unreadable.
     result = box.run(
-        "python3 -c \"import ctypes; ctypes.CDLL(None).prctl(4, 0, 0x6775, 0, 0); open('a', 'w')\""
+        "python3 -c \"import ctypes; ctypes.CDLL(None).prctl(4, 0, 0x6775, 0, 0); open(chr(len('x' * 97)), 'w')\""
     )
     assert "could not hear" in told(result)
     box.undo(outside_entries(project)[0].id)
@@ -300,7 +300,7 @@ def test_where_nothing_can_listen_an_undo_takes_back_what_is_named_and_names_the
     write(project, {"d/a": "1", "b.txt": "1", "unnamed": "1"})
     with executor.Sandbox(project, runtime=runtime) as box:
         result = run_while(
-            box, "rm -r d *.txt; $(echo rm) unnamed", lambda: write(project, {"notes": "person"})
+            box, "rm -r d *.txt; rm $(echo demannu | rev)", lambda: write(project, {"notes": "person"})
         )
         assert set(kinds(result)) == {"d", "d/a", "b.txt"} and "could not hear" in told(result)
         (rest,) = outside_entries(project)
@@ -460,7 +460,7 @@ def open_unheard(path):
     sys.exit("never got through")
 target = b"/tmp/decoy"
 threading.Thread(target=flip, daemon=True).start()
-files = [open_unheard(b"%s%d" % (start, n) + end) for n in range(40) for start, end in ((b"f", b""), (b"d", b"/.envrc"))]
+files = [open_unheard(name % n) for n in range(40) for name in (b"f%d", b"d%d/.envrc")]
 # It writes when it has been quiet for a while.
 time.sleep(0.3)
 for file in files:

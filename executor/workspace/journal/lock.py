@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from executor.model.changes import EntryKind
 from executor.model.errors import JournalError
+from executor.util.clock import boot_id
 from executor.util.locks import LockFile
 
 # The count of writes to the store, whether jobs may be running, and the length of the note that follows.
@@ -208,12 +209,3 @@ def _wait_for(lock: LockFile, deadline: float, timeout: float, sleep: Sleep) -> 
                 f"{timeout:g} seconds. Nothing was done: try again when it has finished."
             )
         sleep(_RETRY_SECONDS)
-
-
-def boot_id() -> str:
-    try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
-            return boot.read(8).decode()
-    except OSError:
-        minutes = (time.time() - time.clock_gettime(time.CLOCK_MONOTONIC)) // 60
-        return f"{minutes:.0f}"

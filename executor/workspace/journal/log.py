@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from executor.model.changes import EntryKind, LogEntry
 from executor.model.errors import JournalError
+from executor.secrets.redaction import Redactor
 from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.journal.plan import is_git_bookkeeping
 from executor.workspace.journal.store import JournalStore, LoggedEntry
@@ -22,7 +23,11 @@ class EntryLog:
 
     def with_changes(self, found: LoggedEntry) -> LogEntry:
         position, entry = found
-        return entry if is_quiet(entry) else replace(entry, changes=changes_of(self._store.deltas(position)))
+        if is_quiet(entry):
+            return entry
+        # Version 1 of the journal kept a command's text as it was typed.
+        text = Redactor().text(entry.text)
+        return replace(entry, text=text, changes=changes_of(self._store.deltas(position)))
 
     def find(self, prefix: str) -> LoggedEntry:
         prefix = prefix.strip()

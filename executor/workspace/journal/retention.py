@@ -19,7 +19,6 @@ _CROWDED = 3 / 4
 # The size after the last eviction. If that left the journal full: the log's position, and twice the entries to wait.
 _NEVER_TRIED = (0, -1, 0)
 _LONGEST_PAUSE = 128
-_DROPPED = Gap.NO_ROOM
 
 
 class Retention:
@@ -150,5 +149,5 @@ def _ample(capacity: int, held: int, waiting: int) -> int:
 
 def _without(dropped: Version, version: Version | None) -> Version | None:
     if version and version.entry.is_file and version.content == dropped.content:
-        return Version(version.entry, gap=_DROPPED)
+        return Version(version.entry, gap=Gap.DROPPED)
     return version

@@ -13,7 +13,7 @@ CHUNK_BYTES = 128 * 1024
 DIGEST_BYTES = 32
 
 # A gap is stored as its position here.
-_GAPS = (None, Gap.TOO_LARGE, Gap.UNREADABLE, Gap.NO_ROOM, Gap.OVERWRITTEN)
+_GAPS = (None, Gap.TOO_LARGE, Gap.UNREADABLE, Gap.NO_ROOM, Gap.OVERWRITTEN, Gap.DROPPED)
 
 
 class Version(NamedTuple):

@@ -27,6 +27,7 @@ from executor.workspace.mirror.records import (
 from executor.workspace.tree import Entry, Folders, Tree, ancestors
 from executor.workspace.tree.entry import identity, is_recent, stamp_of, unpack
 from executor.workspace.tree.folders import GONE as MISSING
+from executor.workspace.tree.folders import FileReader
 from executor.workspace.tree.permissions import Permissions
 from executor.workspace.tree.writer import TreeWriter, give_metadata, give_owner
 
@@ -119,24 +120,21 @@ class MirrorEnd:
         entry = unpack(stamp)
         record = Record(FOLDER, self.number, path, stat.S_IMODE(entry.mode), entry.mtime_ns)
         if entry.is_file:
-            descriptor = self._open(folders, path)
-            try:
+            with self._open(folders, path) as descriptor:
                 yield from self._describe_file(descriptor, path, sources)
-            finally:
-                os.close(descriptor)
             return
         if entry.is_symlink:
             record = record._replace(kind=LINK, data=folders.readlink(path))
         self._agreed[path] = stamp
         yield record._replace(kind=PIPE) if stat.S_ISFIFO(entry.mode) else record
 
-    def _open(self, folders: Folders, path: bytes) -> int:
+    def _open(self, folders: Folders, path: bytes) -> FileReader:
         try:
-            return folders.open_file(path)
+            return folders.reading(path)
         except PermissionError:
-            if (descriptor := self._permissions.open_file(path)) is None:
+            if (reader := self._permissions.reading(path)) is None:
                 raise
-            return descriptor
+            return reader
 
     def _describe_file(
         self, descriptor: int, path: bytes, sources: dict[tuple[int, int, int], bytes] | None

@@ -86,7 +86,7 @@ class HostEnd(MirrorEnd):
             yield from super()._describe(folders, path, sources)
         else:
             self._agreed[path] = stamp
-            kind, mode = (FOLDER, 0o755) if entry.is_folder else (FILE, 0o644)
+            kind, mode = (FOLDER, 0o755) if entry.is_folder else (FILE, cover.mode)
             yield Record(kind, self.number, path, mode, entry.mtime_ns, data=cover.content)
 
     def _stamp(self, path: bytes) -> bytes | None:

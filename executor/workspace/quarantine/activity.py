@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from executor.util.clock import boot_id
 from executor.util.files import sync_folder
 from executor.util.locks import LockFile
-from executor.workspace.journal.lock import boot_id
 
 _PREFIX = "armed-"
 # Any other byte means armed with no heartbeat: an older executor's, or a damaged file.
