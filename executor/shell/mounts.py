@@ -50,7 +50,7 @@ def plan_mounts(
     return MountPlan(covers, frozenset(read_only), frozenset(pinned))
 
 
-def keeping_covers_of(in_use: MountPlan | None, covers: Mapping[bytes, Cover]) -> Mapping[bytes, Cover]:
+def keeping_covers_of(in_use: MountPlan | None, covers: dict[bytes, Cover]) -> dict[bytes, Cover]:
     """A file that is covered already stays so. Its new keys can wait until they cost no job its life."""
     if in_use is None:
         return covers

@@ -327,8 +327,5 @@ class MirrorEnd:
         self._agree(path)
 
     def _holds(self, path: bytes, digest: bytes) -> bool:
-        descriptor = self._open(self._writer.folders, path)
-        try:
+        with self._open(self._writer.folders, path) as descriptor:
             return digest_of(descriptor) == digest
-        finally:
-            os.close(descriptor)
