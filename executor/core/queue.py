@@ -1,6 +1,7 @@
 """Held actions that wait for a person, and the authorisations that have been used.
 
 Both lie in the state folder, which no sandbox can reach. Whatever is used once is spent in one transaction.
+A wrong date can end an approval early, but deletes nothing: a row goes only once its time has surely passed.
 """
 
 import json
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from executor.evidence.writer import EvidenceWriter
 from executor.model.errors import EvidenceError, InputError
 from executor.model.governance import Answer, current_user, timestamp
+from executor.util.clock import DAY, Ages, Moment, moment
 from executor.util.forks import no_fork
 from executor.util.paths import state_home
 
@@ -23,14 +25,16 @@ if TYPE_CHECKING:
     from sqlite3 import Connection, Row
 
 FORMAT_VERSION = 1
-_WAITS_SECONDS = 7 * 86400
+_WAITS_SECONDS = 7 * DAY
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS tickets (id TEXT PRIMARY KEY, binding TEXT, questions TEXT, shown TEXT,
        permits TEXT, state TEXT, created REAL, expires REAL, lifetime REAL, answer TEXT)""",
     "CREATE INDEX IF NOT EXISTS by_binding ON tickets (binding)",
-    "CREATE INDEX IF NOT EXISTS by_expiry ON tickets (expires)",
     "CREATE TABLE IF NOT EXISTS spent (id TEXT PRIMARY KEY)",
 )
+# A stored queue may lack these. `boot` and `uptime` are the moment of the question, and then of its answer.
+# An answer that has `lapsed` counts no more, whatever the date does afterwards.
+_CLOCK_COLUMNS = ("boot TEXT", "uptime REAL", "lapsed INTEGER NOT NULL DEFAULT 0")
 
 
 class ApprovalState(StrEnum):
@@ -79,6 +83,36 @@ def _held_action(row: "Row") -> HeldAction:
     )
 
 
+def _prepare(database: "Connection") -> None:
+    for statement in _SCHEMA:
+        database.execute(statement)
+    if not any(
+        column["name"] == "boot" for column in database.execute("PRAGMA table_info(tickets)").fetchall()
+    ):
+        for column in _CLOCK_COLUMNS:
+            database.execute(f"ALTER TABLE tickets ADD COLUMN {column}")
+    # A row with only a date is aged from now on.
+    database.execute(
+        "UPDATE tickets SET boot = ?, uptime = ?, lapsed = (state != ? AND expires < ?) WHERE boot IS NULL",
+        [*moment(), ApprovalState.HELD, time.time()],
+    )
+
+
+def _expire(database: "Connection") -> None:
+    ages = Ages()
+    rows = database.execute("SELECT id, state, expires, lifetime, boot, uptime, lapsed FROM tickets")
+    for id, state, expires, lifetime, boot, uptime, lapsed in rows.fetchall():
+        lasts = _WAITS_SECONDS if state == ApprovalState.HELD else lifetime
+        made, date = Moment(boot, uptime), expires - lasts
+        if ages.at_least(made, date) > lasts:
+            database.execute("DELETE FROM tickets WHERE id = ?", [id])
+        elif state != ApprovalState.HELD and not lapsed:
+            # An approval grants access, so either clock is enough to end it.
+            is_past_date = state == ApprovalState.APPROVED and expires < time.time()
+            if is_past_date or ages.best_guess(made, date) > lasts:
+                database.execute("UPDATE tickets SET lapsed = 1 WHERE id = ?", [id])
+
+
 class ApprovalQueue:
     """The store, and what a session does with it."""
 
@@ -99,9 +133,8 @@ class ApprovalQueue:
                 database.row_factory = sqlite3.Row
                 database.execute("PRAGMA secure_delete = ON")
                 database.execute("BEGIN IMMEDIATE")
-                for statement in _SCHEMA:
-                    database.execute(statement)
-                database.execute("DELETE FROM tickets WHERE expires < ?", [time.time()])
+                _prepare(database)
+                _expire(database)
                 yield database
                 database.execute("COMMIT")
         except (sqlite3.Error, OSError) as error:
@@ -115,7 +148,9 @@ class ApprovalQueue:
         if not os.access(self._path, os.F_OK):
             return []
         with self.transaction() as database:
-            rows = database.execute(f"SELECT * FROM tickets WHERE {condition} ORDER BY created", values)
+            rows = database.execute(
+                f"SELECT * FROM tickets WHERE NOT lapsed AND ({condition}) ORDER BY created", values
+            )
             return [_held_action(row) for row in rows]
 
     def any_with_permits(self) -> bool:
@@ -142,17 +177,18 @@ class ApprovalQueue:
             if row := database.execute(same, [*question, ApprovalState.HELD]).fetchone():
                 return str(row["id"])
             now = time.time()
+            times = (now, now + _WAITS_SECONDS, lifetime, *moment())
             database.execute(
-                "INSERT INTO tickets (binding, questions, permits, id, shown, state, created, expires, lifetime) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                [*question, id, json.dumps(shown), ApprovalState.HELD, now, now + _WAITS_SECONDS, lifetime],
+                "INSERT INTO tickets (binding, questions, permits, id, shown, state, "
+                "created, expires, lifetime, boot, uptime) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                [*question, id, json.dumps(shown), ApprovalState.HELD, *times],
             )
         return id
 
     def spend(self, ids: Collection[str]) -> bool:
         """All of them, or none if one was used, withdrawn or has expired."""
         with self.transaction() as database:
-            state = "SELECT 1 FROM tickets WHERE id = ? AND state = ?"
+            state = "SELECT 1 FROM tickets WHERE id = ? AND state = ? AND NOT lapsed"
             if not all(database.execute(state, [id, ApprovalState.APPROVED]).fetchone() for id in ids):
                 return False
             database.executemany(
@@ -205,11 +241,13 @@ class Approvals:
         with closing(EvidenceWriter()) as writer, self._queue.transaction() as database:
             decision = writer.redactor.value(asdict(answer))
             update = database.execute(
-                "UPDATE tickets SET state = ?, answer = ?, expires = ? + lifetime WHERE id = ? AND state != ?",
+                "UPDATE tickets SET state = ?, answer = ?, expires = ? + lifetime, boot = ?, uptime = ?, lapsed = 0 "
+                "WHERE id = ? AND state != ?",
                 [
                     ApprovalState.APPROVED if answer.approved else ApprovalState.REJECTED,
                     json.dumps(decision),
                     time.time(),
+                    *moment(),
                     held.id,
                     ApprovalState.USED,
                 ],

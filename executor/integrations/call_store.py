@@ -12,18 +12,21 @@ from typing import Any
 
 from executor import ExecutorError
 from executor.model.governance import digest
+from executor.util.clock import DAY, Ages, Moment, moment
 from executor.util.forks import before_fork, no_fork
 from executor.util.locks import locked
 from executor.util.paths import state_home
 
 _FORMAT_VERSION = 1
 # After this long an entry's value is dropped. Its key stays, so that the call is never taken for a new one.
-_KEPT_SECONDS = 7 * 86400
+_KEPT_SECONDS = 7 * DAY
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS calls (key TEXT PRIMARY KEY, time REAL, value TEXT);
 CREATE INDEX IF NOT EXISTS kept ON calls (time) WHERE value IS NOT NULL;
+-- When each value that is still kept was put, oldest first.
+CREATE TABLE IF NOT EXISTS moments (key TEXT PRIMARY KEY, boot TEXT, uptime REAL);
 """
 
 _connected: "weakref.WeakSet[CallStore]" = weakref.WeakSet()
@@ -38,6 +41,18 @@ def _disconnect_all() -> None:
 before_fork(_disconnect_all)
 
 
+def _drop_old_values(database: sqlite3.Connection) -> None:
+    ages = Ages()
+    oldest = "SELECT key, boot, uptime, time FROM moments LEFT JOIN calls USING (key) ORDER BY moments.rowid LIMIT 1"
+    while row := database.execute(oldest).fetchone():
+        key, boot, uptime, date = row
+        # With no date, the call was released and has no value.
+        if date is not None and ages.at_least(Moment(boot, uptime), date) <= _KEPT_SECONDS:
+            return
+        database.execute("UPDATE calls SET value = NULL WHERE key = ?", [key])
+        database.execute("DELETE FROM moments WHERE key = ?", [key])
+
+
 class CallStore:
     """Keys and values are whatever JSON can hold."""
 
@@ -46,6 +61,7 @@ class CallStore:
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
         self._close: Callable[[], object] = lambda: None
+        self._all_have_moments = False
 
     def _open(self) -> sqlite3.Connection:
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
@@ -87,14 +103,19 @@ class CallStore:
             database.execute("DELETE FROM calls WHERE key = ?", [digest(key)])
 
     def put(self, key: object, value: object) -> None:
-        now = time.time()
-        with self._connection() as database:
-            database.execute(
-                "INSERT OR REPLACE INTO calls VALUES (?, ?, ?)", [digest(key), now, json.dumps(value)]
-            )
-            database.execute(
-                "UPDATE calls SET value = NULL WHERE value IS NOT NULL AND time < ?", [now - _KEPT_SECONDS]
-            )
+        name, text = digest(key), json.dumps(value)
+        with self._connection() as database, database:
+            database.execute("BEGIN IMMEDIATE")
+            if not self._all_have_moments:
+                # A stored value with only a date is aged from now on.
+                database.execute(
+                    "INSERT OR IGNORE INTO moments SELECT key, ?, ? FROM calls WHERE value IS NOT NULL",
+                    moment(),
+                )
+            database.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?)", [name, time.time(), text])
+            database.execute("INSERT OR REPLACE INTO moments VALUES (?, ?, ?)", [name, *moment()])
+            _drop_old_values(database)
+        self._all_have_moments = True
 
     def get(self, key: object) -> Any:
         with self._connection() as database:
