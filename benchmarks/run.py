@@ -6,7 +6,7 @@
 It needs Linux, root, a Docker engine and a quiet machine, and takes over an hour with the corpora. --quick takes
 minutes, and shows that everything runs: its figures are of small inputs, and are not those of the docs.
 Each script says with --help where its data and its peers come from; without them it runs on a small sample.
-pods.py needs a cluster, and is run by itself.
+pods.py needs a cluster, and secret_search.py and cpython_tests.py need inputs of yours: run those by themselves.
 """
 
 import argparse
