@@ -7,7 +7,7 @@ such as the workspace around one `echo`, one that grows more than 2.5 times is. 
 A fixed cost can hide such growth, most of all a process's start: --scale multiplies both sizes, to look further.
 
 Each size has a new workspace, database and state folder. The two take turns, the first round is left out, and each
-figure is a median. The broker and the frameworks' adapters have benchmarks of their own.
+figure is a median. The proxy and the frameworks' adapters have benchmarks of their own.
 --cpu counts this process, the command line's, and those below it that outlast a call. That leaves out the commands
 themselves, a Docker container, and the service that the hook starts.
 """

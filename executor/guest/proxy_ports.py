@@ -1,4 +1,4 @@
-"""The only way out of the sandbox: loopback ports at which a connection is passed to the host's broker.
+"""The only way out of the sandbox: loopback ports at which a connection is passed to the host's proxy.
 
 A connection passes only if a process of a granted command holds its other end.
 """

@@ -12,6 +12,7 @@ from typing import Any
 
 from executor import ExecutorError
 from executor.model.governance import digest
+from executor.secrets.redaction import Redactor, secrets_in_environment
 from executor.util.clock import DAY, Ages, Moment, moment
 from executor.util.forks import before_fork, no_fork
 from executor.util.locks import locked
@@ -54,7 +55,7 @@ def _drop_old_values(database: sqlite3.Connection) -> None:
 
 
 class CallStore:
-    """Keys and values are whatever JSON can hold."""
+    """Keys and values are whatever JSON can hold. Secrets in a value are masked."""
 
     def __init__(self) -> None:
         self._path = os.path.join(state_home(), f"tool-calls-v{_FORMAT_VERSION}.db")
@@ -103,7 +104,7 @@ class CallStore:
             database.execute("DELETE FROM calls WHERE key = ?", [digest(key)])
 
     def put(self, key: object, value: object) -> None:
-        name, text = digest(key), json.dumps(value)
+        name, text = digest(key), json.dumps(Redactor(secrets_in_environment()).value(value))
         with self._connection() as database, database:
             database.execute("BEGIN IMMEDIATE")
             if not self._all_have_moments:

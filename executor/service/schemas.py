@@ -95,6 +95,7 @@ class UndoBody(TracedBody):
 class UndoFilesBody(UndoBody):
     back_to: bool = False
     skip_conflicts: bool = False
+    paths: list[str] | None = Field(default=None, description="Take back only these, and what is below them.")
 
 
 class SqlBody(TracedBody):

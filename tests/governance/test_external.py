@@ -72,7 +72,7 @@ def test_unknown_code_without_external_read_runs_isolated(open_api, api, project
     assert (result.stdout, result.contained) == ("\n", True)
 
 
-def test_a_write_that_the_broker_refused_goes_through_the_queue(open_api, api, project):
+def test_a_write_that_the_proxy_refused_goes_through_the_queue(open_api, api, project):
     write(project, {"Makefile": f"all:\n\t{POST}\n"})
     box = open_api()
     first = box.run("make -s")

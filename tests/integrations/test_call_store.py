@@ -12,6 +12,13 @@ def test_one_of_many_first_callers_gets_a_claim():
         assert sum(threads.map(lambda _: CallStore().claim("call"), range(8))) == 1
 
 
+def test_a_secret_in_a_result_is_not_stored(state_home):
+    store = CallStore()
+    store.put("call", {"content": "listening on 8000\nDB_PASSWORD=Tr0ub4dor3xq"})
+    assert store.get("call")["content"].startswith("listening on 8000\nDB_PASSWORD=")
+    assert not any(b"Tr0ub4dor3xq" in path.read_bytes() for path in state_home.glob("tool-calls*"))
+
+
 def test_an_old_result_is_dropped_but_its_call_stays_claimed(monkeypatch, state_home):
     machine, store = Machine(monkeypatch), CallStore()
     store.put("old", {"content": "output"})

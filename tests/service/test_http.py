@@ -65,6 +65,9 @@ def test_every_operation_answers_as_the_schema_says(server, workspace):
     assert "+one" in call("GET", f"{box}/diff", query=f"?id={made['id']}")["text"]
     assert call("GET", f"{box}/log")["entries"][0]["id"] == made["id"]
     assert call("POST", f"{box}/undo")["undoes"] == [made["id"]]
+    call("POST", f"{box}/run", {"command": "touch kept gone"})
+    call("POST", f"{box}/undo", {"paths": ["gone"]})
+    assert (workspace / "kept").exists() and not (workspace / "gone").exists()
     assert "+x" in call("POST", f"{box}/run", {"command": "echo x > made", "mode": "dry_run"})["diff"]
     assert not (workspace / "made").exists()
     call("PUT", f"{box}/file", b"\xff\0", "?path=a%20b")
