@@ -13,7 +13,7 @@ _FORMAT_VERSION = 2
 _MOST_REMEMBERED = 20_000
 
 
-class Origin(NamedTuple):
+class HiddenFile(NamedTuple):
     """Where a file was when it was first hidden, why it was, and what it was like when last seen."""
 
     path: str
@@ -41,7 +41,7 @@ class HiddenRecord:
             self.paths: set[str] = set(stored["paths"])
             # Path -> inode, for what was hidden at the last look.
             self.current: dict[str, int] = dict(stored["current"])
-            self.origins = {int(inode): Origin(*origin) for inode, origin in stored["origins"].items()}
+            self.origins = {int(inode): HiddenFile(*origin) for inode, origin in stored["origins"].items()}
             # Digests of content that a sandbox wrote itself, oldest first.
             self.own: dict[str, None] = dict.fromkeys(stored["own"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -49,7 +49,7 @@ class HiddenRecord:
                 f"cannot read {self._path}: {error}. If it is damaged, delete it: secrets are then found afresh."
             ) from error
 
-    def origin_of(self, path: str, entry: Entry) -> Origin | None:
+    def origin_of(self, path: str, entry: Entry) -> HiddenFile | None:
         """An inode is reused, so the file must also have kept its name or its content."""
         origin = self.origins.get(entry.inode)
         if origin and (origin.is_unchanged(entry) or os.path.basename(origin.path) == os.path.basename(path)):

@@ -24,7 +24,7 @@ from executor.secrets.files import (
 )
 from executor.secrets.values import is_default
 from executor.workspace.committed import repository_of
-from executor.workspace.hidden_record import HiddenRecord, Origin
+from executor.workspace.hidden_record import HiddenFile, HiddenRecord
 from executor.workspace.secret_search import LARGEST_SEARCHED, SecretSearch
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Entry, Tree, parent_of
@@ -374,7 +374,9 @@ class Hider:
         record.current = {os.fsdecode(path): secret.entry.inode for path, secret in hidden.items()}
         for path, secret in hidden.items():
             entry = secret.entry
-            record.origins[entry.inode] = Origin(secret.judged_as, secret.reason, entry.size, entry.mtime_ns)
+            record.origins[entry.inode] = HiddenFile(
+                secret.judged_as, secret.reason, entry.size, entry.mtime_ns
+            )
             if secret.is_wholly_secret:
                 record.paths.add(os.fsdecode(path))
             self._note_hidden(secret)
