@@ -44,6 +44,8 @@ class Claim(NamedTuple):
     end: int
     time_ns: int
     stamp: Stamp = claim_log.ABSENT
+    # Of one that has a stamp: when the sandbox began to change the path.
+    began_ns: int = 0
 
 
 class ClaimFile:
@@ -142,7 +144,10 @@ class ClaimFile:
         elif kind in (claim_log.DONE, claim_log.SHARED):
             state = ClaimState.DONE if kind == claim_log.DONE else ClaimState.SHARED
             earlier = self.paths.get(path)
-            self.paths[path] = Claim(owner, state, earlier.start if earlier else end, end, moment, stamp)
+            start, began_ns = (
+                (earlier.start, earlier.began_ns or earlier.time_ns) if earlier else (end, moment)
+            )
+            self.paths[path] = Claim(owner, state, start, end, moment, stamp, began_ns)
             if (moved := self.folders.get(path)) and moved.state is ClaimState.CHANGING:
                 self.folders[path] = moved._replace(state=ClaimState.ENDED, end=end, time_ns=moment)
             if inode:
@@ -251,8 +256,9 @@ def _end_changing(claims: dict[Key, Claim], moment: int, end: int) -> None:
 class WorkspaceClaims:
     """The files of all sandboxes on one workspace. The caller holds its lock around an update."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, tree: Tree) -> None:
         self._folder = folder
+        self._tree = tree
         self.own: ClaimFile | None = None
         self._others: dict[str, ClaimFile] = {}
         self._abandoned: list[ClaimFile] = []
@@ -311,12 +317,14 @@ class WorkspaceClaims:
         return next((file.last_owner for file in self._files if file.last_owner), None)
 
     def find(self, path: bytes, inode: int) -> tuple[Claim, bool] | None:
-        newest = None
-        for file in self._files:
-            found = file.about(path, inode)
-            if found and (newest is None or _weight(found[0]) > _weight(newest[0])):
-                newest = found
-        return newest
+        claims = [found for file in self._files if (found := file.about(path, inode))]
+        if len(claims) < 2:
+            return claims[0] if claims else None
+        # A guest stamps a path a moment after its call, so the sandbox that ended last may not have written last.
+        last, names_it = max(claims, key=lambda found: found[0].began_ns or found[0].time_ns)
+        if last.state is ClaimState.DONE and last.stamp == stamp_of_entry(self._tree.get(path)):
+            return last, names_it
+        return max(claims, key=lambda found: _weight(found[0]))
 
 
 def _weight(claim: Claim) -> tuple[bool, int]:

@@ -71,7 +71,7 @@ class Journal:
         self._permissions = Permissions(tree, self.folder)
         self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
         self._retention = Retention(self._store, self._lock, self._baseline, limits)
-        self._claims = WorkspaceClaims(self.folder)
+        self._claims = WorkspaceClaims(self.folder, tree)
         # The action that this process began last, until it is recorded, and the position of the entry before it.
         self._action: PendingAction | None = None
         self._began_at = 0
