@@ -20,6 +20,10 @@ from executor.guest.claim_log import CALLING, CHANGING, MISSED, MOVING, QUIET, r
 from executor.guest.claims import SandboxClaims
 from executor.guest.owners import ProcessOwners
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _CONTINUE = _SYNC_WAKE_UP = 1
@@ -102,7 +106,7 @@ class FileListener:
             id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
             claims = self._claims
             if (
-                thread in (1, self._untouched_shell)
+                thread == 1
                 or claims is None
                 or self._hear(claims, _Call(id, thread, number), tuple(arguments))
             ):
@@ -111,6 +115,8 @@ class FileListener:
     def _hear(self, claims: SandboxClaims, call: _Call, arguments: tuple[int, ...]) -> bool:
         """Whether the call may go on at once."""
         with self._lock:
+            if call.thread == self._untouched_shell:
+                return True
             self._untouched_shell = 0
             try:
                 may_go_on, records = self._understand(claims, call, arguments), b""
@@ -166,10 +172,15 @@ class FileListener:
 
     # The main thread
 
-    def note_waiting_shell(self, pid: int) -> None:
-        """Call with 0 before it gets a command. Taking control of a process needs a call that is heard."""
+    def start_waiting_shell(self, fork: Callable[[], int]) -> None:
+        """Pass over its calls until any other is heard, since taking control of a process needs one."""
         with self._lock:
+            pid = fork()
             self._untouched_shell = pid if self._is_quiet and not (self._held or self._awaiting_host) else 0
+
+    def forget_waiting_shell(self) -> None:
+        """Before it gets a command, and when it has gone."""
+        self._untouched_shell = 0
 
     def begin_python(self, session: int, action: bytes) -> None:
         earlier = self.owners.begin(session, action)
@@ -214,13 +225,13 @@ class FileListener:
                 time.sleep(0.001)
 
     def _look_and_tell(self) -> bool:
-        was_quiet, started = self._is_quiet, time.monotonic()
+        was_quiet, worked = self._is_quiet, time.thread_time()
         is_quiet = self._look()
         if is_quiet and not was_quiet:
             self._channel.send(b"quiet")
         now = time.monotonic()
         self._pause = min(max(2 * self._pause, _FIRST_LOOK_SECONDS), _LAST_LOOK_SECONDS)
-        self._rested_at = now + 3 * (now - started)
+        self._rested_at = now + 3 * (time.thread_time() - worked)
         self._next_look = max(now + self._pause, self._rested_at)
         return is_quiet
 

@@ -68,9 +68,7 @@ class Supervisor:
             self.exits[pid] = code
             self.jobs.note_exit(pid, code)
             if self.spare and pid == self.spare.pid:
-                self.spare.discard()
-                self.spare = None
-                self._note_spare()
+                self._take_spare().discard()
             elif pid == self.parked:
                 self.parked = None
 
@@ -130,15 +128,24 @@ class Supervisor:
     def prepare_shell(self) -> None:
         if self.spare is None:
             try:
-                self.spare, self._has_forked = Shell(self._bash, self._keep_apart, self.preload), True
-                self._note_spare()
+                if self.listener:
+                    self.listener.start_waiting_shell(self._fork_spare)
+                else:
+                    self._fork_spare()
             except OSError:
                 pass
         self.retire_parked()
 
-    def _note_spare(self) -> None:
+    def _fork_spare(self) -> int:
+        self.spare, self._has_forked = Shell(self._bash, self._keep_apart, self.preload), True
+        return self.spare.pid
+
+    def _take_spare(self) -> Shell:
+        spare, self.spare = self.spare, None
+        assert spare
         if self.listener:
-            self.listener.note_waiting_shell(self.spare.pid if self.spare else 0)
+            self.listener.forget_waiting_shell()
+        return spare
 
     def retire_parked(self) -> None:
         if self.parked:
@@ -147,8 +154,7 @@ class Supervisor:
 
     def retire_spare(self) -> None:
         if self.spare:
-            spare, self.spare = self.spare, None
-            self._note_spare()
+            spare = self._take_spare()
             processes.kill_child(spare.pid)
             spare.discard()
 
@@ -164,9 +170,7 @@ class Supervisor:
             if self.spare is None:
                 self._make_room()
             elif shopts := self.spare.default_shopts():
-                shell, self.spare = self.spare, None
-                self._note_spare()
-                return shell, shopts
+                return self._take_spare(), shopts
             self.retire_spare()
         raise OSError("bash does not start in the sandbox")
 

@@ -51,6 +51,8 @@ class SecretWatch:
         # A command that writes many files must not keep a core busy here.
         self._look_at = started + 10 * (time.monotonic() - started)
         exposed = self._uncovered(covers) if self._hider.covers is not covers else ()
+        # What the command made unreadable is covered from the next one on.
+        exposed = [path for path in exposed if not is_own(os.fsencode(path))]
         return notices.about_new_secrets(exposed) if exposed else None
 
     def _uncovered(self, known: Collection[bytes]) -> list[str]:

@@ -667,7 +667,7 @@ def test_a_mix_of_threads_approvers_listeners_and_cancellations(project, policy_
     box = AsyncSandbox(project, policy_file(ASKING), runtime, approver=approver)
     asyncio.run(main())
     records = list(Evidence().records())
-    assert set(Counter(record["text"] for record in records).values()) == {1}
+    assert [text for text, count in Counter(record["text"] for record in records).items() if count > 1] == []
     assert {result.id for result in results} <= {record["id"] for record in records}
     assert {0, 126, 130} <= {result.status for result in results}
     assert "lost" not in {record["outcome"] for record in records}

@@ -43,7 +43,7 @@ def run_while(box, before, meanwhile, then="true"):
             meanwhile()
             eventually(lambda: sleepers(duration))[0].kill()
 
-    result = box.run(f"{before}\necho @; {{ sleep {duration}; }} 2>/dev/null\n{then}", 60, on_output=listener)
+    result = box.run(f"{before}\n{{ echo @; sleep {duration}; }} 2>/dev/null\n{then}", 60, on_output=listener)
     assert result.exit_code == 0, result
     return result
 

@@ -8,7 +8,7 @@ from executor.workspace.quarantine.activity import ActivityMarker, OtherSandboxe
 from executor.workspace.quarantine.authorship import ChangeTimer, SandboxWrites
 from executor.workspace.quarantine.branches import repository_at
 from executor.workspace.quarantine.checker import ChangeChecker, same_file
-from executor.workspace.quarantine.files import FileVersion
+from executor.workspace.quarantine.files import FileSnapshot, FileVersion
 from executor.workspace.quarantine.refs import RefFile, RefTracker
 from executor.workspace.quarantine.rules import FileKind
 from executor.workspace.quarantine.sightings import Sighting, Sightings
@@ -17,6 +17,7 @@ from executor.workspace.quarantine.trust import MOST_ROUNDS, TrustedState
 from executor.workspace.quarantine.watchlist import Watchlist, location_of
 
 _MOST_FIRST_TIPS = 500
+_TRUNCATION_SECONDS = 0.5
 
 
 class Observer:
@@ -81,7 +82,7 @@ class Observer:
         if watches:
             self._state.watchlist = None
         gone_ns = self._activity.others().gone_ns
-        snapshots = {path: self._files.read(path) for path in watches}
+        snapshots = {path: self._read_settled(path) for path in watches}
         ref_files = self._refs.read(watchlist.git_folders)
         # A folder that was renamed into place under the reading must be known before the dating.
         self.read_changes()
@@ -95,6 +96,16 @@ class Observer:
             self._sightings.add(Sighting(path, watches[path], found if is_file else None, span))
         sighted = {path: (location_of(self._tree, path), -1) for path in watches}
         self._activity.expected = {**self._activity.expected, **sighted}
+
+    def _read_settled(self, path: bytes) -> FileSnapshot | None:
+        """A save in place empties the file some time before the kernel dates that, and raises the event."""
+        deadline = time.monotonic() + _TRUNCATION_SECONDS
+        while (found := self._files.read(path)) and not found.content and path not in self._timer.touched:
+            if not stat.S_ISREG(found.version.mode) or time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
+            self.read_changes()
+        return found
 
     def is_as_last_seen(self, path: bytes, version: FileVersion | None) -> bool:
         if version and stat.S_ISDIR(version.mode):
