@@ -73,7 +73,7 @@ _INERT = re.compile(r"""(?:[^\s"'`;&|<>()\\$]|\$(?![({]))+""")
 def _blank_value(value: str) -> str:
     """Of a value that a shell could take for commands, only the pieces go that are no program's name."""
     if _INERT.fullmatch(value) or re.fullmatch(
-        r"(?:[A-Za-z0-9+/=]{16,}+(?:\s|\\[nr])*+)++[A-Za-z0-9+/]*+=*", value
+        r"(?>(?:[A-Za-z0-9+/=]{16,}+(?>(?:\s|\\[nr])*))+)[A-Za-z0-9+/]*+=*", value
     ):
         return MARK
     return _INERT.sub(

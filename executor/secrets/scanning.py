@@ -64,13 +64,13 @@ _URL_LOGIN = re.compile(r"""://(?:[^/\s:@"'<>]*+:([^/\s"'<>]+)|(\w{20,}+))@[\w\[
 _BEARER = re.compile(r"(?:bearer|basic) ++([\w.~+/=-]{16,}+)", re.A)
 # Between two lines of a key, which may be indented, escaped, commented out or joined from several strings.
 _GAP = (
-    r"""(?:[\s"',.#>*;]|\\{1,2}[nr]|\\$|&\#1[03];|\+(?=[\s"'])"""
-    r"|(?:Proc-Type|DEK-Info|Version|Comment):[^\n\\]{0,99})*+"
+    r"""(?>(?:[\s"',.#>*;]|\\{1,2}[nr]|\\$|&\#1[03];|\+(?=[\s"'])"""
+    r"|(?:Proc-Type|DEK-Info|Version|Comment):[^\n\\]{0,99})*)"
 )
 _KEY_LINE = r"(?:[A-Za-z0-9+/=]|\\/)"
 _PRIVATE_KEY = re.compile(
-    rf"P(?:RIVATE KEY(?: BLOCK)?-----|rivate-Lines: \d++){_GAP}({_KEY_LINE}{{32,}}+"
-    rf"(?:{_GAP}(?:{_KEY_LINE}{{16,}}+|{_KEY_LINE}++(?={_GAP}(?:-----END|Private-MAC|=\w{{4}}\s))))*+)",
+    rf"P(?:RIVATE KEY(?: BLOCK)?-----|rivate-Lines: \d++){_GAP}((?>{_KEY_LINE}{{32,}})"
+    rf"(?>(?:{_GAP}(?:(?>{_KEY_LINE}{{16,}})|(?>{_KEY_LINE}+)(?={_GAP}(?:-----END|Private-MAC|=\w{{4}}\s))))*))",
     re.M,
 )
 _ENCODED_PEM = re.compile(r"LS0tLS1CRUdJTi[A-Za-z0-9+/]{64,}+=*")
@@ -78,14 +78,14 @@ _ENCODED_PEM = re.compile(r"LS0tLS1CRUdJTi[A-Za-z0-9+/]{64,}+=*")
 # In lower case: the end of a name, and whatever gives it a value.
 _ASSIGNMENT = re.compile(
     r"""(?x)(pass(?:word|wd|phrase)?|pwd?|secret|token|key|auth|credential|salt|_pat)s?+
-    (?:[_-](?:base|data|value|prod|production|live|dev|staging|old|new|b64|base64)|_?\d\d?)?+
-    (?P<more>(?:_(?!key|token|secret|pass|pw|credential|salt)[a-z]{2,12}+){1,2}+)?+
+    (?>(?:[_-](?:base|data|value|prod|production|live|dev|staging|old|new|b64|base64)|_?\d\d?)?)
+    (?>(?P<more>(?>(?:_(?!key|token|secret|pass|pw|credential|salt)[a-z]{2,12}+){1,2}))?)
     (?: (?P<apart> ["']\s++value= | ["']?,?[ \r]*+\n[ \t]*+["']?value["']?:[ ]*+ | ",\ ?"value":\ ?
                  | </(?:key|name)>\s*+<(?:string|value)> | :[ ]++[|>][-+]?\r?\n[ ]++ )
-      | (?P<tag> (?:\ [a-z]++="[^"<>]*+"){0,4}+>\s*+(?:<!\[cdata\[)?+ )
-      | (?P<sign> (?:\\?["'])?+\]?+[ \t]*+(?::\ ?[&a-z]{3,9}+\ (?==))?+(?:=>|[:?]=|=(?!=)|:(?!:))
-                  [ \t]*+(?:(?:!!str|&[a-z_]++)\ ++(?=\S))?+
-                  (?:[(\[]\s*+(?=["']) | <<-?[a-z]++\s++ | \r?\n[ \t]++(?=[^\s:=]++\r?\n))?+ )
+      | (?P<tag> (?>(?:\ [a-z]++="[^"<>]*+"){0,4})>\s*+(?>(?:<!\[cdata\[)?) )
+      | (?P<sign> (?>(?:\\?["'])?)\]?+[ \t]*+(?>(?::\ ?[&a-z]{3,9}+\ (?==))?)(?:=>|[:?]=|=(?!=)|:(?!:))
+                  [ \t]*+(?>(?:(?:!!str|&[a-z_]++)\ ++(?=\S))?)
+                  (?>(?:[(\[]\s*+(?=["']) | <<-?[a-z]++\s++ | \r?\n[ \t]++(?=[^\s:=]++\r?\n))?) )
       | (?P<fallback> ["')\]]{0,2}+\ (?:\|\||\?\?|or)\ (?=["']) )
       | (?P<comma> ["'],[ ]*+(?=["']) )
       | (?P<space> [ \t]++(?=[^\s=]{8}) )
@@ -94,13 +94,13 @@ _ASSIGNMENT = re.compile(
 )
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 _QUOTED = re.compile(
-    r'''[bru@]?(?:"""\s*+([^"\s]++)\s*+"""|"((?:[^"\\\n]|\\.)*+)"|'((?:[^'\\\n]|\\.|'')*+)'|`([^`\n]*+)`'''
+    r'''[bru@]?(?:"""\s*+([^"\s]++)\s*+"""|"((?>(?:[^"\\\n]|\\.)*))"|'((?>(?:[^'\\\n]|\\.|'')*))'|`([^`\n]*+)`'''
     r"""|\\"([^"\\\n]*+)\\")"""
 )
-_BARE = re.compile(r"""(?:[^\s"'`;&,<\\]|[;&,<](?![A-Za-z][\w ]{0,30}=|[\s"'/]|$|amp;))++""")
-_REST_OF_LINE = re.compile(r"(?:[^\s]|[ \t]++(?=[^\s#]))*+")
-_MORE_LINES = re.compile(r"(?:\r?\n[ ]++[\w+/=]{16,}+(?=\s|$))*+")
-_IN_TAG = re.compile(r"(?:[^<>\]\s]|\](?!\]>)|[ ]++(?=[^\s<]))*+(?=\s*+(?:</|\]\]>))")
+_BARE = re.compile(r"""(?>(?:[^\s"'`;&,<\\]|[;&,<](?![A-Za-z][\w ]{0,30}=|[\s"'/]|$|amp;))+)""")
+_REST_OF_LINE = re.compile(r"(?>(?:[^\s]|[ \t]++(?=[^\s#]))*)")
+_MORE_LINES = re.compile(r"(?>(?:\r?\n[ ]++[\w+/=]{16,}+(?=\s|$))*)")
+_IN_TAG = re.compile(r"(?>(?:[^<>\]\s]|\](?!\]>)|[ ]++(?=[^\s<]))*)(?=\s*+(?:</|\]\]>))")
 _PASSWORD_NAME = re.compile(r"pass(?:word|wd|phrase)$|(?:^|[_.-]|db|require|store|key)(?:pass|pwd?)$")
 _SECRET_NAME = re.compile(
     r"secret$|(?:api|access|secret|private|account|master|auth|signing|encryption|license|app|client)[_.-]?key$"
@@ -121,7 +121,7 @@ _IN_COMMANDS = (
     ("mysql", r""" -p["']?([^\s"']++)"""),
 )
 _NAMES_ITSELF = re.compile(r"(?i)passw|secret|token|api.?key|_key|^key|credential")
-_KUBERNETES_DATA = re.compile(r"(?m)^(?:stringData|data):[ \t\r]*+\n((?:[ \t#][^\n]*+\n?|\r?\n)*+)")
+_KUBERNETES_DATA = re.compile(r"(?m)^(?:stringData|data):[ \t\r]*+\n((?>(?:[ \t#][^\n]*+\n?|\r?\n)*))")
 _YAML_VALUE = re.compile(r"""(?m)^ ++[\w.-]++: ++(?:[|>][-+]?\r?\n ++)?["']?([^\r\n]*[^\s"'])""")
 
 
@@ -375,7 +375,7 @@ def _in_columns(text: str, lowered: str) -> Iterator[Span]:
     if not columns:
         return
     column = 0
-    for cell in re.compile(r'(?:"((?:[^"\n]|"")*+)"|([^,\r\n]*+))(,|\r?\n|)').finditer(
+    for cell in re.compile(r'(?:"((?>(?:[^"\n]|"")*))"|([^,\r\n]*+))(,|\r?\n|)').finditer(
         text, len(heading) + 1
     ):
         group = 2 if cell[1] is None else 1

@@ -9,21 +9,22 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _LETTER = r"A-Za-z_\x80-\U0010ffff"
-_ESCAPED = r"'(?:[^'\\]|\\.|'')*+'"
+_ESCAPED = r"'(?>(?:[^'\\]|\\.|'')*)'"
 _LEXERS = {
     "postgres": re.compile(
         rf"""[ \t\n\r\f\v]*+ (?: (?P<skip>--[^\n\r]*) | (?P<nested>/\*) | (?P<murky>[uU]&")
-        | (?P<value>[eE]{_ESCAPED}(?:(?:[ \t\f\v]|--[^\n\r]*+)*+[\n\r](?:[ \t\n\r\f\v]|--[^\n\r]*+)*+{_ESCAPED})*+
-            | '(?:[^']|'')*+' | \$?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)
-        | (?P<dollar>\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$) | (?P<quoted>"(?:[^"]|"")*+")
+        | (?P<value>[eE]{_ESCAPED}(?>(?:(?>(?:[ \t\f\v]|--[^\n\r]*+)*)[\n\r]
+                                       (?>(?:[ \t\n\r\f\v]|--[^\n\r]*+)*){_ESCAPED})*)
+            | '(?>(?:[^']|'')*)' | \$?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)
+        | (?P<dollar>\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$) | (?P<quoted>"(?>(?:[^"]|"")*)")
         | (?P<word>[{_LETTER}][{_LETTER}0-9$]*) | (?P<sign>.) )""",
         re.VERBOSE | re.DOTALL,
     ),
     "mysql": re.compile(
         rf"""[ \t\n\r\f\v]*+ (?: (?P<murky>/\*M?!) | (?P<skip>(?:\#|--(?=[\x00-\x20\x7f]|\Z))[^\n]*|/\*.*?(?:\*/|\Z))
-        | (?P<value>{_ESCAPED} | "(?:[^"\\]|\\.|"")*+" | \\N
+        | (?P<value>{_ESCAPED} | "(?>(?:[^"\\]|\\.|"")*)" | \\N
             | (?:[0-9]+\.[0-9]*(?:[eE][-+]?[0-9]+)? | \.?[0-9]+[eE][-+]?[0-9]+) | \.[0-9]+)
-        | (?P<quoted>`(?:[^`]|``)*+`) | (?P<word>[{_LETTER}0-9$]+) | (?P<sign>:=|.) )""",
+        | (?P<quoted>`(?>(?:[^`]|``)*)`) | (?P<word>[{_LETTER}0-9$]+) | (?P<sign>:=|.) )""",
         re.VERBOSE | re.DOTALL,
     ),
 }

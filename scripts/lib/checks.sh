@@ -7,7 +7,7 @@ source "${BASH_SOURCE[0]%/*}/setup.sh"
 ORDINARY_UID=54321
 # More than the cores of a small machine: many tests wait for a timeout or for the engine.
 WORKERS=4
-ORDINARY_USER_SUITES=(tests/contracts tests/workspace)
+ORDINARY_USER_SUITES=(tests/contracts tests/workspace tests/secrets)
 SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
 
 kubernetes=$1 coverage=$2

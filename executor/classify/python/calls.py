@@ -30,7 +30,7 @@ _EXPLANATIONS = {
 }
 # pandas looks up a string that is passed to one of these as a method.
 _DISPATCHERS = frozenset({"agg", "aggregate", "apply", "transform"})
-_PLAIN_FORMAT = re.compile(r"(?:[^{}\0]|\{\{|\}\}|\{\w*(?:![rsa])?(?::[^{}\0]*)?\})*+")
+_PLAIN_FORMAT = re.compile(r"(?>(?:[^{}\0]|\{\{|\}\}|\{\w*(?:![rsa])?(?::[^{}\0]*)?\})*)")
 _MAX_NAME = 200
 
 

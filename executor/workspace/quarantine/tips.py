@@ -12,7 +12,7 @@ from executor.util.files import write_atomically
 
 _HEADER = b"tips 1 %012d\n"
 _HEADER_BYTES = len(_HEADER % 0)
-_LINES = re.compile(rb"(?:[ps](?:[0-9a-f]{64}|[0-9a-f]{40})\n)*+")
+_LINES = re.compile(rb"(?>(?:[ps](?:[0-9a-f]{64}|[0-9a-f]{40})\n)*)")
 _RECENT_TIPS = 10_000
 
 

@@ -13,7 +13,9 @@ def call(id):
     return {"type": "tool_call", "id": id, "name": "shell", "args": {"command": "echo x >> runs; cat runs"}}
 
 
-def test_a_call_that_the_release_ran_gives_its_first_result_and_does_not_run_again(on_release, runtime, project):
+def test_a_call_that_the_release_ran_gives_its_first_result_and_does_not_run_again(
+    on_release, runtime, project
+):
     first = on_release(f"""
         from executor.integrations.langgraph import shell_tool
 
