@@ -26,7 +26,7 @@ STEPS = int(os.environ.get("EXECUTOR_MODEL_STEPS", "100"))
 SEEDS = math.ceil(STEPS / 200)
 PATHS = ("a", "b", "c", "d/a", "d/b", "e/a")
 FOLDERS = ("d", "e")
-# A write in place this soon after the sandbox closed the file cannot be told from the sandbox's own.
+# Any change to a path this soon after the sandbox changed it is taken for the sandbox's own.
 CLOSING_SECONDS = 0.03
 COMMIT = "git add -A && git -c user.name=Agent -c user.email=agent@example.com commit -qm {} --allow-empty"
 
@@ -116,9 +116,9 @@ class Model:
         way = self.choose(ways)
         self.step(f"person: {way} {path} {other if way == 'move' else text}")
         file = self.project / path
-        if way in ("write", "append", "commit"):
-            closed_at = self.closed_at[".git" if way == "commit" else path]
-            time.sleep(max(0, closed_at + CLOSING_SECONDS - time.monotonic()))
+        paths = {"commit": [".git"], "move": [path, other]}.get(way, [path])
+        closed_at = max(self.closed_at[each] for each in paths)
+        time.sleep(max(0, closed_at + CLOSING_SECONDS - time.monotonic()))
         if way == "commit":
             git(self.project, "add", "-A")
             git(self.project, "commit", "-qm", text, "--allow-empty")
@@ -129,7 +129,6 @@ class Model:
         elif way == "move":
             (self.project / other).parent.mkdir(exist_ok=True)
             file.rename(self.project / other)
-            self.closed_at[other] = self.closed_at[path]
         else:
             file.parent.mkdir(exist_ok=True)
             if way == "replace":
