@@ -283,6 +283,7 @@ class Model:
         self.counts["undos that changed files"] += after != before
         assert self.persons(before) <= after.items(), "the undo took a version of the person's"
         self.check_commits()
+        assert not list(self.project.glob("**/*.new")), "the undo brought back a temporary file"
         return True
 
     def undo_any(self, box):
