@@ -625,7 +625,8 @@ def test_a_mix_of_threads_approvers_listeners_and_cancellations(project, policy_
         try:
             time.sleep(chance.random() / 100)
             if chance.random() < 0.3:
-                results.append(box.sync.run(f"ls # for {request.id}"))
+                # One action is asked about again if its plan has changed meanwhile.
+                results.append(box.sync.run(f"ls # for {request.id} {time.monotonic_ns()}"))
             return chance.random() < 0.8
         finally:
             asking.release()
