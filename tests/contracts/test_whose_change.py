@@ -70,7 +70,7 @@ def outside_entries(project):
 # The person's changes
 
 
-def test_what_a_person_does_during_a_command_is_not_its_change_and_survives_its_undo(box, project, runtime):
+def test_what_a_person_does_during_a_command_is_not_its_change_and_survives_its_undo(box, project, remote):
     write(project, {"app.py": "one", "old/a": "1", "old/b": "1", "gone": "1", "tool": "1"})
 
     def meanwhile():
@@ -89,7 +89,7 @@ def test_what_a_person_does_during_a_command_is_not_its_change_and_survives_its_
     (entry,) = outside_entries(project)
     assert {"app.py", "docs/deep/notes", "gone", "tool"} <= set(kinds(entry))
     # A copy's changes arrive after the person's, and the note is of later entries.
-    assert runtime not in ("docker", "bubblewrap") or entry.id in undo.notes[-1]
+    assert remote or entry.id in undo.notes[-1]
 
 
 def test_a_commit_and_a_checkout_during_a_command_survive_going_back(box, project):
