@@ -82,6 +82,13 @@ class SettingsRewriter:
         is_secret = bool(_SECRET_KEY.search(key))
         if _SWITCH.fullmatch(value) or (not is_secret and _MODE.fullmatch(value)):
             return value
+        # It names a setting, and no git command runs without it.
+        if (
+            key.startswith("git_config_key_")
+            and re.fullmatch(_WORDS, value)
+            and not _has_generated_part(value)
+        ):
+            return value
         if len(value) < 2000 and (url := _URL.fullmatch(value)):
             return self._url(url, hides_path=bool(re.search("hook|secret|private|token$|key$", key)))
         ending = key.rpartition("_")[2]

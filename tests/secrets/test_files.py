@@ -132,7 +132,7 @@ def test_an_env_file_keeps_only_what_is_plainly_harmless():
     kept = (
         "PORT=3000\nexport DEBUG=true\nNODE_ENV='production'\nDB_HOST=db.internal\nEMPTY=\nTOKEN_TTL=3600\n"
     )
-    kept += "API_URL=http://localhost:8000/api/v1\nAPP_NAME=Shop\n"
+    kept += "API_URL=http://localhost:8000/api/v1\nAPP_NAME=Shop\nGIT_CONFIG_KEY_0=http.extraHeader\n"
     text = (
         kept + "DB=postgres://app:plain@db:5432/shop?sslmode=require\nOTHER=plain\nPIN=4821\nPASSWORD=debug\n"
     )
