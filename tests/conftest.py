@@ -9,6 +9,8 @@ from hypothesis import settings
 import executor
 from executor import runtimes
 from executor.workspace.scratch import remove_tree
+from tests import callers, support
+from tests.variants import BY_DEFAULT, VARIANTS, WITH_A_CLUSTER
 
 # No test may talk to a registry.
 os.environ.setdefault("EXECUTOR_IMAGE_BASE", "bootstrap")
@@ -30,27 +32,74 @@ def pytest_addoption(parser):
         action="store_true",
         help="Run tests/kubernetes, and the contract suite on the remote runtimes. Needs scripts/lib/cluster.sh.",
     )
+    parser.addoption(
+        "--runtimes",
+        type=lambda names: names.split(","),
+        metavar="NAME,...",
+        help=f"Run only the tests for these: {', '.join(VARIANTS)}.",
+    )
+    parser.addoption(
+        "--slow",
+        type=float,
+        default=1,
+        metavar="FACTOR",
+        help="Stretch the tests' time limits, for a machine that is this many times slower.",
+    )
+
+
+def pytest_configure(config):
+    support.SLOWNESS = config.getoption("--slow")
+    callers.PATIENCE *= support.SLOWNESS
+    names = chosen_runtimes(config)
+    if unknown := set(names) - set(VARIANTS):
+        raise pytest.UsageError(f"--runtimes has no {min(unknown)!r}. It has {', '.join(VARIANTS)}.")
+    addresses = {VARIANTS[name].address for name in names if VARIANTS[name].runtime == "docker"}
+    if len(addresses) > 1:
+        raise pytest.UsageError("one run has one engine: give podman and rootless_docker runs of their own.")
+    if any(addresses):
+        os.environ["DOCKER_HOST"] = addresses.pop()
+
+
+def chosen_runtimes(config):
+    usual = WITH_A_CLUSTER if config.getoption("--kubernetes") else BY_DEFAULT
+    return config.getoption("--runtimes") or usual
 
 
 def pytest_generate_tests(metafunc):
     marks = metafunc.definition.iter_markers("parametrize")
     if "runtime" in metafunc.fixturenames and not any("runtime" in mark.args[0] for mark in marks):
-        remote = metafunc.config.getoption("--kubernetes")
-        names = ["kubernetes", "remote_docker"] if remote else ["docker", "bubblewrap"]
+        names = chosen_runtimes(metafunc.config)
         if metafunc.definition.path.parent.name == "kubernetes":
             names = ["kubernetes"]
         metafunc.parametrize("runtime", names, indirect=True)
 
 
-def pytest_collection_modifyitems(config, items):
-    def is_chosen(item):
-        suite = item.path.parent.name
-        if not config.getoption("--kubernetes"):
-            return suite != "kubernetes" and item.path.name != "test_copy.py"
-        on_each_runtime = suite == "contracts" and "runtime" in item.fixturenames
-        return suite == "kubernetes" or (on_each_runtime and not item.get_closest_marker("local"))
+def is_chosen(item):
+    config, suite = item.config, item.path.parent.name
+    if suite == "kubernetes":
+        return config.getoption("--kubernetes")
+    name = item.callspec.params.get("runtime") if hasattr(item, "callspec") else None
+    if config.getoption("--kubernetes") and not (suite == "contracts" and name):
+        return False
+    chosen = chosen_runtimes(config)
+    if name in chosen and VARIANTS[name].on_a_copy:
+        return not item.get_closest_marker("local")
+    if item.path.name == "test_copy.py":
+        return False
+    if not config.getoption("--runtimes"):
+        return not (config.getoption("--kubernetes") and item.get_closest_marker("local"))
+    # A test that takes no runtime may use the engine.
+    mounted = {VARIANTS[each].runtime for each in chosen if not VARIANTS[each].on_a_copy}
+    return name in chosen or (name or "docker") in mounted
 
+
+def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_chosen, items)
+    if support.SLOWNESS != 1:
+        for item in items:
+            own = item.get_closest_marker("timeout")
+            seconds = own.args[0] if own else float(config.getini("timeout"))
+            item.add_marker(pytest.mark.timeout(seconds * support.SLOWNESS), append=False)
 
 
 @pytest.fixture(scope="session")
@@ -62,12 +111,17 @@ def tls_engine(tmp_path_factory):
 
 
 @pytest.fixture
-def runtime(request, monkeypatch):
-    if request.param != "remote_docker":
-        return request.param
-    for name, value in request.getfixturevalue("tls_engine").items():
+def engine_behind_tls(tls_engine, monkeypatch):
+    for name, value in tls_engine.items():
         monkeypatch.setenv(name, value)
-    return "docker"
+
+
+@pytest.fixture
+def runtime(request):
+    variant = VARIANTS[request.param]
+    if variant.fixture:
+        request.getfixturevalue(variant.fixture)
+    return variant.runtime
 
 
 @pytest.fixture

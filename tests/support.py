@@ -10,9 +10,14 @@ from pathlib import Path
 
 import psutil
 
+# Set by `pytest --slow`.
+SLOWNESS = 1
+
 
 def ok(box, command, **options):
     """The output of a command that must succeed."""
+    if "timeout" in options:
+        options["timeout"] *= SLOWNESS
     result = box.run(command, **options)
     assert (result.outcome, result.exit_code) == ("completed", 0), result
     return result.stdout
@@ -66,7 +71,7 @@ def snapshot(root):
 
 
 def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * SLOWNESS
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
