@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -20,6 +19,7 @@ from executor.model.text import printable
 from executor.model.verification import Status
 from executor.util.paths import state_home
 from executor.util.programs import host_program
+from executor.util.system import IS_LINUX
 
 _LOW_DISK_BYTES = 1 << 30
 _FEW_WATCHES = 100_000
@@ -140,7 +140,7 @@ def _docker(setup: _TrialSetup) -> Iterator[_Diagnosis]:
 
 
 def _bubblewrap(setup: _TrialSetup) -> Iterator[_Diagnosis]:
-    if sys.platform != "linux":
+    if not IS_LINUX:
         yield _Diagnosis(_Level.NOTE, "bubblewrap", "runs only on Linux")
         return
     if host_program("bwrap", None) is None:

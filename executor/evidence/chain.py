@@ -17,6 +17,7 @@ from executor.model.governance import timestamp
 from executor.util.files import sync_folder
 from executor.util.locks import LockFile
 from executor.util.paths import make_state_folder, state_home
+from executor.util.system import sync_to_disk
 
 # A file holds one day's records at most, so that retention can drop whole files.
 SEGMENT_BYTES = 32 << 20
@@ -169,7 +170,7 @@ class Chain:
 
     def flush(self) -> None:
         """Make what was appended outlast a power cut."""
-        os.fsync(self._fd)
+        sync_to_disk(self._fd)
         sync_folder(self.records)
 
     def _write(self, line: bytes) -> None:

@@ -14,6 +14,7 @@ from executor.evidence.chain import Chain
 from executor.evidence.lines import FORMAT_VERSION, link_of, members
 from executor.util.files import sync_folder
 from executor.util.locks import LockFile
+from executor.util.system import sync_to_disk
 
 # Room that must be free before an action starts, so that its record will fit.
 RESERVE_BYTES = 1 << 20
@@ -54,7 +55,7 @@ class IntentFile:
             written += os.pwrite(self._file.fileno(), line[written:], self._end + written)
         self._end += len(line) - 1
         if durable:
-            os.fsync(self._file.fileno())
+            sync_to_disk(self._file.fileno())
             sync_folder(os.path.dirname(self._path))
 
     def clear(self) -> None:

@@ -51,3 +51,11 @@ def remove(path: str) -> None:
 
 def waiting_bytes(pipe: int) -> int:
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def wakeup_pipe() -> tuple[int, int]:
+    """Neither end ever blocks."""
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends

@@ -62,7 +62,7 @@ class FileListener:
 
     def __init__(self, notifications: int, column: int, channel: GuestChannel) -> None:
         self.owners = ProcessOwners()
-        self.wakeup, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.wakeup, self._wake = files.wakeup_pipe()
         self._notifications = notifications
         self._targets = system_calls.targets_by_number(column)
         self._channel = channel

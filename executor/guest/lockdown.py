@@ -21,6 +21,7 @@ _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
 _SOCKET, _CLONE, _UNSHARE = (41, 198), (56, 220), (272, 97)
 _EXECVE, _EXECVEAT = (59, 221), (322, 281)
 _PRCTL, _SECCOMP = (157, 167), (317, 277)
+_MEMFD_CREATE, _MFD_CLOEXEC = (319, 279), 1
 _DENIED = {
     "acct": (163, 89),
     "add_key": (248, 217),
@@ -199,3 +200,11 @@ def hide_from_commands() -> None:
 
 def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def memory_file(name: bytes) -> int:
+    """conda's Pythons lack `os.memfd_create`."""
+    descriptor: int = _libc.syscall(_MEMFD_CREATE[machine_column()], name, _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor

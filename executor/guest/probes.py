@@ -16,6 +16,7 @@ _SYSTEM_TREES = frozenset(
 )
 _PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages", "dist-packages", "pkgs", "test", "tests"})
 _SEARCH_DEPTH = 6
+_AF_NETLINK = 16
 # As text, an address would load the IDNA codec.
 _LOOPBACK = b"127.0.0.1"
 
@@ -88,7 +89,7 @@ def _bound_inodes() -> set[tuple[int, int, int]]:
         "=IHHIIBBHIIIII", 40, by_family, dump, 0, 0, 1, 0, 0, 0xFFFFFFFF, 0, show_file, 0, 0
     )
     found: set[tuple[int, int, int]] = set()
-    kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, sock_diag)
+    kernel = socket.socket(_AF_NETLINK, socket.SOCK_RAW, sock_diag)
     kernel.send(request)
     while True:
         reply = kernel.recv(65536)

@@ -77,8 +77,8 @@ class Shell:
         self.control, theirs = socket.socketpair()
         self.stdout, out = os.pipe()
         self.stderr, err = os.pipe()
-        self._text = os.memfd_create("command")
-        self._stdin = os.memfd_create("stdin")
+        self._text = lockdown.memory_file(b"command")
+        self._stdin = lockdown.memory_file(b"stdin")
         wanted = (
             (out, 1),
             (err, 2),

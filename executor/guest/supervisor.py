@@ -7,7 +7,7 @@ import select
 import signal
 import time
 
-from executor.guest import processes
+from executor.guest import files, processes
 from executor.guest.channel import GuestChannel
 from executor.guest.jobs import JobTable
 from executor.guest.limits import LimitWatch
@@ -49,7 +49,7 @@ class Supervisor:
         self._keep_apart = keep_apart
         self._next_drain = 0.0
         self._has_forked = False
-        self._wakeup, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wakeup, signalled = files.wakeup_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(signalled, warn_on_full_buffer=False)
 

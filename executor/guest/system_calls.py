@@ -19,6 +19,7 @@ WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 AT_REMOVEDIR = 0x200
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _NAMELESS = 0o20000000  # O_TMPFILE
+_HOLD_ONLY = 0o10000000  # O_PATH
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _PATH_MAX = 4096
 _MOST_LINKS = 40
@@ -118,7 +119,7 @@ def resolve(thread: int, path: bytes, effect: int) -> tuple[bytes, os.stat_resul
         if name in (b".", b".."):
             parent, name = path, b""
         try:
-            folder = os.open(parent or b"/", os.O_PATH | os.O_DIRECTORY)
+            folder = os.open(parent or b"/", _HOLD_ONLY | os.O_DIRECTORY)
         except OSError:
             # The call will fail, unless another process makes the folder first.
             return os.path.realpath(path), None

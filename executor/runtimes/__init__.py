@@ -1,11 +1,10 @@
 """Ways to start a guest. Each turns a sandbox spec into a running instance; none runs on the bare host."""
 
-import sys
-
 from executor.model.errors import InputError, RuntimeUnavailable
 from executor.model.spec import RUNTIMES, Runtime
 from executor.runtimes import engine
 from executor.runtimes.needs import Needs, RuntimeSource
+from executor.util.system import IS_LINUX
 
 __all__ = ["Needs", "RuntimeSource", "is_remote", "open_runtime"]
 
@@ -25,7 +24,7 @@ def open_runtime(choice: str | RuntimeSource, needs: Needs) -> Runtime:
         return open_alone(needs)
     needs_docker = bool(needs.image or needs.policy.sandbox.oci_runtime)
     if choice == "auto":
-        choice = "docker" if needs_docker or sys.platform != "linux" or not engine.silence() else "bubblewrap"
+        choice = "docker" if needs_docker or not IS_LINUX or not engine.silence() else "bubblewrap"
     if choice == "docker":
         from executor.runtimes.docker import DockerRuntime
 

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,6 +18,7 @@ from executor.runtimes.child import ChildProcess
 from executor.util.forks import no_fork
 from executor.util.paths import SYSTEM_PATH
 from executor.util.programs import host_program
+from executor.util.system import IS_LINUX
 
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # What programs need from /etc in order to start. None of it names a user or holds a key.
@@ -187,7 +187,7 @@ class BubblewrapRuntime:
     is_remote = False
 
     def __init__(self, workspace: str | None) -> None:
-        if sys.platform != "linux":
+        if not IS_LINUX:
             raise RuntimeUnavailable(
                 "bubblewrap runs only on Linux. Start Docker, and use the docker runtime."
             )

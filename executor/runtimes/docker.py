@@ -24,6 +24,7 @@ from executor.runtimes.images import ensure_image
 from executor.runtimes.needs import Needs
 from executor.runtimes.tls import as_plain_socket, close_connections
 from executor.util.forks import no_fork
+from executor.util.system import open_process, signal_process
 
 _LABEL = "contained-executor"
 _STDERR = 2
@@ -212,7 +213,7 @@ class DockerInstance(Channel):
         self.pid: int | None = pid if is_ours and runs_on_this_kernel else None
         self._process: int | None = None
         with suppress(OSError):
-            self._process = os.pidfd_open(pid) if is_ours else None
+            self._process = open_process(pid) if is_ours else None
 
     def configuration(self) -> RuntimeConfig:
         return _read_configuration(self._inspected)
@@ -246,7 +247,7 @@ class DockerInstance(Channel):
         process, self._process = self._process, None
         if process is not None:
             with suppress(OSError), open(process, "rb", buffering=0):
-                signal.pidfd_send_signal(process, signal.SIGKILL)
+                signal_process(process, signal.SIGKILL)
                 gone = select.poll()
                 gone.register(process, select.POLLIN)
                 gone.poll(30_000)

@@ -27,6 +27,7 @@ _LISTENER = _modules("guest", "claim_log open_files owners claims listener")
 _SERVER = _modules("guest", "relay proxy_ports supervisor commands main")
 _REPLICA = (
     "model/errors",
+    "util/system",
     *_modules("workspace/tree", "entry folders inotify index __init__ open_files permissions writer"),
     *_modules("workspace/mirror", "records end replica"),
 )

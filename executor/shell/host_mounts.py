@@ -7,6 +7,7 @@ from contextlib import suppress
 from executor.guest import files
 from executor.runtimes.verification.mounts import MountLine, parse_mountinfo
 from executor.util.paths import is_within
+from executor.util.system import HOLD_ONLY
 
 _TABLE = "/proc/self/mountinfo"
 
@@ -52,7 +53,7 @@ class HostMounts:
 
 def _hold(root: str) -> int | None:
     with suppress(OSError):
-        return os.open(root, getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW)
+        return os.open(root, HOLD_ONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     return None
 
 

@@ -6,7 +6,6 @@ boot is exact. Across boots, a file in the state folder adds up the time that ha
 
 import json
 import os
-import sys
 import time
 from contextlib import suppress
 from functools import cache
@@ -14,17 +13,13 @@ from typing import NamedTuple
 
 from executor.util.files import write_atomically
 from executor.util.paths import state_home
+from executor.util.system import boot_uuid, seconds_since_boot
 
 DAY = 86_400
 # Only the date tells how long the machine was off, so each restart is believed for this long at most.
 _LONGEST_OFF = DAY
 _SAVE_SECONDS = 600
 _BOOTS_KEPT = 500
-# Both go on while the machine sleeps.
-if sys.platform == "linux":
-    _SINCE_BOOT = time.CLOCK_BOOTTIME
-else:
-    _SINCE_BOOT = time.CLOCK_MONOTONIC
 
 
 class Moment(NamedTuple):
@@ -35,14 +30,13 @@ class Moment(NamedTuple):
 
 
 def uptime() -> float:
-    return time.clock_gettime(_SINCE_BOOT)
+    return seconds_since_boot()
 
 
 @cache
 def boot_id() -> str:
     try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
-            return boot.read(8).decode()
+        return boot_uuid()[:8]
     except OSError:
         return f"{(time.time() - uptime()) // 60:.0f}"
 

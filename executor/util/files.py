@@ -7,6 +7,8 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, BinaryIO
 
+from executor.util.system import sync_to_disk
+
 # The error to raise, with a message that names the file and the cause.
 Failure = type[Exception]
 
@@ -109,12 +111,12 @@ def write_private(path: str | os.PathLike[str], chunks: Iterable[bytes], failure
 
 def sync_file(file: BinaryIO) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    sync_to_disk(file.fileno())
 
 
 def sync_folder(path: str) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        sync_to_disk(fd)
     finally:
         os.close(fd)

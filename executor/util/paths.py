@@ -1,7 +1,8 @@
 """Comparing paths, and where shipped files, system programs and the user's state live."""
 
 import os
-import sys
+
+from executor.util.system import user_state_folder
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -20,9 +21,7 @@ def shipped(folder: str) -> str:
 def state_home() -> str:
     if chosen := os.environ.get("EXECUTOR_HOME"):
         return os.path.abspath(os.path.expanduser(chosen))
-    if sys.platform == "darwin":
-        return os.path.expanduser("~/Library/Application Support/executor")
-    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "executor")
+    return os.path.join(user_state_folder(), "executor")
 
 
 def make_state_folder(path: str) -> None:

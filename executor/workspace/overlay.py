@@ -5,7 +5,6 @@ Both are throwaway and quiet by now, so what the command made unreadable there i
 
 import os
 import stat
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import file_digest
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from executor.model.changes import Change, Gap, JournalLimits
 from executor.model.errors import WorkspaceError
+from executor.util.system import attribute
 from executor.workspace.hiding import hidden_paths
 from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.version import Delta, Version, changes_of, is_folder, same
@@ -86,11 +86,8 @@ class _Side:
 
     def is_opaque(self, folder: bytes) -> bool:
         """Whether an upper folder hides the lower one's content."""
-        if sys.platform == "linux":
-            for name in _OPAQUE:
-                with suppress(OSError):
-                    if os.getxattr(self.folders.open(folder), name) == b"y":
-                        return True
+        with suppress(OSError):
+            return any(attribute(self.folders.open(folder), name) == b"y" for name in _OPAQUE)
         return False
 
 

@@ -15,12 +15,13 @@ import sys
 import time
 
 SANDBOX, DOOR = b"\0executor-sandbox", b"\0executor-door"
+_AF_NETLINK = 16
 
 
 def delete_interfaces() -> None:
     if os.environ["POD_IP"] == os.environ["NODE_IP"]:
         sys.exit("this pod has the node's own network")
-    kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+    kernel = socket.socket(_AF_NETLINK, socket.SOCK_RAW)
     delete_link, request_and_acknowledge = 17, 5
     for index, name in socket.if_nameindex():
         if name != "lo":

@@ -7,7 +7,6 @@ not have failed either, so it counts as a failed check.
 import os
 import secrets
 import socket
-import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from executor.guest.protocol import RUN_FOLDER, join
 from executor.model.spec import HOME, Guest, SandboxSpec
 from executor.model.verification import Check
 from executor.secrets.detection import HEAD_BYTES, SECRET_NAME, holds_secret
+from executor.util.system import IS_LINUX
 
 _REACHED = b"reached"
 _CANARY_VARIABLE = "EXECUTOR_CANARY"
@@ -66,7 +66,7 @@ def _set_up(stack: ExitStack, folder: str) -> list[_Probe]:
             (b"write", b"%s/%s" % (RUN_FOLDER.encode(), token)),
         ),
     ]
-    if sys.platform == "linux":
+    if IS_LINUX:
         name = b"\0executor-" + token
         _, answers = _listen(stack, socket.AF_UNIX, name)
         attempt, control = (b"socket", name), (b"own socket", name + b"-control")

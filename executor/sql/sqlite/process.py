@@ -13,6 +13,7 @@ from executor.runtimes.child import ChildProcess
 from executor.runtimes.launch import VerifiedGuest
 from executor.runtimes.link import GUEST_COMMAND, WORKER, GuestLink
 from executor.util.paths import SYSTEM_PATH
+from executor.util.system import IS_LINUX
 from executor.workspace.scratch import Scratch, remove_abandoned
 
 _DATA = "/data"
@@ -41,7 +42,7 @@ class WorkerProcess:
         self._guest: VerifiedGuest | None = None
         settings = policy.sandbox
         with ExitStack() as stack:
-            if sys.platform == "linux" and settings.observer != "guest" and not is_remote(runtime):
+            if IS_LINUX and settings.observer != "guest" and not is_remote(runtime):
                 opened = open_runtime(runtime, Needs((folder,), policy, settings.image, {}, progress))
                 stack.callback(opened.close)
                 self._guest = self._start_sandbox(

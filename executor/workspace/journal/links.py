@@ -2,9 +2,9 @@
 
 import os
 import stat
-import sys
 from contextlib import suppress
 
+from executor.util.system import copy_attributes
 from executor.workspace.tree import Entry, Tree, parent_of
 from executor.workspace.tree.entry import stamp_of, unpack
 from executor.workspace.tree.holders import holders_of
@@ -38,10 +38,8 @@ def break_links(tree: Tree, paths: set[bytes], permissions: Permissions, largest
 def _replace_by_copy(writer: TreeWriter, path: bytes, entry: Entry) -> None:
     with writer.folders.reading(path) as source, writer.new_file(path) as copy:
         writer.write(copy, iter(lambda: os.read(source, _BLOCK_BYTES), b""))
-        if sys.platform == "linux":
-            with suppress(OSError):
-                for name in os.listxattr(source):
-                    os.setxattr(copy, name, os.getxattr(source, name))
+        with suppress(OSError):
+            copy_attributes(source, copy)
         give_metadata(copy, entry)
         if unpack(stamp_of(writer.folders.lstat(path))) != entry:
             raise OSError("changed while it was copied")

@@ -15,7 +15,6 @@ import json
 import math
 import os
 import sqlite3
-import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -30,6 +29,7 @@ from executor.util.clock import Moment, moment
 from executor.util.files import private_opener
 from executor.util.forks import before_fork, no_fork
 from executor.util.locks import LockFile
+from executor.util.system import allocate
 from executor.workspace.journal.inserts import BatchedInserts, in_background
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
 from executor.workspace.state import hold_state
@@ -53,6 +53,7 @@ _RESERVE_BYTES = 2 * 1024 * 1024
 
 _CONNECTION_SETTINGS = """
 PRAGMA synchronous = NORMAL;
+PRAGMA checkpoint_fullfsync = ON;
 PRAGMA wal_autocheckpoint = 4096;
 PRAGMA journal_size_limit = 1048576;
 PRAGMA secure_delete = FAST;
@@ -516,10 +517,7 @@ def disk_is_full(folder: str, after_writing: int = 0) -> bool:
 def keep_reserve(folder: str, quota: int) -> None:
     size = min(_RESERVE_BYTES, quota // 64)
     with suppress(OSError), open(_reserve(folder), "xb", opener=private_opener) as reserve:
-        if sys.platform == "linux":
-            os.posix_fallocate(reserve.fileno(), 0, size)
-        else:
-            reserve.write(bytes(size))
+        allocate(reserve.fileno(), size)
 
 
 def spend_reserve_if_full(folder: str) -> None:
@@ -535,5 +533,9 @@ def _reserve(folder: str) -> str:
 def _connect(path: str) -> sqlite3.Connection:
     escaped = os.fsencode(path).replace(b"%", b"%25").replace(b"?", b"%3f").replace(b"#", b"%23")
     return sqlite3.connect(
-        b"file:%b?mode=rw" % escaped, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        b"file:%b?mode=rw" % escaped,
+        timeout=_BUSY_SECONDS,
+        isolation_level=None,
+        check_same_thread=False,
+        uri=True,
     )

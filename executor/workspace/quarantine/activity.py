@@ -6,7 +6,6 @@ it is armed, a heartbeat moves the file's time, and lists after that byte the wa
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from typing import NamedTuple
 from executor.util.clock import boot_id
 from executor.util.files import sync_folder
 from executor.util.locks import LockFile
+from executor.util.system import seconds_since_boot
 
 _PREFIX = "armed-"
 # Any other byte means armed with no heartbeat: an older executor's, or a damaged file.
@@ -134,6 +134,4 @@ def _ctime_ns(location: bytes) -> int | None:
 
 
 def _boot_ns() -> int:
-    if sys.platform == "linux":
-        return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+    return time.time_ns() - int(seconds_since_boot() * 10**9)

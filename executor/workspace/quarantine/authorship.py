@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from executor.model.changes import Change
-from executor.workspace.quarantine.inodes import Mappings, birth_ns, mappings_in, may_have_writer
+from executor.util.system import may_have_writer
+from executor.workspace.quarantine.inodes import Mappings, birth_ns, mappings_in
 from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
 from executor.workspace.tree.folders import Folders
 

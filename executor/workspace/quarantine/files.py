@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+from executor.util.system import sync_to_disk
 from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
 from executor.workspace.tree.folders import GONE
 from executor.workspace.tree.permissions import Permissions
@@ -172,7 +173,7 @@ def _create(name: bytes, folder: int, new: FileSnapshot) -> None:
             owner = os.fstat(folder)
             os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
         os.fchmod(file.fileno(), new.version.mode & 0o777)
-        os.fsync(file.fileno())
+        sync_to_disk(file.fileno())
 
 
 def _give_to_owner(name: bytes, folder: int) -> None:

@@ -10,12 +10,11 @@ import errno
 import fcntl
 import os
 import stat
-import struct
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from executor.util.system import chmod_unless_link, may_be_locked, own_descriptors
 from executor.workspace.tree.entry import ROOT
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -25,12 +24,6 @@ _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 # The path is gone, or one of its parts is no longer what it was.
 GONE = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE, errno.EISDIR, errno.ENXIO})
 
-# F_OFD_GETLK, which unlike F_GETLK reports this process's own locks too, and a `struct flock` for the whole file.
-if sys.platform == "darwin":
-    _GET_LOCK, _ANY_LOCK, _LOCK_TYPE_AT = 92, struct.pack("qqihh", 0, 0, 0, fcntl.F_WRLCK, 0), 20
-else:
-    _GET_LOCK, _ANY_LOCK, _LOCK_TYPE_AT = 36, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0), 0
-_NO_LOCK = struct.pack("h", fcntl.F_UNLCK)
 # Programs open, lock and close these all the time, so that no moment is safe.
 DATABASE_ENDINGS = (b".db", b".db3", b".sqlite", b".sqlite3", b"-shm", b".duckdb", b".mdb")
 _MOST_PARKED = 32
@@ -117,16 +110,7 @@ class Folders:
 
     def chmod(self, path: bytes, mode: int) -> None:
         folder, name = self.locate(path)
-        if sys.platform != "linux":
-            os.chmod(name, stat.S_IMODE(mode), dir_fd=folder, follow_symlinks=False)
-            return
-        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-        try:
-            if stat.S_ISLNK(os.fstat(handle).st_mode):
-                raise OSError(errno.ELOOP, "became a symlink", path)
-            os.chmod(f"/proc/self/fd/{handle}", stat.S_IMODE(mode))
-        finally:
-            os.close(handle)
+        chmod_unless_link(name, stat.S_IMODE(mode), folder)
 
 
 class FileReader:
@@ -167,17 +151,17 @@ class _OwnFiles:
         if time.monotonic() > self._listed_until:
             self._list()
         in_use = self._is_listed(reader)
-        if not in_use and _may_be_locked(reader.descriptor):
+        if not in_use and may_be_locked(reader.descriptor):
             self._list()
             # If it is not open here, the lock is another process's, or is gone and may come back.
-            in_use = self._is_listed(reader) or not _may_be_locked(reader.descriptor)
+            in_use = self._is_listed(reader) or not may_be_locked(reader.descriptor)
         reader.is_callers |= in_use
         return in_use
 
     def _list(self) -> None:
         started = time.monotonic()
         descriptors: dict[tuple[int, int], list[int]] = {}
-        for number in _descriptor_numbers():
+        for number in own_descriptors():
             with suppress(OSError):
                 status = os.fstat(number)
                 descriptors.setdefault((status.st_dev, status.st_ino), []).append(number)
@@ -190,7 +174,7 @@ class _OwnFiles:
                 with suppress(OSError):
                     if os.path.samestat(os.fstat(number), reader.status):
                         flags = fcntl.fcntl(number, fcntl.F_GETFL)
-                        if not is_own_reader(flags) or _may_be_locked(reader.descriptor):
+                        if not is_own_reader(flags) or may_be_locked(reader.descriptor):
                             return True
         return False
 
@@ -248,20 +232,6 @@ def release_parked_files() -> None:
 def is_own_reader(flags: int) -> bool:
     """Whether a descriptor with these flags looks like one that `Folders` opened, in any process."""
     return flags & (os.O_ACCMODE | _FILE) == _FILE
-
-
-def _may_be_locked(descriptor: int) -> bool:
-    try:
-        return not fcntl.fcntl(descriptor, _GET_LOCK, _ANY_LOCK).startswith(_NO_LOCK, _LOCK_TYPE_AT)
-    except OSError:
-        return True
-
-
-def _descriptor_numbers() -> Iterator[int]:
-    for listing in ("/proc/self/fd", "/dev/fd"):
-        with suppress(OSError):
-            return map(int, os.listdir(listing))
-    return iter(range(1024))
 
 
 def next_data(descriptor: int, offset: int) -> int:

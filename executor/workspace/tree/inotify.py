@@ -10,9 +10,9 @@ import ctypes
 import errno
 import os
 import struct
-import sys
 import threading
 
+from executor.util.system import IS_LINUX, file_system_type, libc
 from executor.workspace.tree.entry import child_of
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
@@ -55,10 +55,10 @@ class Inotify:
     """Maps watches to paths. The names of one file share a watch."""
 
     def __init__(self) -> None:
-        if sys.platform != "linux":
+        if not IS_LINUX:
             raise OSError(errno.ENOSYS, "inotify is Linux's")
         self._budget = watch_budget()
-        self._libc = ctypes.CDLL(None, use_errno=True)
+        self._libc = libc()
         self._add_watch = self._libc.inotify_add_watch
         self.descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self.descriptor < 0:
@@ -78,9 +78,7 @@ class Inotify:
     def sees_all_writes(self, folder: int) -> bool:
         device = os.fstat(folder).st_dev
         if device not in self._local_devices:
-            statfs = (ctypes.c_ulong * 32)()
-            known = self._libc.fstatfs(folder, statfs) == 0
-            self._local_devices[device] = known and statfs[0] & 0xFFFFFFFF in _LOCAL_FILE_SYSTEMS
+            self._local_devices[device] = file_system_type(folder) in _LOCAL_FILE_SYSTEMS
         return self._local_devices[device]
 
     def add(self, location: bytes, path: bytes, events: int) -> int:

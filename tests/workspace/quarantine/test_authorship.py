@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from executor.model.changes import Change, ChangeKind, EntryKind, LogEntry
+from executor.util.system import may_have_writer
 from executor.workspace.quarantine import activity, authorship
-from executor.workspace.quarantine.inodes import Mappings, may_have_writer
+from executor.workspace.quarantine.inodes import Mappings
 from tests.workspace.quarantine.project import Project
 
 BEYOND_A_TICK = 0.05

@@ -57,7 +57,7 @@ class RequestHandler:
     def _use(self, mode: str) -> sqlite3.Connection:
         if mode not in self._connections:
             address = f"file:{quote_path(os.fsencode(self._path))}?mode={mode}"
-            connection = sqlite3.connect(address, self._lock_seconds, isolation_level=None, uri=True)
+            connection = sqlite3.connect(address, timeout=self._lock_seconds, isolation_level=None, uri=True)
             connection.set_progress_handler(self._must_stop, 20_000)
             connection.execute("PRAGMA foreign_keys = ON")
             # Some builds would write zeros over capture's log, which is in a file that has no name.
