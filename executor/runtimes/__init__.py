@@ -2,7 +2,7 @@
 
 from executor.model.errors import InputError, RuntimeUnavailable
 from executor.model.spec import RUNTIMES, Runtime
-from executor.runtimes import engine
+from executor.runtimes import engine, sharing
 from executor.runtimes.needs import Needs, RuntimeSource
 from executor.util.system import IS_LINUX
 
@@ -10,7 +10,10 @@ __all__ = ["Needs", "RuntimeSource", "is_remote", "open_runtime"]
 
 
 def is_remote(name: str) -> bool:
-    return name == "kubernetes" or (name in ("auto", "docker") and engine.is_remote())
+    """Whether that runtime works on a copy of any workspace."""
+    if name in ("auto", "docker") and not engine.silence():
+        return sharing.reason_to_copy() is not None
+    return name == "kubernetes"
 
 
 def open_runtime(choice: str | RuntimeSource, needs: Needs) -> Runtime:

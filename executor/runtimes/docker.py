@@ -17,7 +17,7 @@ from executor.guest import files
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
-from executor.runtimes import engine, podman
+from executor.runtimes import engine, podman, sharing
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.images import ensure_image
@@ -282,7 +282,8 @@ class DockerRuntime:
     def __init__(self, needs: Needs) -> None:
         self._api = engine.connect(needs.roots[0])
         self._needs = needs
-        self.is_remote = engine.is_remote()
+        self.copy_reason = sharing.reason_to_copy(needs.roots)
+        self.is_remote = self.copy_reason is not None
         try:
             with _engine_call("provide the image"):
                 inspected = ensure_image(self._api, needs.image, needs.progress)

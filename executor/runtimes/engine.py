@@ -31,7 +31,7 @@ def address() -> str:
 
 
 def is_remote() -> bool:
-    """Only an engine on a local socket is taken to see this machine's files."""
+    """Whether it is reached over the network. `sharing` decides whether a local one can mount."""
     return not address().startswith("unix://")
 
 

@@ -1,4 +1,4 @@
-"""The tests' Docker engine as a remote one: behind TLS with client certificates, or behind a real sshd."""
+"""The tests' Docker engine as a remote one: behind a relay, TLS with client certificates, or a real sshd."""
 
 import getpass
 import os
@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 
 from tests.support import eventually
@@ -36,6 +37,42 @@ async def main():
 
 asyncio.run(main())
 """
+
+
+RELAY = """
+import asyncio, contextlib, sys
+path, engine = sys.argv[1:]
+
+async def carry(reader, writer):
+    with contextlib.closing(writer), contextlib.suppress(OSError):
+        while data := await reader.read(1 << 18):
+            writer.write(data)
+            await writer.drain()
+
+async def serve(reader, writer):
+    inner_reader, inner_writer = await asyncio.open_unix_connection(engine)
+    await asyncio.gather(carry(reader, inner_writer), carry(inner_reader, writer))
+
+async def main():
+    server = await asyncio.start_unix_server(serve, path)
+    print(flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+
+asyncio.run(main())
+"""
+
+
+@contextmanager
+def relay_in_front_of_the_engine():
+    """A local socket that another program serves, as with Docker Desktop and Colima. Gives the variables."""
+    with tempfile.TemporaryDirectory(prefix="relay-", dir="/tmp") as folder:
+        command = [sys.executable, "-c", RELAY, f"{folder}/docker.sock", ENGINE_SOCKET]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
+            try:
+                relay.stdout.readline()
+                yield {"DOCKER_HOST": f"unix://{folder}/docker.sock"}
+            finally:
+                relay.kill()
 
 
 def make_certificate(folder):
