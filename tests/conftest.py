@@ -71,6 +71,8 @@ def pytest_generate_tests(metafunc):
         names = chosen_runtimes(metafunc.config)
         if metafunc.definition.path.parent.name == "kubernetes":
             names = ["kubernetes"]
+        elif names is BY_DEFAULT and metafunc.definition.path.name.startswith("test_copy"):
+            names = ["copy"]
         metafunc.parametrize("runtime", names, indirect=True)
 
 
@@ -84,8 +86,9 @@ def is_chosen(item):
     chosen = chosen_runtimes(config)
     if name in chosen and VARIANTS[name].on_a_copy:
         return not item.get_closest_marker("local")
-    if item.path.name == "test_copy.py":
-        return False
+    if item.path.name.startswith("test_copy"):
+        # These always run on a copy: by default, on the one that needs only the engine.
+        return name == "copy" and not config.getoption("--runtimes")
     if not config.getoption("--runtimes"):
         return not (config.getoption("--kubernetes") and item.get_closest_marker("local"))
     # A test that takes no runtime may use the engine.
@@ -100,6 +103,19 @@ def pytest_collection_modifyitems(config, items):
             own = item.get_closest_marker("timeout")
             seconds = own.args[0] if own else float(config.getini("timeout"))
             item.add_marker(pytest.mark.timeout(seconds * support.SLOWNESS), append=False)
+
+
+@pytest.fixture(scope="session")
+def relayed_engine():
+    from tests.runtimes.remote import relay_in_front_of_the_engine
+
+    with relay_in_front_of_the_engine() as variables:
+        yield variables
+
+
+@pytest.fixture
+def engine_behind_a_relay(relayed_engine, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", relayed_engine["DOCKER_HOST"])
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Variant(NamedTuple):
     # What the `runtime` fixture gives a test.
     runtime: str
-    # Tests marked `local` are left out on a copy, and test_copy.py is left out elsewhere.
+    # Tests marked `local` are left out on a copy, and test_copy*.py are left out elsewhere.
     on_a_copy: bool = False
     # A fixture that sets the variant up for one test.
     fixture: str | None = None
@@ -24,6 +24,7 @@ VARIANTS = {
     "docker": Variant("docker"),
     "rootless_docker": Variant("docker", socket="docker.sock"),
     "podman": Variant("docker", socket="podman/podman.sock"),
+    "copy": Variant("docker", on_a_copy=True, fixture="engine_behind_a_relay"),
     "remote_docker": Variant("docker", on_a_copy=True, fixture="engine_behind_tls"),
     "kubernetes": Variant("kubernetes", on_a_copy=True),
 }

@@ -1,4 +1,4 @@
-"""What is particular to a sandbox that works on a copy of the workspace. Only the remote runtimes run this."""
+"""What is particular to a sandbox that works on a copy of the workspace."""
 
 import hashlib
 import os
