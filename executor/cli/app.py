@@ -20,6 +20,7 @@ _COMMANDS = {
     "sql": "sql",
     "classify": "classify",
     "log": "history",
+    "checkpoint": "history",
     "diff": "history",
     "undo": "history",
     "plan": "stages",

@@ -1,7 +1,8 @@
-"""`executor log`, `executor diff` and `executor undo`."""
+"""`executor log`, `executor checkpoint`, `executor diff` and `executor undo`."""
 
 import json
 import os
+import shlex
 from dataclasses import asdict
 
 import click
@@ -10,8 +11,10 @@ from executor import History
 from executor.cli.console import explaining_delay, print_diff
 from executor.cli.options import combined, json_option, limit_option
 from executor.model import wording
+from executor.model.changes import EntryKind
 from executor.model.text import printable
 from executor.sql.ledger import find_record
+from executor.workspace.journal.log import RANGE_MARK
 
 _CHANGES_SHOWN = 20
 
@@ -109,7 +112,21 @@ def prune_command(
 
 
 @click.command()
-@click.argument("action_id", metavar="[ID]", required=False)
+@click.argument("name", required=False)
+@click.option("--note", "-m", default="", metavar="TEXT", help="A few words for the log.")
+@_common_options
+def checkpoint_command(name: str | None, note: str, workspace: str | None, as_json: bool) -> None:
+    """Name the present place in the history, to diff against or go back to. A name that is in use moves here."""
+    with explaining_delay():
+        entry = _history(workspace).checkpoint(name, note=note)
+    if as_json:
+        click.echo(json.dumps(asdict(entry)))
+    else:
+        click.echo(f"Checkpoint {entry.text}. To go back to it: executor undo {shlex.quote(entry.text)}")
+
+
+@click.command()
+@click.argument("action_id", metavar="[ID | CHECKPOINT | FROM..TO]", required=False)
 @click.option("--stat", "names_only", is_flag=True, help="List the changed paths only.")
 @click.option(
     "--path", "paths", multiple=True, help="Show only this file or folder, relative to the workspace."
@@ -118,27 +135,39 @@ def prune_command(
 def diff_command(
     action_id: str | None, names_only: bool, paths: tuple[str, ...], workspace: str | None, as_json: bool
 ) -> None:
-    """Show what an action changed. Without ID: the action that `executor undo` would take back."""
+    """Show what an action changed. Without ID: the action that `executor undo` would take back.
+
+    With a checkpoint: what actions have changed since. FROM and TO are ids or checkpoints, and either may be left out.
+    """
     history = _history(workspace)
     if names_only and paths:
         raise click.UsageError("give --stat or --path, not both")
-    entry = history.entry(action_id)
-    diff = "" if names_only else history.diff(entry.id, paths)
+    if action_id and RANGE_MARK in action_id:
+        about, who = {"range": action_id}, f"The actions in {printable(action_id)}"
+    else:
+        entry = history.entry(action_id)
+        about, action_id = asdict(entry), entry.id
+        who = f"The actions since {entry.text}" if entry.kind == EntryKind.CHECKPOINT else entry.id
+    changes = history.changes(action_id)
+    diff = "" if names_only else history.diff(action_id, paths)
     if as_json:
-        click.echo(json.dumps({**asdict(entry), "diff": diff}))
-    elif not entry.changes:
-        click.echo(f"{entry.id} changed nothing.", err=True)
-    elif names_only:
-        click.echo("\n".join(map(wording.change_line, entry.changes)))
+        click.echo(json.dumps({**about, "changes": list(map(asdict, changes)), "diff": diff}))
     elif diff:
         print_diff(diff)
+    elif names_only and changes:
+        click.echo("\n".join(map(wording.change_line, changes)))
     else:
-        click.echo(f"{entry.id} changed nothing there.", err=True)
+        click.echo(f"{who} changed nothing{' there' if changes else ''}.", err=True)
 
 
 @click.command()
-@click.argument("action_id", metavar="[ID]", required=False)
-@click.option("--back-to", "first_id", metavar="ID", help="Take back this action and every later one.")
+@click.argument("action_id", metavar="[ID | CHECKPOINT]", required=False)
+@click.option(
+    "--back-to",
+    "first_id",
+    metavar="ID",
+    help="Take back this action and every later one, or all since a checkpoint.",
+)
 @click.option(
     "--skip-conflicts", is_flag=True, help="Leave the files that were changed later, and undo the rest."
 )
@@ -154,18 +183,18 @@ def undo_command(
     workspace: str | None,
     as_json: bool,
 ) -> None:
-    """Take back one action. Without ID: the last one, so repeating it walks back."""
+    """Take back one action, or all since a checkpoint. Without ID: the last action, so repeating it walks back."""
     if action_id is not None and first_id is not None:
         raise click.UsageError("give ID or --back-to ID, not both")
     back_to = first_id is not None
-    if action_id is not None and find_record(action_id):
+    history = _history(workspace)
+    if action_id is not None and not history.has_checkpoint(action_id) and find_record(action_id):
         from executor.cli.sql import undo_sql
 
         if paths:
             raise click.UsageError(f"{action_id} changed a database, and --path is for files")
         undo_sql(action_id, None, as_json)
         return
-    history = _history(workspace)
     with explaining_delay():
         entry = history.undo(
             first_id if back_to else action_id,

@@ -83,11 +83,13 @@ class EntryKind(StrEnum):
     BACKGROUND = "background"
     # What a person or another program changed while the sandbox was running. No undo of an action touches it.
     OUTSIDE = "outside"
+    # A named place in the history. It changes nothing.
+    CHECKPOINT = "checkpoint"
 
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
-    """One entry of the history: an action, an undo, or changes made by a job or from outside the sandbox.
+    """One entry of the history: an action, an undo, a checkpoint, or changes by a job or from outside the sandbox.
 
     Pass its `id` to `undo` or `diff`.
     """
@@ -97,7 +99,7 @@ class LogEntry:
     time: float
     """When it began, in seconds since the epoch."""
     text: str
-    """The command or statement, perhaps cut short."""
+    """The command or statement, perhaps cut short. For a checkpoint, its name."""
     changes: tuple[Change, ...] = ()
     undoes: tuple[str, ...] = ()
     """For an undo: the ids of the entries that it took back."""
@@ -108,7 +110,7 @@ class LogEntry:
     expired: bool = False
     """The journal no longer holds its changes."""
     notes: tuple[str, ...] = ()
-    """For an undo: a sentence for each path that it did not put back as it was."""
+    """For an undo: a sentence for each path that it did not put back as it was. For a checkpoint: its note."""
     started_by: str | None = None
     """For a background entry: the action that it belongs to."""
 

@@ -170,6 +170,8 @@ def log_line(entry: LogEntry, *, sql: bool = False) -> str:
     start = f"{entry.id}  {local_time(entry.time)}"
     if entry.expired:
         return f"{start}  (expired)"
+    if entry.kind == EntryKind.CHECKPOINT:
+        return "  ".join((start, f"[checkpoint {one_line(entry.text)}]", *map(title, entry.notes)))
     marks = [_entry_changes(entry, sql)]
     if entry.undone:
         marks.append("undone")

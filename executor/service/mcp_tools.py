@@ -29,11 +29,24 @@ class PythonArguments(StrictModel):
 
 
 class DiffArguments(StrictModel):
-    id: str | None = Field(None, description="An action's id. The default is the last that changed files.")
+    id: str | None = Field(
+        None,
+        description="An action's id, a checkpoint, or FROM..TO. The default is the last that changed files.",
+    )
+    paths: list[str] | None = Field(
+        None, description="Only these files and folders, relative to the project."
+    )
 
 
 class UndoArguments(DiffArguments):
+    id: str | None = Field(
+        None, description="An action's id, or a checkpoint. The default is the last that changed files."
+    )
     back_to: bool = Field(False, description="Also take back every later action.")
+
+
+class CheckpointArguments(StrictModel):
+    name: str | None = Field(None, description="One that is in use moves here. The default is numbered.")
 
 
 class JobArguments(StrictModel):
@@ -193,13 +206,21 @@ async def dry_run(context: ToolContext, given: ShellArguments) -> Result:
 
 
 async def diff(context: ToolContext, given: DiffArguments) -> types.CallToolResult:
-    """Show what an action changed in the project's files."""
-    return _present_text(await (await context.sandbox()).diff(given.id))
+    """Show what an action changed in the project's files, or what all have since a checkpoint."""
+    return _present_text(await (await context.sandbox()).diff(given.id, given.paths or ()))
+
+
+async def checkpoint(context: ToolContext, given: CheckpointArguments) -> types.CallToolResult:
+    """Name the present state of the project's files, so that `undo` can take back every action after it."""
+    entry = await (await context.box()).checkpoint(given.name)
+    return _answer(f"Checkpoint {entry.text}.", {"id": entry.id, "name": entry.text})
 
 
 async def undo(context: ToolContext, given: UndoArguments) -> types.CallToolResult:
-    """Take back an action's changes to the project's files. It refuses rather than lose later work."""
-    return _present_undo(await (await context.box()).undo(given.id, back_to=given.back_to))
+    """Take back an action's changes to the project's files, or all since a checkpoint. It refuses rather than lose
+    later work."""
+    box = await context.box()
+    return _present_undo(await box.undo(given.id, back_to=given.back_to, paths=given.paths))
 
 
 async def job(context: ToolContext, given: JobArguments) -> types.CallToolResult:
@@ -276,6 +297,7 @@ def tools(networked: bool, writable: bool, dialects: dict[str, str]) -> dict[str
         _tool(python, result, harmless=harmless, open_world=networked),
         _tool(dry_run, result, read_only=True),
         _tool(diff, _TEXT, read_only=True),
+        _tool(checkpoint, _object(id="string", name="string"), harmless=True),
         _tool(undo, _ENTRY),
         _tool(job, _TEXT),
     ]

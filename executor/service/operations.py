@@ -278,14 +278,21 @@ async def log(call: ApiCall) -> object:
 
 @_operation(f"GET {_SANDBOX}/diff", schemas.TextBody, id=False)
 async def diff(call: ApiCall) -> object:
-    """What an action changed, or the last one."""
+    """What an action changed, or the last one. `id` may also be a checkpoint, or FROM..TO."""
     async with call.sandbox() as sandbox:
         return {"text": await sandbox.diff(call.values.get("id"))}
 
 
+@_operation(f"POST {_SANDBOX}/checkpoint", schemas.LogEntryBody, schemas.CheckpointBody)
+async def checkpoint(call: ApiCall) -> object:
+    """Name the present place in the history, for diff and undo."""
+    async with call.sandbox() as sandbox:
+        return asdict(await sandbox.box.checkpoint(**dict(call.body)))
+
+
 @_operation(f"POST {_SANDBOX}/undo", schemas.LogEntryBody, schemas.UndoFilesBody)
 async def undo(call: ApiCall) -> object:
-    """Take back an action. Answers 409 rather than lose later work."""
+    """Take back an action, or all since a checkpoint. Answers 409 rather than lose later work."""
     async with call.sandbox() as sandbox:
         return asdict(await sandbox.box.undo(**dict(call.body)))
 

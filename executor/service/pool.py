@@ -160,8 +160,8 @@ class NamedSandbox:
         if self._on_interrupt:
             self._on_interrupt()
 
-    async def diff(self, id: str | None) -> str:
-        return await asyncio.to_thread(History(self.workspace).diff, id)
+    async def diff(self, id: str | None, paths: Iterable[str] = ()) -> str:
+        return await asyncio.to_thread(History(self.workspace).diff, id, paths)
 
     async def close(self) -> None:
         await self.calls.cancel()

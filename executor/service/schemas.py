@@ -92,7 +92,15 @@ class UndoBody(TracedBody):
     id: str | None = Field(default=None, description="The default is the last action.")
 
 
+class CheckpointBody(StrictModel):
+    name: str | None = Field(
+        default=None, description="One that is in use moves here. The default is numbered."
+    )
+    note: str = Field("", description="For the log.")
+
+
 class UndoFilesBody(UndoBody):
+    id: str | None = Field(default=None, description="An id or a checkpoint. The default is the last action.")
     back_to: bool = False
     skip_conflicts: bool = False
     paths: list[str] | None = Field(default=None, description="Take back only these, and what is below them.")

@@ -49,6 +49,7 @@ class AsyncSandbox(AsyncSession[Sandbox]):
     write_file = awaitable(Sandbox.write_file)
     classify = awaitable(Sandbox.classify)
     plan = awaitable(Sandbox.plan)
+    checkpoint = awaitable(Sandbox.checkpoint)
     undo = awaitable(Sandbox.undo)
     approve = awaitable(Sandbox.approve)
     verify = awaitable(Sandbox.verify)

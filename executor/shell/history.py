@@ -28,6 +28,7 @@ class History(JournalHistory):
     ) -> LogEntry:
         """Take back one entry, by default the last action, and return the undo's own entry.
 
+        Given a checkpoint, it takes back every action since.
         `back_to` takes back every later entry too. If that would overwrite later work, it raises UndoConflict
         and changes nothing; `skip_conflicts` takes back the rest instead. `paths`, relative to the workspace,
         limit it to those and what lies below them; the entry stays in effect while anything is left of it.

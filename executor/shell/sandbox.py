@@ -160,6 +160,18 @@ class Sandbox(Session[Result]):
 
         return self._in_turn(plan)
 
+    def checkpoint(self, name: str | None = None, *, note: str = "") -> LogEntry:
+        """Name the present place in the history, so that `undo(name, back_to=True)` takes back all actions after it.
+
+        A name that is in use moves here. With none, it is "checkpoint-1" and so on. `note` is shown in the log.
+        """
+
+        def checkpoint(call: SessionCall) -> LogEntry:
+            with self._provider.locked(call):
+                return self._provider.workspace.checkpoint(name, note)
+
+        return self._in_turn(checkpoint)
+
     def undo(
         self,
         id: str | None = None,
@@ -172,6 +184,7 @@ class Sandbox(Session[Result]):
     ) -> LogEntry:
         """Take back one action: this one, or the last. With `back_to`, also all that came after it.
 
+        Given a checkpoint's name, it takes back every action since, and leaves what a person changed.
         Raises UndoConflict rather than lose later work. `skip_conflicts` leaves those paths, and does the rest.
         `paths`, relative to the workspace, limit it to those and what lies below them. The action then stays in
         effect while anything is left of it.

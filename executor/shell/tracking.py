@@ -122,6 +122,12 @@ class ReadOnlyWorkspace:
         """Needs the workspace locked."""
         raise JournalError("this sandbox's policy keeps the workspace read-only, so it has nothing to undo.")
 
+    def checkpoint(self, name: str | None, note: str) -> LogEntry:
+        """Needs the workspace locked."""
+        raise JournalError(
+            "this sandbox's policy keeps the workspace read-only, so it has no history to mark."
+        )
+
 
 class WritableWorkspace(ReadOnlyWorkspace):
     """The quarantine always sweeps before the journal records."""
@@ -266,6 +272,9 @@ class WritableWorkspace(ReadOnlyWorkspace):
             if self._shell.busy and self._shell.has_copy:
                 self.hide_secrets()
                 self._shell.send_changes()
+
+    def checkpoint(self, name: str | None, note: str) -> LogEntry:
+        return self._journal.checkpoint(name, note, self._writes.live_jobs())
 
     def undo(
         self, action_id: str | None, back_to: bool, skip_conflicts: bool, paths: Paths | None

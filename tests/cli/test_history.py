@@ -78,3 +78,17 @@ def test_a_folder_with_no_history_says_so_and_stays_without(root):
     assert "no command has run" in executor(root, "undo", status=125)
     assert "is not a folder" in executor(root, "diff", "--workspace", "missing", status=125)
     assert not (root.parent / "state/workspaces").exists()
+
+
+def test_checkpoints_by_name(root):
+    assert "executor undo start" in executor(root, "checkpoint", "start", "-m", "all green")
+    with Session(root) as session:
+        session.run("echo one > a; echo one > b")
+        executor(root / "sub", "checkpoint")
+        session.run("echo two >> a")
+    assert executor(root, "log").splitlines()[-1].endswith("[checkpoint start]  all green")
+    assert executor(root, "diff", "start..checkpoint-1", "--stat") == "created   a\ncreated   b\n"
+    assert "+one\n+two\n" in json.loads(executor(root, "diff", "start", "--json"))["diff"]
+    executor(root, "undo", "checkpoint-1")
+    executor(root, "undo", "--back-to", "start", "--path", "b")
+    assert shell(root, "ls; cat a") == "a\nsub\none\n"

@@ -65,8 +65,10 @@ def test_every_operation_answers_as_the_schema_says(server, workspace):
     assert "+one" in call("GET", f"{box}/diff", query=f"?id={made['id']}")["text"]
     assert call("GET", f"{box}/log")["entries"][0]["id"] == made["id"]
     assert call("POST", f"{box}/undo")["undoes"] == [made["id"]]
+    assert call("POST", f"{box}/checkpoint", {"name": "start"})["kind"] == "checkpoint"
     call("POST", f"{box}/run", {"command": "touch kept gone"})
-    call("POST", f"{box}/undo", {"paths": ["gone"]})
+    assert "b/kept" in call("GET", f"{box}/diff", query="?id=start..")["text"]
+    call("POST", f"{box}/undo", {"id": "start", "back_to": True, "paths": ["gone"]})
     assert (workspace / "kept").exists() and not (workspace / "gone").exists()
     assert "+x" in call("POST", f"{box}/run", {"command": "echo x > made", "mode": "dry_run"})["diff"]
     assert not (workspace / "made").exists()

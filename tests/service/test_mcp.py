@@ -72,6 +72,16 @@ def test_the_tools_over_stdio(project):
             assert "+kept" in (await call(client, "dry_run", command="echo $X > f"))["diff"]
             assert (await call(client, "python", code="open('f').read()"))["output"] == "'one\\n'\n"
             assert (await call(client, "undo", id=made["id"]))["undoes"] == [made["id"]]
+            assert (await call(client, "checkpoint", name="start"))["name"] == "start"
+            await call(client, "shell", command="echo first > p; echo second > q")
+            assert "+first" not in (await call(client, "diff", id="start..", paths=["sub/q", "q"]))["text"]
+            changed = [
+                change["path"]
+                for change in (await call(client, "shell", command="echo more >> q"))["changes"]
+            ]
+            undone = await call(client, "undo", id="start", back_to=True, paths=changed)
+            assert undone["changes"] == [{"path": changed[0], "kind": "deleted"}]
+            assert (await call(client, "undo", id="start"))["changes_total"] == 1
             assert not (project / "f").exists()
 
             failed = await client.call_tool("shell", {"command": r"touch $'\xff'; seq 100000; exit 3"})
@@ -251,7 +261,7 @@ def test_a_question_shows_the_parameters_and_a_no_changes_nothing(project):
 def test_annotations_follow_the_policy_and_no_tool_approves(project, policy, open_world):
     async def scenario(client):
         hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
-        assert set(hints) == {"shell", "python", "dry_run", "diff", "undo", "job"}
+        assert set(hints) == {"shell", "python", "dry_run", "diff", "checkpoint", "undo", "job"}
         assert {name for name, hint in hints.items() if hint.read_only_hint} == {"dry_run", "diff"}
         assert hints["shell"].destructive_hint == (policy != "read-only")
         assert (hints["shell"].open_world_hint, hints["dry_run"].open_world_hint) == (open_world, False)

@@ -54,7 +54,7 @@ class ChangeLogger:
         for position, entry in self._store.entries(after):
             if entry.started_by == owner or (is_running and entry.id == owner):
                 return None if entry.undone or entry.expired else position
-            if entry.kind in (EntryKind.ACTION, EntryKind.UNDO):
+            if entry.kind in (EntryKind.ACTION, EntryKind.UNDO, EntryKind.CHECKPOINT):
                 break
         return None
 

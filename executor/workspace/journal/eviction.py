@@ -6,6 +6,7 @@ the sandbox overwrote or deleted.
 
 import os
 import re
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -42,7 +43,8 @@ class Worth(IntEnum):
     SANDBOX_RECENT = 2
     PERSON_BUILT = 3
     PERSON_REPLACED = 4
-    KEPT = 5
+    AT_A_CHECKPOINT = 5
+    KEPT = 6
 
 
 @dataclass(slots=True)
@@ -54,6 +56,8 @@ class StoredVersion:
     # Whether it first appears as what the sandbox wrote.
     is_sandbox_made: bool
     was_destroyed_by_sandbox: bool = False
+    # Going back to a checkpoint that still has its name would restore it.
+    is_at_a_checkpoint: bool = False
     positions: list[int] = field(default_factory=list)
 
 
@@ -61,6 +65,10 @@ def _stored_versions(store: JournalStore, entries: dict[int, LogEntry]) -> list[
     versions: dict[tuple[bytes, bytes], StoredVersion] = {}
     # What the sandbox wrote while there was no room, and so is stored only from a later entry on.
     stored_late = set()
+    # The newest of each name. `entries` has the newest first.
+    named = {entry.text: at for at, entry in reversed(entries.items()) if entry.kind == EntryKind.CHECKPOINT}
+    checkpoints = sorted(at for at in named.values() if not entries[at].expired)
+    passed: dict[bytes, int] = {}
     for position, (path, before, after) in store.all_deltas():
         kind = entries[position].kind
         # Where the version before it is missing, this one may be the only copy of a person's edit.
@@ -69,6 +77,10 @@ def _stored_versions(store: JournalStore, entries: dict[int, LogEntry]) -> list[
         )
         if is_made and after and after.gap:
             stored_late.add((path, identity(after.entry)))
+        is_first_since = False
+        if kind != EntryKind.OUTSIDE:
+            behind = bisect(checkpoints, position)
+            is_first_since, passed[path] = behind > passed.get(path, 0), behind
         for version, is_after in ((before, False), (after, True)):
             if version and version.entry.is_file and version.content:
                 by_sandbox = is_made if is_after else (path, identity(version.entry)) in stored_late
@@ -77,6 +89,7 @@ def _stored_versions(store: JournalStore, entries: dict[int, LogEntry]) -> list[
                 )
                 stored.positions.append(position)
                 stored.was_destroyed_by_sandbox |= not is_after and kind != EntryKind.OUTSIDE
+                stored.is_at_a_checkpoint |= not is_after and is_first_since
     return list(versions.values())
 
 
@@ -89,7 +102,8 @@ class Eviction:
         self._recent_from = min(recent, default=0)
         # An undo needs its own versions to be taken back, but a job or an editor may write for ever.
         done = (p for p, entry in entries.items() if entry.kind in (EntryKind.ACTION, EntryKind.UNDO))
-        self._newest = {*recent[:_NEWEST_ACTIONS], *islice(done, _NEWEST_ACTIONS), *islice(entries, 1)}
+        changing = (p for p, entry in entries.items() if entry.kind != EntryKind.CHECKPOINT)
+        self._newest = {*recent[:_NEWEST_ACTIONS], *islice(done, _NEWEST_ACTIONS), *islice(changing, 1)}
         self._ranked = sorted(
             ((self._worth(stored), stored) for stored in _stored_versions(store, entries)),
             key=lambda ranked: (ranked[0], ranked[1].positions[-1]),
@@ -101,7 +115,9 @@ class Eviction:
             return Worth.KEPT
         if stored.is_sandbox_made:
             if self._is_ignored(stored.path):
-                return Worth.SANDBOX_IGNORED
+                return Worth.SANDBOX_RECENT if stored.is_at_a_checkpoint else Worth.SANDBOX_IGNORED
+            if stored.is_at_a_checkpoint:
+                return Worth.AT_A_CHECKPOINT
             return Worth.SANDBOX_RECENT if stored.positions[-1] >= self._recent_from else Worth.SANDBOX_OTHER
         if not _BUILD_FOLDERS.isdisjoint(stored.path.split(b"/")[:-1]) and self._is_ignored(stored.path):
             return Worth.PERSON_BUILT

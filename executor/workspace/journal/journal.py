@@ -8,7 +8,7 @@ import errno
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from executor.util.forks import drop_on_fork
 from executor.workspace.journal.attribution import Owner, attribute, is_claimed
 from executor.workspace.journal.baseline import Baseline
 from executor.workspace.journal.capture import Progress
+from executor.workspace.journal.checkpoints import add_checkpoint, check_name
 from executor.workspace.journal.claims import Claim, ClaimFile, ClaimState, WorkspaceClaims
 from executor.workspace.journal.entries import ChangeLogger
 from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
@@ -33,7 +34,7 @@ from executor.workspace.journal.store import (
     using,
 )
 from executor.workspace.journal.undo import Undoer
-from executor.workspace.journal.version import Delta, changes_of, same
+from executor.workspace.journal.version import Delta, changes_of, net
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
 from executor.workspace.tree.open_files import mapped_files
@@ -164,7 +165,7 @@ class Journal:
             was_logged = self._baseline.last_position != self._began_at
             deltas = self._update(jobs, action).get(action.id, [])
             if was_logged and (entries := self._logger(action).entries_of_action()):
-                deltas = _net(self._store.deltas(position) for position, _ in entries)
+                deltas = net(self._store.deltas(position) for position, _ in entries)
             elif not deltas:
                 self._record_unchanged(action, left_a_job)
             self._lock.clear_pending()
@@ -304,6 +305,14 @@ class Journal:
         if action.id not in self._update(jobs, action, interrupted=True) and not logged:
             self._record_unchanged(action, left_a_job=False)
 
+    def checkpoint(self, name: str | None = None, note: str = "", jobs: LiveJobs = NO_JOBS) -> LogEntry:
+        """Name the present place in the log. What jobs have changed so far comes before it."""
+        check_name(name)
+        with self.lock(), using(self._store):
+            self._catch_up(jobs, tolerate_full_disk=True)
+            with self._baseline.writing():
+                return add_checkpoint(self._store, name, note)
+
     def undo(
         self,
         action_id: str | None = None,
@@ -341,15 +350,6 @@ class Journal:
 
 def _drop(deltas: list[Delta]) -> None:
     """An undo logs its own changes. With no recorder, the versions that it replaced would count as garbage."""
-
-
-def _net(entries: Iterable[list[Delta]]) -> list[Delta]:
-    """From each path's first version to its last, given the changes oldest first."""
-    net: dict[bytes, Delta] = {}
-    for deltas in entries:
-        for delta in deltas:
-            net[delta.path] = delta._replace(before=net.get(delta.path, delta).before)
-    return [delta for delta in net.values() if not same(delta.before, delta.after)]
 
 
 def _is_out_of_space(error: Exception) -> bool:

@@ -18,6 +18,7 @@ from executor.workspace.journal.version import (
     Version,
     is_file,
     is_folder,
+    merged,
     same,
     same_content,
 )
@@ -79,7 +80,7 @@ class UndoPlan(UndoSteps):
                 "was changed by another program too, and the two changes cannot be told apart"
             )
             return
-        for _, before, after in _merged(history):
+        for _, before, after in merged(history):
             if _equivalent(self.store, path, wanted, after):
                 wanted = before
             elif wanted is None and after and after.gap:
@@ -257,17 +258,6 @@ def is_git_bookkeeping(store: JournalStore, deltas: Iterable[Delta]) -> bool:
         (before is None and _object_store(store, path)) or _equivalent(store, path, before, after)
         for path, before, after in deltas
     )
-
-
-def _merged(history: list[Delta]) -> list[Delta]:
-    """Join the changes to one path that follow on from each other, and drop those that cancel out."""
-    runs: list[Delta] = []
-    for delta in history:
-        if runs and same(runs[-1].before, delta.after):
-            delta = delta._replace(after=runs.pop().after)
-        if not same(delta.before, delta.after):
-            runs.append(delta)
-    return runs
 
 
 def _object_store(store: JournalStore, path: bytes) -> bytes | None:

@@ -1,6 +1,7 @@
 """The part of an entry that an undo of some paths takes back."""
 
 import os
+import shlex
 from collections.abc import Iterable
 
 from executor.model.errors import InputError
@@ -26,7 +27,7 @@ def tree_paths(tree: Tree, paths: Paths) -> list[bytes]:
     return found
 
 
-def select(tree: Tree, deltas: list[Delta], tops: list[bytes], entry_id: str) -> set[bytes]:
+def select(tree: Tree, deltas: list[Delta], tops: list[bytes], label: str, is_checkpoint: bool) -> set[bytes]:
     """The changed paths at or below `tops`, and those that they cannot go back without."""
     wanted, matched, chosen = set(tops), set(), set()
     for delta in deltas:
@@ -34,9 +35,10 @@ def select(tree: Tree, deltas: list[Delta], tops: list[bytes], entry_id: str) ->
             matched |= above
             chosen.add(delta.path)
     if unmatched := wanted - matched:
+        who = f"the actions since {label}" if is_checkpoint else label
         raise InputError(
-            f"{entry_id} did not change {os.fsdecode(min(unmatched))}, so nothing was undone. Paths are "
-            f"relative to the workspace: `executor diff {entry_id} --stat` lists them."
+            f"{who} did not change {os.fsdecode(min(unmatched))}, so nothing was undone. Paths are "
+            f"relative to the workspace: `executor diff {shlex.quote(label)} --stat` lists them."
         )
     # Removing the new name alone would leave the file nowhere.
     chosen |= {

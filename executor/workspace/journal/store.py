@@ -35,9 +35,10 @@ from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, deco
 from executor.workspace.state import hold_state
 from executor.workspace.tree import ROOT
 
-FORMAT = 2
-# Format 1 reads as it is. Its background entries may hold a person's edits, and so name no action as theirs.
-_FORMATS_READ = (1, FORMAT)
+FORMAT = 3
+# Earlier formats read as they are. They have no checkpoints. In format 1, background entries may hold a person's
+# edits, and so name no action as theirs.
+_FORMATS_READ = (1, 2, FORMAT)
 _PAGE_BYTES = 16 * 1024
 _FLUSH_DELAY = 0.25
 _BUSY_SECONDS = 30
@@ -423,6 +424,10 @@ class JournalStore:
         )
         return next((each for each in found if each[1].id == entry_id), None)
 
+    def checkpoints(self) -> Iterator[LoggedEntry]:
+        """Newest first."""
+        return self._entries("json_extract(details, '$[0]') = ?", EntryKind.CHECKPOINT.value)
+
     def _entries(self, condition: str, *values: object) -> Iterator[LoggedEntry]:
         undone: set[str] = set()
         query = f"SELECT * FROM entries WHERE {condition} ORDER BY position DESC"
@@ -488,19 +493,26 @@ class JournalStore:
             yield position, Moment(*saved[0]) if saved else None, time
 
     def expire(self, through: int) -> int:
-        """Forget what the entries up to that position changed. Each keeps its id, to say that it expired."""
-        done = self.setting("expired_through", 0)
-        self.set_setting("expired_through", max(done, through))
+        """Forget what the entries up to that position changed. Each keeps its id, to say that it expired.
+
+        A checkpoint lasts, whatever its age, until something that going back to it would take back expires.
+        """
+        self.set_setting("expired_through", max(self.setting("expired_through", 0), through))
         self._db.execute("DELETE FROM deltas WHERE position <= ?", (through,))
-        query = "SELECT position, details FROM entries WHERE position > ? AND position <= ? AND NOT expired"
-        rows = self._db.execute(query, (done, through)).fetchall()
-        for position, details in rows:
-            kind, _, undoes, interrupted, *_ = json.loads(details)
+        query = "SELECT position, details FROM entries WHERE position <= ? AND NOT expired ORDER BY 1 DESC"
+        count, is_cut_off = 0, False
+        for position, details in self._db.execute(query, (through,)).fetchall():
+            kind, text, undoes, interrupted, *_ = json.loads(details)
+            is_checkpoint = kind == EntryKind.CHECKPOINT
+            is_cut_off |= not is_checkpoint and kind != EntryKind.OUTSIDE
+            expired = is_cut_off or not is_checkpoint
+            kept: list[object] = [kind, text if is_checkpoint else "", undoes, interrupted, [], []]
             self._db.execute(
-                "UPDATE entries SET expired = 1, details = ? WHERE position = ?",
-                (json.dumps([kind, "", undoes, interrupted, [], []]), position),
+                "UPDATE entries SET expired = ?, details = ? WHERE position = ?",
+                (expired, json.dumps(kept), position),
             )
-        return len(rows)
+            count += expired
+        return count
 
 
 def chunk_sizes(version: Version) -> dict[bytes, int]:

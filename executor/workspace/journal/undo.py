@@ -59,17 +59,21 @@ class Undoer:
             nothing = "nothing to undo: no action in this workspace has changes that are in effect"
             raise JournalError(". ".join((nothing, *self._log.left_alone(after=0))))
         named = first[1]
-        text = f"undo back to {named.id}" if back_to else f"undo {named.id}"
+        is_checkpoint = named.kind == EntryKind.CHECKPOINT
+        label = self._label(first)
+        text = f"undo back to {label}" if back_to or is_checkpoint else f"undo {label}"
         if tops:
             text += f" (only {', '.join(map(os.fsdecode, tops[:3]))}{', ...' if tops[3:] else ''})"
-        if named.text:
+        if named.text and not is_checkpoint:
             text += f": {named.text}"
         entry = LogEntry(new_entry_id(), EntryKind.UNDO, time.time(), text)
         targets = self._log.to_take_back(first, back_to)
         if not targets:
             self._lock.note_quiet(entry.id, self._baseline.last_position)
-            reason = "is undone already" if named.undone else "changed nothing"
-            return replace(entry, notes=(f"{named.id} {reason}", *self._log.left_alone(after=first[0])))
+            reason = f"{label} is undone already" if named.undone else f"{label} changed nothing"
+            if is_checkpoint:
+                reason = f"no action has changed anything since {label}"
+            return replace(entry, notes=(reason, *self._log.left_alone(after=first[0])))
         whole_targets = [Target(*target, self._store.deltas(target[0])) for target in targets]
 
         def plan_for(part: list[Target]) -> UndoPlan:
@@ -80,10 +84,11 @@ class Undoer:
         plan = whole = plan_for(whole_targets)
         if tops:
             deltas = [delta for target in whole_targets for delta in target.deltas]
-            chosen = select(self._tree, deltas, tops, named.id)
+            chosen = select(self._tree, deltas, tops, label, is_checkpoint)
             plan = plan_for([target.only(chosen) for target in whole_targets])
         if plan.conflicts and not skip_conflicts:
-            raise _conflict(named.id, plan, self._log.later_changing(targets, plan.conflicts))
+            what = f"back to {label}" if is_checkpoint else label
+            raise _conflict(what, plan, self._log.later_changing(targets, plan.conflicts))
         skipped = {path: f"was skipped: it {reason}" for path, reason in plan.conflicts.items()}
         is_partial = tops and (whole.conflicts or whole.steps.keys() - plan.steps.keys())
         undoes = () if is_partial else tuple(target.id for _, target in targets)
@@ -99,6 +104,12 @@ class Undoer:
                 f"the cause and undo {named.id} again.\n{_listed(entry.notes)}"
             )
         return replace(entry, notes=(*entry.notes, *self._log.left_alone(after=first[0])))
+
+    def _label(self, found: LoggedEntry) -> str:
+        """What a person would type for it. A name that was used again belongs to the later checkpoint."""
+        entry = found[1]
+        is_named = entry.kind == EntryKind.CHECKPOINT and self._log.checkpoint(entry.text) == found
+        return entry.text if is_named else entry.id
 
     def resume(self, logged: LoggedEntry) -> None:
         """Finish an undo whose process was killed."""
@@ -171,13 +182,13 @@ def _listed(sentences: Iterable[str]) -> str:
     return "\n".join("  " + line for line in lines)
 
 
-def _conflict(action_id: str, plan: UndoPlan, later: list[str]) -> UndoConflict:
+def _conflict(what: str, plan: UndoPlan, later: list[str]) -> UndoConflict:
     conflicts = plan.conflicts
     first = f"Undo {', '.join(later[:5])} first, or add" if later else "Add"
     if plan.in_use:
         first = "Stop that program and undo again, or add"
     return UndoConflict(
-        f"cannot undo {action_id}, so nothing was changed:\n{_listed(_sentences(conflicts))}\n"
+        f"cannot undo {what}, so nothing was changed:\n{_listed(_sentences(conflicts))}\n"
         f"{first} --skip-conflicts to take back the rest.",
         tuple(os.fsdecode(path) for path in sorted(conflicts)),
     )

@@ -71,6 +71,26 @@ def same(one: Version | None, other: Version | None) -> bool:
     return one.entry.mode == other.entry.mode and same_content(one, other)
 
 
+def merged(history: list[Delta]) -> list[Delta]:
+    """Join the changes to one path that follow on from each other, and drop those that cancel out. Newest first."""
+    runs: list[Delta] = []
+    for delta in history:
+        if runs and same(runs[-1].before, delta.after):
+            delta = delta._replace(after=runs.pop().after)
+        if not same(delta.before, delta.after):
+            runs.append(delta)
+    return runs
+
+
+def net(entries: Iterable[list[Delta]]) -> list[Delta]:
+    """From each path's first version to its last, given the changes oldest first."""
+    found: dict[bytes, Delta] = {}
+    for deltas in entries:
+        for delta in deltas:
+            found[delta.path] = delta._replace(before=found.get(delta.path, delta).before)
+    return [delta for delta in found.values() if not same(delta.before, delta.after)]
+
+
 def describe(deltas: Iterable[Delta]) -> Iterator[tuple[Change, Delta]]:
     """In path order. A deletion and a creation of the same file become one rename."""
     ordered = sorted(deltas, key=lambda delta: delta.path)

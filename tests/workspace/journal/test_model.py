@@ -95,6 +95,8 @@ class Workspace(RuleBasedStateMachine):
         self.entries = {}
         # The entries since the last outside edit, with the copy from before each.
         self.points = []
+        # Name -> the copies from before and after each entry since that checkpoint.
+        self.checkpoints = {}
 
     def teardown(self):
         for session in self.sessions:
@@ -111,6 +113,8 @@ class Workspace(RuleBasedStateMachine):
         assert named == differing(before, after)
         self.entries[entry_id] = before, after
         self.points.append((entry_id, before))
+        for since in self.checkpoints.values():
+            since.append((entry_id, before, after))
 
     def later_work(self, entry_id):
         later = takewhile(lambda entry: entry.id != entry_id, History(self.root).log())
@@ -132,6 +136,36 @@ class Workspace(RuleBasedStateMachine):
     def edit_outside(self, operations):
         self.perform(operations)
         self.points = []
+
+    @rule(name=st.sampled_from(["one", "two"]), live=st.booleans())
+    def checkpoint(self, name, live):
+        (self.session.journal if live else History(self.root)).checkpoint(name)
+        self.checkpoints[name] = []
+
+    @precondition(lambda self: self.checkpoints)
+    @rule(data=st.data())
+    def back_to_checkpoint(self, data):
+        name = data.draw(st.sampled_from(sorted(self.checkpoints)))
+        since, state = list(self.checkpoints[name]), snapshot(self.root)
+        # The workspace at each step. The actions' changes and the person's alternate.
+        steps = [*(copy for _, *copies in since for copy in copies), state]
+        by_actions = {path for _, before, after in since for path in differing(before, after)}
+        by_person = {path for pair in zip(steps[1::2], steps[2::2], strict=True) for path in differing(*pair)}
+        persons = by_person.union(*map(folders_above, by_person))
+        changes = History(self.root).changes(name)
+        assert {change.path for change in changes} <= by_actions
+        try:
+            undo = self.session.undo(name, back_to=True)
+        except UndoConflict:
+            assert not persons.isdisjoint(by_actions.union(*map(folders_above, by_actions)))
+            assert snapshot(self.root) == state
+            return
+        now = snapshot(self.root)
+        assert differing(state, now) <= by_actions
+        assert differing(steps[0], now) <= persons
+        for undone, *_ in since:
+            self.entries.pop(undone, None)
+        self.remember(undo.id, state, undo.changes)
 
     @rule()
     def reopen(self):
@@ -172,7 +206,7 @@ def test_the_journal_agrees_with_plain_copies(scratch):
     run_state_machine_as_test(
         lambda: Workspace(scratch),
         settings=settings(
-            max_examples=50,
+            max_examples=70,
             stateful_step_count=30,
             derandomize=True,
             database=None,
