@@ -80,7 +80,8 @@ def jail(writable, needed):
     """A command prefix: mount and PID namespaces in which only `writable` and a private /tmp can change."""
     prefix = ["bwrap", "--die-with-parent", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL"]
     prefix += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
-    for path in needed:
-        if Path(path).is_relative_to("/tmp"):
-            prefix += ["--ro-bind", path, path]
+    under_tmp = {Path(path) for path in needed if Path(path).is_relative_to("/tmp")}
+    # One that lies in another is there already, and may be a link, which cannot be mounted on.
+    for path in sorted(path for path in under_tmp if under_tmp.isdisjoint(path.parents)):
+        prefix += ["--ro-bind", path, path]
     return [*prefix, "--bind", writable, writable]

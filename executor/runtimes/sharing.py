@@ -8,7 +8,6 @@ replaced. So a mount needs proof, and any doubt means a copy.
 import os
 import socket
 import struct
-import sys
 from collections.abc import Collection
 from enum import StrEnum
 
@@ -17,6 +16,7 @@ from executor.runtimes import engine
 from executor.runtimes.verification.mounts import parse_mountinfo
 from executor.util.paths import is_within, state_home
 from executor.util.spelling import folds_names
+from executor.util.system import IS_LINUX, SCM_CREDENTIALS, SO_PASSCRED
 
 _ENGINES = (b"dockerd", b"podman")
 _CREDENTIALS = struct.Struct("iII")
@@ -39,7 +39,7 @@ def reason_to_copy(roots: Collection[str] = ()) -> CopyReason | None:
     """None if the engine can mount `roots`. It costs one request that the engine answers from memory."""
     if engine.is_remote():
         return CopyReason.OTHER_MACHINE
-    if sys.platform != "linux":
+    if not IS_LINUX:
         return CopyReason.VIRTUAL_MACHINE
     pid = _who_answers(engine.socket_path())
     if not pid or _pid_depth(pid) != _pid_depth("self"):
@@ -62,13 +62,13 @@ def _who_answers(path: str) -> int:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_SECONDS_TO_ANSWER)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            connection.setsockopt(socket.SOL_SOCKET, SO_PASSCRED, 1)
             connection.connect(path)
             connection.sendall(b"GET /_ping HTTP/1.0\r\n\r\n")
             _, attached, _, _ = connection.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
     except OSError:
         return 0
-    pids = (_CREDENTIALS.unpack(data)[0] for _, kind, data in attached if kind == socket.SCM_CREDENTIALS)
+    pids = (_CREDENTIALS.unpack(data)[0] for _, kind, data in attached if kind == SCM_CREDENTIALS)
     return next(pids, 0)
 
 

@@ -35,7 +35,8 @@ else:
 
 _NO_LOCK = struct.pack("h", fcntl.F_UNLCK)
 _FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16
-# The same on every machine that Linux runs on.
+# Linux's, on both x86-64 and Arm.
+SO_PASSCRED, SCM_CREDENTIALS = 16, 2
 SYS_PIDFD_SEND_SIGNAL, SYS_PIDFD_OPEN = 424, 434
 
 _libc: Any = None
@@ -62,6 +63,18 @@ def user_state_folder() -> str:
     if IS_LINUX:
         return os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.path.expanduser("~/Library/Application Support")
+
+
+def real_path(path: str) -> str:
+    """One spelling for each folder. On macOS, `realpath` keeps the letter case and Unicode form that it was given."""
+    path = os.path.realpath(path)
+    if sys.platform == "darwin" and os.path.isdir(path) and os.access(path, os.R_OK):
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            path = os.fsdecode(fcntl.fcntl(folder, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+        finally:
+            os.close(folder)
+    return path
 
 
 def seconds_since_boot() -> float:

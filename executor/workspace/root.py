@@ -10,6 +10,7 @@ from functools import cache
 from executor.model.errors import WorkspaceError
 from executor.model.spec import ADDITIONS, HOME
 from executor.util.paths import PACKAGE, is_within, shipped, state_home
+from executor.util.system import real_path
 
 # The sandbox has its own of each, which a workspace mounted there would cover.
 _NOT_ABOVE = ("/usr/bin", "/usr/local/bin", "/usr/lib", "/etc", "/tmp", "/run/executor", HOME, ADDITIONS)
@@ -49,10 +50,10 @@ def _is_system_folder(path: str) -> bool:
 def _objection(root: str) -> str | None:
     homes = [os.path.expanduser("~")]
     homes += [entry.pw_dir for uid in {os.geteuid(), os.stat(root).st_uid} if (entry := _account(uid))]
-    state = os.path.realpath(state_home())
+    state = real_path(state_home())
     if root == "/":
         return "it is the whole machine"
-    if any(is_within(os.path.realpath(home), root) for home in homes):
+    if any(is_within(real_path(home), root) for home in homes):
         return "it is, or contains, the home folder, with its keys and start-up files"
     if is_within(state, root) or is_within(root, state):
         return f"the sandbox could then rewrite the executor's state in {state} (EXECUTOR_HOME moves that)"
@@ -76,7 +77,7 @@ def resolve_workspace(path: str | os.PathLike[str]) -> str:
     text = os.fspath(path)
     if not text or "\0" in text:
         raise WorkspaceError(f"{text!r} is not a path. Name the project's folder.")
-    root = os.path.realpath(os.path.expanduser(text))
+    root = real_path(os.path.expanduser(text))
     if not os.path.isdir(root):
         raise WorkspaceError(
             f"the workspace {root} {'is not a folder' if os.path.exists(root) else 'does not exist'}."

@@ -10,6 +10,7 @@ from executor.model.errors import WorkspaceError
 from executor.util.files import write_atomically
 from executor.util.locks import LockFile
 from executor.util.paths import make_state_folder, state_home
+from executor.util.system import real_path
 
 _NOTE = "workspace-v1.json"
 
@@ -34,7 +35,7 @@ def all_workspace_states() -> str:
 
 
 def workspace_state(workspace: str, *, create: bool = True) -> str:
-    path = os.path.realpath(workspace)
+    path = real_path(workspace)
     folder = os.path.join(all_workspace_states(), hashlib.sha256(os.fsencode(path)).hexdigest()[:24])
     if create:
         try:

@@ -8,6 +8,7 @@ ORDINARY_UID=54321
 # More than the cores of a small machine: many tests wait for a timeout or for the engine.
 WORKERS=4
 ORDINARY_USER_SUITES=(tests/contracts tests/workspace tests/secrets)
+OTHER_PYTHONS=(3.12 3.13 3.14 3.15 lowest)
 SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
 
 kubernetes=$1 coverage=$2
@@ -68,6 +69,12 @@ pytest_on_kubernetes() {
     "$root/scripts/lib/cluster.sh" python "${run_pytest[@]}" -q -n $WORKERS --kubernetes "$@"
 }
 
+pytest_like_macos() {
+    EXECUTOR_HOME=$scratch/macos quietly scripts/lib/like_macos.sh executor demo
+    scripts/lib/like_macos.sh pytest -q -n $WORKERS --runtimes copy tests/contracts/test_{git,network,secret_files,undo}.py &&
+        scripts/lib/like_macos.sh pytest -q -n $WORKERS tests/sql/test_sqlite.py -k 'not verified_sandbox'
+}
+
 report_coverage() {
     coverage combine --quiet "$scratch/coverage" && coverage report &&
         echo "Not measured: executor/guest/ and executor/sql/sqlite/worker/, which run inside a sandbox."
@@ -81,6 +88,7 @@ image_build=$!
 check "ruff check" in_root ruff check
 check "ruff format" in_root ruff format --check
 check mypy in_root mypy
+check "mypy for macOS" in_root mypy --platform darwin --cache-dir .mypy_cache/darwin
 check import-linter in_root lint-imports
 (($#)) || check "installing the frameworks" in_root install_frameworks
 if ! wait $image_build; then
@@ -97,6 +105,10 @@ else
     check pytest in_root python "${run_pytest[@]}" -q -n $WORKERS
     check "pytest with the frameworks" in_root pytest_with_frameworks
     ((EUID)) || check "pytest as an ordinary user" in_root pytest_as_ordinary_user
+    check "pytest with what macOS has" in_root pytest_like_macos
+    for python in "${OTHER_PYTHONS[@]}"; do
+        check "the quick tests on Python $python" "$root/scripts/lib/pythons.sh" "$python"
+    done
     ((!kubernetes)) || check "pytest on Kubernetes" in_root pytest_on_kubernetes
 fi
 ((!coverage)) || check coverage in_root report_coverage

@@ -94,13 +94,32 @@ need_venv() {
 
 pip_install() { quietly "$1/bin/python" -I -m pip install --disable-pip-version-check "${@:2}"; }
 
-# uv_install VENV PROJECT: the tests' hundreds of packages would take pip minutes. It uses pip's index.
+# uv_install VENV PROJECT [ARGUMENT...]: the tests' hundreds of packages would take pip minutes. It uses pip's index.
 uv_install() {
     local own=$root/.venv index
     [[ -x $own/bin/uv ]] || pip_install "$own" uv
     index=${PIP_INDEX_URL:-$("$own/bin/python" -I -m pip config get global.index-url 2>/dev/null || true)}
     [[ -z $index ]] || local -x UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
-    quietly "$own/bin/uv" pip install --python "$1/bin/python" --editable "$2"
+    quietly "$own/bin/uv" pip install --python "$1/bin/python" --editable "${@:2}"
+}
+
+# conda_folder NAME PACKAGE...: installs them from conda-forge in the user's cache, unless that was done,
+# and prints their folder.
+conda_folder() {
+    local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/contained-executor/$1
+    shift
+    mkdir -p "${prefix%/*}"
+    {
+        flock 9
+        if [[ ! -e $prefix/installed ]]; then
+            has micromamba || fail "the tests need micromamba, to install this from conda-forge: $*"
+            say "installing $* in $prefix"
+            rm -rf "$prefix"
+            quietly micromamba create --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"
+            touch "$prefix/installed"
+        fi
+    } 9>"$prefix.lock"
+    echo "$prefix"
 }
 
 make_venv() {

@@ -10,7 +10,8 @@ from executor.runtimes.link import REMOTE_GUEST
 from executor.util.paths import PACKAGE
 
 SENT = {f"executor/{name}".removesuffix("/__init__").replace("/", ".") for name in REMOTE_GUEST}
-NEWER_METHODS = {"removeprefix", "removesuffix", "bit_count", "pidfd_open", "file_digest"}
+NEWER_METHODS = {"removeprefix", "removesuffix", "bit_count", "file_digest"}
+MISSING_FROM_CONDA = {"memfd_create", "pidfd_open", "pidfd_send_signal", "copy_file_range"}
 
 
 @pytest.mark.parametrize("name", [*REMOTE_GUEST, "runtimes/kubernetes/in_pod"])
@@ -21,4 +22,6 @@ def test_a_module_keeps_to_python_3_8_and_to_what_is_sent(name):
     foreign = {module for module in imported if module.partition(".")[0] not in sys.stdlib_module_names}
     assert foreign <= {*SENT, "executor.guest"}
     assert "__future__" in imported or not any(isinstance(node, ast.FunctionDef) for node in nodes)
-    assert not NEWER_METHODS & {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    assert not (NEWER_METHODS | MISSING_FROM_CONDA) & {
+        node.attr for node in nodes if isinstance(node, ast.Attribute)
+    }

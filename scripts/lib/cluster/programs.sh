@@ -16,19 +16,7 @@ need_cluster_programs() {
         docker:docker.io ip:iproute2 openssl:openssl runc:runc
     has_kubernetes && return 0
 
-    local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/contained-executor/kubernetes-$KUBERNETES_VERSION
-    mkdir -p "${prefix%/*}"
-    {
-        flock 9
-        if [[ ! -e $prefix/installed ]]; then
-            has micromamba || fail "the test cluster needs micromamba, to install Kubernetes from conda-forge." \
-                "Or put etcd, kube-apiserver, kube-controller-manager, kube-scheduler, kubelet and kubectl on PATH."
-            say "installing Kubernetes $KUBERNETES_VERSION in $prefix"
-            rm -rf "$prefix"
-            quietly micromamba create --yes --prefix "$prefix" --override-channels --channel conda-forge \
-                etcd kubernetes-{client,node,server}=$KUBERNETES_VERSION
-            touch "$prefix/installed"
-        fi
-    } 9>"$prefix.lock"
+    local prefix
+    prefix=$(conda_folder kubernetes-$KUBERNETES_VERSION etcd kubernetes-{client,node,server}=$KUBERNETES_VERSION)
     PATH=$prefix/bin:$PATH
 }

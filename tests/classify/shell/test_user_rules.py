@@ -129,4 +129,6 @@ def test_classify_imports_nothing_heavy():
     loaded = subprocess.check_output(
         [sys.executable, "-c", code, "classify", "git status | sed 1d"], text=True
     )
-    assert {"click", "pydantic", "dataclasses", "ast", "docker"}.isdisjoint(loaded.split())
+    assert {"click", "pydantic", "dataclasses", "executor.classify.python", "docker"}.isdisjoint(
+        loaded.split()
+    )
