@@ -7,16 +7,28 @@ import signal
 import time
 
 from executor.guest import files, processes
+from executor.guest.protocol import RUN_FOLDER
 from executor.guest.view import LIMIT_FILES, cgroup_file
 
 # Slots that must stay free for the next command to start and do something.
 PROCESS_HEADROOM = 8
+SHARED_MEMORY = "/dev/shm"
 
 _EVENT_FILES = {
     b"memory": (("memory/memory.oom_control", "memory.events"), b"oom_kill "),
     b"processes": (("pids/pids.events", "pids.events"), b"max "),
 }
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def tmpfs_sizes(memory_bytes: int) -> dict[str, int]:
+    """The folders whose files take memory. Full, they leave enough for the command that empties them."""
+    return {SHARED_MEMORY: memory_bytes // 2, RUN_FOLDER: memory_bytes // 4}
+
+
+def _bytes_in(folder: str) -> int:
+    usage = os.statvfs(folder)
+    return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
 
 
 def _number_after(label: bytes, text: bytes) -> int:
@@ -28,15 +40,18 @@ class LimitWatch:
         self._memory_bytes = memory_bytes
         self._max_processes = max_processes
         self._counters = {}
+        asked = {b"memory": memory_bytes, b"processes": max_processes}
         for limit, (names, label) in _EVENT_FILES.items():
             ceiling = files.read_or_empty(cgroup_file("", LIMIT_FILES[limit.decode()]) or "").strip()
             path = cgroup_file("", names)
-            if path and ceiling.isdigit() and int(ceiling) <= max(memory_bytes, max_processes):
+            if path and ceiling.isdigit() and int(ceiling) <= asked[limit]:
                 self._counters[limit] = (os.open(path, os.O_RDONLY), label)
         self._counts = self._read_counters()
         self._hit: set[bytes] = set()
         self.needs_watching = len(self._counters) < len(_EVENT_FILES)
         self._next_look = 0.0
+        self._in_files = 0
+        self._shared_memory_was_full = False
 
     def _read_counters(self) -> dict[bytes, int]:
         return {
@@ -47,6 +62,11 @@ class LimitWatch:
         """The limits that were run into since the last call."""
         before, self._counts = self._counts, self._read_counters()
         hit, self._hit = self._hit, set()
+        usage = os.statvfs(SHARED_MEMORY)
+        is_full = usage.f_blocks > 0 and usage.f_bfree == 0
+        if is_full and not self._shared_memory_was_full:
+            hit.add(b"shared memory")
+        self._shared_memory_was_full = is_full
         return hit | {name for name, count in self._counts.items() if count > before[name]}
 
     def table_is_full(self, table: dict[int, processes.Process]) -> bool:
@@ -59,18 +79,28 @@ class LimitWatch:
         table = processes.snapshot()
         if b"processes" not in self._counters and self.table_is_full(table):
             self._hit.add(b"processes")
-        resident = sum(process.resident_pages for process in table.values()) * _PAGE
-        if b"memory" not in self._counters and resident > self._memory_bytes:
-            self._kill_largest_if_over(table)
+        if b"memory" not in self._counters and table:
+            allowance = self._left_for_processes()
+            if sum(process.resident_pages for process in table.values()) * _PAGE > allowance:
+                self._kill_largest_if_over(table, allowance)
         self._next_look = started + max(0.02, 5 * (time.monotonic() - started))
 
-    def _kill_largest_if_over(self, table: dict[int, processes.Process]) -> None:
+    def _left_for_processes(self) -> int:
+        sizes = tmpfs_sizes(self._memory_bytes)
+        before, self._in_files = self._in_files, sum(map(_bytes_in, sizes))
+        # Where the runtime could set no size, a command that fills them further ends, and one that empties them runs.
+        counted = self._in_files if self._in_files > before else min(self._in_files, sum(sizes.values()))
+        return self._memory_bytes - counted
+
+    def _kill_largest_if_over(self, table: dict[int, processes.Process], allowance: int) -> None:
         # Resident sizes count shared pages once per process; proportional ones are slower and exact.
-        sizes = {}
+        sizes, mapped = {}, 0
         for pid, process in table.items():
             rollup = files.read_or_empty(f"/proc/{pid}/smaps_rollup")
             own = _number_after(b"\nPss:", rollup) - _number_after(b"\nPss_File:", rollup)
             sizes[pid] = own * 1024 if rollup else process.resident_pages * _PAGE
-        if sum(sizes.values()) > self._memory_bytes:
+            mapped += _number_after(b"\nPss_Shmem:", rollup) * 1024
+        # A file in memory that is also mapped has been counted already.
+        if sum(sizes.values()) - min(mapped, self._in_files) > allowance:
             processes.send(max(sizes, key=sizes.__getitem__), signal.SIGKILL)
             self._hit.add(b"memory")

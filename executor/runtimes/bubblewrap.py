@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from executor.guest import files
-from executor.guest.protocol import RUN_FOLDER
+from executor.guest.limits import tmpfs_sizes
 from executor.model.errors import RuntimeUnavailable
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec
 from executor.runtimes import cgroups
@@ -35,7 +35,7 @@ _OPERANDS = {
     **dict.fromkeys(("--unshare-user", "--disable-userns", "--unshare-cgroup-try", "--as-pid-1"), 0),
     **dict.fromkeys(("--new-session", "--clearenv", *(f"--unshare-{name}" for name in _NAMESPACES)), 0),
     **dict.fromkeys(("--hostname", "--info-fd", "--cap-drop", "--cap-add", "--proc", "--dev", "--tmpfs"), 1),
-    **dict.fromkeys(("--remount-ro", "--overlay-src", "--perms", "--dir", "--chdir"), 1),
+    **dict.fromkeys(("--remount-ro", "--overlay-src", "--perms", "--size", "--dir", "--chdir"), 1),
     **dict.fromkeys(("--setenv", "--symlink", "--bind", "--ro-bind"), 2),
     "--overlay": 3,
 }
@@ -45,7 +45,7 @@ def _becomes_another_user(spec: SandboxSpec) -> bool:
     return (spec.uid, spec.gid) != (os.geteuid(), os.getegid()) and os.geteuid() == 0
 
 
-def arguments(spec: SandboxSpec) -> list[str]:
+def arguments(spec: SandboxSpec, sizes_tmpfs: bool) -> list[str]:
     """The options that turn bwrap into this spec."""
     options = [f"--unshare-{name}" for name in _NAMESPACES]
     options += ["--unshare-cgroup-try", "--as-pid-1", "--new-session", "--hostname", "sandbox", "--clearenv"]
@@ -61,8 +61,9 @@ def arguments(spec: SandboxSpec) -> list[str]:
         options += ["--symlink", os.readlink(folder), folder]
     options += ["--proc", "/proc", "--dev", "/dev"]
     made = {"/", "/proc", "/dev"}
-    for target in ("/dev/shm", RUN_FOLDER):
-        options += [*_parents(target, made), "--perms", "1777", "--tmpfs", target]
+    for target, size in tmpfs_sizes(spec.resources.memory_bytes).items():
+        options += [*_parents(target, made), "--perms", "1777"]
+        options += ["--size", str(size), "--tmpfs", target] if sizes_tmpfs else ["--tmpfs", target]
     for mount in spec.mounts:
         options += _parents(mount.target, made)
         if mount.layer:
@@ -129,6 +130,12 @@ def _counts_processes_per_namespace() -> bool:
 
 
 @cache
+def _sizes_tmpfs(bwrap: str) -> bool:
+    """`--size` came with version 0.7. Looking for it is quicker than asking."""
+    return b"--size" in files.read_or_empty(bwrap)
+
+
+@cache
 def _host_system() -> tuple[Mount, ...]:
     paths = [folder for folder in _SYSTEM_FOLDERS if os.path.isdir(folder) and not os.path.islink(folder)]
     paths += [path for pattern in _ETC_ALLOWED for path in sorted(glob.glob(f"/etc/{pattern}"))]
@@ -138,7 +145,7 @@ def _host_system() -> tuple[Mount, ...]:
 class BubblewrapInstance(ChildProcess):
     runtime_filters = 0
 
-    def __init__(self, bwrap: str, spec: SandboxSpec, command: list[str]) -> None:
+    def __init__(self, bwrap: str, spec: SandboxSpec, command: list[str], cgroup: cgroups.Cgroup) -> None:
         self.pid: int | None = None
         self.inner_uid = spec.uid
         if _becomes_another_user(spec):
@@ -148,7 +155,7 @@ class BubblewrapInstance(ChildProcess):
             info, info_end = os.pipe()
             report = open(info, "rb")  # noqa: SIM115
             # No --die-with-parent: it follows the thread that started bwrap. The guest exits when the socket closes.
-            argv = [bwrap, *arguments(spec), "--info-fd", str(info_end), "--", *command]
+            argv = [bwrap, *arguments(spec, _sizes_tmpfs(bwrap)), "--info-fd", str(info_end), "--", *command]
             try:
                 # With this process's variables, so that the canary among them tests --clearenv.
                 super().__init__(argv, os.environ, [info_end])
@@ -160,16 +167,16 @@ class BubblewrapInstance(ChildProcess):
         with report:
             try:
                 self.pid = int(json.load(report)["child-pid"])
-                groups = cgroups.groups_among(spec.mounts)
-                cgroups.enter(groups, self.pid)
+                cgroup.enter(self.pid)
             except (ValueError, OSError) as error:
                 words = self.error_output().strip() or str(error)
                 self.stop()
                 raise RuntimeUnavailable(
                     f"bubblewrap cannot start a sandbox: {words}. See `executor doctor`."
                 ) from error
-        counted = any(os.path.exists(f"{group}/pids.max") for group in groups)
-        self.needs_process_rlimit = not counted and os.geteuid() != 0 and _counts_processes_per_namespace()
+        self.needs_process_rlimit = (
+            not cgroup.limits_processes and os.geteuid() != 0 and _counts_processes_per_namespace()
+        )
 
     def configuration(self) -> RuntimeConfig:
         argv = files.read(f"/proc/{self.process.pid}/cmdline").split(b"\0")
@@ -204,19 +211,27 @@ class BubblewrapRuntime:
                 "the bubblewrap sandbox needs a python3 under /usr. Install the system's."
             )
         self._bwrap = bwrap
+        # By sandbox, from `system_mounts` until `start`.
+        self._cgroups: dict[str, cgroups.Cgroup] = {}
         self.system_id = f"host:{os.path.realpath(pythons[0])}"
         self.image_environment: Mapping[str, str] = {}
 
     def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
         # Root needs no capability to write these, and bwrap leaves /proc/sys writable.
         kernel_settings = [Mount("/proc/sys", "/proc/sys")] if uid == 0 else []
-        return [*_host_system(), *kernel_settings, *cgroups.create(name, resources)]
+        cgroup = self._cgroups[name] = cgroups.Cgroup(name, resources)
+        return [*_host_system(), *kernel_settings, *cgroup.mounts]
 
     def start(self, spec: SandboxSpec, command: list[str]) -> BubblewrapInstance:
-        return BubblewrapInstance(self._bwrap, spec, command)
+        cgroup = self._cgroups.pop(spec.name)
+        try:
+            return BubblewrapInstance(self._bwrap, spec, command, cgroup)
+        finally:
+            cgroup.release()
 
     def clean_up(self, name: str) -> None:
         cgroups.remove(name)
 
     def close(self) -> None:
-        pass
+        while self._cgroups:
+            self._cgroups.popitem()[1].release()

@@ -1,13 +1,18 @@
-"""Resource limits for runtimes that set none: a cgroup of the sandbox's own, where this user may make one."""
+"""Resource limits for runtimes that set none: a cgroup of the sandbox's own, from systemd or made here."""
 
 import os
 from contextlib import suppress
 
 from executor.guest import files
 from executor.model.spec import Mount, Resources
+from executor.runtimes import systemd
 
 CPU_PERIOD = 100_000
 _ROOT = "/sys/fs/cgroup"
+
+
+def is_version_2() -> bool:
+    return os.path.exists(f"{_ROOT}/cgroup.controllers")
 
 
 def _settings(resources: Resources) -> dict[str, dict[str, object]]:
@@ -25,7 +30,7 @@ def _folders(name: str) -> dict[str, str]:
     folders = {}
     for line in files.read_or_empty("/proc/self/cgroup").decode().splitlines():
         _, controllers, own = line.split(":", 2)
-        if not controllers and os.path.exists(f"{_ROOT}/cgroup.controllers"):
+        if not controllers and is_version_2():
             # Version 2 lets no group have both processes and limited children, so this one is a sibling.
             folders[""] = os.path.normpath(f"{_ROOT}/{os.path.dirname(own)}/{name}")
         for controller in {"memory", "pids", "cpu"}.intersection(controllers.split(",")):
@@ -42,8 +47,7 @@ def _set(folder: str, setting: str, value: object) -> bool:
     return True
 
 
-def create(name: str, resources: Resources) -> list[Mount]:
-    """Make what can be made. The mounts show each group where a container would find it."""
+def _create(name: str, resources: Resources) -> list[Mount]:
     mounts = []
     for controller, folder in _folders(name).items():
         with suppress(OSError):
@@ -56,14 +60,34 @@ def create(name: str, resources: Resources) -> list[Mount]:
     return mounts
 
 
-def groups_among(mounts: tuple[Mount, ...]) -> list[str]:
-    return [mount.source for mount in mounts if mount.source.startswith(_ROOT + "/")]
+class Cgroup:
+    """What can be had for one start of a sandbox. `mounts` show each group where a container would find it."""
 
+    def __init__(self, name: str, resources: Resources) -> None:
+        self._scope = None
+        if is_version_2() and systemd.has_manager():
+            with suppress(OSError):
+                self._scope = systemd.Scope(name, resources)
+        self.mounts = [Mount(_ROOT, _ROOT + self._scope.path)] if self._scope else _create(name, resources)
 
-def enter(groups: list[str], pid: int) -> None:
-    for folder in groups:
-        with open(f"{folder}/cgroup.procs", "wb", buffering=0) as file:
-            file.write(b"%d" % pid)
+    @property
+    def limits_processes(self) -> bool:
+        return any(files.read_or_empty(f"{m.source}/pids.max").strip().isdigit() for m in self.mounts)
+
+    def enter(self, pid: int) -> None:
+        for mount in self.mounts:
+            try:
+                with open(f"{mount.source}/cgroup.procs", "wb", buffering=0) as file:
+                    file.write(b"%d" % pid)
+            except PermissionError:
+                if not self._scope:
+                    raise
+                self._scope.attach(pid)
+
+    def release(self) -> None:
+        """Call once the sandbox has entered, or never will."""
+        if self._scope:
+            self._scope.release()
 
 
 def remove(name: str) -> None:

@@ -23,6 +23,8 @@ class GuestEvent(StrEnum):
 
     OUT_OF_MEMORY = "memory"
     JOB_OUT_OF_MEMORY = "job memory"
+    SHARED_MEMORY_FULL = "shared memory"
+    JOB_FILLED_SHARED_MEMORY = "job shared memory"
     OUT_OF_PROCESSES = "processes"
     JOBS_OUT_OF_PROCESSES = "job processes"
     LEFTOVERS_KILLED = "leftovers killed"

@@ -109,6 +109,8 @@ def about_execution(execution: Execution, policy: Policy) -> list[str]:
     sentences = {
         GuestEvent.OUT_OF_MEMORY: f"Out of memory: a process was killed at {memory}.",
         GuestEvent.JOB_OUT_OF_MEMORY: f"Out of memory: a background job was killed at {memory}.",
+        GuestEvent.SHARED_MEMORY_FULL: f"/dev/shm is full: its files may take half of {memory}.",
+        GuestEvent.JOB_FILLED_SHARED_MEMORY: f"A background job filled /dev/shm, which may take half of {memory}.",
         GuestEvent.OUT_OF_PROCESSES: f"The process table was full: the command reached {table}.",
         GuestEvent.JOBS_OUT_OF_PROCESSES: f"The process table was full: background jobs reached {table}.",
         GuestEvent.LEFTOVERS_KILLED: (

@@ -202,7 +202,7 @@ def test_a_weakened_container_is_caught_and_named(caught, outside, monkeypatch, 
 def test_a_weakened_bubblewrap_is_caught_and_named(caught, outside, monkeypatch, name):
     weaken, expected = BUBBLEWRAP[name]
     sound = bubblewrap.arguments
-    monkeypatch.setattr(bubblewrap, "arguments", lambda spec: weaken(sound(spec), outside))
+    monkeypatch.setattr(bubblewrap, "arguments", lambda *given: weaken(sound(*given), outside))
     error = caught("bubblewrap")
     assert_named(error, expected + " probe/host file" * (name == "state folder"))
 
