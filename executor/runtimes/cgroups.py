@@ -8,11 +8,20 @@ from executor.model.spec import Mount, Resources
 from executor.runtimes import systemd
 
 CPU_PERIOD = 100_000
+_CONTROLLERS = ("cpu", "memory", "pids")
 _ROOT = "/sys/fs/cgroup"
 
 
 def is_version_2() -> bool:
     return os.path.exists(f"{_ROOT}/cgroup.controllers")
+
+
+def undelegated() -> list[str]:
+    """The controllers that this user's systemd was not given. Before version 252, that is `cpu`."""
+    path = f"{_ROOT}/user.slice/user-{os.geteuid()}.slice/{systemd.users_service()}/cgroup.controllers"
+    if not os.geteuid() or not os.path.exists(path):
+        return []
+    return [name for name in _CONTROLLERS if name not in files.read_or_empty(path).decode().split()]
 
 
 def _settings(resources: Resources) -> dict[str, dict[str, object]]:
@@ -33,7 +42,7 @@ def _folders(name: str) -> dict[str, str]:
         if not controllers and is_version_2():
             # Version 2 lets no group have both processes and limited children, so this one is a sibling.
             folders[""] = os.path.normpath(f"{_ROOT}/{os.path.dirname(own)}/{name}")
-        for controller in {"memory", "pids", "cpu"}.intersection(controllers.split(",")):
+        for controller in set(_CONTROLLERS).intersection(controllers.split(",")):
             folders[controller] = os.path.normpath(f"{_ROOT}/{controller}/{own}/{name}")
     return folders
 

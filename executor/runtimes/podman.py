@@ -1,5 +1,6 @@
 """Where Podman's version of the Docker API differs. Requests and reports are translated; checks stay the same."""
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -7,38 +8,64 @@ import docker
 from docker.errors import APIError
 
 from executor.model.errors import RuntimeUnavailable
+from executor.runtimes import cgroups, engine
+from executor.runtimes.verification.mounts import PODMAN_FOLDERS, PODMAN_TMP
 
 _OWNER = "contained-executor"
-# Podman gives a read-only container a writable tmpfs at each, unless the request has a mount there.
-_SCRATCH_FOLDERS = ("/run", "/var/tmp")
+# The settings that each cgroup controller serves.
+_LIMITS = {"memory": ("Memory", "MemorySwap"), "pids": ("PidsLimit",), "cpu": ("CpuPeriod", "CpuQuota")}
 
 
 def is_podman(api: docker.APIClient) -> bool:
     return "Libpod-Api-Version" in api.get(f"{api.base_url}/_ping", timeout=api.timeout).headers
 
 
+def _add_mount(api: docker.APIClient, name: str, mount: dict[str, Any], host: dict[str, Any]) -> None:
+    source, target = mount.get("Source", ""), mount["Target"]
+    # It parses Mounts again as comma-separated text, and Binds as colon-separated.
+    if source and not any(character in source + target for character in ',"\r\n'):
+        host["Mounts"].append(mount)
+    elif ":" in source + target:
+        raise RuntimeUnavailable(
+            f"Podman cannot mount {target}: its path has both a colon and a comma, quote or line break"
+        )
+    elif source:
+        host["Binds"].append(f"{source}:{target}:{'ro' if mount.get('ReadOnly') else 'rw'}")
+    else:
+        # It ignores the driver options of a volume that has no name.
+        options = mount["VolumeOptions"].get("DriverConfig", {}).get("Options")
+        volume = api.create_volume(f"{name}-{len(host['Binds'])}", driver_opts=options, labels={_OWNER: name})
+        if target == "/tmp":
+            # Unless /tmp is a bind, Podman adds a tmpfs there, which lands under or over a volume by chance.
+            host["Mounts"].append({"Type": "bind", "Source": volume["Mountpoint"], "Target": target})
+            target = PODMAN_TMP
+        host["Binds"].append(f"{volume['Name']}:{target}:nocopy")
+
+
+def _drop_undelegated_limits(host: dict[str, Any]) -> None:
+    """Docker leaves out a limit that it cannot set, and Podman fails. Verification names what is then missing."""
+    is_own = not engine.is_remote() and os.stat(engine.socket_path()).st_uid == os.geteuid()
+    for controller in cgroups.undelegated() if is_own else ():
+        host.update(dict.fromkeys(_LIMITS[controller], 0))
+
+
+def _with_volume_at_tmp(mounts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    by_target = {mount["Destination"]: mount for mount in mounts}
+    volume, bind = by_target.get(PODMAN_TMP), by_target.get("/tmp")
+    if not (volume and bind and volume["Type"] == "volume" and volume["Source"] == bind["Source"]):
+        return mounts
+    return [*(mount for mount in mounts if mount not in (volume, bind)), {**volume, "Destination": "/tmp"}]
+
+
 def translate_request(api: docker.APIClient, name: str, options: dict[str, Any]) -> None:
     host = options["HostConfig"]
     mounts, host["Mounts"], host["Binds"] = host["Mounts"], [], []
-    for number, mount in enumerate(mounts):
-        source, target = mount.get("Source", ""), mount["Target"]
-        overlay = mount.get("VolumeOptions", {}).get("DriverConfig")
-        # It parses Mounts again as comma-separated text, and Binds as colon-separated.
-        splits = any(character in source + target for character in ',"\r\n')
-        if not overlay and not (source and splits):
-            host["Mounts"].append(mount)
-        elif ":" in source + target:
-            raise RuntimeUnavailable(
-                f"Podman cannot mount {target}: its path has both a colon and a comma, quote or line break"
-            )
-        elif not overlay:
-            host["Binds"].append(f"{source}:{target}:{'ro' if mount['ReadOnly'] else 'rw'}")
-        else:
-            # It ignores the driver options of a volume that has no name.
-            api.create_volume(f"{name}-{number}", driver_opts=overlay["Options"], labels={_OWNER: name})
-            host["Binds"].append(f"{name}-{number}:{target}:nocopy")
+    for mount in mounts:
+        _add_mount(api, name, mount, host)
+    _drop_undelegated_limits(host)
     taken = {mount["Target"] for mount in mounts}
-    host["Tmpfs"] |= {folder: "ro" for folder in _SCRATCH_FOLDERS if folder not in taken}
+    # Podman would fill these itself, with something writable or something of the host's.
+    host["Tmpfs"] |= {folder: "ro" for folder in PODMAN_FOLDERS if folder not in taken}
     options["UnsetEnv"] = ["TERM"]
 
 
@@ -54,18 +81,22 @@ def translate_report(api: docker.APIClient, inspected: dict[str, Any]) -> dict[s
     host["Tmpfs"] = {
         folder: flags
         for folder, flags in (host["Tmpfs"] or {}).items()
-        if folder not in _SCRATCH_FOLDERS or "ro" not in flags.split(",")
+        if folder not in PODMAN_FOLDERS or "ro" not in flags.split(",")
     }
-    host["Mounts"] = [
-        {
-            **mount,
-            "Target": mount["Destination"],
-            "VolumeOptions": {"DriverConfig": api.inspect_volume(mount["Name"])},
-        }
-        for mount in inspected["Mounts"]
-        if mount["Type"] == "volume"
-    ]
-    return {**inspected, "HostConfig": host}
+    mounts = _with_volume_at_tmp(inspected["Mounts"])
+    host["Mounts"] = [_as_requested(api, mount) for mount in mounts if mount["Type"] == "volume"]
+    return {**inspected, "Mounts": mounts, "HostConfig": host}
+
+
+def _as_requested(api: docker.APIClient, mount: dict[str, Any]) -> dict[str, Any]:
+    volume = api.inspect_volume(mount["Name"])
+    is_throwaway = mount["Name"].rpartition("-")[0] == (volume.get("Labels") or {}).get(_OWNER)
+    return {
+        "Type": "volume",
+        "Target": mount["Destination"],
+        "Source": "" if is_throwaway else mount["Name"],
+        "VolumeOptions": {"DriverConfig": volume if volume.get("Options") else None},
+    }
 
 
 def remove_volumes(api: docker.APIClient, name: str) -> None:
