@@ -1,5 +1,6 @@
 #!/bin/bash
 # engine.sh FOLDER GROUP CACHE, as root: a Docker engine on FOLDER/docker.sock, until FOLDER/owner is unlocked.
+# Its settings are in FOLDER/daemon.json.
 # The kernel drops that lock however its holder ends, so the engine never outlives the run that wanted it.
 set -eu
 folder=$1 group=$2 cache=$3
@@ -12,7 +13,6 @@ for ((slot = 0; ; slot++)); do
     exec 8>"$cache/$slot.lock"
     flock --nonblock 8 && break
 done
-echo '{}' >"$folder/daemon.json"
 
 # With --bridge=none, dockerd deletes docker0. If another engine has made one, keep it out of sight.
 apart=

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 CACHE = os.environ.get("EXECUTOR_ENGINE_CACHE") or "/var/cache/contained-executor"
+# The text of its daemon.json.
+SETTINGS = os.environ.get("EXECUTOR_ENGINE_SETTINGS") or "{}"
 SECONDS_TO_START_OR_STOP = 60
 
 
@@ -52,6 +54,7 @@ def launch(folder: Path) -> bool:
         # The socket is as good as root. The docker group has that power already, and so may use it.
         sudo, group = [], next((entry.gr_gid for entry in grp.getgrall() if entry.gr_name == "docker"), 0)
         folder.chmod(0o711)
+    (folder / "daemon.json").write_text(SETTINGS)
     script = Path(__file__).with_name("engine.sh")
     with (folder / "log").open("w") as log:
         launcher = [*sudo, "setsid", "--fork", "bash", script, folder, str(group), os.path.abspath(CACHE)]
