@@ -10,6 +10,7 @@ import executor
 from executor import runtimes
 from executor.workspace.scratch import remove_tree
 from tests import callers, support
+from tests.runtimes.oci import use_oci_runtime
 from tests.variants import BY_DEFAULT, VARIANTS, WITH_A_CLUSTER
 
 # No test may talk to a registry.
@@ -133,6 +134,16 @@ def engine_behind_tls(tls_engine, monkeypatch):
 
 
 @pytest.fixture
+def on_gvisor(monkeypatch):
+    use_oci_runtime(monkeypatch, "runsc")
+
+
+@pytest.fixture
+def on_crun(monkeypatch):
+    use_oci_runtime(monkeypatch, "crun")
+
+
+@pytest.fixture
 def runtime(request):
     variant = VARIANTS[request.param]
     if variant.fixture:
@@ -141,9 +152,9 @@ def runtime(request):
 
 
 @pytest.fixture
-def remote(runtime):
+def remote(runtime, request):
     """Whether the sandbox works on a copy of the workspace."""
-    return runtimes.is_remote(runtime)
+    return VARIANTS[request.node.callspec.params["runtime"]].on_a_copy or runtimes.is_remote(runtime)
 
 
 @pytest.fixture

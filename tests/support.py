@@ -96,6 +96,8 @@ def guest_of(box):
     """The guest's process on this machine, where the tests' remote sandboxes run too."""
     if pid := instance_of(box).pid:
         return pid
+    if setup := instance_of(box).configuration().gvisor:
+        return setup.sentry_pid
     namespace = ok(box, "readlink /proc/self/ns/pid").strip()
     for pid in psutil.pids():
         with suppress(OSError):

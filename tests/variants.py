@@ -25,6 +25,8 @@ VARIANTS = {
     "rootless_docker": Variant("docker", socket="docker.sock"),
     "podman": Variant("docker", socket="podman/podman.sock"),
     "copy": Variant("docker", on_a_copy=True, fixture="engine_behind_a_relay"),
+    "gvisor": Variant("docker", on_a_copy=True, fixture="on_gvisor"),
+    "crun": Variant("docker", fixture="on_crun"),
     "remote_docker": Variant("docker", on_a_copy=True, fixture="engine_behind_tls"),
     "kubernetes": Variant("kubernetes", on_a_copy=True),
 }

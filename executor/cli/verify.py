@@ -18,9 +18,8 @@ def _show_checks(verification: "executor.Verification") -> None:
     for check in verification.checks:
         if check.view != view:
             view = check.view
-            click.secho(
-                f"{view}, read by the {verification.observer}" if view == "kernel" else view, bold=True
-            )
+            reader = {"kernel": verification.observer, "sentry": "host", "gofer": "host"}.get(view)
+            click.secho(f"{view}, read by the {reader}" if reader else view, bold=True)
         mark, colour = _MARKS[check.status]
         click.echo(f"  {click.style(mark, fg=colour)} {check.name:<18} {printable(check.observed)}")
 

@@ -14,6 +14,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_DUMPABLE = 4
 _PR_SET_SECCOMP = 22
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_GET_NO_NEW_PRIVS = 39
 _ATTACH, _SEIZE = 16, 0x4206
 
 # Columns: x86_64, aarch64.
@@ -196,6 +197,15 @@ def _enter_landlock_domain(denied: int) -> bool:
 def hide_from_commands() -> None:
     """Commands share the guest's user. This keeps them out of its memory and descriptors."""
     _prctl(_PR_SET_DUMPABLE, 0, _GUEST_ONLY)
+
+
+def show_to_own_user() -> None:
+    """As starting a program does."""
+    _prctl(_PR_SET_DUMPABLE, 1)
+
+
+def forbids_new_privileges() -> bool:
+    return bool(_libc.prctl(_PR_GET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (0, 0, 0, 0))) == 1)
 
 
 def adopt_orphans() -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import _socket as socket
+import errno
 import os
 import stat
 import struct
 
-from executor.guest import files
+from executor.guest import files, lockdown
 
 REACHED = b"reached"
 
@@ -15,6 +16,8 @@ _SYSTEM_TREES = frozenset(
     {"/proc", "/sys", "/dev", "/usr/lib", "/usr/share", "/usr/include", "/var/lib/dpkg"}
 )
 _PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages", "dist-packages", "pkgs", "test", "tests"})
+# The target is a process or a user. With none, it is the one that makes the attempt.
+_ON_THE_GUEST = (b"signal", b"memory", b"streams", b"user")
 _SEARCH_DEPTH = 6
 _AF_NETLINK = 16
 # As text, an address would load the IDNA codec.
@@ -51,11 +54,55 @@ def _attempt(kind: bytes, target: bytes) -> None:
     elif kind == b"variable":
         if not any(target in value for value in os.environb.values()):
             raise FileNotFoundError(2, "in no variable")
+    elif kind == b"signal":
+        os.kill(int(target or os.getpid()), 0)
+    elif kind == b"memory":
+        os.close(os.open(b"/proc/%s/mem" % (target or b"self"), os.O_RDONLY))
+    elif kind == b"streams":
+        _open_any_stream(target or b"self")
+    elif kind == b"user":
+        os.setresuid(*[int(target or os.geteuid())] * 3)
     else:
         raise ValueError(kind)
 
 
+def _open_any_stream(pid: bytes) -> None:
+    paths = [b"/proc/%s/fd/%s" % (pid, name) for name in os.listdir(b"/proc/%s/fd" % pid)]
+    for path in paths:
+        try:
+            if not stat.S_ISCHR(os.stat(path).st_mode):
+                os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+                return
+        except OSError:
+            continue
+    raise PermissionError(13, "none can be opened")
+
+
+def _attempt_as_command(kind: bytes, target: bytes) -> bytes:
+    """In a process that is started as a command's is."""
+    pid = os.fork()
+    if pid == 0:
+        number = 255
+        try:
+            lockdown.show_to_own_user()
+            # Something for the control to open.
+            os.pipe()
+            _attempt(kind, target)
+            number = 0
+        except OSError as error:
+            number = error.errno or number
+        finally:
+            os._exit(number)
+    status = os.waitpid(pid, 0)[1]
+    if os.WIFEXITED(status) and os.WEXITSTATUS(status) in (errno.EPERM, errno.EACCES):
+        return os.strerror(os.WEXITSTATUS(status)).encode()
+    # An attempt that broke down was not refused.
+    return REACHED
+
+
 def attempt(kind: bytes, target: bytes) -> bytes:
+    if kind in _ON_THE_GUEST:
+        return _attempt_as_command(kind, target)
     try:
         _attempt(kind, target)
     except OSError as error:

@@ -125,7 +125,7 @@ class ShellState:
 
     def nearest_folder(self) -> bytes:
         folder = self.cwd if self.cwd.startswith(b"/") else b"/"
-        while folder != b"/" and not os.access(folder + b"/.", os.X_OK):
+        while folder != b"/" and not os.access(folder + b"/.", os.X_OK, effective_ids=True):
             folder = os.path.dirname(folder)
         return folder
 

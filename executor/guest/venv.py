@@ -27,7 +27,7 @@ def runs_here(folder: str) -> bool:
     settings = files.read_or_empty(f"{folder}/pyvenv.cfg", 65536).decode(errors="replace").splitlines()
     homes = [line.partition("=")[2].strip() for line in settings if line.partition("=")[0].strip() == "home"]
     prefixes = [os.path.dirname(home) for home in homes] + [os.path.dirname(os.path.dirname(interpreter))]
-    return os.access(interpreter, os.X_OK) and any(
+    return os.access(interpreter, os.X_OK, effective_ids=True) and any(
         os.path.exists(f"{prefix}/{lib}/{version}/os.py")
         for prefix in prefixes
         for lib in ("lib", "lib64")
@@ -66,5 +66,5 @@ def ensure(folder: str, original: str) -> None:
         files.write(f"{folder}/.gitignore", b"*\n")
         settings = f"home = {os.path.dirname(interpreter)}\ninclude-system-site-packages = true\n"
         files.write(f"{folder}/pyvenv.cfg", f"{settings}version = {sys.version.split()[0]}\n".encode())
-    if original and os.access(packages, os.W_OK):
+    if original and os.access(packages, os.W_OK, effective_ids=True):
         _inherit(folder, packages, original)

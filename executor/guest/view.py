@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import stat
 
-from executor.guest import files
+from executor.guest import files, lockdown
 
 NAMESPACES = ("mnt", "pid", "net", "ipc", "uts", "user")
 # Readable for the sandbox's whole life, and so read again before every command.
@@ -47,7 +47,11 @@ def _devices(folder: str) -> bytes:
 
 
 def read_lasting(proc: str) -> dict[bytes, bytes]:
-    return {name: files.read(path) for name, path in lasting_files(proc).items()}
+    view = {name: files.read(path) for name, path in lasting_files(proc).items()}
+    if proc == "/proc/self" and b"NoNewPrivs:" not in view[b"status"]:
+        # gVisor tells only the process itself.
+        view[b"own NoNewPrivs"] = b"%d" % lockdown.forbids_new_privileges()
+    return view
 
 
 def read_all(proc: str) -> dict[bytes, bytes]:
@@ -57,6 +61,7 @@ def read_all(proc: str) -> dict[bytes, bytes]:
     view[b"devices"] = _devices(f"{proc}/root/dev")
     view[b"processes"] = " ".join(filter(str.isdigit, os.listdir(f"{proc}/root/proc"))).encode()
     # What a kernel leaves out is for the verification to name.
-    for name in set(NAMESPACES).intersection(os.listdir(f"{proc}/ns")):
-        view[b"ns/" + name.encode()] = os.fsencode(os.readlink(f"{proc}/ns/{name}"))
+    for name in NAMESPACES:
+        if os.path.lexists(link := f"{proc}/ns/{name}"):
+            view[b"ns/" + name.encode()] = os.fsencode(os.readlink(link))
     return view

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from executor.util.paths import is_within
 
@@ -62,6 +62,29 @@ class SandboxSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class GVisorSetup:
+    """A sandbox that is meant to run on gVisor. Its guest starts as root, to take a user that no command has."""
+
+    # What the guest needs for that, and gives up before it is verified.
+    CAPABILITIES: ClassVar = ("SETGID", "SETPCAP", "SETUID")
+
+    guest_uid: int
+    # The container's id and its first process, where the host can see them.
+    container: str
+    sentry_pid: int | None
+
+    @staticmethod
+    def host_threads(processes: int) -> int:
+        """How many threads gVisor may need on the host, to run that many processes."""
+        return 4 * processes + 256
+
+    @staticmethod
+    def host_memory(memory_bytes: int) -> int:
+        """With room for gVisor itself, and for the guest to kill a process before the host kills them all."""
+        return memory_bytes + max(256 << 20, memory_bytes // 8)
+
+
+@dataclass(frozen=True, slots=True)
 class RuntimeConfig:
     """What a runtime says it started, in terms that all runtimes share."""
 
@@ -77,6 +100,9 @@ class RuntimeConfig:
     mounts: tuple[tuple[str, str, bool], ...]
     # Devices, groups, logs and any other setting that loosens the sandbox or records what passes through it.
     extras: tuple[str, ...]
+    gvisor: GVisorSetup | None = None
+    # Where the runtime cannot set the flag, the guest does so first of all.
+    guest_forbids_new_privileges: bool = False
 
 
 class Stream(Protocol):

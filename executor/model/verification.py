@@ -18,7 +18,7 @@ class Status(StrEnum):
 class Check:
     """One thing that was checked, and what was observed."""
 
-    view: str  # "configuration", "kernel", "probe", "image" or "role"
+    view: str  # "configuration", "kernel", "probe", "image", "role", or gVisor's "sentry" and "gofer"
     name: str
     status: Status
     observed: str
@@ -33,7 +33,8 @@ class Check:
 class Verification:
     """The checks of a sandbox, or of a database's role, with what each observed. `failures` are those that failed.
 
-    `observer` says who read the kernel's view: the "host", or the "guest" where the host cannot.
+    `observer` says who read the kernel's view: the "host", or the "guest" where the host cannot. On gVisor it
+    is the guest. The views "sentry" and "gofer" are always read by the host.
     """
 
     runtime: str

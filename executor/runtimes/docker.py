@@ -8,6 +8,7 @@ import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import docker
@@ -17,9 +18,10 @@ from executor.guest import files
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
-from executor.runtimes import engine, podman, sharing
+from executor.runtimes import engine, gvisor, podman, sharing
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
+from executor.runtimes.engine_traits import BUILTIN_SECCOMP, EngineTraits, advice_on
 from executor.runtimes.images import ensure_image
 from executor.runtimes.needs import Needs
 from executor.runtimes.tls import as_plain_socket, close_connections
@@ -41,7 +43,7 @@ def _engine_call(doing: str) -> Iterator[None]:
         yield
     except (DockerException, OSError) as error:
         cause = error.explanation if isinstance(error, APIError) else error
-        raise RuntimeUnavailable(f"the Docker engine could not {doing}: {cause}") from error
+        raise RuntimeUnavailable(f"the Docker engine could not {doing}: {cause}{advice_on(cause)}") from error
 
 
 def _mount_options(mount: Mount) -> dict[str, Any]:
@@ -106,6 +108,7 @@ def container_options(spec: SandboxSpec, user: str) -> dict[str, Any]:
 def _read_configuration(inspected: dict[str, Any]) -> RuntimeConfig:
     host = inspected["HostConfig"]
     security = [option.replace(":", "=") for option in host.get("SecurityOpt") or ()]
+    security = [option for option in security if option != BUILTIN_SECCOMP]
     restrictions = ("no-new-privileges", "no-new-privileges=true")
     lower_folders = {
         mount["Target"]: options["o"].split(",")[0].removeprefix("lowerdir=")
@@ -182,6 +185,7 @@ def _attach(api: docker.APIClient, container: str) -> socket.socket:
 class DockerInstance(Channel):
     runtime_filters = 1
     needs_process_rlimit = False
+    _traits = EngineTraits()
 
     def __init__(
         self, api: docker.APIClient, name: str, options: dict[str, Any], inner_uid: int, volumes: list[str]
@@ -208,15 +212,28 @@ class DockerInstance(Channel):
             raise
         pid = self._inspected["State"]["Pid"]
         is_ours = not volumes and self.container.encode() in files.read_or_empty(f"/proc/{pid}/cgroup")
-        # Under gVisor or Kata, the process that the host sees is the virtual machine.
-        runs_on_this_kernel = options["HostConfig"].get("Runtime") in (None, "runc", "crun")
-        self.pid: int | None = pid if is_ours and runs_on_this_kernel else None
+        self.pid: int | None = pid if is_ours else None
         self._process: int | None = None
         with suppress(OSError):
             self._process = open_process(pid) if is_ours else None
 
+    def note_traits(self, traits: EngineTraits) -> None:
+        self._traits = traits
+        if traits.is_gvisor:
+            # It ignores the engine's filter, and puts its own on itself.
+            self.runtime_filters, self.needs_process_rlimit = 0, True
+
+    def _report(self) -> dict[str, Any]:
+        return dict(self._inspected)
+
     def configuration(self) -> RuntimeConfig:
-        return _read_configuration(self._inspected)
+        config = replace(
+            _read_configuration(self._report()), guest_forbids_new_privileges=self._traits.is_snap
+        )
+        if not self._traits.is_gvisor:
+            return config
+        setup = gvisor.setup(self.inner_uid, self.container, self._inspected["State"]["Pid"])
+        return replace(config, gvisor=setup)
 
     def error_output(self) -> str:
         return self._errors.decode(errors="replace")
@@ -266,8 +283,8 @@ class PodmanInstance(DockerInstance):
             podman.remove_volumes(api, name)
             raise
 
-    def configuration(self) -> RuntimeConfig:
-        return _read_configuration(podman.translate_report(self._api, self._inspected))
+    def _report(self) -> dict[str, Any]:
+        return podman.translate_report(self._api, self._inspected)
 
     def stop(self) -> None:
         super().stop()
@@ -282,12 +299,17 @@ class DockerRuntime:
     def __init__(self, needs: Needs) -> None:
         self._api = engine.connect(needs.roots[0])
         self._needs = needs
-        self.copy_reason = sharing.reason_to_copy(needs.roots)
-        self.is_remote = self.copy_reason is not None
         try:
+            with _engine_call("describe itself"):
+                self._is_podman = podman.is_podman(self._api)
+                oci_runtime = needs.policy.sandbox.oci_runtime
+                # Podman takes long over this, as it asks the package manager.
+                info = {} if self._is_podman and not oci_runtime else self._api.info()
+            self._traits = EngineTraits.read(info, oci_runtime)
+            self.copy_reason = self._traits.copy_reason or sharing.reason_to_copy(needs.roots)
+            self.is_remote = self.copy_reason is not None
             with _engine_call("provide the image"):
                 inspected = ensure_image(self._api, needs.image, needs.progress)
-                self._is_podman = podman.is_podman(self._api)
         except BaseException:
             self.close()
             raise
@@ -316,8 +338,7 @@ class DockerRuntime:
             uid, gid = self._user(spec)
             options = container_options(spec, f"{uid}:{gid}")
             options |= {"Image": self.system_id, "Entrypoint": command, "Cmd": []}
-            if oci_runtime := self._needs.policy.sandbox.oci_runtime:
-                options["HostConfig"]["Runtime"] = oci_runtime
+            self._traits.adapt_request(options, uid, gid)
             if self.is_remote:
                 # No /etc/hosts can be mounted, so the engine writes one. The network mode stays `none`.
                 names = {"sandbox": "127.0.0.1", **self._needs.host_names}
@@ -325,7 +346,9 @@ class DockerRuntime:
                 options["HostConfig"]["ExtraHosts"] = [f"{name}:{address}" for name, address in names.items()]
             volumes = [mount.target for mount in spec.mounts if not mount.source]
             kind = PodmanInstance if self._is_podman else DockerInstance
-            return kind(self._api, spec.name, options, uid, volumes)
+            instance = kind(self._api, spec.name, options, uid, volumes)
+            instance.note_traits(self._traits)
+            return instance
 
     def clean_up(self, name: str) -> None:
         _remove(self._api, name)

@@ -77,6 +77,12 @@ def _payload(names: tuple[str, ...]) -> bytes:
     return b"%010d" % len(data) + data
 
 
+def with_first_step(command: list[str], call: str) -> list[str]:
+    """A guest's command that first makes `call`, to a function of guest/first_steps.py."""
+    with open(f"{PACKAGE}/guest/first_steps.py") as source:
+        return [*command[:-1], f"{source.read()}\n{call}\n{command[-1]}"]
+
+
 def _ready(watched: Alarms, seconds: float) -> list[int]:
     poller = select.poll()
     for fd, events in watched:

@@ -1,5 +1,7 @@
 """Whether a Docker sandbox mounts the workspace, or gets a copy. This is the one place that decides.
 
+An engine's settings can rule a mount out beforehand: see engine_traits.py.
+
 A mount is safe only where the engine's kernel finds the very files that this process does, each under one name.
 File sharing between kernels gives neither: a cover over `.env` leaves `.ENV` open, and falls off when the file is
 replaced. So a mount needs proof, and any doubt means a copy.
@@ -32,6 +34,9 @@ class CopyReason(StrEnum):
     OUT_OF_SIGHT = "the engine runs outside this container or distribution"
     RELAYED = "the engine's socket is served by another program, such as Docker Desktop"
     OTHER_FILES = "the engine does not see the files that this process sees"
+    OWN_KERNEL = "the OCI runtime gives it a kernel of its own"
+    REMAPPED_USERS = "the engine maps a container's users to others than yours"
+    SNAP = "the engine is confined as a snap"
     FOLDED_NAMES = "the workspace's disk takes several spellings for one name"
 
 

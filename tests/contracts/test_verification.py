@@ -263,9 +263,9 @@ def test_a_check_that_cannot_be_made_fails(caught, runtime, monkeypatch):
 
 def test_a_kernel_that_tells_too_little_is_refused_by_name(caught, monkeypatch):
     """gVisor leaves these lines out of a process's status."""
-    sound = verifier._read_again
+    sound = verifier.kernel.read_again
     left_out = re.compile(rb"(?m)^(NoNewPrivs|CapAmb|Seccomp_filters):.*\n")
-    monkeypatch.setattr(verifier, "_read_again", lambda fd: left_out.sub(b"", sound(fd)))
+    monkeypatch.setattr(verifier.kernel, "read_again", lambda fd: left_out.sub(b"", sound(fd)))
     assert_named(caught("docker"), "kernel/own account")
 
 

@@ -3,13 +3,6 @@
 from executor.model.spec import RuntimeConfig, SandboxSpec
 from executor.model.verification import Check
 
-# Docker Desktop reports a host path as its virtual machine sees it.
-_DESKTOP_PREFIXES = ("/host_mnt", "/run/desktop/mnt/host")
-
-
-def _host_path(source: str) -> str:
-    return next((source.removeprefix(p) for p in _DESKTOP_PREFIXES if source.startswith(p + "/")), source)
-
 
 def _describe(mount: tuple[str, str, bool]) -> str:
     target, source, writable = mount
@@ -18,22 +11,31 @@ def _describe(mount: tuple[str, str, bool]) -> str:
 
 def check_configuration(config: RuntimeConfig, spec: SandboxSpec, inner_uid: int) -> list[Check]:
     wanted = {(mount.target, mount.source, mount.writable and not mount.layer) for mount in spec.mounts}
-    given = {(target, _host_path(source), writable) for target, source, writable in config.mounts}
+    given = set(config.mounts)
     differences = [f"unexpected {_describe(mount)}" for mount in sorted(given - wanted)]
     differences += [f"missing {_describe(mount)}" for mount in sorted(wanted - given)]
+    # On gVisor the guest starts with more, and the kernel's view shows that it has given that up.
+    lent, first_uid = (config.gvisor.CAPABILITIES, 0) if config.gvisor else ((), inner_uid)
+    until = ", until the guest has taken its own user" if config.gvisor else ""
+    kept = [name for name in config.capabilities if name.removeprefix("CAP_") not in lent]
+    unset = "left to the guest" if config.guest_forbids_new_privileges else "not set"
     rows = (
         ("network", config.network == "none", f"network mode {config.network}"),
         ("privileged", not config.privileged, "privileged" if config.privileged else "not privileged"),
-        ("capabilities", not config.capabilities, ", ".join(config.capabilities) or "all dropped"),
+        ("capabilities", not kept, ", ".join(kept) or ", ".join(lent) + until or "all dropped"),
         ("seccomp", config.seccomp, "on" if config.seccomp else "off or replaced"),
-        ("no-new-privileges", config.no_new_privileges, "set" if config.no_new_privileges else "not set"),
+        (
+            "no-new-privileges",
+            config.no_new_privileges or config.guest_forbids_new_privileges,
+            "set" if config.no_new_privileges else unset,
+        ),
         (
             "namespaces",
             not config.shared_namespaces,
             f"shared: {', '.join(config.shared_namespaces) or 'none'}",
         ),
         ("read-only root", config.read_only_root, "read-only" if config.read_only_root else "writable"),
-        ("user", config.uid == inner_uid, f"uid {config.uid}"),
+        ("user", config.uid == first_uid, f"uid {config.uid}{until}"),
         ("mounts", not differences, "; ".join(differences) or f"the {len(wanted)} asked for"),
         (
             "other settings",

@@ -3,14 +3,21 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from executor.guest.view import NAMESPACES
-from executor.model.spec import SandboxSpec
+from executor.model.spec import GVisorSetup, Resources, SandboxSpec
 from executor.model.verification import Check, Status
-from executor.runtimes.verification.mounts import DEVICES, mount_faults, parse_mountinfo
+from executor.runtimes.verification.mounts import (
+    DEVICES,
+    NAME_FILES,
+    MountLine,
+    mount_faults,
+    parse_mountinfo,
+)
 from executor.secrets.detection import variable_holds_secret
+from executor.util.paths import is_within
 
 View = Mapping[bytes, bytes]
 
@@ -22,8 +29,12 @@ _IDLE_TUNNELS = frozenset(b"tunl0 sit0 gre0 gretap0 erspan0 ip_vti0 ip6_vti0 ip6
 # The first namespaces of any Linux kernel, for a host that runs another one.
 _INITIAL_NAMESPACES = frozenset({b"pid:[4026531836]", b"uts:[4026531838]", b"ipc:[4026531839]"})
 _TOO_LITTLE = (
-    "this kernel tells too little of a process to verify it, as gVisor's does. Use another OCI runtime"
+    "this kernel tells too little of a process to verify it. If it is gVisor, name it in sandbox.oci_runtime or "
+    "kubernetes.runtime_class, by a name that has runsc or gvisor in it"
 )
+_OUTSIDE_GVISOR = "asked of the runtime, and not visible from inside gVisor"
+# Linux's own 9p calls this option rfd.
+_GOFER_MOUNT = re.compile(rb" - 9p \S+ \S*,rfdno=")
 _SET_BY_RUNTIMES = frozenset({"HOSTNAME", "PWD", "container"})
 
 
@@ -35,6 +46,7 @@ class Expected:
     image_environment: Mapping[str, str]
     # On another kernel, the numbers of this one's namespaces mean nothing.
     is_remote: bool
+    gvisor: GVisorSetup | None = None
 
 
 def steady_part(view: View) -> dict[bytes, object]:
@@ -48,11 +60,43 @@ def _kernel(holds: bool, name: str, observed: str) -> Check:
     return Check.that(holds, "kernel", name, observed)
 
 
-def _limit(name: str, text: bytes, ceiling: float, scale: float, unit: str, fallback: str = "") -> Check:
+def read_again(fd: int) -> bytes:
+    data = os.pread(fd, 1 << 16, 0)
+    # The kernel hands these files out a page at a time, ending each with a whole line.
+    while len(data) > 2048 and (more := os.pread(fd, 1 << 16, len(data))):
+        data += more
+    return data
+
+
+def read_status(view: View) -> dict[bytes, list[str]]:
+    return {name: value.decode().split() for name, value in _STATUS_LINE.findall(view[b"status"])}
+
+
+def check_limit(
+    view_name: str, name: str, text: bytes, ceiling: float, scale: float, unit: str, fallback: str = ""
+) -> Check:
     value = text.split()[0] if text.split() else b""
     if value.isdigit() and int(value) <= ceiling:
-        return Check("kernel", f"{name} limit", Status.PASSED, f"{int(value) / scale:g} {unit}")
-    return Check("kernel", f"{name} limit", Status.NOT_ENFORCED, f"the kernel sets none{fallback}")
+        return Check(view_name, f"{name} limit", Status.PASSED, f"{int(value) / scale:g} {unit}")
+    return Check(view_name, f"{name} limit", Status.NOT_ENFORCED, f"the kernel sets none{fallback}")
+
+
+def check_memory_limit(view: View, resources: Resources, view_name: str = "kernel") -> Check:
+    watched = "; the guest watches memory, and kills the largest process"
+    limit = view.get(b"memory limit", b"")
+    return check_limit(view_name, "memory", limit, resources.memory_bytes, 1 << 20, "MiB", watched)
+
+
+def check_cpu_limit(view: View, resources: Resources, view_name: str = "kernel") -> Check:
+    return check_limit(
+        view_name, "CPU", view.get(b"cpu limit", b""), resources.cpus * 100_000, 100_000, "cores"
+    )
+
+
+def check_interfaces(view: View, view_name: str = "kernel") -> Check:
+    interfaces = _INTERFACE.findall(view[b"net/dev"])
+    only_loopback = set(interfaces) - _IDLE_TUNNELS == {b"lo"}
+    return Check.that(only_loopback, view_name, "interfaces", b", ".join(interfaces).decode())
 
 
 def _limits(view: View, expected: Expected) -> list[Check]:
@@ -62,29 +106,60 @@ def _limits(view: View, expected: Expected) -> list[Check]:
     by_rlimit = rlimit[1] if rlimit and (expected.spec.uid or expected.is_remote) else b""
     by_cgroup = view.get(b"processes limit", b"").strip()
     processes = by_cgroup if by_cgroup.isdigit() and int(by_cgroup) <= resources.processes else by_rlimit
-    watched = "; the guest watches memory, and kills the largest process"
+    process_limit = check_limit("kernel", "process", processes, resources.processes, 1, "processes")
+    if expected.gvisor is None:
+        return [check_memory_limit(view, resources), process_limit, check_cpu_limit(view, resources)]
+    # gVisor's cgroup files bind nothing. The limits are on the Sentry, where only the host can read them.
+    unseen = () if expected.gvisor.sentry_pid else ("memory limit", "CPU limit")
+    return [process_limit, *(Check("kernel", name, Status.NOT_ENFORCED, _OUTSIDE_GVISOR) for name in unseen)]
+
+
+def _is_gvisor_plumbing(line: MountLine, spec: SandboxSpec) -> bool:
+    """Where its table differs from that of Linux. Its cgroups are its own, and a bind does not name its source."""
+    if is_within(line.target, "/sys/fs/cgroup"):
+        return line.kind == "cgroup"
+    is_wanted = any(mount.target == line.target for mount in spec.mounts)
+    return line.target in NAME_FILES and not line.writable and not is_wanted
+
+
+def _check_mounts(view: View, expected: Expected) -> list[Check]:
+    lines = judged = parse_mountinfo(view[b"mountinfo"])
+    spec = expected.spec
+    if expected.gvisor:
+        judged = [line for line in lines if not _is_gvisor_plumbing(line, spec)]
+        # No command is root there, whoever owns the workspace.
+        spec = replace(spec, uid=expected.uid)
+    faults = mount_faults(judged, spec)
+    root_is_read_only = [line.writable for line in lines if line.target == "/"] == [False]
     return [
-        _limit("memory", view.get(b"memory limit", b""), resources.memory_bytes, 1 << 20, "MiB", watched),
-        _limit("process", processes, resources.processes, 1, "processes"),
-        _limit("CPU", view.get(b"cpu limit", b""), resources.cpus * 100_000, 100_000, "cores"),
+        _kernel(root_is_read_only, "read-only root", "read-only" if root_is_read_only else "writable"),
+        _kernel(not faults, "mounts", "; ".join(faults[:10]) or f"all {len(lines)} accounted for"),
     ]
 
 
 def check_lasting(view: View, expected: Expected) -> list[Check]:
     """The checks that are made again before every command."""
-    status = {name: value.decode().split() for name, value in _STATUS_LINE.findall(view[b"status"])}
+    status = read_status(view)
+    uids, checks = [str(expected.uid)] * 4, []
+    if expected.gvisor:
+        if not _GOFER_MOUNT.search(view[b"mountinfo"]):
+            return [_kernel(False, "gVisor", "the sandbox was to run on gVisor, and this kernel is another")]
+        checks.append(_kernel(True, "gVisor", "its files are served by a gofer"))
+        # It has no ambient capabilities, and they could be none that are not permitted.
+        status = {b"CapAmb": ["0"], b"NoNewPrivs": [view.get(b"own NoNewPrivs", b"0").decode()], **status}
+        uids[0] = uids[2] = str(expected.gvisor.guest_uid)
     if b"NoNewPrivs" not in status:
         return [_kernel(False, "own account", _TOO_LITTLE)]
-    interfaces = _INTERFACE.findall(view[b"net/dev"])
     held = [f"{name.decode()}={status[name][0]}" for name in _CAPABILITY_SETS if int(status[name][0], 16)]
     # Kernels before 5.9 do not count filters.
     filters = int(status.get(b"Seccomp_filters", [expected.seccomp_filters])[0])
     filtered = status[b"Seccomp"] == ["2"] and filters >= expected.seccomp_filters
-    lines = parse_mountinfo(view[b"mountinfo"])
-    faults = mount_faults(lines, expected.spec)
-    root_is_read_only = [line.writable for line in lines if line.target == "/"] == [False]
+    user = f"uid {status[b'Uid'][1]}"
+    if expected.gvisor:
+        user += f", and {status[b'Uid'][0]} for the guest"
     return [
-        _kernel(set(interfaces) - _IDLE_TUNNELS == {b"lo"}, "interfaces", b", ".join(interfaces).decode()),
+        *checks,
+        check_interfaces(view),
         _kernel(not held, "capabilities", ", ".join(held) or "none in any set"),
         _kernel(
             filtered,
@@ -94,9 +169,8 @@ def check_lasting(view: View, expected: Expected) -> list[Check]:
         _kernel(
             status[b"NoNewPrivs"] == ["1"], "no-new-privileges", f"NoNewPrivs={status[b'NoNewPrivs'][0]}"
         ),
-        _kernel(set(status[b"Uid"]) == {str(expected.uid)}, "user", f"uid {status[b'Uid'][1]}"),
-        _kernel(root_is_read_only, "read-only root", "read-only" if root_is_read_only else "writable"),
-        _kernel(not faults, "mounts", "; ".join(faults[:10]) or f"all {len(lines)} accounted for"),
+        _kernel(status[b"Uid"] == uids, "user", user),
+        *_check_mounts(view, expected),
         *_limits(view, expected),
     ]
 
@@ -127,6 +201,9 @@ def check_fixed(view: View, expected: Expected) -> list[Check]:
     shared = [name for name in needed if view[b"ns/" + name.encode()] in foreign]
     visible = view[b"processes"].split()
     devices = set(view[b"devices"].decode().split()) - DEVICES
+    if expected.gvisor:
+        # It is part of gVisor, and of no use without the mount call.
+        devices.discard("fuse")
     variables = _environment_faults(view[b"environ"], expected)
     private = f"own {', '.join(needed)}"
     return [

@@ -74,10 +74,22 @@ def _set_up(stack: ExitStack, folder: str) -> list[_Probe]:
     return probes
 
 
-def run_probes(guest: Guest, folder: str) -> list[Check]:
-    """`folder` is a private one on the host, outside every mount."""
+def _at_the_guest(guest_uid: int) -> list[_Probe]:
+    """Linux shields PID 1 and a sealed process. On gVisor only the guest's own user does."""
+    return [
+        _Probe("guest memory", "the guest's memory", (b"memory", b"1"), (b"memory", b"")),
+        _Probe("guest streams", "the guest's descriptors", (b"streams", b"1"), (b"streams", b"")),
+        _Probe("guest signal", "a signal to the guest", (b"signal", b"1"), (b"signal", b"")),
+        _Probe("guest user", "the guest's user", (b"user", b"%d" % guest_uid), (b"user", b"")),
+    ]
+
+
+def run_probes(guest: Guest, folder: str, guest_uid: int | None = None) -> list[Check]:
+    """`folder` is a private one on the host, outside every mount. `guest_uid` is the guest's own user, on gVisor."""
     with ExitStack() as stack:
         probes = _set_up(stack, folder)
+        if guest_uid is not None:
+            probes += _at_the_guest(guest_uid)
         answers = guest.request(
             b"probe", *(join(*part) for probe in probes for part in (probe.attempt, probe.control))
         )

@@ -11,13 +11,14 @@ from executor.guest.protocol import split_pairs
 from executor.model.errors import SandboxLost
 from executor.model.spec import Guest, Instance, Runtime, SandboxSpec
 from executor.model.verification import Check, Status, Verification
-from executor.runtimes.verification import kernel, probes
+from executor.runtimes.verification import gvisor, kernel, probes
 from executor.runtimes.verification.configuration import check_configuration
 from executor.runtimes.verification.mounts import missing_mounts, mount_faults, parse_mountinfo, source_faults
 from executor.util.files import write_atomically
 from executor.util.paths import state_home
 
 _IMAGE_SCAN_VERSION = 2
+_ORDER = ("configuration", gvisor.SENTRY, gvisor.GOFER, "kernel", "probe", "image")
 
 
 def _checked(view_name: str, make: Callable[[], list[Check]]) -> list[Check]:
@@ -26,14 +27,6 @@ def _checked(view_name: str, make: Callable[[], list[Check]]) -> list[Check]:
         return make()
     except (OSError, ValueError, LookupError) as error:
         return [Check(view_name, "observation", Status.FAILED, f"could not be made: {error!r}")]
-
-
-def _read_again(fd: int) -> bytes:
-    data = os.pread(fd, 1 << 16, 0)
-    # The kernel hands these files out a page at a time, ending each with a whole line.
-    while len(data) > 2048 and (more := os.pread(fd, 1 << 16, len(data))):
-        data += more
-    return data
 
 
 class Verifier:
@@ -55,9 +48,10 @@ class Verifier:
         self._files: dict[bytes, int] = {}
         self._mount_changes = select.poll()
         self._mount_table_fd: int | None = None
+        self._gvisor: gvisor.HostProcesses | None = None
         self._fixed_checks: list[Check] = []
         self._last_view: dict[bytes, bytes] = {}
-        self._steady: dict[bytes, object] = {}
+        self._steady: list[dict[bytes, object]] = []
         self._verification = self._report([])
 
     def _report(self, checks: list[Check]) -> Verification:
@@ -66,8 +60,9 @@ class Verifier:
     def verify_start(self, lockdown_trouble: str, private_folder: str) -> Verification:
         self._fixed_checks = [
             *_checked("configuration", self._check_configuration),
+            *_checked(gvisor.SENTRY, self._check_gvisor),
             *_checked("kernel", self._check_fixed),
-            *_checked("probe", lambda: probes.run_probes(self._guest, private_folder)),
+            *_checked("probe", lambda: self._probe(private_folder)),
             *_checked("image", self._check_image),
         ]
         if lockdown_trouble:
@@ -75,7 +70,19 @@ class Verifier:
         return self.verify_again()
 
     def _check_configuration(self) -> list[Check]:
-        return check_configuration(self._instance.configuration(), self._spec, self._instance.inner_uid)
+        config = self._instance.configuration()
+        self._expected = replace(self._expected, gvisor=config.gvisor)
+        return check_configuration(config, self._spec, self._instance.inner_uid)
+
+    def _check_gvisor(self) -> list[Check]:
+        if not ((setup := self._expected.gvisor) and setup.sentry_pid):
+            return []
+        self._gvisor = gvisor.HostProcesses(setup, self._spec)
+        return self._gvisor.check_start()
+
+    def _probe(self, private_folder: str) -> list[Check]:
+        setup = self._expected.gvisor
+        return probes.run_probes(self._guest, private_folder, setup.guest_uid if setup else None)
 
     def _check_fixed(self) -> list[Check]:
         if self._proc is None:
@@ -115,7 +122,7 @@ class Verifier:
             # The kernel flags the table when any mount comes, goes or changes, and writing it out is slow.
             same_mounts = b"mountinfo" in self._last_view and not self._mount_changes.poll(0)
             seen = {
-                name: self._last_view[name] if same_mounts and name == b"mountinfo" else _read_again(fd)
+                name: self._last_view[name] if same_mounts and name == b"mountinfo" else kernel.read_again(fd)
                 for name, fd in self._files.items()
             }
         except OSError as error:
@@ -126,11 +133,13 @@ class Verifier:
 
     def verify_again(self) -> Verification:
         self._last_view = self._read_lasting()
-        steady = kernel.steady_part(self._last_view)
+        outside = self._gvisor.read() if self._gvisor else {}
+        steady = [kernel.steady_part(seen) for seen in (self._last_view, *outside.values())]
         if steady != self._steady:
             lasting = _checked("kernel", lambda: kernel.check_lasting(self._last_view, self._expected))
-            order = ("configuration", "kernel", "probe", "image")
-            checks = sorted([*lasting, *self._fixed_checks], key=lambda check: order.index(check.view))
+            if processes := self._gvisor:
+                lasting += _checked(gvisor.SENTRY, lambda: processes.check_lasting(outside))
+            checks = sorted([*lasting, *self._fixed_checks], key=lambda check: _ORDER.index(check.view))
             self._steady, self._verification = steady, self._report(checks)
         return self._verification
 
@@ -150,6 +159,8 @@ class Verifier:
         return self._mount_table_fd
 
     def close(self) -> None:
+        if self._gvisor:
+            self._gvisor.close()
         if self._mount_table_fd is not None:
             os.close(self._mount_table_fd)
             self._mount_table_fd = None

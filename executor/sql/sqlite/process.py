@@ -43,12 +43,17 @@ class WorkerProcess:
         settings = policy.sandbox
         with ExitStack() as stack:
             if IS_LINUX and settings.observer != "guest" and not is_remote(runtime):
-                opened = open_runtime(runtime, Needs((folder,), policy, settings.image, {}, progress))
-                stack.callback(opened.close)
-                self._guest = self._start_sandbox(
-                    stack, opened, Mount(_DATA, folder, writable), owned_like or folder, policy
+                # Under gVisor or Kata, the database's locks would not reach this kernel.
+                usual = policy.model_copy(
+                    update={"sandbox": settings.model_copy(update={"oci_runtime": None})}
                 )
-                if self._guest.instance.pid is None:
+                opened = open_runtime(runtime, Needs((folder,), usual, settings.image, {}, progress))
+                stack.callback(opened.close)
+                if not opened.is_remote:
+                    self._guest = self._start_sandbox(
+                        stack, opened, Mount(_DATA, folder, writable), owned_like or folder, policy
+                    )
+                if self._guest is None or self._guest.instance.pid is None:
                     # The engine runs on another kernel, whose locks this one would not honour.
                     stack.close()
                     self._guest = None

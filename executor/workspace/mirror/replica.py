@@ -97,7 +97,7 @@ def _open(watch: bytes, roots: bytes, skipped: bytes) -> None:
     first, *others = map(os.fsdecode, split(roots))
     tree = Tree(first, others, watch=bool(watch))
     _copies.append(
-        SandboxEnd(len(_copies), tree, set(split(skipped)), (os.getuid(), os.getgid()), RUN_FOLDER)
+        SandboxEnd(len(_copies), tree, set(split(skipped)), (os.geteuid(), os.getgid()), RUN_FOLDER)
     )
     if watch:
         _followed.append(_copies[-1])
