@@ -17,6 +17,7 @@ _BROKEN_PIPE = 141
 _COMMANDS = {
     "run": "run",
     "python": "run",
+    "shell": "shell",
     "sql": "sql",
     "classify": "classify",
     "log": "history",

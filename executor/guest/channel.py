@@ -19,6 +19,7 @@ class GuestChannel:
         self._decoder = Decoder()
         self._waiting: list[list[bytes]] = []
         self.on_network_message: Callable[..., None] = lambda *fields: None
+        self.on_terminal_message: Callable[..., None] = lambda *fields: None
         self.on_saved: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
 
@@ -55,6 +56,8 @@ class GuestChannel:
         for message in iter(self._decoder.next, None):
             if message[0] == b"net":
                 self.on_network_message(*message[1:])
+            elif message[0] == b"tty":
+                self.on_terminal_message(*message[1:])
             elif message[0] == b"saved":
                 self.on_saved()
             else:

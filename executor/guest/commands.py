@@ -291,6 +291,8 @@ class Runner:
 
     def is_busy(self) -> bool:
         """Whether any sandboxed code could be running. A dead child stays listed until it is reaped."""
+        if self._supervisor.terminal:
+            return True
         if self._supervisor.parked:
             return False
         self._supervisor.reap()

@@ -191,6 +191,10 @@ class FileListener:
     def end(self, action: bytes, has_jobs: bool, python: int | None, spare: int | None) -> None:
         """Before the action's reply, so that the host finds every stamp."""
         self.owners.end(action, has_jobs, python, spare)
+        self.settle(has_jobs)
+
+    def settle(self, has_jobs: bool = True) -> None:
+        """Stamp all that can be stamped now."""
         self._look(all_over=not has_jobs)
         if (
             has_jobs

@@ -104,6 +104,9 @@ class Server:
     def _answer(self, name: bytes, arguments: list[bytes]) -> list[bytes]:
         if name in (b"shell", b"python"):
             return self._run(name, RunRequest(arguments))
+        if name == b"terminal":
+            self._busy = True
+            return self._supervisor.ask_terminal(self._runner.state, arguments)
         if name == b"ports":
             return [b"%d" % self._proxy_ports.port(port_name) for port_name in arguments]
         if name == b"rewrite claims" and self._listener:

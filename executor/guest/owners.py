@@ -7,6 +7,47 @@ import os
 from executor.guest import files, processes
 
 
+class LineOwners:
+    """In a terminal, one shell starts every job. A process is of the line during which it or its group appeared.
+
+    The listener's thread only reads. Each change replaces the table.
+    """
+
+    def __init__(self) -> None:
+        # The interactive shell. Where a program runs in its place, all that it does is of the present action.
+        self.shell = 0
+        self.current = b""
+        self.is_running = False
+        # The number of a process or a group -> the line that left it running.
+        self._earlier: dict[int, bytes] = {}
+
+    def begin(self, action: bytes) -> None:
+        self.end()
+        self.current, self.is_running = action, True
+
+    def end(self) -> None:
+        self.is_running = False
+        if self.shell:
+            earlier = {}
+            for process in processes.snapshot({self.shell}).values():
+                earlier[process.pid] = owner = self.of(process.pid)
+                earlier.setdefault(process.group, owner)
+            earlier.pop(self.shell, None)
+            self._earlier = earlier
+
+    def of(self, pid: int) -> bytes:
+        earlier = self._earlier
+        try:
+            while earlier and pid > 1 and pid != self.shell:
+                process = processes.Process(pid, files.read(f"/proc/{pid}/stat"))
+                if owner := earlier.get(pid) or earlier.get(process.group):
+                    return owner
+                pid = process.parent
+        except (OSError, IndexError):
+            pass
+        return self.current
+
+
 class ProcessOwners:
     """The listener's thread only reads. Each change replaces the table."""
 
@@ -16,6 +57,8 @@ class ProcessOwners:
         self._last_with_jobs = b""
         # The owner of every process, while there is just one.
         self._only: bytes | None = b""
+        # A sandbox that has a terminal runs nothing else.
+        self.of_terminal: LineOwners | None = None
 
     def _replace(self, sessions: dict[int, bytes], last: bytes) -> None:
         self._only = None
@@ -45,6 +88,8 @@ class ProcessOwners:
         self._replace(sessions, self._last_with_jobs)
 
     def of(self, thread: int) -> bytes:
+        if self.of_terminal:
+            return self.of_terminal.of(thread)
         only = self._only
         return (self._known(thread) or self._last_with_jobs) if only is None else only
 

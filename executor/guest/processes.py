@@ -20,11 +20,38 @@ class Process:
         fields = stat_line.rpartition(b") ")[2].split()
         self.pid = pid
         self.parent = int(fields[1])
+        self.group = int(fields[2])
         self.session = int(fields[3])
         self.threads = int(fields[17])
         self.resident_pages = int(fields[21])
         # A thread group whose leader has exited shows as a zombie while its other threads run on.
         self.running = fields[0] != b"Z" or self.threads > 1
+        self.is_awake = self.running and fields[0] not in (b"T", b"t")
+
+    def is_subshell_of(self, shell: int) -> bool:
+        """Whether it is a copy of that shell, and none of its jobs."""
+        command = files.read_or_empty(f"/proc/{self.pid}/cmdline") if self.group == shell else None
+        return command == files.read_or_empty(f"/proc/{shell}/cmdline")
+
+    def _status(self) -> dict[bytes, bytes]:
+        lines = files.read_or_empty(f"/proc/{self.pid}/status").splitlines()
+        return {name: value for name, _, value in (line.partition(b":\t") for line in lines)}
+
+    def handles(self, number: int) -> bool:
+        """Also where the system does not tell."""
+        return _has_signal(self._status().get(b"SigCgt", b"-1"), number)
+
+    def is_stopping(self) -> bool:
+        """Whether it has stopped by now, or will before it runs any more of its own code."""
+        status = self._status()
+        # Between the two, a signal that was taken is neither pending nor in force.
+        return _has_signal(status.get(b"ShdPnd", b"0"), signal.SIGSTOP) or any(
+            each.get(b"State", b"X")[:1] in b"TtZX" for each in (status, self._status())
+        )
+
+
+def _has_signal(mask: bytes, number: int) -> bool:
+    return bool(int(mask, 16) >> (number - 1) & 1)
 
 
 def pids() -> set[int]:
@@ -49,6 +76,23 @@ def family(table: dict[int, Process], roots: set[int]) -> set[int]:
             found.add(pid)
             queue += children.get(pid, ())
     return found
+
+
+def parents_first() -> list[Process]:
+    table = snapshot()
+    order = [process for process in table.values() if process.parent not in table]
+    for parent in order:
+        order += [process for process in table.values() if process.parent == parent.pid]
+    return order
+
+
+def await_stop(pid: int) -> None:
+    """Only for a moment: one that waits in a system call of ours stops when that has ended."""
+    for _ in range(20):
+        line = files.read_or_empty(f"/proc/{pid}/stat")
+        if not (line and Process(pid, line).is_awake):
+            return
+        time.sleep(0.001)
 
 
 def send(pid: int, number: int) -> None:

@@ -14,6 +14,10 @@ from executor.guest import files, processes
 from executor.guest.channel import GuestChannel
 from executor.guest.relay import Relay
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _REFUSAL = (
     b"HTTP/1.1 403 This process belongs to no command with a network grant\r\n"
     b"Content-Length: 0\r\nConnection: close\r\n\r\n"
@@ -67,6 +71,10 @@ class ProxyPorts:
         self._listeners: dict[int, tuple[socket.socket, bytes]] = {}
         # Grant -> the session of its command. No process can join a session from outside it.
         self.sessions: dict[bytes, int] = {}
+        # In a terminal all lines share one session, so there the terminal says who has which grant.
+        self.members_of_terminal: Callable[[dict[int, processes.Process]], dict[bytes, set[int]]] | None = (
+            None
+        )
         self._connections = 0
 
     def port(self, name: bytes) -> int:
@@ -95,6 +103,8 @@ class ProxyPorts:
 
     def _members(self) -> dict[bytes, set[int]]:
         table = processes.snapshot()
+        if self.members_of_terminal:
+            return self.members_of_terminal(table)
         return {
             grant: processes.family(
                 table, {pid for pid, each in table.items() if session in (pid, each.session)}

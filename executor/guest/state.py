@@ -8,18 +8,23 @@ from executor.guest.protocol import RUN_FOLDER, join, split
 
 DUMP_PATH = f"{RUN_FOLDER}/state"
 
-# One line, so that a command's own lines count from 1. Inside a function the variables in sight may be
-# locals, so nothing is written there, unless it is our own `wait`. `jobs` comes last, to be as fresh as it can be.
-SAVE_FUNCTION = (
-    r"""__executor_save() { [[ ${FUNCNAME[-1]} == @(__executor_save|wait) && $BASHPID == "$$" ]] || return 0; """
-    r"""__executor_saved=$SHELLOPTS; \builtin set +aeuvxC; \builtin trap - DEBUG ERR RETURN; """
-    r"""\builtin unset -f __executor_save ${__executor_functions+"${__executor_functions[@]}"}; """
+# `jobs` comes last, to be as fresh as it can be.
+WRITE_DUMP = (
     r"""{ \builtin printf '%s\0' "$PWD" "$OLDPWD" "$__executor_saved" "$BASHOPTS" && \builtin umask && """
     r"""\builtin printf '\0' && \builtin declare -p && \builtin printf '\0' && \builtin declare -f && """
     r"""\builtin printf '\0' && \builtin alias -p && \builtin printf '\0' && \builtin dirs -l -p && """
     r"""\builtin printf '\0' && { [[ ! $! ]] || \builtin jobs -l; } && \builtin printf '\0' && """
     r"""{ [[ ! $! || -e /proc/$! ]] || { \builtin wait $!; \builtin printf '%s %s' $! $?; }; } && """
-    r"""\builtin printf '\0end'; } >""" + DUMP_PATH + "; }"
+    r"""\builtin printf '\0end'; } >""" + DUMP_PATH
+)
+# One line, so that a command's own lines count from 1. Inside a function the variables in sight may be
+# locals, so nothing is written there, unless it is our own `wait`.
+SAVE_FUNCTION = (
+    r"""__executor_save() { [[ ${FUNCNAME[-1]} == @(__executor_save|wait) && $BASHPID == "$$" ]] || return 0; """
+    r"""__executor_saved=$SHELLOPTS; \builtin set +aeuvxC; \builtin trap - DEBUG ERR RETURN; """
+    r"""\builtin unset -f __executor_save ${__executor_functions+"${__executor_functions[@]}"}; """
+    + WRITE_DUMP
+    + "; }"
 )
 
 # Bash sets these itself, or forbids setting them.
@@ -107,6 +112,20 @@ class ShellState:
         self.variables = b"".join(
             own + [line for name, line in _declarations(earlier.variables) if name in lent]
         )
+
+    def with_variables(self, variables: dict[bytes, bytes]) -> ShellState:
+        """A copy in which these are exported, or unset where they are empty."""
+        state = ShellState.unpack(self.pack())
+        kept = [line for name, line in _declarations(self.variables) if name not in variables]
+        state.variables = b"".join(kept) + exports(
+            {name: value for name, value in variables.items() if value}
+        )
+        return state
+
+    def restoring(self, lent: dict[bytes, bytes]) -> bytes:
+        """Shell text that gives these variables the values that they have here."""
+        own = [line for name, line in _declarations(self.variables) if name in lent]
+        return b"\\builtin unset %s\n%s" % (b" ".join(lent), b"".join(own)) if lent else b""
 
     def could_be_changed_by(self, command: bytes) -> bool:
         """False only where the text leaves no doubt. Such a command need not write the state out."""

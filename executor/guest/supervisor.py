@@ -14,6 +14,8 @@ from executor.guest.limits import LimitWatch
 from executor.guest.listener import FileListener
 from executor.guest.proxy_ports import ProxyPorts
 from executor.guest.shell import Shell, find_bash
+from executor.guest.state import ShellState
+from executor.guest.terminal import GuestTerminal
 
 # Jobs' pipes are read at most this often, so that a chatty one cannot slow commands down.
 _DRAIN_INTERVAL = 0.005
@@ -45,6 +47,7 @@ class Supervisor:
         # What the next shell loads while it waits.
         self.preload = b""
         self.proxy_ports = proxy_ports
+        self.terminal: GuestTerminal | None = None
         self._bash = find_bash()
         self._keep_apart = keep_apart
         self._next_drain = 0.0
@@ -63,10 +66,14 @@ class Supervisor:
                 return
             if os.WIFSTOPPED(status):
                 self.stopped.add(pid)
+                if self.terminal:
+                    self.terminal.note_child(pid, None)
                 continue
             code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
             self.exits[pid] = code
             self.jobs.note_exit(pid, code)
+            if self.terminal:
+                self.terminal.note_child(pid, code)
             if self.spare and pid == self.spare.pid:
                 self._take_spare().discard()
             elif pid == self.parked:
@@ -92,6 +99,12 @@ class Supervisor:
             poller.register(fd, select.POLLIN)
         for fd, events in self.proxy_ports.interest():
             poller.register(fd, events)
+        terminal = self.terminal
+        of_terminal = terminal.interest() if terminal else {}
+        for fd, events in of_terminal.items():
+            poller.register(fd, events)
+        if terminal and (due := terminal.seconds_to_wait()) is not None:
+            waits.append(due)
         # With nothing to do, the guest gets ready for the next command as soon as its shell has.
         greeting = (
             self.spare.control.fileno() if self.spare and self._has_forked and timeout is None else None
@@ -114,6 +127,8 @@ class Supervisor:
                 self.channel.fill()
             elif fd == self.channel.outgoing:
                 self.channel.flush()
+            elif terminal and fd in of_terminal:
+                terminal.service(fd)
             elif fd in self.jobs.pipes:
                 self.jobs.drain(fd)
                 self._next_drain = time.monotonic() + _DRAIN_INTERVAL
@@ -121,12 +136,26 @@ class Supervisor:
                 self.proxy_ports.service(fd)
         if listener:
             listener.work(watch)
+        if terminal:
+            terminal.watch()
         if watch:
             self.limits.watch()
         return [fd for fd in fds if fd in ready]
 
+    def ask_terminal(self, state: ShellState, arguments: list[bytes]) -> list[bytes]:
+        """From the first request on, the sandbox is the terminal's, and counts as busy."""
+        if self.terminal is None:
+            self.retire_spare()
+            self.terminal = GuestTerminal(
+                self.channel, self.proxy_ports, self.listener, state, self._keep_apart
+            )
+        reply = self.terminal.answer(*arguments)
+        if arguments[0] == b"look":
+            reply.insert(0, b" ".join(sorted(self.limits.take_hits())))
+        return reply
+
     def prepare_shell(self) -> None:
-        if self.spare is None:
+        if self.spare is None and self.terminal is None:
             try:
                 if self.listener:
                     self.listener.start_waiting_shell(self._fork_spare)

@@ -24,7 +24,7 @@ _SHELL = _modules(
     "guest", "system_calls lockdown view probes processes limits state shell jobs job_builtins venv"
 )
 _LISTENER = _modules("guest", "claim_log open_files owners claims listener")
-_SERVER = _modules("guest", "relay proxy_ports supervisor commands main")
+_SERVER = _modules("guest", "relay proxy_ports terminal_shell terminal supervisor commands main")
 _REPLICA = (
     "model/errors",
     "util/system",
@@ -100,6 +100,10 @@ class GuestLink:
         self.went_quiet = False
         # The paths that calls are waiting to change, until the host has `saved` what is there.
         self.unsaved: list[bytes] = []
+
+    @property
+    def stream_in_use(self) -> Stream:
+        return self._stream
 
     def reroute(self, stream: Stream) -> None:
         """Call between requests, before the guest has any job."""

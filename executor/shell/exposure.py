@@ -33,7 +33,7 @@ class SecretWatch:
         if not (shell.busy and shell.mount_plan and self._hider.covers):
             return
         if exposed := {*self._uncovered(shell.mount_plan.covers), *shell.lost_mounts()}:
-            shell.stop(f"{notices.listed(exposed)} had to be hidden from it")
+            shell.must_restart(f"{notices.listed(exposed)} had to be hidden from it")
 
     def in_command(self, is_own: IsOwn, take_own: TakeOwn) -> str | None:
         """The reason to stop it, if another program has saved a secret that it could read."""

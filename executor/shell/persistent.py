@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from executor.core.call import SessionCall
 from executor.guest.state import ShellState
@@ -21,6 +22,14 @@ from executor.workspace.mirror import Mirror
 _MOUNTS_CHANGED = "its mounts had to change"
 
 
+class OpenTerminal(Protocol):
+    """A person's terminal in the running sandbox."""
+
+    def pause(self, why: str) -> None: ...
+
+    def end(self, why: str | None) -> None: ...
+
+
 class PersistentShell:
     """Without `grants`, its sandboxes have no way out at all."""
 
@@ -33,6 +42,7 @@ class PersistentShell:
         # Where its sandboxes say what they change, if a journal wants to know.
         self.claims: ClaimFile | None = None
         self.sandbox: RunningSandbox | None = None
+        self.terminal: OpenTerminal | None = None
         self.mount_plan: MountPlan | None = None
         # Those that the shell started with.
         self.variables: Mapping[str, str] = {}
@@ -222,6 +232,16 @@ class PersistentShell:
         self.stop(None)
         self._reset_state()
 
+    def must_restart(self, why: str) -> None:
+        """A terminal may hold unsaved work, so its processes are paused until the person has decided."""
+        if self.terminal is None:
+            self.stop(why)
+            return
+        try:
+            self.terminal.pause(why)
+        except SandboxLost:
+            self.abandon("it died")
+
     def stop(self, why: str | None) -> None:
         """The next sandbox finds /tmp and $HOME as they are."""
         try:
@@ -241,6 +261,9 @@ class PersistentShell:
         if self.sandbox is not None:
             jobs = self.running_jobs if self.busy else []
             sandbox, self.sandbox, self.mount_plan = self.sandbox, None, None
+            if terminal := self.terminal:
+                self.terminal, jobs = None, []
+                terminal.end(why)
             sandbox.stop()
             if self.claims:
                 self.claims.note_stopped()

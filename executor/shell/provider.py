@@ -11,6 +11,7 @@ from executor.core.binding import ActionContext
 from executor.core.call import SessionCall
 from executor.core.consent import Refusal
 from executor.core.provider import Classified, SecondGate, Verified
+from executor.model.changes import Change
 from executor.model.effects import Classification, Effect
 from executor.model.errors import ExecutorError, SandboxLost, explained
 from executor.model.governance import Identity
@@ -18,7 +19,7 @@ from executor.model.network import Permit, Request
 from executor.model.plan import ISOLATED, Plan
 from executor.model.result import Action, Launch, Outcome, Result, Veto
 from executor.model.shell import ShellContext
-from executor.model.spec import Progress
+from executor.model.spec import Mount, Progress
 from executor.model.verification import Verification, VerificationError
 from executor.policy.domains import Tag
 from executor.policy.schema import Policy
@@ -87,6 +88,7 @@ class ShellProvider:
             layout = Layout(roots, state, opened, writable, network.host_names)
             stack.callback(layout.scratch.remove)
             stack.callback(opened.clean_up, layout.scratch.name)
+            layout.more_mounts = self._more_mounts(layout.scratch)
             self._setup = SandboxSetup(opened, layout, hider, policy)
             self._grants = Grants(network, layout.scratch) if network.enabled else None
             self.shell = PersistentShell(self._setup, self._grants, self.outbox)
@@ -105,6 +107,9 @@ class ShellProvider:
                 transfer.LANGUAGE: shell,
             }
             self._resources = stack.pop_all()
+
+    def _more_mounts(self, scratch: Scratch) -> list[Mount]:
+        return []
 
     def close(self) -> tuple[Request, ...]:
         """Gives the requests that jobs made after the last action."""
@@ -231,21 +236,32 @@ class ShellProvider:
             finally:
                 if self.shell.busy:
                     self.watcher.start()
-            requests, news = self._take_requests(), self.outbox.take()
-            if unseen := notice_of_unseen(self._setup.hider.tree.root, changes):
-                news.notices.append(unseen)
-            return execution.result(
-                action,
-                plan,
-                command.verification,
-                changes=changes,
-                notices=self._notices(plan, execution, requests, news),
-                discarded=notices.discarded(news.not_taken),
-                quarantined=tuple(dict.fromkeys(item.path for item in news.quarantined)),
-                requests=requests,
-                egress_open=egress_open,
-                seconds=time.monotonic() - started,
-            )
+            return self._result(command, execution, changes, started, egress_open)
+
+    def _result(
+        self,
+        command: VerifiedCommand,
+        execution: Execution,
+        changes: tuple[Change, ...],
+        started: float,
+        egress_open: bool,
+    ) -> Result:
+        action, plan = command.action, command.plan
+        requests, news = self._take_requests(), self.outbox.take()
+        if unseen := notice_of_unseen(self._setup.hider.tree.root, changes):
+            news.notices.append(unseen)
+        return execution.result(
+            action,
+            plan,
+            command.verification,
+            changes=changes,
+            notices=self._notices(plan, execution, requests, news),
+            discarded=notices.discarded(news.not_taken),
+            quarantined=tuple(dict.fromkeys(item.path for item in news.quarantined)),
+            requests=requests,
+            egress_open=egress_open,
+            seconds=time.monotonic() - started,
+        )
 
     def standing_notices(self) -> list[str]:
         """It needs no lock: each thing that it reads is replaced whole."""

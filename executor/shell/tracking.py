@@ -31,6 +31,8 @@ from executor.workspace.state import workspace_state
 
 # A workspace this small is saved while the guest boots. A larger one waits for the first action.
 _SMALL_FILES, _SMALL_BYTES = 1000, 16 << 20
+# It gives whether the action left a job, too.
+RunUnlocked = Callable[[], tuple[Execution, bool]]
 
 
 class ReadOnlyWorkspace:
@@ -63,7 +65,9 @@ class ReadOnlyWorkspace:
 
     def _notice_new_mounts(self) -> None:
         if self._host_mounts.changed():
-            self._shell.stop("the workspace was replaced, or a file system was mounted or unmounted in it")
+            self._shell.must_restart(
+                "the workspace was replaced, or a file system was mounted or unmounted in it"
+            )
             self._tree.rescan()
 
     def hide_secrets(self) -> None:
@@ -95,6 +99,15 @@ class ReadOnlyWorkspace:
         execution = self._with_copy_taken(run())
         self.hide_secrets()
         return execution, ()
+
+    def track_unlocked(
+        self, action: Action, named_writes: Callable[[], Collection[bytes]], run: RunUnlocked
+    ) -> tuple[Execution, tuple[Change, ...]]:
+        """As `track`, where `run` lets go of the workspace, and has locked it again when it returns."""
+        return run()[0], ()
+
+    def log_so_far(self) -> None:
+        """While an action runs unlocked: put its changes into the history, unless the workspace is in use."""
 
     def _with_copy_taken(self, execution: Execution) -> Execution:
         if GuestEvent.COPY_UNCHANGED in execution.events and not self._shell.may_write_unseen:
@@ -219,8 +232,9 @@ class WritableWorkspace(ReadOnlyWorkspace):
         paths = {item.path for item in self._quarantine_plants() if self._writes.is_claimed(item.path)}
         # A job that plants the same file again would win in the end.
         if shell.busy and (again := self._planted_by_jobs & paths):
-            shell.stop(f"a job kept rewriting {notices.listed(again)}, which the host runs by itself")
-            self._sweep()
+            shell.must_restart(f"a job kept rewriting {notices.listed(again)}, which the host runs by itself")
+            if not shell.busy:
+                self._sweep()
         elif shell.busy:
             self._planted_by_jobs |= paths
         else:
@@ -257,6 +271,20 @@ class WritableWorkspace(ReadOnlyWorkspace):
             changes = self._journal.finish(action.id, self._writes.live_jobs())
         self.coverage = self._journal.coverage
         return execution, changes
+
+    def track_unlocked(
+        self, action: Action, named_writes: Callable[[], Collection[bytes]], run: RunUnlocked
+    ) -> tuple[Execution, tuple[Change, ...]]:
+        self._quarantine.arm()
+        self._needs_sweep, self._planted_by_jobs = True, set()
+        self._journal.begin_unlocked(action.id, self._redactor.text(action.text))
+        with self._writes.of_action(action.id, named_writes):
+            execution, left_a_job = run()
+        return execution, self._journal.finish_unlocked(self._writes.live_jobs(), left_a_job)
+
+    def log_so_far(self) -> None:
+        with suppress(WorkspaceBusy), self._journal.lock(0):
+            self._sync_journal()
 
     def check_jobs(self, jobs_ended: bool) -> None:
         self.hide_secrets()

@@ -79,6 +79,8 @@ class Layout:
         self._users_ignored: bytes | None = None
         self._ignored: list[bytes] = []
         self._fixed_mounts: list[Mount] = []
+        # What a kind of session adds. Set it before the first sandbox starts.
+        self.more_mounts: list[Mount] = []
         self.project_venv: ProjectVenv | None = None
         self.venv_is_covered = False
         self.look_for_venv()
@@ -139,6 +141,7 @@ class Layout:
             Mount("/tmp", scratch.folder("tmp", 0o1777), writable=True),
             Mount(HOME, scratch.folder("home"), writable=True),
             Mount(SETTINGS, settings),
+            *self.more_mounts,
             *(Mount(f"/etc/{name}", scratch.file(name, content)) for name, content in etc.items()),
             *tools,
         ]

@@ -6,6 +6,7 @@ from executor.model.changes import EntryKind, LogEntry
 from executor.workspace.journal.attribution import Owner
 from executor.workspace.journal.lock import PendingAction
 from executor.workspace.journal.log import new_entry_id
+from executor.workspace.journal.ongoing import OngoingActions
 from executor.workspace.journal.store import JournalStore, LoggedEntry
 from executor.workspace.journal.version import Delta, same
 
@@ -17,7 +18,10 @@ _OUTSIDE = "changes that no command is known to have made"
 class ChangeLogger:
     """It is used inside the transaction that stores the changes. `action` is the one in progress, if any."""
 
-    def __init__(self, store: JournalStore, action: PendingAction | None, began_at: int) -> None:
+    def __init__(
+        self, store: JournalStore, action: PendingAction | None, began_at: int, ongoing: OngoingActions
+    ) -> None:
+        self._ongoing = ongoing
         self._store = store
         self._action = action
         self._began_at = began_at
@@ -45,6 +49,8 @@ class ChangeLogger:
             return LogEntry(new_entry_id(), EntryKind.OUTSIDE, time.time(), _OUTSIDE)
         if action and owner == action.id and not self.entries_of_action():
             return LogEntry(action.id, action.kind, action.time, action.text, interrupted=interrupted)
+        if (ongoing := self._ongoing.find(owner)) and not self._store.entry(owner):
+            return LogEntry(owner, ongoing.kind, ongoing.time, ongoing.text)
         text = f"later changes by {owner} or its background jobs"
         return LogEntry(new_entry_id(), EntryKind.BACKGROUND, time.time(), text, started_by=owner)
 
@@ -52,7 +58,7 @@ class ChangeLogger:
         is_running = self._action is not None and owner == self._action.id
         after = self._began_at if is_running else self._store.last_position() - _LOOK_BACK
         for position, entry in self._store.entries(after):
-            if entry.started_by == owner or (is_running and entry.id == owner):
+            if entry.started_by == owner or (entry.id == owner and (is_running or self._ongoing.find(owner))):
                 return None if entry.undone or entry.expired else position
             if entry.kind in (EntryKind.ACTION, EntryKind.UNDO, EntryKind.CHECKPOINT):
                 break

@@ -24,6 +24,7 @@ from executor.workspace.journal.checkpoints import add_checkpoint, check_name
 from executor.workspace.journal.claims import Claim, ClaimFile, ClaimState, WorkspaceClaims
 from executor.workspace.journal.entries import ChangeLogger
 from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
+from executor.workspace.journal.ongoing import OngoingActions
 from executor.workspace.journal.retention import Retention
 from executor.workspace.journal.selection import Paths
 from executor.workspace.journal.store import (
@@ -76,6 +77,9 @@ class Journal:
         # The action that this process began last, until it is recorded, and the position of the entry before it.
         self._action: PendingAction | None = None
         self._began_at = 0
+        self._ongoing = OngoingActions(self.folder)
+        # The action of this process that runs unlocked, and the position of the entry before it.
+        self._unlocked: tuple[PendingAction, int] | None = None
         self._job_numbers: frozenset[int] = frozenset()
         self._unattributed = tree.cursor()
         self._written: set[bytes] = set()
@@ -172,6 +176,30 @@ class Journal:
         self._action = None
         return changes_of(deltas) if deltas else ()
 
+    def begin_unlocked(self, action_id: str, text: str) -> None:
+        """The lock may be let go until `finish_unlocked`. Only what is claimed for the action is its own."""
+        self._require_lock()
+        assert self._claims.own
+        action = PendingAction(EntryKind.ACTION, action_id, time.time(), text)
+        with using(self._store):
+            self._lock.note_jobs(own=True)
+            self._ongoing.note(action, self._claims.own.path)
+        self._unlocked = action, self._baseline.last_position
+
+    def finish_unlocked(self, jobs: LiveJobs, left_a_job: bool) -> tuple[Change, ...]:
+        self._require_lock()
+        assert self._unlocked
+        action, began_at = self._unlocked
+        with using(self._store):
+            self._catch_up(jobs, tolerate_full_disk=True)
+            logger = ChangeLogger(self._store, action, began_at, self._ongoing)
+            entries = logger.entries_of_action() if self._baseline.last_position != began_at else []
+            if not entries:
+                self._record_unchanged(action, left_a_job)
+            self._ongoing.forget(action.id)
+            self._unlocked = None
+            return changes_of(net(self._store.deltas(position) for position, _ in entries))
+
     def take_written(self) -> set[bytes]:
         """The paths that changed since the last call, and are as a sandbox left them. It needs no lock."""
         written, self._written = self._written, set()
@@ -264,8 +292,9 @@ class Journal:
             state = ClaimState.ENDED if interrupted else ClaimState.CHANGING
             everything = Claim(action.id, state, 0, 0, self._lock.last_holder_gone_ns), False
             return attribute(deltas, lambda path, inode: everything, self.tree, action.id)
+        running = action or (self._unlocked[0] if self._unlocked else None)
         return attribute(
-            deltas, self._claims.find, self.tree, action.id if action else self._claims.last_owner
+            deltas, self._claims.find, self.tree, running.id if running else self._claims.last_owner
         )
 
     def _note_written(self, owned: dict[Owner, list[Delta]]) -> None:
@@ -276,7 +305,7 @@ class Journal:
             self._written.difference_update(delta.path for delta in owned.get(None, ()))
 
     def _logger(self, action: PendingAction | None) -> ChangeLogger:
-        return ChangeLogger(self._store, action, self._began_at)
+        return ChangeLogger(self._store, action, self._began_at, self._ongoing)
 
     def _record_unchanged(self, action: PendingAction, left_a_job: bool) -> None:
         """An action that left a job gets an entry all the same, as there may yet be something to take back."""

@@ -1,0 +1,1 @@
+"""`executor shell`: an interactive shell, or one whole program, on a terminal inside the sandbox."""

@@ -1,0 +1,203 @@
+"""The lifecycle's steps for what runs in a terminal. Unlike a command, it runs with the workspace unlocked."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+from executor.core.call import SessionCall
+from executor.core.provider import Classified, SecondGate
+from executor.model.errors import ExecutorError, SandboxLost
+from executor.model.plan import Plan, Rule
+from executor.model.result import Action, Result
+from executor.model.spec import Mount, Progress
+from executor.policy.schema import Policy
+from executor.runtimes import RuntimeSource
+from executor.shell.execution import Ending, Execution
+from executor.shell.provider import ShellProvider, VerifiedCommand
+from executor.shell.running import NO_NETWORK
+from executor.shell.terminal.attachment import Activity, Attachment
+from executor.shell.terminal.console import Console
+from executor.shell.terminal.events import Event, Exited, Report
+from executor.shell.terminal.keys import Keys
+from executor.shell.terminal.program import KEPT_FOLDER, Program, Step, TerminalAction
+from executor.workspace.scratch import Scratch
+from executor.workspace.state import workspace_state
+
+# How long programs get to save their work after SIGHUP.
+_HANG_UP_SECONDS = 3
+_LOOK_SECONDS = 0.02
+
+
+class TerminalProvider(ShellProvider):
+    """`wait` gives the event that ends the running action, and is called with no lock held."""
+
+    def __init__(
+        self,
+        root: str,
+        policy: Policy,
+        runtime: str | RuntimeSource,
+        image: str | None,
+        progress: Progress,
+        program: Program,
+        console: Console,
+        wait: Callable[[], Event],
+    ) -> None:
+        self._program = program
+        self._console = console
+        self._wait = wait
+        # What a read-only sandbox leaves here must not come to run in one that can write.
+        name = program.state_name + ("-read-only" if policy.workspace.read_only else "")
+        self._kept_folder = os.path.join(workspace_state(root), "terminal", name)
+        self._held = ExitStack()
+        self._network_access = NO_NETWORK
+        self._is_unpinned = False
+        self._log_at = 0.0
+        self.keys = Keys()
+        self.attachment: Attachment | None = None
+        super().__init__(root, policy, runtime, image, progress, None)
+
+    def _more_mounts(self, scratch: Scratch) -> list[Mount]:
+        if not os.path.isdir(self._kept_folder):
+            os.makedirs(self._kept_folder, exist_ok=True)
+            scratch.give_to_owner(self._kept_folder)
+        return [Mount(KEPT_FOLDER, self._kept_folder, writable=True)]
+
+    @contextmanager
+    def locked(self, call: SessionCall) -> Iterator[None]:
+        with self._held:
+            self._held.enter_context(super().locked(call))
+            yield
+
+    def classify(self, action: Action, call: SessionCall) -> Classified:
+        assert isinstance(action, TerminalAction)
+        if action.step is Step.LINE:
+            return super().classify(action, call)
+        context = self.shell_context()
+        told = self.effects_of(action, context) if action.step is Step.START and self._program.words else None
+        classification = self._program.classification(action.text, told)
+        facts = self.network.refine(self._placer().place(classification), context, classification)
+        return Classified(action, classification, self._program.with_model(facts))
+
+    def needs_new_mounts(self, plan: Plan) -> bool:
+        """Needs the lock."""
+        shell = self.shell
+        if shell.is_remote or shell.sandbox is None:
+            return False
+        return (
+            self._is_unpinned
+            or self.workspace.mount_plan(plan) != shell.mount_plan
+            or bool(shell.lost_mounts())
+        )
+
+    def _verified(self, action: Action, plan: Plan) -> VerifiedCommand:
+        assert isinstance(action, TerminalAction)
+        if action.step is Step.PROMPT and self.shell.sandbox and self.shell.mount_plan:
+            # The agent keeps its mounts, and the grant under which its connections are open.
+            return VerifiedCommand(
+                plan, self.shell.verify(self.shell.mount_plan), action, self._network_access
+            )
+        return super()._verified(action, plan)
+
+    def execute(self, command: VerifiedCommand, second_gate: SecondGate, call: SessionCall) -> Result:
+        started, egress_open = time.monotonic(), self._egress_is_open()
+        named_writes = partial(self._placer().named_writes, command.plan.classification)
+        self._network_access = command.network
+        self._is_unpinned = not self.shell.is_remote and bool(command.plan.facts_under(Rule.DELETE_WORKSPACE))
+        run = partial(self._run, command, call)
+        execution, changes = self.workspace.track_unlocked(command.action, named_writes, run)
+        return self._result(command, execution, changes, started, egress_open)
+
+    def _run(self, command: VerifiedCommand, call: SessionCall) -> tuple[Execution, bool]:
+        """With it, whether the action left a job."""
+        with self._losing_the_sandbox():
+            self._start(command)
+        self.watcher.start()
+        self._held.close()
+        try:
+            event = self._wait()
+            if isinstance(event, Exited):
+                self.hang_up("its program ended")
+        finally:
+            self._held.enter_context(super().locked(call))
+        activity = self.look()
+        if isinstance(event, Report):
+            self.shell.state = event.state
+            execution = Execution(Ending.EXITED, status=event.last_status)
+        elif isinstance(event, Exited):
+            execution = Execution(Ending.EXITED, status=event.status)
+        else:
+            was_hung_up = self.attachment and self.attachment.was_hung_up
+            execution = Execution(Ending.CANCELLED if was_hung_up else Ending.LOST, trouble=event.why)
+        is_line = isinstance(command.action, TerminalAction) and command.action.step is Step.LINE
+        left_a_job = is_line and any(owner == command.action.id for _, owner in activity.processes)
+        return replace(execution, events=activity.limits_hit), left_a_job
+
+    def _start(self, command: VerifiedCommand) -> None:
+        action, shell = command.action, self.shell
+        assert isinstance(action, TerminalAction)
+        assert shell.sandbox
+        shell.sandbox.disk_limit.start(has_jobs=bool(shell.running_jobs))
+        if self.attachment and self.attachment.is_open:
+            shell.sandbox.send_changes()
+            self.attachment.begin(action.id, command.network)
+            return
+        self.attachment = shell.terminal = Attachment(shell.sandbox, self._console, self.keys)
+        shell.sandbox.send_changes()
+        self.attachment.begin(action.id, command.network, action.text if action.step is Step.LINE else "")
+        script = self._program.script(again=action.step is not Step.START)
+        self.attachment.open(script, f"{KEPT_FOLDER}/history", self._program.variables)
+
+    @contextmanager
+    def _losing_the_sandbox(self) -> Iterator[None]:
+        """The session learns of it from the event that this makes."""
+        with self.watcher.lock:
+            try:
+                yield
+            except SandboxLost:
+                self.shell.abandon("it died")
+
+    def ask(self, request: Callable[[Attachment], object]) -> None:
+        """Nothing happens if the sandbox has gone."""
+        with self._losing_the_sandbox():
+            if self.attachment and self.attachment.is_open:
+                request(self.attachment)
+
+    def look(self) -> Activity:
+        """What is running. Grants that nothing uses any more are closed."""
+        with self._losing_the_sandbox():
+            if self.attachment and self.attachment.is_open:
+                activity = self.attachment.look()
+                self.shell.running_jobs = [job for job, _ in activity.processes]
+                if self._grants:
+                    self._grants.keep_only(activity.grants)
+                return activity
+        return Activity()
+
+    def log_so_far(self) -> None:
+        """So that `executor log` shows what a long program has done. It takes a tenth of the time at most."""
+        if (started := time.monotonic()) < self._log_at:
+            return
+        with self.watcher.lock:
+            try:
+                self.workspace.log_so_far()
+            except ExecutorError as error:
+                self.shell.must_restart(f"its changes could not be logged ({error})")
+        self._log_at = started + 10 * (time.monotonic() - started)
+
+    def hang_up(self, why: str) -> None:
+        """Stop the sandbox once its programs have had their chance to save. Call with no lock held."""
+        with self.watcher.lock:
+            if self._grants:
+                self._grants.keep_only(())
+            self.ask(Attachment.hang_up)
+        deadline = time.monotonic() + _HANG_UP_SECONDS
+        while self.look().processes and time.monotonic() < deadline:
+            time.sleep(_LOOK_SECONDS)
+        with self.watcher.lock:
+            self.shell.running_jobs = []
+            with suppress(SandboxLost):
+                self.workspace.before_stop()
+            self.shell.stop(why)
