@@ -50,11 +50,11 @@ def init_command(workspace: str, as_json: bool) -> None:
     from executor.policy.edit import create_policy, heading, host_table
     from executor.policy.network import GIT_FORGE, NETWORKED, POLICY_FILE, Host
     from executor.proxy.git_wire import remote_urls
-    from executor.workspace.quarantine import git_mounts
+    from executor.workspace.folders import host_folders
     from executor.workspace.root import resolve_workspace
 
     root = resolve_workspace(workspace)
-    repository = Repository.around(root, (root, *git_mounts(root).extra_roots))
+    repository = Repository.around(root, host_folders(root).writable)
     urls = (
         url
         for name in repository.remotes

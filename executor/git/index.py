@@ -1,8 +1,8 @@
-"""Git's index, in versions 2 to 4: what is staged."""
+"""Git's index, in versions 2 to 4, whole or split: what is staged."""
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 _HEADER = struct.Struct(">4sII")
@@ -15,9 +15,9 @@ _STAT = struct.Struct(">4I4xI12xI")
 _STAT_BYTES = _STAT.size
 _MODE_AT = 24
 _EXTENDED = 0x4000
-_INTENT_TO_ADD = 0x20
+_INTENT_TO_ADD, _SKIP_WORKTREE = 0x20, 0x40
 _LONGEST_PATH = 4096
-_FOLDER, _SUBMODULE = 0o40000, 0o160000
+_FOLDER, SUBMODULE = 0o40000, 0o160000
 _CACHED_TREE = rb"[^\0]*\0(-?)\d+ \d+\n"
 _RESOLVED = rb"[^\0]*\0([0-7]+)\0([0-7]+)\0([0-7]+)\0"
 
@@ -53,34 +53,110 @@ def _entries(index: bytes, name_bytes: int) -> Iterator[tuple[bytes, int, int, i
         start = end
 
 
-def stat_data(index: bytes) -> dict[bytes, tuple[int, ...]]:
-    """For each path, the times, inode and size that its file had when git last read it."""
+class IndexEntry(NamedTuple):
+    """`fields` are as stored, from the stat data to the end of the flags."""
+
+    path: bytes
+    fields: bytes
+
+    @property
+    def _name_bytes(self) -> int:
+        return 32 if len(self.fields) > _STAT_BYTES + 32 else 20
+
+    @property
+    def stat_data(self) -> tuple[int, ...]:
+        """The ctime and mtime, inode and size that the file had when git last read it."""
+        return _STAT.unpack_from(self.fields)
+
+    @property
+    def mtime_ns(self) -> int:
+        return self.stat_data[2] * 10**9 + self.stat_data[3]
+
+    @property
+    def inode(self) -> int:
+        return self.stat_data[4]
+
+    @property
+    def size(self) -> int:
+        return self.stat_data[5]
+
+    @property
+    def mode(self) -> int:
+        return int.from_bytes(self.fields[_MODE_AT : _MODE_AT + 4])
+
+    @property
+    def name(self) -> bytes | None:
+        """Of the object that is staged."""
+        return _staged_name(self.fields[_STAT_BYTES:], self._name_bytes)
+
+    @property
+    def stage(self) -> int:
+        """0, or in a conflict 1 for the base, 2 for ours and 3 for theirs."""
+        return self.fields[_STAT_BYTES + self._name_bytes] >> 4 & 3
+
+    @property
+    def skips_worktree(self) -> bool:
+        extended_flags = self.fields[_STAT_BYTES + self._name_bytes + 2 :]
+        return bool(extended_flags and extended_flags[0] & _SKIP_WORKTREE)
+
+
+def index_entries(index: bytes, read: Callable[[bytes], bytes]) -> list[IndexEntry]:
+    """Nothing, if it is not an index. `read` gives a file beside it by name: a split index is in two."""
     for name_bytes in _NAME_SIZES:
         try:
-            return {
-                path: _STAT.unpack_from(index, start) for path, start, _, _ in _entries(index, name_bytes)
-            }
+            entries, link = _with_link(index, name_bytes)
+            if not any(link[:name_bytes]):
+                return entries
+            shared, _ = _with_link(read(b"sharedindex." + link[:name_bytes].hex().encode()), name_bytes)
+            return _joined(entries, shared, link[name_bytes:])
         except _MALFORMED:
             continue
-    return {}
+    return []
 
 
-def staged_blobs(index: bytes, paths: set[bytes]) -> dict[bytes, bytes]:
-    """The object name of each of `paths` whose content is staged. An index that cannot be read stages nothing."""
-    if index[7:8] != b"\4" and not any(path + b"\0" in index for path in paths):
-        return {}
-    for name_bytes in _NAME_SIZES:
-        try:
-            return dict(_blobs(index, name_bytes, paths))
-        except _MALFORMED:
-            continue
-    return {}
+def _with_link(index: bytes, name_bytes: int) -> tuple[list[IndexEntry], bytes]:
+    entries, at = [], _HEADER.size
+    for path, start, flags_end, end in _entries(index, name_bytes):
+        entries.append(IndexEntry(path, index[start:flags_end]))
+        at = end
+    return entries, dict(_extensions(index, at, name_bytes)).get(b"link", b"")[_EXTENSION.size :]
 
 
-def _blobs(index: bytes, name_bytes: int, paths: set[bytes]) -> Iterator[tuple[bytes, bytes]]:
-    for path, start, flags_end, _ in _entries(index, name_bytes):
-        if path in paths and (name := _staged_name(index[start + _STAT_BYTES : flags_end], name_bytes)):
-            yield path, name
+def _joined(own: list[IndexEntry], shared: list[IndexEntry], bitmaps: bytes) -> list[IndexEntry]:
+    """The first of its own entries have no path, and replace the shared ones that the second bitmap marks."""
+    deleted, at = _bitmap(bitmaps, 0, len(shared)) if bitmaps else ([], 0)
+    replaced, _ = _bitmap(bitmaps, at, len(shared)) if bitmaps else ([], 0)
+    entries = dict(enumerate(shared))
+    for number, position in enumerate(replaced):
+        entries[position] = IndexEntry(shared[position].path, own[number].fields)
+    for position in deleted:
+        entries.pop(position, None)
+    by_place = {(entry.path, entry.stage): entry for entry in (*entries.values(), *own[len(replaced) :])}
+    return [by_place[place] for place in sorted(by_place)]
+
+
+def _bitmap(data: bytes, at: int, limit: int) -> tuple[list[int], int]:
+    """The bits that are set in an EWAH bitmap, and where that ends."""
+    count = int.from_bytes(data[at + 4 : at + 8])
+    words = struct.unpack_from(f">{count}Q", data, at + 8)
+    bits: list[int] = []
+    position = number = 0
+    while number < count:
+        # A run of equal words, and how many words follow that are spelled out.
+        is_set, run, literals = words[number] & 1, 64 * (words[number] >> 1 & 0xFFFFFFFF), words[number] >> 33
+        if is_set:
+            bits += range(position, min(position + run, limit))
+        position += run
+        for word in words[number + 1 : number + 1 + literals]:
+            bits += (position + bit for bit in range(64) if word >> bit & 1 and position < limit)
+            position += 64
+        number += 1 + literals
+    return bits, at + 12 + 8 * count
+
+
+def may_list(index: bytes, paths: Iterable[bytes]) -> bool:
+    """False only if the index surely has none of these. It is far quicker than reading the entries."""
+    return index[7:8] == b"\4" or b"link" in index or any(path + b"\0" in index for path in paths)
 
 
 def _staged_name(fields: bytes, name_bytes: int) -> bytes | None:
@@ -109,7 +185,7 @@ def _indexed_objects(index: bytes, name_bytes: int) -> IndexedObjects:
     for _, start, flags_end, end in _entries(index, name_bytes):
         mode, at = int.from_bytes(index[start + _MODE_AT : start + _MODE_AT + 4]), end
         name = _staged_name(index[start + _STAT_BYTES : flags_end], name_bytes)
-        if name and any(name) and mode != _SUBMODULE:
+        if name and any(name) and mode != SUBMODULE:
             (found.trees if mode == _FOLDER else found.blobs).add(name)
     cached_tree, resolved = re.compile(_CACHED_TREE), re.compile(_RESOLVED)
     for kind, extension in _extensions(index, at, name_bytes):
@@ -122,7 +198,7 @@ def _indexed_objects(index: bytes, name_bytes: int) -> IndexedObjects:
         while kind == b"REUC" and (match := resolved.match(extension, at)):
             at = match.end()
             for mode in filter(None, (int(text, 8) for text in match.groups())):
-                if mode != _SUBMODULE:
+                if mode != SUBMODULE:
                     found.blobs.add(extension[at : at + name_bytes])
                 at += name_bytes
     return found

@@ -91,15 +91,22 @@ class Commit(NamedTuple):
     tree: bytes
     parents: list[bytes]
     time: int
+    is_signed: bool = False
 
 
 class ObjectReader:
     """Reads from some object folders, by names of `name_bytes` bytes. What is missing or malformed is not found."""
 
     def __init__(
-        self, folders: Iterable[str], name_bytes: int, absent: Mapping[str, ReadAt] | None = None
+        self,
+        folders: Iterable[str],
+        name_bytes: int,
+        absent: Mapping[str, ReadAt] | None = None,
+        largest_blob: int = _MAX_BYTES[ObjectKind.BLOB],
     ) -> None:
         """`absent` are object files that are not on the disk, by the paths that they would have."""
+        self._max_bytes = {**_MAX_BYTES, ObjectKind.BLOB: largest_blob}
+        self._max_work = max(_MAX_WORK_BYTES, 4 * largest_blob)
         self._folders = list(folders)
         self._absent = absent or {}
         self._name_bytes = name_bytes
@@ -131,13 +138,13 @@ class ObjectReader:
             return None
         tree, *parents = map(bytes.fromhex, links[0].decode().split()[1::2])
         when = re.search(rb"\ncommitter [^\n>]*> ([0-9]{1,12})", header)
-        return Commit(tree, parents, int(when[1]) if when else 0)
+        return Commit(tree, parents, int(when[1]) if when else 0, b"\ngpgsig" in header)
 
     def tree(self, name: bytes) -> dict[bytes, tuple[bytes, bytes]]:
         """The mode and object name of each child. Each call counts as work, since trees can nest without end."""
         content = self._find(ObjectKind.TREE, name, 0) or b""
         self._work += len(content) // 8 + _STEP_BYTES
-        if self._work > _MAX_WORK_BYTES:
+        if self._work > self._max_work:
             return {}
         return {child: (mode, target) for mode, child, target in self._tree_entry.findall(content)}
 
@@ -151,6 +158,12 @@ class ObjectReader:
     def tag_target(self, name: bytes) -> bytes | None:
         target = re.match(rb"object ((?:[0-9a-f]{2})+)\n", self._find(ObjectKind.TAG, name, 0) or b"")
         return bytes.fromhex(target[1].decode()) if target else None
+
+    def unsigned_tag(self, name: bytes) -> bytes | None:
+        """What the tag is called, if the object is one with no signature."""
+        content = self._find(ObjectKind.TAG, name, 0) or b""
+        called = re.match(rb"object \w+\ntype \w+\ntag (.+)\n", content)
+        return called[1] if called and b"\n-----BEGIN " not in content else None
 
     def file_with(self, name: bytes) -> str | None:
         """The loose file, or the pack's index, that has an object of any kind. One on the disk comes first."""
@@ -178,7 +191,7 @@ class ObjectReader:
     def descends(self, new: bytes, old: bytes) -> bool:
         """Whether `old` is proved to be `new` or one of its ancestors. The latest commits are tried first."""
         pending, seen = [(0, new)], {new}
-        while pending and old not in seen and self._work <= _MAX_WORK_BYTES:
+        while pending and old not in seen and self._work <= self._max_work:
             self._work += _STEP_BYTES
             if commit := self.commit(heapq.heappop(pending)[1]):
                 for parent in set(commit.parents) - seen:
@@ -215,7 +228,7 @@ class ObjectReader:
         for pack in packs:
             # Each look-up counts, or deltas that name each other would be tried without end.
             self._work += _STEP_BYTES
-            if self._work > _MAX_WORK_BYTES:
+            if self._work > self._max_work:
                 return
             with suppress(*_UNREADABLE):
                 if (offset := self._offset_in(f"{pack}.idx", name)) is not None:
@@ -230,7 +243,7 @@ class ObjectReader:
 
     def _spend(self, size: int) -> None:
         self._work += size + _STEP_BYTES
-        if self._work > _MAX_WORK_BYTES:
+        if self._work > self._max_work:
             raise ValueError("too much history")
 
     def _read(self, source: _Source, at: int, size: int) -> bytes:
@@ -269,11 +282,11 @@ class ObjectReader:
         while not inflater.eof:
             piece = self._read(source, at, 4096)
             self._spend(0)
-            inflated = inflater.decompress(piece, _MAX_BYTES[kind])
+            inflated = inflater.decompress(piece, self._max_bytes[kind])
             self._work += len(inflated)
             result += inflated
             at += len(piece)
-            if not piece or len(result) >= _MAX_BYTES[kind]:
+            if not piece or len(result) >= self._max_bytes[kind]:
                 raise ValueError("cut short, or too large")
         return bytes(result), at - len(inflater.unused_data)
 
@@ -300,7 +313,7 @@ class ObjectReader:
                 raise ValueError("not based on a known object")
         content, end = self._inflate(kind, pack, start + at)
         if base is not None:
-            content = _patched(base, content, _MAX_BYTES[kind])
+            content = _patched(base, content, self._max_bytes[kind])
             self._spend(len(content))
         self._unpacked[key] = content, end
         return content, end

@@ -8,10 +8,13 @@ import re
 import stat
 from functools import cached_property
 
+from executor.git import reftable
 from executor.git.config import parsed_or_empty
+from executor.git.index import IndexEntry, index_entries
 from executor.util.paths import is_within
 
 _MAX_FILE_BYTES = 16 << 20
+_MAX_INDEX_BYTES = 1 << 30
 _MAX_SYMBOLIC_DEPTH = 5
 OBJECT_NAME = r"[0-9a-f]{64}|[0-9a-f]{40}"
 _BRANCHES = "refs/heads/"
@@ -71,34 +74,73 @@ def packed_refs(text: str) -> dict[str, str]:
 class Repository:
     """`git_folder` holds HEAD. `common_folder` holds the rest, and is another only for a linked worktree."""
 
-    def __init__(self, git_folder: str, common_folder: str, roots: tuple[str, ...]) -> None:
-        self._git_folder = git_folder
+    def __init__(self, git_folder: str, common_folder: str, roots: tuple[str, ...], top: str = "") -> None:
+        self.top = top
+        self.git_folder = git_folder
         self.common_folder = common_folder
         self._roots = roots
 
     @classmethod
     def around(cls, folder: str, roots: tuple[str, ...]) -> "Repository":
-        """The repository that `folder` is in. It is empty if there is none within `roots`."""
+        """The repository that `folder` is in. It is empty unless the git folder is within `roots`."""
         folder = os.path.realpath(folder)
-        while _is_inside(folder, roots) and folder != "/":
-            pointer = gitdir_in(_read_inside(f"{folder}/.git", roots))
+        while folder != "/":
+            # The top of a working tree may lie above the roots, where no sandbox can write.
+            pointer = gitdir_in(_read_inside(f"{folder}/.git", (*roots, folder)))
             for place in (resolve(folder, pointer or b".git"), folder):
                 if _read_inside(f"{place}/HEAD", roots):
                     common = resolve(place, path_in(_read_inside(f"{place}/commondir", roots)))
-                    return cls(place, common, roots)
+                    return cls(place, common, roots, folder)
             folder = os.path.dirname(folder)
         return cls("", "", ())
 
+    def _folder_of(self, ref: str) -> str:
+        return self.git_folder if ref == "HEAD" else self.common_folder
+
     def _text(self, name: str) -> str:
-        folder = self._git_folder if name == "HEAD" else self.common_folder
-        return _read_inside(f"{folder}/{name}", self._roots).decode(errors="replace")
+        """A file of refs, or what the file of a ref in a reftable would hold."""
+        if self.uses_reftable:
+            ref = self._stacks[self._folder_of(name)].get(name.encode(errors="replace"), reftable.Ref(0))
+            return f"ref: {ref.target.decode(errors='replace')}" if ref.target else ref.name.hex()
+        return _read_inside(f"{self._folder_of(name)}/{name}", self._roots).decode(errors="replace")
+
+    @property
+    def uses_reftable(self) -> bool:
+        return self.setting("extensions.refstorage") == "reftable"
+
+    @cached_property
+    def _stacks(self) -> dict[str, dict[bytes, reftable.Ref]]:
+        def read(folder: str, name: bytes) -> bytes:
+            return _read_inside(f"{folder}/reftable/{os.fsdecode(name)}", self._roots)
+
+        return {
+            folder: reftable.merged_refs(
+                read(folder, name) for name in reftable.table_names(read(folder, reftable.LIST))
+            )
+            for folder in {self.git_folder, self.common_folder}
+        }
+
+    def read_beside_index(self, name: bytes) -> bytes:
+        return read_regular(f"{self.git_folder}/{os.fsdecode(name)}", _MAX_INDEX_BYTES) if self.top else b""
+
+    def read_index(self) -> tuple[bytes, int]:
+        """With a time no later than that at which it was written."""
+        try:
+            written_ns = os.lstat(f"{self.git_folder}/index").st_mtime_ns
+        except OSError:
+            return b"", 0
+        return self.read_beside_index(b"index"), written_ns
+
+    def index(self) -> list[IndexEntry]:
+        return index_entries(self.read_index()[0], self.read_beside_index)
 
     @cached_property
     def _settings(self) -> dict[str, list[str]]:
         settings: dict[str, list[str]] = {}
-        for key, value in parsed_or_empty(_read_inside(f"{self.common_folder}/config", self._roots)).settings:
-            text = "true" if value is None else value.decode(errors="replace")
-            settings.setdefault(key.decode(errors="replace"), []).append(text)
+        for path in (f"{self.common_folder}/config", f"{self.git_folder}/config.worktree"):
+            for key, value in parsed_or_empty(_read_inside(path, self._roots)).settings:
+                text = "true" if value is None else value.decode(errors="replace")
+                settings.setdefault(key.decode(errors="replace"), []).append(text)
         return settings
 
     def setting(self, key: str) -> str:
@@ -169,6 +211,9 @@ class Repository:
 
     def refs_under(self, prefix: str) -> list[str]:
         """The loose ones come first. `prefix` ends in a slash."""
+        if self.uses_reftable:
+            refs = (ref.decode(errors="replace") for ref in self._stacks[self.common_folder])
+            return sorted(ref for ref in refs if ref.startswith(prefix))
         top = os.path.realpath(f"{self.common_folder}/{prefix}")
         loose = sorted(
             prefix + os.path.relpath(os.path.join(folder, name), top)

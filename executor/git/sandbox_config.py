@@ -1,82 +1,74 @@
-"""The sandbox's git configuration: the few settings of the user's own that ordinary work needs, and no others."""
+"""The sandbox's git configuration: those of the person's settings that shape their commits, and no others."""
 
-import fnmatch
 import os
 import re
-import subprocess
+from collections.abc import Mapping
 
 from executor.git.config import Setting, with_settings
-from executor.guest import files
-from executor.util.programs import host_program
+from executor.git.repository import Repository
+from executor.git.user_config import is_true
 
-_CARRIED_OVER = ("user.name", "user.email", "init.defaultbranch", "core.autocrlf", "pull.rebase")
-_FALLBACK = {"user.name": "Sandbox", "user.email": "sandbox@localhost"}
+# Nothing for credentials, the network, signing, or a terminal.
+_CARRIED_OVER = re.compile(
+    r"(?s)(user|author|committer)\.(name|email)|init\.defaultbranch|alias\..*|i18n\..*"
+    r"|core\.(autocrlf|eol|safecrlf|whitespace|quotepath|commentchar|commentstring|hookspath)"
+    r"|filter\..*\.(clean|smudge|process|required)|merge\..*\.(name|driver|recursive)"
+    r"|diff\..*\.(textconv|xfuncname|binary)|diff\.(algorithm|renames)|hook\..*\.(command|event|enabled)"
+    r"|pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.prune|submodule\.recurse"
+    r"|merge\.(ff|conflictstyle|renormalize|log)|rebase\.(autosquash|autostash|updaterefs)"
+    r"|rerere\.(enabled|autoupdate)|branch\.autosetup(merge|rebase)|commit\.cleanup|apply\.whitespace"
+)
+_IDENTITY = {
+    "user.name": ("GIT_AUTHOR_NAME", "Sandbox"),
+    "user.email": ("GIT_AUTHOR_EMAIL", "sandbox@localhost"),
+}
+SIGNS_COMMITS, SIGNS_TAGS = ("commit.gpgSign",), ("tag.gpgSign", "tag.forceSignAnnotated")
+# These hold whatever the repository sets.
 _FIXED = {
-    "safe.directory": "*",
     # The host's other worktrees are out of sight, and gc would take them for deleted.
     "gc.worktreePruneExpire": "never",
     # A detached gc would change the repository after its command has been recorded.
     "gc.autoDetach": "false",
     "maintenance.autoDetach": "false",
 }
+# These are off unless the repository sets them. The sandbox has no key, and cannot reach the host's monitor.
+_TURNED_OFF = dict.fromkeys((*SIGNS_COMMITS, *SIGNS_TAGS, "push.gpgSign", "core.fsmonitor"), "false")
 # A copy keeps each file's size and mtime and no more, so git would read every file for every status.
 _FOR_A_COPY = {"core.checkStat": "minimal", "core.trustctime": "false"}
 
 
-def _applies(condition: str, workspace: str) -> bool:
-    """Whether an `includeIf` condition on the repository's place holds."""
-    kind, _, pattern = condition.partition(":")
-    pattern = os.path.expanduser(pattern)
-    if pattern.endswith("/"):
-        pattern += "*"
-    if not pattern.startswith("/"):
-        pattern = "*/" + pattern
-    place = f"{workspace}/.git"
-    if kind == "gitdir/i":
-        return fnmatch.fnmatchcase(place.lower(), pattern.lower())
-    return kind == "gitdir" and fnmatch.fnmatchcase(place, pattern)
-
-
-def _read(git: str, source: list[str], workspace: str) -> dict[str, str]:
-    """The user's own settings. Git runs outside any repository, so the workspace's have no say."""
-    environment = {name: value for name, value in os.environ.items() if name != "GIT_DIR"}
-    command = [git, "config", *source, "--includes", "--show-origin", "--null", "--list"]
-    try:
-        listing = subprocess.run(
-            command, cwd="/", env=environment, capture_output=True, timeout=5, check=False
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return {}
-    fields = os.fsdecode(listing).split("\0")
-    settings = {}
-    for origin, entry in zip(fields[::2], fields[1::2], strict=False):
-        key, has_value, value = entry.partition("\n")
-        settings[key] = value if has_value else "true"
-        if (
-            not source
-            and key.startswith("includeif.")
-            and _applies(key[10:].removesuffix(".path"), workspace)
-        ):
-            path = os.path.join(os.path.dirname(origin.removeprefix("file:")), os.path.expanduser(value))
-            settings |= _read(git, ["--file", path], workspace)
+def carried_over(own: Mapping[str, str]) -> dict[str, str]:
+    """The person's settings that the sandbox gets, with an identity even if they have none."""
+    settings = {key: value for key, value in own.items() if _CARRIED_OVER.fullmatch(key)}
+    for key, (variable, fallback) in _IDENTITY.items():
+        settings[key] = os.environ.get(variable) or own.get(key) or fallback
     return settings
 
 
-def git_settings(workspace: str, excludes_path: str, is_copy: bool) -> tuple[bytes, bytes]:
-    """The text of the sandbox's /etc/gitconfig, and the user's own global ignore patterns."""
-    git = host_program("git", workspace)
-    own = _read(git, [], workspace) if git else {}
-    for key, variable in (("user.name", "GIT_AUTHOR_NAME"), ("user.email", "GIT_AUTHOR_EMAIL")):
-        own[key] = os.environ.get(variable) or own.get(key) or _FALLBACK[key]
-    settings = (
-        {key: own[key] for key in _CARRIED_OVER if key in own} | _FIXED | {"core.excludesFile": excludes_path}
+def config_text(settings: Mapping[str, str], has_copies: bool) -> bytes:
+    """Of the sandbox's system-wide configuration."""
+    settings = {**settings, "safe.directory": "*", **_FIXED, **(_FOR_A_COPY if has_copies else {})}
+    return with_settings(
+        b"", (Setting(os.fsencode(key), os.fsencode(value)) for key, value in settings.items())
     )
-    if is_copy:
-        settings |= _FOR_A_COPY
-    text = with_settings(b"", (Setting(key.encode(), os.fsencode(value)) for key, value in settings.items()))
-    default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
-    patterns = files.read_or_empty(os.path.expanduser(own.get("core.excludesfile", default)), 1 << 20)
-    return text, patterns
+
+
+def overriding_variables(repositories: list[Repository]) -> dict[str, str]:
+    """Only the environment outranks a repository's own settings. It reaches every repository, so it says little."""
+    settings = [
+        (key, value)
+        for key, value in (_FIXED | _TURNED_OFF).items()
+        if any(repository.setting(key.lower()) not in ("", value) for repository in repositories)
+    ]
+    variables = {"GIT_CONFIG_COUNT": str(len(settings))} if settings else {}
+    for number, (key, value) in enumerate(settings):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
+
+
+def is_on(keys: tuple[str, ...], repository: Repository, own: Mapping[str, str]) -> bool:
+    """Whether the host's git has any of these on, in that repository."""
+    return any(is_true(repository.setting(key) or own.get(key, "")) for key in map(str.lower, keys))
 
 
 def ignore_pattern(path: bytes) -> bytes:

@@ -18,7 +18,7 @@ from executor.policy.domains import Narrowing
 from executor.policy.network import Profile, Profiles
 from executor.policy.schema import FORMAT_VERSION, Policy
 from executor.util.files import parse_json, read_capped, write_atomically
-from executor.util.paths import is_within, make_state_folder, shipped, state_home
+from executor.util.paths import is_within, make_state_folder, passes_through, shipped, state_home
 
 SHIPPED = ("default", "networked", "strict", "read-only")
 _MAX_MEBIBYTES = 1
@@ -53,20 +53,6 @@ def trust(path: str, content: bytes) -> None:
             f"cannot note the trust in {marker}: {error.strerror}. Move away what is in the way, or restore "
             "its permissions."
         ) from error
-
-
-def _passes_through(path: str, workspace: str) -> bool:
-    """Whether the sandbox could change what `path` names, by editing the file or a link on the way to it."""
-    pending, here, links = path.split("/")[::-1], "/", 0
-    while pending and links < 64:
-        here = os.path.normpath(os.path.join(here, pending.pop()))
-        if here != workspace and is_within(here, workspace):
-            return True
-        if os.path.islink(here):
-            target, links = os.readlink(here), links + 1
-            here = "/" if target.startswith("/") else os.path.dirname(here)
-            pending += target.split("/")[::-1]
-    return False
 
 
 def _quoted_line(content: bytes, message: str) -> str:
@@ -193,7 +179,7 @@ class _Loader:
 
     def _read_trusted(self, path: str) -> bytes:
         content = read_policy(path)
-        exposed = self._workspace and _passes_through(path, self._workspace)
+        exposed = self._workspace and passes_through(path, self._workspace)
         if exposed and not is_trusted(path, content):
             raise PolicyError(
                 f"{path}: lies in the workspace, where the sandbox can write, and its content is not trusted. "
@@ -228,7 +214,23 @@ def load_policy(name: str | os.PathLike[str], workspace: str | None = None) -> P
     """A shipped policy by name, or a file. One that the sandbox could have written must be trusted first."""
     if isinstance(name, str) and name in SHIPPED:
         return _load_shipped(name)
-    return _Loader(workspace).load(name if isinstance(name, str) else os.path.abspath(name), os.getcwd())[0]
+    loader = _Loader(workspace)
+    policy, _ = loader.load(name if isinstance(name, str) else os.path.abspath(name), os.getcwd())
+    if workspace:
+        _refuse_if_writable(policy, list(loader.files), workspace)
+    return policy
+
+
+def _refuse_if_writable(policy: Policy, files: list[str], workspace: str) -> None:
+    """Trust is no help here: a sandbox could take out the very line that shows the need for it."""
+    for name in policy.workspace.also:
+        folder = os.path.realpath(os.path.join(workspace, os.path.expanduser(name)))
+        for path in () if is_within(workspace, folder) else files:
+            if passes_through(path, folder):
+                raise PolicyError(
+                    f'workspace.also: "{name}" cannot be added: the sandbox could then rewrite its policy, {path}. '
+                    "Move that file, for instance into the workspace."
+                )
 
 
 def trust_policy(path: str) -> Policy:

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     SerializationInfo,
@@ -66,13 +67,32 @@ class Gate(Table):
     large_write: Verdict
 
 
-class WorkspaceSettings(Table):
+def _folder_name(name: str) -> str:
+    if not name or "\0" in name:
+        raise ValueError('write the path of a folder, such as "../shared-lib"')
+    return name
+
+
+Folders = tuple[Annotated[str, AfterValidator(_folder_name)], ...]
+
+
+class _WithFolders(Table):
+    @model_serializer(mode="wrap")
+    def _as_approvals_know_it(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        """Stored approvals hold a digest of the dump, and some were given where these keys did not exist."""
+        unused = () if info.context == EVERY_KEY else ("also", "read")
+        return {key: value for key, value in dump(self).items() if value or key not in unused}
+
+
+class WorkspaceSettings(_WithFolders):
     read_only: Flag = False
     hide: tuple[str, ...] = ()
     reveal: tuple[str, ...] = ()
+    also: Folders = ()
 
 
-class SandboxSettings(Table):
+class SandboxSettings(_WithFolders):
+    read: Folders = ()
     image: str | None = None
     oci_runtime: str | None = None
     observer: Annotated[Literal["auto", "guest"], BeforeValidator(lower)] = "auto"

@@ -10,7 +10,7 @@ from executor.policy.schema import Policy
 class Needs(NamedTuple):
     """What a runtime must know before any sandbox is laid out."""
 
-    # The workspace, then a linked worktree's common git folder.
+    # The workspace, then each other folder of the host's that the sandbox has.
     roots: tuple[str, ...]
     policy: Policy
     image: str | None

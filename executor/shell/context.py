@@ -15,7 +15,6 @@ from executor.model.errors import PolicyError
 from executor.model.governance import digest
 from executor.model.shell import ShellContext
 from executor.shell.facts import absolute
-from executor.util.paths import is_within
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
 
@@ -68,7 +67,7 @@ def shell_context(
 
     def read_script(name: str) -> str | None:
         place = absolute(name, cwd)
-        if not is_within(place, tree.root) or layout.on_host(place) != place:
+        if layout.on_host(place) != place:
             return None
         relative = os.fsencode(os.path.relpath(os.path.realpath(place), tree.root))
         entry = tree.get(relative)
@@ -127,7 +126,7 @@ def action_context(
     def in_workspace(names: list[str]) -> list[str]:
         places = (os.path.realpath(absolute(name, context.cwd)) for name in dict.fromkeys(names))
         paths = (os.path.relpath(place, hider.tree.root) for place in places)
-        return [path for path in dict.fromkeys(paths) if not path.startswith("../")]
+        return [path for path in dict.fromkeys(paths) if hider.tree.root_of(os.fsencode(path))]
 
     effects = classify(context._replace(read_script=read_script)).effects
     read = in_workspace(

@@ -117,7 +117,7 @@ class ThrowawaySandboxes:
                 for mount in layout.mounts(MountPlan(covers, frozenset(), frozenset()), hider)
                 if not mount.writable
                 or mount.source in layout.roots
-                or not is_within(mount.source, layout.workspace)
+                or not any(is_within(mount.source, root) for root in layout.roots)
             ]
             with self._waiting():
                 mounts = [
@@ -128,10 +128,13 @@ class ThrowawaySandboxes:
                 return mounts
 
     def _preview(self, mounts: Iterable[Mount]) -> Preview:
-        workspace = self._setup.layout.workspace
-        top = next(mount for mount in mounts if mount.target == workspace)
-        if not top.writable:
-            return Preview((), "")
-        if top.layer:
-            return preview_overlay(workspace, f"{top.layer}/upper")
-        return preview_copy(workspace, top.source)
+        layout, by_target = self._setup.layout, {mount.target: mount for mount in mounts}
+        previews = [
+            preview_overlay(layout.workspace, f"{top.layer}/upper", top.target)
+            if top.layer
+            else preview_copy(layout.workspace, top.source, top.target)
+            for top in (by_target[root] for root in layout.roots)
+            if top.writable
+        ]
+        changes = tuple(change for preview in previews for change in preview.changes)
+        return Preview(changes, "".join(preview.diff for preview in previews))

@@ -21,6 +21,7 @@ class SecretWatch:
         self._hider = hider
         self._tree = hider.tree
         self._shell = shell
+        self._git = shell.git
         self._changes = hider.tree.cursor()
         self._look_at = 0.0
 
@@ -29,6 +30,7 @@ class SecretWatch:
         shell = self._shell
         self._tree.refresh()
         self._changes.take()
+        self._git.refresh()
         self._hider.update(self._ask_for_own_sockets, take_own())
         if not (shell.busy and shell.mount_plan and self._hider.covers):
             return
@@ -42,6 +44,8 @@ class SecretWatch:
             return None
         tree.refresh()
         covers = self._hider.covers
+        self._hider.update_read_only()
+        self._git.refresh()
         theirs = {path for path in self._changes.take() if path in tree and not is_own(path)}
         if any(self._hider.is_unjudged(path, tree.stamp(path) or b"") for path in theirs):
             # The guest is busy, and cannot be asked which sockets are its own.

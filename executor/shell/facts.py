@@ -63,7 +63,7 @@ class EffectPlacer:
     def _resolve(self, effect: Effect, target: str) -> str:
         """Follow the workspace's links, as the command will. Deleting a link leaves its target alone."""
         path = absolute(target, self._cwd)
-        if path == self._layout.workspace or not is_within(path, self._layout.workspace):
+        if not any(path.startswith(f"{root}/") for root in self._layout.roots):
             return path
         if effect.kind is EffectKind.DELETE and not target.endswith("/"):
             return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
@@ -115,11 +115,7 @@ class EffectPlacer:
         yield from self._uncovered(effect, path)
 
     def _wipes_project(self, effect: Effect, path: str) -> bool:
-        workspace = self._layout.workspace
-        precious = [
-            workspace,
-            *(p for p in (f"{workspace}/.git", *self._layout.roots[1:]) if os.path.lexists(p)),
-        ]
+        precious = [p for root in self._layout.roots for p in (root, f"{root}/.git") if os.path.lexists(p)]
         folder, name = os.path.split(path)
         everything_in = folder if effect.pattern and not name.strip("*") else None
         return any(_takes_in(effect, path, top) or top == everything_in for top in precious)

@@ -8,8 +8,9 @@ from executor.model.plan import Plan, Rule
 from executor.policy.domains import Tag
 from executor.util.paths import is_within
 from executor.workspace.hiding import Cover, CoverKind, Hider
-from executor.workspace.layout import MountPlan
+from executor.workspace.layout import MountPlan, folders_above
 from executor.workspace.quarantine import git_mounts
+from executor.workspace.worktrees import unseen_worktrees
 
 # Past this many, one read-only mount of the whole workspace takes their place.
 _MAX_READ_ONLY_MOUNTS = 500
@@ -35,19 +36,23 @@ def plan_mounts(
             if cover.kind is not CoverKind.FOLDER or path not in opened
         }
     covers = keeping_covers_of(in_use, covers)
-    git = git_mounts(workspace)
-    pinned = {path for path in git.pinned | git.read_only if any(is_within(path, root) for root in roots)}
+    git = git_mounts(workspace, hider.tree.extra_roots)
+    pinned = git.pinned | git.read_only
     if plan and plan.facts_under(Rule.DELETE_WORKSPACE):
         pinned = set()
     elif in_use:
         # The sweep covers a new repository. Its mounts can wait until they cost no job its life.
         pinned &= in_use.pinned
     read_only |= pinned & git.read_only
-    for path in _withheld(workspace, tags, plan):
+    for path in _withheld(workspace, roots, tags, plan):
         read_only.add(path)
         # A mount point cannot be renamed, so the path cannot be moved away with its folder.
-        pinned |= {path[:at] for at in range(len(workspace) + 1, len(path)) if path[at] == "/"}
-    return MountPlan(covers, frozenset(read_only), frozenset(pinned))
+        pinned |= folders_above([path], roots)
+    worktrees = frozenset(unseen_worktrees(hider.tree).values())
+    if in_use:
+        # Until then, one that a command prunes is put back.
+        worktrees = in_use.worktrees
+    return MountPlan(covers, frozenset(read_only), frozenset(pinned), worktrees)
 
 
 def keeping_covers_of(in_use: MountPlan | None, covers: dict[bytes, Cover]) -> dict[bytes, Cover]:
@@ -60,11 +65,11 @@ def keeping_covers_of(in_use: MountPlan | None, covers: dict[bytes, Cover]) -> d
     }
 
 
-def _withheld(workspace: str, tags: Mapping[str, Tag], plan: Plan | None) -> Iterator[str]:
+def _withheld(workspace: str, roots: set[str], tags: Mapping[str, Tag], plan: Plan | None) -> Iterator[str]:
     """The existing paths of the tags that this plan was not granted."""
     granted = plan.capabilities if plan else ()
     for name, tag in tags.items():
         for path in () if name in granted else tag.paths:
             place = os.path.realpath(os.path.join(workspace, path))
-            if is_within(place, workspace) and os.path.exists(place):
+            if any(is_within(place, root) for root in roots) and os.path.exists(place):
                 yield place

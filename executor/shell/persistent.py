@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Protocol
 
 from executor.core.call import SessionCall
@@ -36,6 +37,7 @@ class PersistentShell:
     def __init__(self, setup: SandboxSetup, grants: Grants | None, outbox: Outbox) -> None:
         self._setup = setup
         self._layout = setup.layout
+        self.git = setup.layout.git
         self._grants = grants
         self._outbox = outbox
         self.is_remote = setup.runtime.is_remote
@@ -138,6 +140,8 @@ class PersistentShell:
         except SandboxLost:
             self.abandon("it died")
             raise
+        if self.sandbox and (checks := self._layout.folders.checks(self.sandbox.mounts)):
+            verification = replace(verification, checks=(*verification.checks, *checks))
         if not verification.passed:
             self.abandon("it failed verification")
         return verification

@@ -30,14 +30,18 @@ from executor.shell.context import action_context, shell_context
 from executor.shell.dry_run import ThrowawaySandboxes, throwaway_scratch
 from executor.shell.execution import Execution
 from executor.shell.facts import EffectPlacer
+from executor.shell.git import GitWatch
 from executor.shell.grants import Grants
+from executor.shell.missing_folders import about_missing_folders
 from executor.shell.persistent import PersistentShell
 from executor.shell.running import NO_NETWORK, NetworkAccess, SandboxSetup
 from executor.shell.tracking import ReadOnlyWorkspace, WritableWorkspace
 from executor.shell.watcher import JobWatcher
+from executor.util.programs import distrust_programs_in
+from executor.workspace.folders import host_folders
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
-from executor.workspace.quarantine import git_mounts, notice_of_unseen
+from executor.workspace.quarantine import notice_of_unseen
 from executor.workspace.scratch import Scratch, remove_abandoned
 from executor.workspace.state import hold_state, workspace_state
 from executor.workspace.tree import Tree
@@ -73,10 +77,12 @@ class ShellProvider:
         self.outbox = notices.Outbox()
         self.watcher = JobWatcher(lambda: self.shell.busy, self._check_jobs)
         with ExitStack() as stack, explained("open the sandbox"):
-            roots = (root, *git_mounts(root).extra_roots)
+            folders = host_folders(root, policy.workspace.also, policy.sandbox.read)
+            roots, shown = folders.writable, (*folders.writable, *folders.read_only)
+            distrust_programs_in(roots[1:])
             self.network = network = Network(policy, root, roots[1:])
             stack.callback(network.close)
-            needs = Needs(roots, policy, image or policy.sandbox.image, network.host_names, progress)
+            needs = Needs(shown, policy, image or policy.sandbox.image, network.host_names, progress)
             self.runtime = opened = open_runtime(runtime, needs)
             stack.callback(opened.close)
             remove_abandoned(opened.name, opened.clean_up)
@@ -84,8 +90,11 @@ class ShellProvider:
             tree = stack.enter_context(Tree(root, roots[1:]))
             state, writable = workspace_state(root), not policy.workspace.read_only
             hider = Hider(tree, state, policy.workspace.hide, policy.workspace.reveal)
+            stack.callback(hider.close)
+            for folder in folders.read:
+                hider.add_read_only(folder, (*roots, *folders.read))
             hider.update(lambda sockets: ())
-            layout = Layout(roots, state, opened, writable, network.host_names)
+            layout = Layout(folders, state, opened, writable, network.host_names)
             stack.callback(layout.scratch.remove)
             stack.callback(opened.clean_up, layout.scratch.name)
             layout.more_mounts = self._more_mounts(layout.scratch)
@@ -98,6 +107,7 @@ class ShellProvider:
                 else ReadOnlyWorkspace(hider, self.shell)
             )
             stack.callback(self.workspace.close)
+            self._git = GitWatch(layout.git, tree, self.workspace)
             self._throwaway = ThrowawaySandboxes(self._setup, self.watcher.standing_in)
             self.shell.start(self.workspace.mount_plan(None), self.workspace.prepare)
             shell = Identity("shell", root, opened.name, opened.system_id)
@@ -134,6 +144,7 @@ class ShellProvider:
                 time.sleep(seconds)
 
         with self.watcher.lock, self.workspace.locked(sleep):
+            self._git.catch_up()
             yield
 
     def classify(self, action: Action, call: SessionCall) -> Classified:
@@ -250,6 +261,7 @@ class ShellProvider:
         requests, news = self._take_requests(), self.outbox.take()
         if unseen := notice_of_unseen(self._setup.hider.tree.root, changes):
             news.notices.append(unseen)
+        news.notices += self._git.after(action, execution, changes)
         return execution.result(
             action,
             plan,
@@ -279,6 +291,8 @@ class ShellProvider:
             told += notices.about_execution(execution, policy)
         if failed:
             told += notices.about_failure(plan, policy)
+            folders, cwd = self._setup.layout.folders, self.shell_context().cwd
+            told += about_missing_folders(plan, execution, folders, cwd)
         told += self.network.notices(requests, plan, failed)
         told += dict.fromkeys(item.notice for item in news.quarantined)
         if news.not_taken:
@@ -323,4 +337,6 @@ class ShellProvider:
             shell.stop("the workspace could not be watched")
             raise
         link_fd = shell.sandbox.link.fileno() if shell.sandbox and shell.busy else None
-        return [fd for fd in (link_fd, self._setup.hider.tree.fileno()) if fd is not None]
+        return [
+            fd for fd in (link_fd, *(tree.fileno() for tree in self._setup.hider.trees)) if fd is not None
+        ]

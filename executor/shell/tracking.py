@@ -42,7 +42,9 @@ class ReadOnlyWorkspace:
         self._tree = hider.tree
         self._hider = hider
         self._shell = shell
-        self._host_mounts = HostMounts((self._tree.root, *self._tree.extra_roots))
+        self._host_mounts = HostMounts(
+            tuple(root for tree in hider.trees for root in (tree.root, *tree.extra_roots))
+        )
         self._secrets = SecretWatch(hider, shell)
         self.coverage = Coverage()
 
@@ -68,7 +70,8 @@ class ReadOnlyWorkspace:
             self._shell.must_restart(
                 "the workspace was replaced, or a file system was mounted or unmounted in it"
             )
-            self._tree.rescan()
+            for tree in self._hider.trees:
+                tree.rescan()
 
     def hide_secrets(self) -> None:
         """Find new secrets and sockets, and end the jobs that could reach one."""

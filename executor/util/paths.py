@@ -1,6 +1,7 @@
 """Comparing paths, and where shipped files, system programs and the user's state live."""
 
 import os
+from collections.abc import Iterable
 
 from executor.util.system import user_state_folder
 
@@ -10,6 +11,26 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    """Those that lie in no other, each once, in their order."""
+    unique = list(dict.fromkeys(paths))
+    return [path for path in unique if not any(path != other and is_within(path, other) for other in unique)]
+
+
+def passes_through(path: str, folder: str) -> bool:
+    """Whether one who can write in `folder` could change what `path` names, by editing it or a link on the way."""
+    pending, here, links = path.split("/")[::-1], "/", 0
+    while pending and links < 64:
+        here = os.path.normpath(os.path.join(here, pending.pop()))
+        if here != folder and is_within(here, folder):
+            return True
+        if os.path.islink(here):
+            target, links = os.readlink(here), links + 1
+            here = "/" if target.startswith("/") else os.path.dirname(here)
+            pending += target.split("/")[::-1]
+    return False
 
 
 def shipped(folder: str) -> str:

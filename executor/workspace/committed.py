@@ -1,92 +1,79 @@
 """What the workspace's repositories hold of a file. The sandbox can read that from git, so hiding it hides nothing."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 
-from executor.git.index import staged_blobs, stat_data
+from executor.git.index import IndexEntry, index_entries, may_list
 from executor.git.objects import ObjectReader
-from executor.git.repository import Repository, gitdir_in
-from executor.workspace.tree import ROOT, Tree, parent_of
+from executor.git.repository import Repository
+from executor.workspace.tree import Tree, child_of, parent_of
 
-_MAX_INDEX_BYTES = 1 << 30
 _WORD = 0xFFFFFFFF
 
 
-def repository_of(tree: Tree, path: bytes) -> bytes | None:
-    """The prefix of the nearest repository that holds `path`."""
-    while path not in tree.roots:
-        path = parent_of(path)
-        prefix = b"" if path == ROOT else path + b"/"
-        if prefix + b".git" in tree:
-            return prefix
-    return None
-
-
 class Committed:
-    """`read` gives the first so many bytes of a file in the tree."""
+    """`visible` are folders besides the tree's that the sandbox can read, and so may hold its git folder."""
 
-    def __init__(self, tree: Tree, read: Callable[[bytes, int], bytes | None]) -> None:
+    def __init__(self, tree: Tree, visible: Iterable[str] = ()) -> None:
         self._tree = tree
-        self._read = read
+        self._roots = (tree.root, *tree.extra_roots, *visible)
 
-    def _indexes(self, paths: Iterable[bytes]) -> Iterator[tuple[bytes, list[bytes], bytes, int]]:
-        """For each repository: its prefix, its share of `paths`, its index, and when that was written."""
-        prefixes: dict[bytes, bytes | None] = {}
-        members: dict[bytes, list[bytes]] = {}
+    def place_of(self, path: bytes) -> tuple[str, bytes]:
+        """The top of the nearest working tree that holds `path`, or nothing, and the path as git spells it."""
+        tree, folder, top = self._tree, path, ""
+        while not top and folder not in tree.roots:
+            folder = parent_of(folder)
+            if child_of(folder, b".git") in tree:
+                top = tree.location(folder)
+        top = top or Repository.around(tree.location(folder), self._roots).top
+        return top, os.fsencode(tree.location(path)[len(top) + 1 :]) if top else path
+
+    def _tracked(self, paths: Iterable[bytes]) -> Iterator[tuple[bytes, IndexEntry, int]]:
+        """Each of `paths` that an index lists, with its entry, and when that index was written."""
+        places: dict[bytes, tuple[str, bytes]] = {}
+        members: dict[str, dict[bytes, bytes]] = {}
         for path in paths:
-            folder = path.rpartition(b"/")[0]
-            if folder not in prefixes:
-                prefixes[folder] = repository_of(self._tree, path)
-            if (prefix := prefixes[folder]) is not None:
-                members.setdefault(prefix, []).append(path)
-        root = os.fsencode(self._tree.root)
-        for prefix, inside in members.items():
-            git_folder = prefix + b".git"
-            if pointer := gitdir_in(self._read(git_folder, 4096) or b""):
-                git_folder = os.path.relpath(os.path.realpath(os.path.join(root, prefix, pointer)), root)
-            if entry := self._tree.get(git_folder + b"/index"):
-                yield (
-                    prefix,
-                    inside,
-                    self._read(git_folder + b"/index", _MAX_INDEX_BYTES) or b"",
-                    entry.mtime_ns,
-                )
+            folder, _, name = path.rpartition(b"/")
+            if folder not in places:
+                top, inside_top = self.place_of(path)
+                places[folder] = top, inside_top.removesuffix(name)
+            top, prefix = places[folder]
+            if top:
+                members.setdefault(top, {})[prefix + name] = path
+        for top, inside in members.items():
+            repository = Repository.around(top, self._roots)
+            index, written_ns = repository.read_index() if repository.top == top else (b"", 0)
+            for entry in (
+                index_entries(index, repository.read_beside_index) if may_list(index, inside) else ()
+            ):
+                if entry.path in inside:
+                    yield inside[entry.path], entry, written_ns
 
     def unmodified(self, paths: Iterable[bytes]) -> set[bytes]:
         """Those that the index's stat data vouches for. Flags such as skip-worktree vouch for nothing."""
         found = set()
-        for prefix, inside, index, written_ns in self._indexes(paths):
-            known = stat_data(index)
-            for path in inside:
-                if (data := known.get(path[len(prefix) :])) and (entry := self._tree.get(path)):
-                    times = *divmod(entry.ctime_ns, 10**9), *divmod(entry.mtime_ns, 10**9)
-                    # A write in the tick in which the index was written would not show.
-                    if (
-                        data == (*times, entry.inode & _WORD, entry.size & _WORD)
-                        and entry.ctime_ns < written_ns
-                    ):
-                        found.add(path)
+        for path, listed, written_ns in self._tracked(paths):
+            if entry := self._tree.get(path):
+                times = *divmod(entry.ctime_ns, 10**9), *divmod(entry.mtime_ns, 10**9)
+                is_same = listed.stat_data == (*times, entry.inode & _WORD, entry.size & _WORD)
+                # A write in the tick in which the index was written would not show.
+                if is_same and entry.ctime_ns < written_ns:
+                    found.add(path)
         return found
 
     def staged(self, paths: Collection[bytes]) -> dict[bytes, bytes]:
         """The object name of each of `paths` that git tracks."""
-        blobs: dict[bytes, bytes] = {}
-        for prefix, inside, index, _ in self._indexes(paths):
-            staged = staged_blobs(index, {path.removeprefix(prefix) for path in inside})
-            blobs |= {prefix + path: blob for path, blob in staged.items()}
-        return blobs
+        return {path: entry.name for path, entry, _ in self._tracked(paths) if entry.name}
 
     def versions(self, path: bytes, staged: bytes) -> tuple[bytes | None, bytes | None]:
         """A tracked file's content at HEAD, and as it is staged."""
-        tree = self._tree
-        prefix = repository_of(tree, path) or b""
-        top = os.path.join(tree.root, os.fsdecode(prefix))
-        repository = Repository.around(top, (tree.root, *tree.extra_roots))
+        top, inside = self.place_of(path)
+        repository = Repository.around(top or self._tree.root, self._roots)
         if not repository.common_folder:
             return None, None
         with closing(ObjectReader([f"{repository.common_folder}/objects"], len(staged))) as reader:
             head = bytes.fromhex(repository.tip("HEAD"))
-            names = [name for _, name in reader.entries_at([head] if head else [], path.removeprefix(prefix))]
+            names = [name for _, name in reader.entries_at([head] if head else [], inside)]
             committed = reader.blob(names[0]) if names else None
             return committed, reader.blob(staged)

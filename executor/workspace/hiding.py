@@ -23,7 +23,8 @@ from executor.secrets.files import (
     stripped,
 )
 from executor.secrets.values import is_default
-from executor.workspace.committed import repository_of
+from executor.util.forks import drop_on_fork
+from executor.util.paths import is_within, make_state_folder
 from executor.workspace.hidden_record import HiddenFile, HiddenRecord
 from executor.workspace.secret_search import LARGEST_SEARCHED, SecretSearch
 from executor.workspace.state import workspace_state
@@ -51,8 +52,8 @@ class Cover(NamedTuple):
     mode: int = 0o644
 
 
-def _matcher(patterns: Collection[str]) -> Callable[[str], str | None]:
-    """A function that gives the gitignore pattern that takes a path in, if any does."""
+def _matcher(patterns: Collection[str], prefix: str) -> Callable[[str], str | None]:
+    """A function that gives the gitignore pattern that takes in `prefix` and a path, if any does."""
     if not patterns:
         return lambda path: None
     from pathspec import GitIgnoreSpec
@@ -66,7 +67,7 @@ def _matcher(patterns: Collection[str]) -> Callable[[str], str | None]:
 
     def match(path: str) -> str | None:
         # Its wildcards stop at a line break, which a name may hold.
-        result = spec.check_file(path.replace("\n", " "))
+        result = spec.check_file((prefix + path).replace("\n", " "))
         return listed[result.index] if result.include and result.index is not None else None
 
     return match
@@ -121,16 +122,29 @@ class _SecretFile:
 
 
 class Hider:
-    """Keeps `covers` in step with the tree. `hide` and `reveal` are the policy's patterns."""
+    """Keeps `covers` in step with the tree. `hide` and `reveal` are the policy's patterns.
 
-    def __init__(self, tree: Tree, state_folder: str, hide: Collection[str], reveal: Collection[str]) -> None:
+    For the tree of a read-only folder, `prefix` leads to it from the workspace, and `visible` are the other folders.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        state_folder: str,
+        hide: Collection[str],
+        reveal: Collection[str],
+        prefix: str = "",
+        visible: Collection[str] = (),
+    ) -> None:
         self.tree = tree
-        self._hide, self._reveal = _matcher(hide), _matcher(reveal)
+        self.prefix = os.fsencode(prefix)
+        self._policy = hide, reveal
+        self._hide, self._reveal = _matcher(hide, prefix), _matcher(reveal, prefix)
         self._cursor = tree.cursor()
         self._cursor.pending.update(tree)
         self._state_folder = state_folder
         self._patterns = frozenset(hide)
-        self._search = SecretSearch(tree, state_folder)
+        self._search = SecretSearch(tree, state_folder, visible)
         self._hidden_inodes = set(HiddenRecord(state_folder).origins)
         self._candidates: set[bytes] = set()
         # (file, the name that leads to it) -> the verdict, until the file changes.
@@ -140,9 +154,43 @@ class Hider:
         self._hidden_sets: set[frozenset[str]] = set()
         self._cover_digests = {_digest(PLACEHOLDER)}
         self._last_searched = (b"", b"", False)
+        self._own_covers: dict[bytes, Cover] = {}
+        # One for each read-only folder. `covers` has theirs too.
+        self.read_only: list[Hider] = []
         self.covers: dict[bytes, Cover] = {}
         # Secrets that git tracks: their content is in the repository, so hiding the file would hide nothing.
         self.tracked: set[bytes] = set()
+
+    def add_read_only(self, folder: str, visible: Collection[str] = ()) -> None:
+        """Hide the secrets in a folder outside the tree too. `visible` are others that are mounted, perhaps in it."""
+        state = os.path.join(self._state_folder, f"read-{_digest(os.fsencode(folder))[:16]}")
+        make_state_folder(state)
+        nested = [os.path.relpath(other, folder) for other in visible if is_within(other, folder)]
+        tree = Tree(folder, skipped=[os.fsencode(path) for path in nested if path != "."])
+        drop_on_fork(tree)
+        prefix = os.path.relpath(folder, self.tree.root) + "/"
+        self.read_only.append(Hider(tree, state, *self._policy, prefix, visible))
+
+    def close(self) -> None:
+        """Closes the trees that it opened itself."""
+        for hider in self.read_only:
+            hider.tree.close()
+
+    @property
+    def trees(self) -> list[Tree]:
+        return [self.tree, *(hider.tree for hider in self.read_only)]
+
+    def update_read_only(self) -> None:
+        """Refresh the read-only folders' trees, and take in their changes. None of those is the sandbox's."""
+        for hider in self.read_only:
+            hider.tree.refresh()
+            if hider.update(lambda sockets: ()):
+                self._gather_covers()
+
+    def _gather_covers(self) -> None:
+        self.covers = self._own_covers | {
+            hider.prefix + path: cover for hider in self.read_only for path, cover in hider.covers.items()
+        }
 
     def update(
         self, own_sockets: Callable[[list[bytes]], Collection[bytes]], written: Collection[bytes] = ()
@@ -152,10 +200,11 @@ class Hider:
         `written` are files that the sandbox claims to have written since the last update. What it wrote is no
         secret from it. But a claim can be false, so none brings to light what is or was hidden.
         """
+        before = self.covers
+        self.update_read_only()
         changed = self._cursor.take()
         if not changed:
-            return False
-        before = self.covers
+            return self.covers is not before
         try:
             fresh = self._candidates_among(changed)
             self._verdicts = {
@@ -185,9 +234,12 @@ class Hider:
             )
         return self._last_searched[2]
 
-    def repository_of(self, path: bytes) -> bytes | None:
-        """The prefix of the nearest repository that holds `path`."""
-        return repository_of(self.tree, path)
+    def in_repository(self, path: bytes) -> bytes:
+        """One of the covers' paths, from the top of the nearest repository that holds it."""
+        for hider in () if path in self._own_covers else self.read_only:
+            if path.removeprefix(hider.prefix) in hider.covers:
+                return hider.in_repository(path.removeprefix(hider.prefix))
+        return self._search.committed.place_of(path)[1]
 
     def _candidates_among(self, paths: set[bytes]) -> set[bytes]:
         suspects, others = set(), []
@@ -368,7 +420,8 @@ class Hider:
             )
         self._remember(hidden, record)
         self._cover_digests.update(_digest(covers[path].content) for path in hidden)
-        self.covers, self.tracked = covers, tracked
+        self._own_covers, self.tracked = covers, tracked
+        self._gather_covers()
 
     def _remember(self, hidden: dict[bytes, _SecretFile], record: HiddenRecord) -> None:
         record.current = {os.fsdecode(path): secret.entry.inode for path, secret in hidden.items()}

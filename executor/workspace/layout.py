@@ -2,16 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from executor.git.sandbox_config import git_settings, ignore_pattern
+from executor.git.sandbox_config import ignore_pattern
 from executor.model.errors import WorkspaceError
 from executor.model.spec import HOME, SETTINGS, Mount, Runtime, hosts_file
 from executor.util.paths import is_within
 from executor.workspace import toolchain
+from executor.workspace.folders import HostFolders
 from executor.workspace.hiding import Cover, Hider
 from executor.workspace.root import own_paths_in, owner_of
+from executor.workspace.sandbox_git import SandboxGit
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV, PRIVATE_VENV, ProjectVenv
 
@@ -44,6 +46,14 @@ class MountPlan:
     # Absolute paths.
     read_only: frozenset[str]
     pinned: frozenset[str]
+    # The `.git` files of the linked worktrees that the sandbox cannot see.
+    worktrees: frozenset[str] = frozenset()
+
+
+def folders_above(paths: Iterable[str], roots: Collection[str]) -> set[str]:
+    """Those within the roots."""
+    above = {path[:at] for path in paths for at in range(1, len(path)) if path[at] == "/"}
+    return {folder for folder in above if any(folder.startswith(f"{root}/") for root in roots)}
 
 
 def _vetted(target: str, source: str, writable: bool) -> Mount:
@@ -60,23 +70,23 @@ def _vetted(target: str, source: str, writable: bool) -> Mount:
 class Layout:
     def __init__(
         self,
-        roots: tuple[str, ...],
+        folders: HostFolders,
         state_folder: str,
         runtime: Runtime,
         writable: bool,
         host_names: Mapping[str, str],
     ) -> None:
-        """`roots` is the workspace, then a linked worktree's common git folder."""
-        self.roots = roots
-        self.workspace = roots[0]
+        self.folders = folders
+        self.roots = folders.writable
+        self.workspace = folders.workspace
         self.uid, self.gid, self._user = owner_of(self.workspace)
         self.scratch = Scratch(runtime.name, self.uid, self.gid)
         self._state_folder = state_folder
         self._runtime = runtime
         self._writable = writable
         self._host_names = host_names
-        self._own_paths = own_paths_in(self.workspace)
-        self._users_ignored: bytes | None = None
+        self._own_paths = [path for root in self.roots for path in own_paths_in(root)]
+        self.git = SandboxGit(folders, state_folder, self.scratch, runtime.is_remote)
         self._ignored: list[bytes] = []
         self._fixed_mounts: list[Mount] = []
         # What a kind of session adds. Set it before the first sandbox starts.
@@ -106,7 +116,7 @@ class Layout:
         # uv would take the covering venv for an empty one, and try to fill it.
         uv = {"UV_NO_SYNC": "1"} if self.venv_is_covered else {}
         names = dict.fromkeys(("USER", "LOGNAME"), "sandbox" if self._runtime.is_remote else self._user)
-        git = {"GIT_CONFIG_SYSTEM": f"{SETTINGS}/gitconfig"} if self._runtime.is_remote else {}
+        git = self.git.variables()
         return {**_DEFAULT_VARIABLES, **uv, **names, **git, "PATH": path, "VIRTUAL_ENV": self.venv}
 
     def notices(self) -> list[str]:
@@ -179,31 +189,24 @@ class Layout:
                     os.chmod(sources[cover], cover.mode)
             yield Mount(os.path.normpath(os.path.join(self.workspace, os.fsdecode(path))), sources[cover])
             # Otherwise `git add -A` would commit the placeholder.
-            ignored.append(ignore_pattern(path.removeprefix(hider.repository_of(path) or b"")))
+            ignored.append(ignore_pattern(hider.in_repository(path)))
 
     def write_git_settings(self) -> None:
         """Fill in the files that `mounts` named. Call before the sandbox runs a command."""
-        if self._users_ignored is None:
-            is_copy = self._runtime.is_remote
-            gitconfig, self._users_ignored = git_settings(self.workspace, f"{SETTINGS}/gitignore", is_copy)
-            self.scratch.file("settings/gitconfig" if is_copy else "gitconfig", gitconfig)
-        self.scratch.file("settings/gitignore", b"\n".join([self._users_ignored, *self._ignored, b""]))
+        self.git.write_settings(self._ignored)
 
     def mounts(self, plan: MountPlan, hider: Hider) -> list[Mount]:
         """Where two want the same place, the later and stricter one gets it."""
         self._fixed_mounts = self._fixed_mounts or self._make_fixed_mounts()
         read_only = {*plan.read_only, *self._own_paths}
         # A mount point cannot be renamed, so nothing can be put in a protected path's place.
-        above_own = {
-            path[:at]
-            for path in self._own_paths
-            for at in range(len(self.workspace) + 1, len(path))
-            if path[at] == "/"
-        }
+        above_own = folders_above(self._own_paths, self.roots)
         inside = [
             _vetted(path, path, self._writable and not any(is_within(path, top) for top in read_only))
             for path in sorted({*self.roots, *plan.pinned, *above_own, *read_only})
         ]
+        inside += [_vetted(path, path, False) for path in self.folders.read]
+        inside += self.git.mounts(plan.worktrees, [*self._fixed_mounts, *inside])
         inside += self._cover_mounts(plan, hider)
         if self.venv_is_covered:
             inside = [mount for mount in inside if not is_within(mount.target, self.venv)]
@@ -214,8 +217,9 @@ class Layout:
     def prepare_mount_points(self, mounts: Iterable[Mount]) -> None:
         """A workspace under /tmp needs its folder made in the sandbox's /tmp. No sandbox may be running."""
         private = {mount.target: mount.source for mount in self._fixed_mounts if mount.writable}
+        shown = (*self.roots, *self.folders.read_only)
         for mount in mounts:
-            nested = any(mount.target != root and is_within(mount.target, root) for root in self.roots)
+            nested = any(mount.target != root and is_within(mount.target, root) for root in shown)
             for top, folder in private.items():
                 if mount.target != top and is_within(mount.target, top) and not nested:
                     self.scratch.make_mount_point(folder, os.path.relpath(mount.target, top))
@@ -226,6 +230,8 @@ class Layout:
             return self._private_venv() + path.removeprefix(self.venv)
         if any(is_within(path, root) for root in self.roots):
             return path
+        if any(is_within(path, folder) for folder in self.folders.read_only):
+            return None
         for top, name in (("/tmp", "tmp"), (HOME, "home")):
             if is_within(path, top):
                 return f"{self.scratch.path}/{name}{path.removeprefix(top)}"

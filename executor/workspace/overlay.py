@@ -16,7 +16,7 @@ from executor.util.system import attribute
 from executor.workspace.hiding import hidden_paths
 from executor.workspace.journal.diff import unified_diff
 from executor.workspace.journal.version import Delta, Version, changes_of, is_folder, same
-from executor.workspace.tree import ROOT, Entry, Folders
+from executor.workspace.tree import ROOT, Entry, Folders, child_of
 from executor.workspace.tree.entry import stamp_of, unpack
 from executor.workspace.tree.folders import GONE
 
@@ -28,14 +28,14 @@ class Preview(NamedTuple):
     diff: str
 
 
-def preview_overlay(workspace: str, upper: str) -> Preview:
-    """The mode of `upper` itself is not compared."""
-    return _preview(workspace, upper, is_overlay=True)
+def preview_overlay(workspace: str, upper: str, root: str | None = None) -> Preview:
+    """`upper` lies over `root`, by default the workspace. Its own mode is not compared."""
+    return _preview(workspace, root or workspace, upper, is_overlay=True)
 
 
-def preview_copy(workspace: str, copy: str) -> Preview:
+def preview_copy(workspace: str, copy: str, root: str | None = None) -> Preview:
     """Renames show as such if the copy kept mtimes."""
-    return _preview(workspace, copy, is_overlay=False)
+    return _preview(workspace, root or workspace, copy, is_overlay=False)
 
 
 class _Side:
@@ -91,8 +91,9 @@ class _Side:
         return False
 
 
-def _preview(workspace: str, changed: str, *, is_overlay: bool) -> Preview:
-    old, new = _Side(workspace, throwaway=False), _Side(changed, throwaway=True)
+def _preview(workspace: str, root: str, changed: str, *, is_overlay: bool) -> Preview:
+    old, new = _Side(root, throwaway=False), _Side(changed, throwaway=True)
+    top = os.fsencode(os.path.relpath(root, workspace))
 
     def read(version: Version, limit: int) -> bytes:
         side = new if version.content in new.paths else old
@@ -101,7 +102,10 @@ def _preview(workspace: str, changed: str, *, is_overlay: bool) -> Preview:
 
     try:
         with old.folders, new.folders:
-            deltas = list(_differences(old, new, is_overlay=is_overlay))
+            deltas = [
+                delta._replace(path=child_of(top, delta.path))
+                for delta in _differences(old, new, is_overlay=is_overlay)
+            ]
             return Preview(changes_of(deltas), unified_diff(deltas, read, hidden_paths(workspace)))
     except OSError as error:
         raise WorkspaceError(f"cannot read the dry run's changes in {changed}: {error}") from error

@@ -9,7 +9,7 @@ from functools import cache
 
 from executor.model.errors import WorkspaceError
 from executor.model.spec import ADDITIONS, HOME
-from executor.util.paths import PACKAGE, is_within, shipped, state_home
+from executor.util.paths import PACKAGE, is_within, outermost, shipped, state_home
 from executor.util.system import real_path
 
 # The sandbox has its own of each, which a workspace mounted there would cover.
@@ -39,7 +39,7 @@ def own_paths_in(workspace: str) -> list[str]:
     """The outermost paths in the workspace that this process loads code from."""
     prefixes = {os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)}
     inside = {path for path in (*_own_code(), *prefixes) if path != workspace and is_within(path, workspace)}
-    return sorted(path for path in inside if not any(is_within(path, other) for other in inside - {path}))
+    return sorted(outermost(inside))
 
 
 def _is_system_folder(path: str) -> bool:
@@ -47,7 +47,8 @@ def _is_system_folder(path: str) -> bool:
     return above or any(is_within(path, top) for top in _NOT_INSIDE)
 
 
-def _objection(root: str) -> str | None:
+def objection_to(root: str, *, writable: bool = True) -> str | None:
+    """Why no sandbox may have this folder, as the end of a sentence."""
     homes = [os.path.expanduser("~")]
     homes += [entry.pw_dir for uid in {os.geteuid(), os.stat(root).st_uid} if (entry := _account(uid))]
     state = real_path(state_home())
@@ -56,12 +57,13 @@ def _objection(root: str) -> str | None:
     if any(is_within(real_path(home), root) for home in homes):
         return "it is, or contains, the home folder, with its keys and start-up files"
     if is_within(state, root) or is_within(root, state):
-        return f"the sandbox could then rewrite the executor's state in {state} (EXECUTOR_HOME moves that)"
+        verb = "rewrite" if writable else "read"
+        return f"the sandbox could then {verb} the executor's state in {state} (EXECUTOR_HOME moves that)"
     if _is_system_folder(root):
         return "it is a system folder"
-    if any(is_within(root, path) for path in _own_code()):
+    if writable and any(is_within(root, path) for path in _own_code()):
         return "the running executor loads its own code from there"
-    if os.geteuid() not in (0, os.stat(root).st_uid):
+    if writable and os.geteuid() not in (0, os.stat(root).st_uid):
         return f"it belongs to user {os.stat(root).st_uid}, and the sandbox runs as the workspace's owner"
     return None
 
@@ -82,7 +84,7 @@ def resolve_workspace(path: str | os.PathLike[str]) -> str:
         raise WorkspaceError(
             f"the workspace {root} {'is not a folder' if os.path.exists(root) else 'does not exist'}."
         )
-    if objection := _objection(root):
+    if objection := objection_to(root):
         raise WorkspaceError(f"{root} cannot be a workspace: {objection}. Use a project's own folder.")
     return root
 

@@ -46,10 +46,10 @@ _BINARY_ENDINGS = frozenset(
 class SecretSearch:
     """Remembers the stamps of the files that hold none, also from one sandbox to the next."""
 
-    def __init__(self, tree: Tree, state_folder: str) -> None:
+    def __init__(self, tree: Tree, state_folder: str, visible: Iterable[str] = ()) -> None:
         self._tree = tree
         self._path = os.path.join(state_folder, "clean-files")
-        self.committed = Committed(tree, self.read)
+        self.committed = Committed(tree, visible)
         self._is_first = True
         self._searched_folders: dict[bytes, bool] = {}
         # Path -> the length and hash of a long text that held no secret. A job's log grows all the time.

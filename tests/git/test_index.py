@@ -2,10 +2,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor.git.index import indexed_objects, staged_blobs, staged_content
+from executor.git.index import index_entries, indexed_objects, may_list, staged_content
 from executor.git.objects import is_blob_of
 from tests.support import git, write
 from tests.workspace.journal.harness import shell
+
+
+def staged_blobs(index, paths):
+    entries = index_entries(index, lambda name: b"") if may_list(index, paths) else ()
+    return {entry.path: entry.name for entry in entries if entry.name and entry.path in paths}
 
 
 @pytest.mark.parametrize("object_format", ["sha1", "sha256"])

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from executor.git.config import GitConfig
 from executor.git.repository import Repository
-from executor.git.sandbox_config import git_settings
+from executor.git.sandbox_config import carried_over, config_text
+from executor.git.user_config import user_settings
 from tests.support import git, repository, write
 
 
@@ -117,5 +118,6 @@ def test_no_read_leaves_the_roots_or_waits(tmp_path):
 def test_a_bare_key_of_the_users_reaches_the_sandbox_as_true(tmp_path, monkeypatch):
     write(tmp_path, {"gitconfig": "[pull]\nrebase\n"})
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
-    text, _ = git_settings(str(tmp_path / "work"), "/ignore", is_copy=False)
+    own = user_settings(str(tmp_path / "work"), opened(tmp_path / "work"))
+    text = config_text(carried_over(own), has_copies=False)
     assert GitConfig(text).values(rb"pull\.rebase") == [b"true"]

@@ -38,21 +38,23 @@ class Mirror:
         folders = self._whole_folders(mounts)
         self._ends: dict[Mount, HostEnd] = {}
         descriptions, project = [], (tree.root, *tree.extra_roots)
+        judges = {each.tree.root: each for each in (hider, *hider.read_only)}
         for mount in folders:
-            others = (other.target for other in folders if other is not mount)
+            others = {other.target for other in folders}.union(tree.extra_roots) - {mount.target}
             skipped = _relative((path for path in others if is_within(path, mount.target)), mount)
             is_live = mount.source == tree.root
+            judge = judges.get(mount.source)
             end = HostEnd(
                 len(self._ends),
-                tree if is_live else Tree(mount.source, watch=False),
+                judge.tree if judge else Tree(mount.source, watch=self._is_around_workspace(mount)),
                 skipped,
                 scratch.owner,
                 workspace_state(tree.root) if is_live else scratch.path,
                 # The host's own programs use the project's files, and would follow a link there.
                 bounds=(mount.target, *project) if mount.target in project else (),
             )
-            if is_live:
-                end.is_unjudged = hider.is_unjudged
+            if judge:
+                end.is_unjudged = judge.is_unjudged
             self._ends[mount] = end
             roots = map(os.fsencode, (mount.target, *tree.extra_roots) if is_live else (mount.target,))
             descriptions.append(join(flag(b"watch", self._is_followed(mount)), join(*roots), join(*skipped)))
@@ -68,7 +70,7 @@ class Mirror:
         folders = [
             mount
             for mount in mounts
-            if (mount.source != mount.target or mount.target == root)
+            if (mount.source != mount.target or any(mount.target == t.root for t in self._hider.trees))
             and mount.target not in covered
             and os.path.isdir(mount.source)
         ]
@@ -76,6 +78,10 @@ class Mirror:
             # Where the workspace is a dry run's copy, a read-only git folder beside it comes by itself.
             folders += [mount for mount in mounts if mount.source in self._tree.extra_roots]
         return folders
+
+    def _is_around_workspace(self, mount: Mount) -> bool:
+        """As the rest of its repository is."""
+        return not mount.writable and self._tree.root.startswith(f"{mount.target}/")
 
     def _is_followed(self, mount: Mount) -> bool:
         return mount.target == self._tree.root or (mount.writable and mount.target not in _SCRATCH)
@@ -91,6 +97,8 @@ class Mirror:
     def close(self) -> None:
         for end in self._ends.values():
             end.close()
+            if end.tree not in self._hider.trees:
+                end.tree.close()
 
     def reshape(self, mounts: Iterable[Mount]) -> None:
         """What would be a read-only mount is refused on its way back."""
@@ -130,9 +138,10 @@ class Mirror:
         """Bring the sandbox's copy up to date."""
         ends = []
         for mount, end in self._ends.items():
-            if mount.target == SETTINGS:
+            if mount.target == self._tree.root or end.tree in self._hider.trees:
+                ends.append(end)
+            elif mount.target == SETTINGS or self._is_around_workspace(mount):
                 end.tree.refresh()
-            if mount.target in (SETTINGS, self._tree.root):
                 ends.append(end)
         self._push(ends)
 

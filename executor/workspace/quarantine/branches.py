@@ -5,7 +5,6 @@ sandbox's commit does not make its files theirs. The sandbox can write the objec
 name, from a logged tip down.
 """
 
-import os
 import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -22,9 +21,8 @@ from executor.git.objects import (
     object_name,
     with_alternates,
 )
-from executor.git.repository import Repository
 from executor.workspace.quarantine.files import FileSnapshot
-from executor.workspace.quarantine.watchlist import location_of
+from executor.workspace.quarantine.watchlist import repository_at
 from executor.workspace.tree import ROOT, Tree
 
 # How far history is read: behind one run of tips, and in all.
@@ -41,12 +39,6 @@ class _Run(NamedTuple):
     by_person: bool
     tips: list[bytes]
     parents: dict[bytes, list[bytes]]
-
-
-def repository_at(tree: Tree, top: bytes) -> Repository:
-    return Repository.around(
-        os.fsdecode(location_of(tree, top)), tuple(map(os.fsdecode, tree.roots.values()))
-    )
 
 
 class TrustedBranches:

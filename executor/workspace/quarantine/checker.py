@@ -16,6 +16,7 @@ from executor.git.config import (
 )
 from executor.git.repository import gitdir_in, path_in
 from executor.secrets.redaction import Redactor
+from executor.workspace.committed import Committed
 from executor.workspace.quarantine.branches import TrustedBranches
 from executor.workspace.quarantine.files import FileSnapshot, FileVersion, snapshot_of
 from executor.workspace.quarantine.rules import (
@@ -27,7 +28,7 @@ from executor.workspace.quarantine.rules import (
 )
 from executor.workspace.quarantine.store import ABSENT, QuarantineStore, TrustedFile, Watch
 from executor.workspace.quarantine.watchlist import location_of, tree_path
-from executor.workspace.tree import ROOT, Tree, ancestors, parent_of
+from executor.workspace.tree import ROOT, Tree, parent_of
 
 _RUN_IF_EXECUTABLE = frozenset({FileKind.HOOK, FileKind.SEVERAL})
 # Their meaning depends on their place.
@@ -110,11 +111,12 @@ class ChangeChecker:
     @contextmanager
     def _branches_of(self, path: bytes) -> Iterator[tuple[TrustedBranches, bytes, bytes]]:
         """With the top of the path's working tree, and the path as seen from there."""
-        top = next((above for above in ancestors(path) if above + b"/.git" in self._tree), ROOT)
+        location, inside = Committed(self._tree).place_of(path)
+        top = os.fsencode(os.path.relpath(location, self._tree.root)) if location else ROOT
         if top not in self._branches:
             self._branches[top] = TrustedBranches(self._tree, top, self._tips)
         with closing(self._branches[top]) as branches:
-            yield branches, top, path.removeprefix(top + b"/")
+            yield branches, top, inside
 
     def _is_from_a_branch(self, path: bytes, watch: Watch, found: FileSnapshot | None) -> bool:
         with self._branches_of(path) as (branches, top, inside):
@@ -125,7 +127,7 @@ class ChangeChecker:
             return branches.have_replaced(inside, before, found, self._heads.get(top, ""))
 
     def _is_new_project(self, path: bytes, watch: Watch) -> bool:
-        return path not in self._trusted and watch.project != ROOT
+        return path not in self._trusted and watch.project not in self._tree.roots
 
     def _trusted_versions(self, path: bytes, watch: Watch) -> list[FileVersion]:
         """What was trusted at this path, and for a moved or copied project, in this role anywhere."""
@@ -148,7 +150,7 @@ class ChangeChecker:
             return False
         match watch.kind:
             case FileKind.GIT_FILE:
-                if path == b".git" and path in self._trusted:
+                if watch.project in self._tree.roots and path in self._trusted:
                     return False
                 pointer = gitdir_in(content)
                 return pointer is None or self._leads_to(watch.project, pointer) is not None

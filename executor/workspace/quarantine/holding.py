@@ -12,7 +12,7 @@ from executor.workspace.quarantine.files import SET_ASIDE, FileSnapshot, FileVer
 from executor.workspace.quarantine.rules import RESTRICTIONS
 from executor.workspace.quarantine.store import ID_LENGTH, Quarantined, Watch
 from executor.workspace.quarantine.trust import TrustedState
-from executor.workspace.tree import ROOT, ancestors
+from executor.workspace.tree import ancestors
 
 _NO_COPY = "; there is no copy of the trusted version, which `executor undo` brings back"
 
@@ -49,7 +49,7 @@ class Reverter:
         if not version.copied or (entry and not entry.is_folder):
             return False
         if watch.kind in RESTRICTIONS:
-            has_project = watch.project == ROOT or bool(self._tree.children(watch.project))
+            has_project = watch.project in self._tree.roots or bool(self._tree.children(watch.project))
             return has_project and not checker.may_be_deleted(path, watch)
         return not held_paths.isdisjoint(ancestors(path))
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from executor.workspace.quarantine.activity import ActivityMarker, OtherSandboxes
 from executor.workspace.quarantine.authorship import ChangeTimer, SandboxWrites
-from executor.workspace.quarantine.branches import repository_at
 from executor.workspace.quarantine.checker import ChangeChecker, same_file
 from executor.workspace.quarantine.files import FileSnapshot, FileVersion
 from executor.workspace.quarantine.refs import RefFile, RefTracker
@@ -14,7 +13,7 @@ from executor.workspace.quarantine.rules import FileKind
 from executor.workspace.quarantine.sightings import Sighting, Sightings
 from executor.workspace.quarantine.store import Watch
 from executor.workspace.quarantine.trust import MOST_ROUNDS, TrustedState
-from executor.workspace.quarantine.watchlist import Watchlist, location_of
+from executor.workspace.quarantine.watchlist import Watchlist, location_of, repository_at
 
 _MOST_FIRST_TIPS = 500
 _TRUNCATION_SECONDS = 0.5
@@ -65,7 +64,7 @@ class Observer:
         watchlist = self._state.watchlist or self._state.scan()
         watches = (
             {path: sighting.watch for path, sighting in self._sightings.latest.items()}
-            | {path: trusted.watch for path, trusted in self._store.trusted.items()}
+            | {path: trusted.watch for path, trusted in self._state.in_sight().items()}
             | watchlist.watched
         )
         look = self._timer.look(started_ns, watches)
@@ -153,7 +152,7 @@ class Observer:
 
     def trust_later_edits(self, others: OtherSandboxes) -> None:
         """Trust what was written after the last armed sandbox died."""
-        before, trusted = self._state.scan(), self._store.trusted
+        before, trusted = self._state.scan(), self._state.in_sight()
         for path, watch in ({path: file.watch for path, file in trusted.items()} | before.watched).items():
             # Many a git command rewrites its configuration unseen, with whatever was planted in it.
             if path in others.changed or watch.kind is FileKind.GIT_CONFIG or self._state.is_trusted(path):

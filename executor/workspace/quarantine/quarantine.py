@@ -202,6 +202,7 @@ class Quarantine:
             self._state.mend_copies()
             self._has_checked_copies = True
         self._state.adopt_policies()
+        self._state.adopt_roots()
 
     def _settle(
         self, writes: SandboxWrites | None, others: OtherSandboxes, suspect: bool
@@ -248,7 +249,7 @@ class Quarantine:
             else:
                 self._state.trust(path, watch, found, by_person=checker is None)
         # Only now, as a file is off the watchlist while the link or setting that leads to it is in doubt.
-        lost = [] if differing else sorted(trusted.keys() - watchlist.watched.keys())
+        lost = [] if differing else sorted(self._state.in_sight().keys() - watchlist.watched.keys())
         held_paths = {os.fsencode(item.path) for item in held.values()}
         for path in lost:
             if patient and not self._observer.is_as_last_seen(path, self._state.version(path)):

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from executor.git import reftable
 from executor.git.repository import read_regular
 from executor.workspace.quarantine.authorship import TimeSpan
 from executor.workspace.quarantine.tips import TipLog
-from executor.workspace.quarantine.watchlist import location_of
 from executor.workspace.tree import Tree, ancestors, parent_of
 from executor.workspace.tree.entry import child_of
 
@@ -44,7 +44,9 @@ class RefTracker:
         return bool(self._changed or self.unlogged)
 
     def note(self, changed: Iterable[bytes]) -> None:
-        self._changed.update(path for path in changed if b"refs" in path or path.endswith(b"HEAD"))
+        self._changed.update(
+            path for path in changed if b"refs" in path or b"reftable/" in path or path.endswith(b"HEAD")
+        )
 
     def read(self, git_folders: Collection[bytes]) -> list[RefFile]:
         """The files that are new or changed since the last call, oldest first."""
@@ -61,20 +63,29 @@ class RefTracker:
         if os.path.basename(path) in (b"HEAD", _PACKED) and parent_of(path) in self.folders:
             return True
         return not path.endswith(b".lock") and any(
-            os.path.basename(above) == b"refs" and parent_of(above) in self.folders
+            os.path.basename(above) in (b"refs", reftable.FOLDER) and parent_of(above) in self.folders
             for above in ancestors(path)
         )
 
     def _files_in(self, folder: bytes) -> Iterator[bytes]:
-        pending = [child_of(folder, name) for name in (b"HEAD", _PACKED, b"refs")]
+        pending = [child_of(folder, name) for name in (b"HEAD", _PACKED, b"refs", reftable.FOLDER)]
         while pending:
             if not (path := pending.pop()).endswith(b".lock"):
                 yield path
                 pending += self._tree.children(path)
 
     def _read(self, path: bytes) -> RefFile:
+        content = read_regular(self._tree.location(path))
+        if (
+            os.path.basename(parent_of(path)) == reftable.FOLDER
+            and parent_of(parent_of(path)) in self.folders
+        ):
+            refs = reftable.refs_in(content).values()
+            return RefFile(
+                path, [name.hex().encode() for ref in refs for name in (ref.name, ref.peeled) if name], []
+            )
         file = RefFile(path, [], [])
-        for tip, ref in _TIP.findall(read_regular(os.fsdecode(location_of(self._tree, path)))):
+        for tip, ref in _TIP.findall(content):
             is_hidden = ref and child_of(parent_of(path), ref) in self._tree
             (file.outdated if is_hidden else file.tips).append(tip)
         return file

@@ -8,9 +8,10 @@ from contextlib import closing, contextmanager
 
 from executor.model.errors import InputError, WorkspaceError, explained
 from executor.secrets.redaction import Redactor, secrets_in_environment
+from executor.util.paths import outermost
+from executor.workspace.folders import host_folders
 from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.quarantine.files import FileVersion
-from executor.workspace.quarantine.mounts import git_mounts
 from executor.workspace.quarantine.quarantine import Quarantine
 from executor.workspace.quarantine.store import Quarantined, QuarantineStore
 from executor.workspace.state import workspace_state
@@ -70,7 +71,9 @@ class Review:
 
     def release(self, item: Quarantined) -> tuple[Quarantined, ...]:
         """Returns what the release displaced or brought into use, which is held in its turn."""
-        extra_roots = git_mounts(self.workspace).extra_roots
+        self._store.load()
+        watched = [root for root in sorted(self._store.roots) if os.path.realpath(root) == root]
+        extra_roots = outermost([*host_folders(self.workspace).git, *filter(os.path.isdir, watched)])
         with self._locked(), Tree(self.workspace, extra_roots, watch=False) as tree:
             return Quarantine(tree, self._state_folder).release(item)
 

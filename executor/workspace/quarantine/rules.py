@@ -121,6 +121,8 @@ _ANY = rb".*"
 _WORD = rb"\w[\w-]*"
 # No `helper::address`, no unknown scheme (both run git-remote-NAME), and nothing that ssh takes for an option.
 _URL = rb"(?!.*::)(?!(?:.*[@/\[])?(?:-|%2d))(?:(?:https?|ssh|git|file)://.*|(?!.*://).*)"
+# What `git lfs install --local` writes.
+_LFS_FILTER = rb"git-lfs (?:(?:clean|smudge)(?: --skip)? -- %f|filter-process(?: --skip)?)"
 _HARMLESS_SETTINGS = {
     rb"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks"
     rb"|autocrlf|eol|safecrlf|quotepath|sparsecheckout(cone)?|abbrev|whitespace|longpaths|compression"
@@ -145,6 +147,9 @@ _HARMLESS_SETTINGS = {
     rb"diff\.(algorithm|renames|renamelimit|colormoved|noprefix|mnemonicprefix|context)": _ANY,
     rb"gc\.(auto|autodetach|autopacklimit|\w*expire\w*)|maintenance\.(auto|autodetach)": _ANY,
     rb"receive\.deny(currentbranch|deletes|nonfastforwards)|lfs\.repositoryformatversion": _ANY,
+    rb"filter\.lfs\.(clean|smudge|process)": _LFS_FILTER,
+    rb"filter\.lfs\.required": rb"true",
+    rb"lfs\.(.*\.)?(access|locksverify)": _WORD,
     rb"http\.postbuffer|worktree\.(guessremote|userelativepaths)": _ANY,
 }
 

@@ -75,6 +75,8 @@ class QuarantineStore:
         # Tips from before any sandbox could write, from which a lost log of tips starts again.
         self.commits: list[str] = []
         self.policies: set[bytes] = set()
+        # The folders besides the workspace that have been watched. Not every sandbox has all of them.
+        self.roots: set[str] = set()
 
     @property
     def is_new(self) -> bool:
@@ -111,6 +113,7 @@ class QuarantineStore:
         self.displaced = list(map(_decoded, state["displaced"]))
         self.commits = state["commits"]
         self.policies = set(map(os.fsencode, state["policies"]))
+        self.roots = set(state.get("roots", ()))
 
     def save(self) -> None:
         state = {
@@ -120,6 +123,8 @@ class QuarantineStore:
             "commits": self.commits,
             "policies": sorted(map(os.fsdecode, self.policies)),
         }
+        if self.roots:
+            state["roots"] = sorted(self.roots)
         text = json.dumps(state)
         if text == self._saved:
             return

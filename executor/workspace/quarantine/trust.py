@@ -110,6 +110,25 @@ class TrustedState:
                 for path in unknown:
                     self.trust(path, watched[path], self.files.read(path), by_person=True)
 
+    def adopt_roots(self) -> None:
+        """A folder that is new to us starts as it is, though a sandbox that lacks it may be at work."""
+        tree, trusted = self.tree, self.store.trusted
+        added = set(tree.extra_roots) - self.store.roots
+        self.store.roots |= added
+        # An earlier release watched a linked worktree's git folder, and kept no list.
+        new = {name for name, top in tree.roots.items() if os.fsdecode(top) in added}
+        new.difference_update(map(tree.root_of, trusted) if new else ())
+        for _ in range(MOST_ROUNDS if new else 0):
+            watched = self.scan().watched
+            if not (unknown := [p for p in watched.keys() - trusted.keys() if tree.root_of(p) in new]):
+                break
+            for path in unknown:
+                self.trust(path, watched[path], self.files.read(path), by_person=True)
+
+    def in_sight(self) -> dict[bytes, TrustedFile]:
+        """The trusted files, less those in folders that only other sandboxes have."""
+        return {path: file for path, file in self.store.trusted.items() if self.tree.root_of(path)}
+
     def mend_copies(self) -> None:
         """A damaged copy can be made again for as long as the file itself is as trusted."""
         for path in self.store.trusted:

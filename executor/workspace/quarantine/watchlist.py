@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from executor.git.config import GitConfig, parsed_or_empty
-from executor.git.repository import gitdir_in, path_in
+from executor.git.repository import Repository, gitdir_in, path_in
 from executor.secrets.detection import DEPENDENCY_FOLDERS
 from executor.workspace.quarantine.files import SET_ASIDE
 from executor.workspace.quarantine.global_config import INCLUDES, GlobalConfig
@@ -32,6 +32,8 @@ _HOOK_NAME = re.compile(
     rb"(pre|post|p4)-[\w-]+|[\w-]+-msg|update|reference-transaction|push-to-checkout|proc-receive"
     rb"|sendemail-validate|fsmonitor-watchman"
 )
+# As `pre-commit install --config` writes it.
+_NAMED_HOOK_LIST = re.compile(rb"hook-impl '?--config=([^'\n]*?)'? --hook-type")
 _IN_GIT_FOLDER = {
     b"commondir": FileKind.COMMON_DIR,
     b"rebase-merge/git-rebase-todo": FileKind.TODO,
@@ -55,6 +57,10 @@ def location_of(tree: Tree, path: bytes) -> bytes:
     return os.path.normpath(os.path.join(tree.roots[ROOT], path))
 
 
+def repository_at(tree: Tree, top: bytes) -> Repository:
+    return Repository.around(tree.location(top), (tree.root, *tree.extra_roots))
+
+
 class Watchlist:
     def __init__(
         self,
@@ -76,6 +82,8 @@ class Watchlist:
         self._visited: set[tuple[object, ...]] = set()
         for path in sorted(anchors):
             self._start_at(path)
+        for root in tree.roots if tree.extra_roots else ():
+            self._repository_around(root)
         for location in global_config.inside:
             self._config(ROOT, location, Watch(FileKind.GIT_CONFIG, ROOT, b"global"), ROOT, None)
         for path in policies:
@@ -123,11 +131,18 @@ class Watchlist:
                     if self._named(folder, b"head"):
                         self._git_folder(folder, top)
 
+    def _repository_around(self, root: bytes) -> None:
+        """Its hooks run at a top that is out of sight, from where a relative path can lead back in."""
+        repository = repository_at(self._tree, root + b"/..")
+        folder = tree_path(self._tree, os.fsencode(repository.git_folder))
+        if folder and repository.top != repository.git_folder:
+            self._git_folder(folder, os.fsencode(os.path.relpath(repository.top, self._tree.root)))
+
     def _git_folder(self, folder: bytes, top: bytes | None) -> None:
         """Hooks run in the working tree `top`, or in the git folder itself."""
         if not self._first_visit("git", folder, top):
             return
-        project = _project_of(folder)
+        project = self._project_of(folder)
         if top:
             self.working_trees.add(top)
         for role, kind in _IN_GIT_FOLDER.items():
@@ -137,7 +152,7 @@ class Watchlist:
             if content := self._trusted_content(pointer):
                 commons += self._folders_at(folder, path_in(content))
         for common in commons:
-            watch = Watch(FileKind.GIT_CONFIG, _project_of(common), b"config")
+            watch = Watch(FileKind.GIT_CONFIG, self._project_of(common), b"config")
             self._hooks(common, b"hooks", top, watch.project)
             for name in (b"config", b"config.worktree"):
                 self._config(common, name, watch, folder, top)
@@ -178,6 +193,10 @@ class Watchlist:
                     for mention, names in HOOK_LISTS.items():
                         if top and mention in content:
                             self._watch(top, b"", Watch(FileKind.HOOK_LIST, top, b""), re.compile(names))
+                    for named in _NAMED_HOOK_LIST.findall(content) if top else ():
+                        self._watch(
+                            top or ROOT, named, Watch(FileKind.HOOK_LIST, top or ROOT, b"/" + fold(named))
+                        )
 
     def _watch(self, start: bytes, way: bytes, watch: Watch, names: re.Pattern[bytes] | None = None) -> None:
         """The file at the end of `way`, or all below it. With `names`, only those in that folder."""
@@ -257,6 +276,12 @@ class Watchlist:
         entry = self._tree.get(path)
         return entry is not None and entry.is_folder
 
+    def _project_of(self, git_folder: bytes) -> bytes:
+        root = self._tree.root_of(git_folder) or ROOT
+        if root != ROOT and root + b"/HEAD" in self._tree:
+            return ROOT
+        return parent_of(git_folder) if fold(os.path.basename(git_folder)) == b".git" else git_folder
+
     def _first_visit(self, *key: object) -> bool:
         first = key not in self._visited
         self._visited.add(key)
@@ -265,9 +290,3 @@ class Watchlist:
 
 def _below(watch: Watch, child: bytes) -> Watch:
     return watch._replace(role=watch.role + b"/" + fold(os.path.basename(child)))
-
-
-def _project_of(git_folder: bytes) -> bytes:
-    if git_folder.startswith(b"../"):
-        return ROOT
-    return parent_of(git_folder) if fold(os.path.basename(git_folder)) == b".git" else git_folder

@@ -46,8 +46,12 @@ class Cursor:
 class Tree:
     """Not thread-safe: the caller holds one lock around every call."""
 
-    def __init__(self, root: str, extra_roots: Iterable[str] = (), *, watch: bool = True) -> None:
+    def __init__(
+        self, root: str, extra_roots: Iterable[str] = (), *, watch: bool = True, skipped: Iterable[bytes] = ()
+    ) -> None:
+        """The `skipped` folders are indexed as empty."""
         self.root = os.path.realpath(root)
+        self._skipped = frozenset(skipped)
         self.extra_roots = tuple(
             extra
             for extra in map(os.path.realpath, extra_roots)
@@ -114,6 +118,10 @@ class Tree:
 
     def root_of(self, path: bytes) -> bytes | None:
         return root_of(path, self.roots)
+
+    def location(self, path: bytes) -> str:
+        """The absolute path."""
+        return os.path.normpath(os.path.join(self.root, os.fsdecode(path)))
 
     def __len__(self) -> int:
         return len(self._root_records) + sum(map(len, self._listings.values()))
@@ -206,7 +214,7 @@ class Tree:
     def _visit_hinted(self, folders: Folders, path: bytes) -> None:
         folder, _, name = path.rpartition(b"/")
         folder = folder or ROOT
-        if folder not in self._listings or folder in self.unreadable:
+        if folder not in self._listings or folder in self.unreadable or folder in self._skipped:
             return
         try:
             descriptor = folders.open(folder)
@@ -217,6 +225,8 @@ class Tree:
             self._unlisted[folder] = None
 
     def _list(self, folders: Folders, folder: bytes) -> None:
+        if folder in self._skipped:
+            return
         listing = self._listings[folder]
         prefix = b"" if folder == ROOT else folder + b"/"
         missing = set(listing)

@@ -3,7 +3,8 @@
 import os
 import subprocess
 
-from executor.workspace.quarantine import Quarantine, git_mounts
+from executor.workspace.folders import host_folders
+from executor.workspace.quarantine import Quarantine
 from executor.workspace.quarantine.review import Review
 from executor.workspace.state import workspace_state
 from executor.workspace.tree import Tree
@@ -45,7 +46,7 @@ class Project:
 
     def open(self):
         if self.quarantine is None:
-            self.tree = Tree(str(self.root), git_mounts(str(self.root)).extra_roots)
+            self.tree = Tree(str(self.root), host_folders(str(self.root)).git)
             self.quarantine = Quarantine(self.tree, workspace_state(str(self.root)), self.extra_paths)
         return self.quarantine
 

@@ -1,5 +1,6 @@
 import pytest
 
+from executor.workspace.folders import host_folders
 from executor.workspace.quarantine import git_mounts
 from tests.workspace.quarantine.project import Project
 
@@ -261,8 +262,8 @@ def test_a_linked_worktrees_common_folder_is_guarded(project, tmp_path):
     project.shell("git worktree add ../linked")
     linked = Project(tmp_path / "linked")
     common = project.root / ".git"
-    mounts = git_mounts(str(linked.root))
-    assert mounts.extra_roots == (str(common),)
+    assert host_folders(str(linked.root)).git == (str(common),)
+    mounts = git_mounts(str(linked.root), [str(common)])
     assert mounts.read_only == {f"{common}/hooks", f"{linked.root}/.git"}
 
     assert linked.agent(f"{COMMIT}; git config user.name Agent; git gc") == []
@@ -282,15 +283,15 @@ def test_a_git_file_alone_gets_no_folder_mounted(project, tmp_path):
     for target in (".git", ".git/worktrees/linked", "..", "absent"):
         thief = Project(tmp_path / "thief")
         thief.shell(f"put .git 'gitdir: {project.root}/{target}'")
-        assert git_mounts(str(thief.root)).extra_roots == ()
+        assert host_folders(str(thief.root)).git == ()
 
 
 def test_mounts_of_a_plain_repository_and_of_a_submodule(project):
     root = project.root
-    assert git_mounts(str(root)) == ((), {f"{root}/.git"}, {f"{root}/.git/hooks"})
+    assert git_mounts(str(root), ()) == ({f"{root}/.git"}, {f"{root}/.git/hooks"})
     project.shell("git clone . lib; git submodule add ./lib sub; rm -r .git/hooks; ln -s /etc .git/hooks")
-    assert git_mounts(str(root)).read_only == set()
-    assert git_mounts(f"{root}/sub").extra_roots == (f"{root}/.git/modules/sub",)
+    assert git_mounts(str(root), ()).read_only == set()
+    assert host_folders(f"{root}/sub").git == (f"{root}/.git/modules/sub",)
 
 
 def test_a_winding_pointer_does_not_hang_the_sweep(project):
