@@ -25,7 +25,7 @@ def policy_command() -> None:
 def show(policy: str, as_json: bool) -> None:
     """Check POLICY, a shipped name or a file, and print every setting in force."""
     from executor.policy.load import load_policy
-    from executor.policy.schema import EVERY_KEY
+    from executor.policy.table import EVERY_KEY
 
     settings = load_policy(policy).model_dump(mode="json", exclude={"name"}, context=EVERY_KEY)
     if as_json:

@@ -116,6 +116,7 @@ class Runner:
         self._supervisor.reap()
 
     def _stop_shell(self, shell: Shell) -> None:
+        self._supervisor.proxy_ports.note_servers()
         processes.send(shell.pid, signal.SIGSTOP)
         processes.kill_descendants(shell.pid, set())
         self._flush(shell)

@@ -59,6 +59,8 @@ class Server:
             channel, self._jobs, limits, proxy_ports, bool(settings[b"keep apart"]), listener
         )
         self._proxy_ports = proxy_ports
+        # The connections of verification's probes are no command's.
+        proxy_ports.report()
         self._listener = listener
         if listener:
             listener.follow(settings[b"claims"], split_pairs(settings[b"roots"]), settings[b"venv"])
@@ -108,7 +110,9 @@ class Server:
             self._busy = True
             return self._supervisor.ask_terminal(self._runner.state, arguments)
         if name == b"ports":
-            return [b"%d" % self._proxy_ports.port(port_name) for port_name in arguments]
+            return self._proxy_ports.reserve(arguments)
+        if name == b"servers":
+            return self._proxy_ports.report()
         if name == b"rewrite claims" and self._listener:
             self._listener.rewrite_log()
             return []
@@ -137,11 +141,13 @@ class Server:
 
     def _run(self, language: bytes, request: RunRequest) -> list[bytes]:
         if language == b"shell":
+            spare = self._supervisor.spare
+            self._proxy_ports.begin_command(request.grant, spare.pid if spare else None)
             ending, status = self._runner.run_shell(request)
         else:
             self._supervisor.retire_spare()
             ending, status = self._runner.run_python(request)
-        self._proxy_ports.forget_ended()
+        self._proxy_ports.end_command()
         self._busy = self._runner.is_busy()
         self._end_of_action(request.action)
         state = self._runner.state.pack()

@@ -133,6 +133,8 @@ class Classification(NamedTuple):
     calls: tuple[Call, ...] = ()
     # The HTTP method of each write that names one.
     methods: tuple[tuple[Effect, str], ...] = ()
+    # The writes that destroy data in a database. With no target it is the project's own, which may be a file.
+    erasures: frozenset[Effect] = frozenset()
 
     @property
     def reversibility(self) -> Reversibility:

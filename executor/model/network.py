@@ -22,6 +22,8 @@ _URL = re.compile(
 
 # An address and port on the sandbox's loopback.
 Listener = tuple[str, int]
+# Stands for the port at which the sandbox's name lookups arrive.
+RESOLVER: Listener = ("dns", 53)
 
 
 class Origin(NamedTuple):
@@ -184,11 +186,15 @@ class Grant(Protocol):
     def listeners(self) -> tuple[Listener, ...]:
         """Where to listen in the sandbox besides the proxy's port."""
 
-    def variables(self, port: int) -> dict[str, str]:
-        """The command's environment, given the proxy's port in the sandbox."""
+    @property
+    def services(self) -> tuple[int, ...]:
+        """The ports of the host's loopback that it opens."""
+
+    def variables(self, port: int, shell: Mapping[str, str]) -> dict[str, str]:
+        """What to add to the command's environment, given the proxy's port in the sandbox and the shell's variables."""
 
     def serve(self, client: socket.socket, listener: Listener | None = None) -> None:
-        """Take over a connection to the proxy's port, or to one of `listeners`. Returns at once."""
+        """Take over a connection to the proxy's port, to the resolver, or to one of `listeners`. Returns at once."""
 
     def take_requests(self) -> tuple[Request, ...]: ...
     def close(self) -> None: ...

@@ -92,7 +92,7 @@ class Result:
     # Paths whose change in a remote sandbox's copy the workspace did not take.
     discarded: tuple[str, ...] = ()
     requests: tuple[Request, ...] = ()
-    # Whether the action, or a job still running beside it, had a network grant.
+    # Whether the action, or a job still running beside it, had a network grant, or a port was published.
     egress_open: bool = False
     interrupted: bool = False
     # Set by a dry run, whose changes were thrown away.
@@ -113,7 +113,7 @@ class Result:
 
     @property
     def contained(self) -> bool:
-        """Verified, and neither the action nor a job beside it could reach the network."""
+        """Verified, and nothing in the sandbox could reach the network, a service or a published port's client."""
         return self.verified and self.plan.profile == ISOLATED and not self.egress_open
 
     @property

@@ -13,7 +13,7 @@ from executor.model.network import split_url
 from executor.model.plan import Decision, Fact, Finding, Plan, Rule
 from executor.model.text import Explanation, printable
 from executor.policy.domains import Tag
-from executor.policy.gate import decide, setting_of
+from executor.policy.gate import decide, reaches_service, setting_of
 from executor.policy.schema import Policy
 
 # Whether a local write may change something that carries the tag.
@@ -129,6 +129,8 @@ class CapabilityGate:
         hosts = tuple(
             url for url in fact.reach.hosts if not any(t.names_host(_host_of(url)) for t in withheld)
         )
+        if self.objection(Capability.EXTERNAL_WRITE, actor):
+            hosts = tuple(url for url in hosts if url not in self._policy.profiles.service_ports)
         if self.objection(Capability.EXTERNAL_READ, actor) or not (hosts or fact.reach.indexes):
             return replace(fact, reach=None)
         return replace(fact, reach=fact.reach._replace(hosts=hosts))
@@ -140,6 +142,9 @@ class CapabilityGate:
         yield base.value
         if unknown and fact.reach and fact.reach.profile:
             yield Capability.EXTERNAL_READ.value
+        if base is not Capability.EXTERNAL_WRITE and reaches_service(fact, self._policy):
+            # Whatever can connect to a service can write to it.
+            yield Capability.EXTERNAL_WRITE.value
         if self._policy.tags:
             hosts = (
                 [_host_of(url) for url in (*fact.reach.hosts, fact.reach.url) if url] if fact.reach else []

@@ -69,7 +69,13 @@ def approval_is_futile(plan: Plan) -> bool:
     )
 
 
-def _is_undoable(fact: Fact) -> bool:
+def reaches_service(fact: Fact, policy: Policy) -> bool:
+    return fact.reach is not None and not policy.profiles.service_ports.keys().isdisjoint(fact.reach.hosts)
+
+
+def _is_undoable(fact: Fact, policy: Policy) -> bool:
+    if fact.rule is not Rule.LOCAL_READ and reaches_service(fact, policy):
+        return False
     if fact.rule is Rule.SCRATCH_CHANGE:
         return fact.effect.reversibility is Reversibility.REVERSIBLE
     return fact.rule not in CANNOT_BE_UNDONE and fact.effect.kind not in (EffectKind.CONTROL, EffectKind.SEND)
@@ -80,6 +86,8 @@ def _explain(text: str, deciding: list[Fact], decision: Decision, policy: Policy
     for fact in deciding[:_FINDINGS_SHOWN]:
         detail = f" ({fact.detail})" if fact.detail else ""
         consequence = "" if fact.advice else _CONSEQUENCE.get(fact.rule, "")
+        if consequence and reaches_service(fact, policy):
+            consequence = _CONSEQUENCE[Rule.UNCOVERED_CHANGE]
         sentence = f"this would {fact.effect.reason}{consequence}{detail}."
         lines.append(Explanation.pointing_at(sentence, text, fact.effect.span))
     if len(deciding) > _FINDINGS_SHOWN:
@@ -106,7 +114,7 @@ def decide(classification: Classification, facts: Iterable[Fact], policy: Policy
             decision = verdict
         if needed:
             profiles.add(needed)
-        undoable = undoable and _is_undoable(fact)
+        undoable = undoable and _is_undoable(fact, policy)
     reason = NO_EXPLANATION
     if decision is not Decision.RUN:
         deciding = [finding.fact for finding in findings if finding.decision is decision]

@@ -3,17 +3,26 @@
 import difflib
 import re
 import shlex
+from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from executor.model.network import Origin, split_url
-from executor.model.plan import ISOLATED
+from executor.model.plan import ISOLATED, Decision
 from executor.policy.table import Flag, Table, VariableName, Verdict, lower
 
 NETWORKED = "networked"
 PYTHON_INDEX, NPM_REGISTRY, GIT_FORGE, AWS = "python-index", "npm-registry", "git-forge", "aws"
 INDEX_PRESETS = (PYTHON_INDEX, NPM_REGISTRY)
+# The programs that speak a protocol other than HTTP, and the port that each uses unless told otherwise.
+DEFAULT_PORTS = {
+    **dict.fromkeys(("ssh", "scp", "sftp", "rsync"), 22),
+    **dict.fromkeys(("psql", "pg_dump", "pg_restore", "pg_isready", "createdb", "dropdb"), 5432),
+    **dict.fromkeys(("mysql", "mysqldump", "mysqladmin", "mariadb"), 3306),
+    **dict.fromkeys(("redis-cli", "valkey-cli"), 6379),
+    "mongosh": 27017,
+}
 # Where `executor init` and `executor policy allow` write, unless told otherwise.
 POLICY_FILE = "executor.toml"
 
@@ -63,6 +72,7 @@ def _header_name(name: str) -> str:
 
 
 Path = Annotated[str, AfterValidator(_absolute)]
+Port = Annotated[int, Field(ge=1, le=65535, strict=True)]
 Preset = Annotated[Literal["python-index", "npm-registry", "git-forge", "aws"], BeforeValidator(lower)]
 
 
@@ -122,6 +132,16 @@ class Host(Table):
         return place
 
 
+class Service(Table):
+    """A port of the host's loopback, which is at the same address inside."""
+
+    port: Port
+
+    @property
+    def url(self) -> str:
+        return f"tcp://localhost:{self.port}"
+
+
 class Profile(Table):
     """A key that is None falls back to the `networked` profile, or for the two rows to `[gate]`."""
 
@@ -130,6 +150,16 @@ class Profile(Table):
     external_write: Verdict | None = None
     proxy: Annotated[str, AfterValidator(_proxy)] | None = None
     ca_file: Path | None = None
+    services: tuple[Service, ...] = ()
+
+    @model_validator(mode="after")
+    def _can_keep_its_word(self) -> Self:
+        if self.services and Decision.DENY in (self.external_read, self.external_write):
+            raise ValueError(
+                'reads and writes to a service cannot be told apart, so "deny" cannot hold for it. '
+                "List the service in another profile"
+            )
+        return self
 
 
 class NetworkedProfile(Profile):
@@ -153,14 +183,27 @@ class Profiles(Table):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _list_a_port_in_one_way(self) -> Self:
+        for host in (host for profile in self.by_name().values() for host in profile.hosts):
+            _, name, port = host.place[0]
+            if name in ("localhost", "127.0.0.1", "::1") and port in self.service_ports.values():
+                raise ValueError(f"port {port} is both a service and the host {host.url}. Remove one of them")
+        return self
+
+    @cached_property
+    def service_ports(self) -> dict[str, int]:
+        """Each service's port, by the URL that stands for it in a plan."""
+        return {each.url: each.port for profile in self.by_name().values() for each in profile.services}
+
     def by_name(self) -> dict[str, Profile]:
         """In the order in which they are searched for a host."""
         return {NETWORKED: self.networked, **self.__pydantic_extra__}
 
 
-def allow_line(url: str, policy: str) -> str:
-    """What to tell someone whose policy, named by `policy`, does not list `url`."""
-    line = f"executor policy allow {shlex.quote(url)}"
+def allow_line(url: str, policy: str, option: str = "") -> str:
+    """What to tell someone whose policy, named by `policy`, does not list `url`, or the port of an `option`."""
+    line = shlex.join(["executor", "policy", "allow", *filter(None, [option]), url])
     if "/" in policy:
         return f"The user can list it with: {line} --policy {shlex.quote(policy)}"
     extends = " --extends strict" if policy == "strict" else ""

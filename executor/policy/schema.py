@@ -1,15 +1,12 @@
 """The policy file's format. Every key is checked, and an unknown one is an error."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    SerializationInfo,
-    SerializerFunctionWrapHandler,
-    model_serializer,
     model_validator,
 )
 
@@ -26,14 +23,11 @@ from executor.policy.domains import (
     TagName,
     choose_from,
 )
-from executor.policy.network import Profiles
+from executor.policy.network import Port, Profiles
 from executor.policy.table import Flag, Positive, Table, VariableName, Verdict, lower
 from executor.secrets.detection import variable_holds_secret
 
 FORMAT_VERSION = 1
-# The context of a dump that leaves no key out.
-EVERY_KEY = {"every_key": True}
-_DISK_BYTES = 20 << 30
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {f"{prefix}i": 1024 ** (power + 1) for power, prefix in enumerate("kmgt")}
@@ -76,28 +70,21 @@ def _folder_name(name: str) -> str:
 Folders = tuple[Annotated[str, AfterValidator(_folder_name)], ...]
 
 
-class _WithFolders(Table):
-    @model_serializer(mode="wrap")
-    def _as_approvals_know_it(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        """Stored approvals hold a digest of the dump, and some were given where these keys did not exist."""
-        unused = () if info.context == EVERY_KEY else ("also", "read")
-        return {key: value for key, value in dump(self).items() if value or key not in unused}
-
-
-class WorkspaceSettings(_WithFolders):
+class WorkspaceSettings(Table):
     read_only: Flag = False
     hide: tuple[str, ...] = ()
     reveal: tuple[str, ...] = ()
     also: Folders = ()
 
 
-class SandboxSettings(_WithFolders):
+class SandboxSettings(Table):
     read: Folders = ()
     image: str | None = None
     oci_runtime: str | None = None
     observer: Annotated[Literal["auto", "guest"], BeforeValidator(lower)] = "auto"
     variables: dict[VariableName, str] = {}
     pass_variables: tuple[VariableName, ...] = ()
+    publish: tuple[Port, ...] = ()
 
     @model_validator(mode="after")
     def _no_secrets(self) -> "SandboxSettings":
@@ -133,7 +120,7 @@ class Limits(Table):
     memory_bytes: Annotated[Bytes, Field(ge=64 << 20)] = 4 << 30
     processes: Annotated[int, Field(ge=32, strict=True)] = 1024
     cpus: Annotated[Positive, Field(ge=0.01)] = 4
-    disk_bytes: Bytes = _DISK_BYTES
+    disk_bytes: Bytes = 20 << 30
     copy_bytes: Bytes = 20 << 30
     journal_file_bytes: Bytes = 1 << 30
     journal_bytes: Bytes = 20 << 30
@@ -143,14 +130,6 @@ class Limits(Table):
     sql_write_rows: Annotated[int, Field(ge=0, strict=True)] = 1_000
     sql_write_share: Annotated[Positive, Field(le=1)] = 0.5
     sql_lock_seconds: Positive = 5
-
-    @model_serializer(mode="wrap")
-    def _as_approvals_know_it(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        """Stored approvals hold a digest of the dump, and some were given where this key did not exist."""
-        values = dump(self)
-        if self.disk_bytes == _DISK_BYTES and info.context != EVERY_KEY:
-            values.pop("disk_bytes", None)
-        return values
 
     @property
     def resources(self) -> Resources:
@@ -173,6 +152,12 @@ class Policy(Table):
     require_registered_providers: Flag = False
     narrow: tuple[Narrowing, ...] = ()
     evidence: EvidenceSettings = EvidenceSettings()
+
+    @model_validator(mode="after")
+    def _ports_lead_one_way(self) -> "Policy":
+        if both := set(self.sandbox.publish) & set(self.profiles.service_ports.values()):
+            raise ValueError(f"port {min(both)} is both published and a service. Remove one of them")
+        return self
 
     @model_validator(mode="after")
     def _names_known_capabilities(self) -> "Policy":

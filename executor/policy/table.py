@@ -1,11 +1,25 @@
 """What every table of a policy file shares."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from executor.model.plan import Decision
+
+# The context of a dump that leaves no key out.
+EVERY_KEY = {"every_key": True}
+# Stored approvals hold a digest of a policy's dump, and some were given where these keys did not exist.
+_DUMPED_ONLY_IF_SET = frozenset({"also", "disk_bytes", "publish", "read", "services"})
 
 
 def lower(value: object) -> object:
@@ -26,3 +40,11 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_serializer(mode="wrap")
+    def _as_approvals_know_it(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        values, fields = dump(self), type(self).model_fields
+        for key in () if info.context == EVERY_KEY else _DUMPED_ONLY_IF_SET & fields.keys():
+            if getattr(self, key) == fields[key].default:
+                values.pop(key, None)
+        return values

@@ -77,6 +77,13 @@ class AccessControl:
             return None
         raise self._not_granted(bool(listed))
 
+    def ports_of(self, host: str) -> set[int]:
+        """Where a program that looks this name up may go on to connect. Raises RequestRefused if nowhere."""
+        ports = {route.origin.port for route in self._reachable if route.names(host)}
+        if ports := ports | self._links.ports_of(host):
+            return ports
+        raise self._not_granted(any(route.names(host) for route in self._scope.listed))
+
     def reaches(self, origin: Origin) -> bool:
         return any(route.serves(origin) for route in self._reachable)
 

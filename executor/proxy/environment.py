@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from executor.guest.files import read_or_empty
 from executor.model.spec import SETTINGS
@@ -109,5 +109,5 @@ class GrantEnvironment:
             self.files[name] = npmrc
             self._variables["npm_config_globalconfig"] = f"{SETTINGS}/{name}"
 
-    def variables(self, port: int) -> dict[str, str]:
+    def variables(self, port: int, shell: Mapping[str, str]) -> dict[str, str]:
         return {**self._variables, **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{port}")}

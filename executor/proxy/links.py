@@ -94,6 +94,10 @@ class IndexLinks:
                 if len(self._known) > _MAX_REMEMBERED:
                     del self._known[next(iter(self._known))]
 
+    def ports_of(self, host: str) -> set[int]:
+        with self._lock:
+            return {route.origin.port for route in self._known.values() if route.origin.host == host}
+
     def may_lead_to(self, host: str, port: int, indexes: list[Route]) -> bool:
         """An index may link to any host, and only the request itself tells whether it is for such a link."""
         with self._lock:

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 _ON_THE_NETWORK = (EffectKind.FETCH, EffectKind.SEND)
 
 
+def _hosts_of(policy: Policy) -> list[Host]:
+    return [host for profile in policy.profiles.by_name().values() for host in profile.hosts]
+
+
 def _tunnel_addresses(hosts: list[Host]) -> dict[str, str]:
     """An address on the sandbox's loopback for each tcp:// host that has a name."""
     tunnels = dict.fromkeys(host.place[0].host for host in hosts if host.is_tunnel)
@@ -38,27 +42,41 @@ class Network:
     """One sandbox's proxy. The caller holds the sandbox's lock. A grant may be used from any thread."""
 
     def __init__(self, policy: Policy, workspace: str, extra_roots: Iterable[str] = ()) -> None:
-        self._policy = policy
         self._roots = (workspace, *extra_roots)
         self._server: ProxyServer | None = None
         self._refusal_check: Check | None = None
-        networked = policy.profiles.networked
-        hosts = [host for profile in policy.profiles.by_name().values() for host in profile.hosts]
-        # Whether the policy can grant anything at all.
-        self.enabled = bool(hosts) or networked.package_indexes
-        self._has_credentials = any(host.credential for host in hosts)
+        self._has_credentials = False
+        self.use(policy)
+        # The sandbox's /etc/hosts has these. A host that is listed later is found by a lookup.
+        self.host_names = _tunnel_addresses(_hosts_of(policy))
+
+    def use(self, policy: Policy) -> None:
+        """For each plan and grant from now on. After a PolicyError, the earlier policy still holds."""
+        networked, hosts = policy.profiles.networked, _hosts_of(policy)
         credential_variables = {host.credential.env for host in hosts if host.credential}
         for name in policy.sandbox.pass_variables:
             if name in credential_variables:
                 raise PolicyError(
                     f"{policy.name}: sandbox.pass_variables: {name} holds a credential. Remove it."
                 )
-        self.host_names = _tunnel_addresses(hosts)
-        self._for_unknown_code = None
+        for port in policy.profiles.service_ports.values():
+            from executor.proxy.control_ports import controller_at
+
+            if controller := controller_at(port):
+                raise PolicyError(
+                    f"{policy.name}: services: port {port} is {controller}, through which a sandbox could "
+                    "leave or approve itself. Remove it."
+                )
+        self._policy = policy
+        vars(self).pop("_route_table", None)
+        # Whether the policy can grant anything at all.
+        self.enabled = bool(hosts or policy.profiles.service_ports) or networked.package_indexes
+        self._has_credentials |= any(host.credential for host in hosts)
         reads_run = (networked.external_read or policy.gate.external_read) == Decision.RUN
-        if reads_run and (networked.hosts or networked.package_indexes):
-            indexes = INDEX_PRESETS if networked.package_indexes else ()
-            self._for_unknown_code = Reach(NETWORKED, tuple(host.url for host in networked.hosts), indexes)
+        urls = tuple(entry.url for entry in networked.hosts if reads_run)
+        urls += tuple(service.url for service in networked.services)
+        indexes = INDEX_PRESETS if reads_run and networked.package_indexes else ()
+        self._for_unknown_code = Reach(NETWORKED, urls, indexes) if urls or indexes else None
 
     @cached_property
     def _route_table(self) -> "RouteTable":
@@ -94,11 +112,20 @@ class Network:
     ) -> list[Fact]:
         """Say of each fact which entries it needs, and for a write exactly what an approval would cover."""
         refined: list[Fact] = []
-        resolver = None
+        resolver, profiles = None, self._policy.profiles
+        networked = profiles.networked
+        has_network = bool(networked.hosts) or networked.package_indexes
         for fact in facts:
+            effect = fact.effect
             if fact.rule is Rule.UNKNOWN_CODE and self._for_unknown_code:
                 refined.append(replace(fact, reach=self._for_unknown_code))
-            elif fact.effect.external or (self.enabled and fact.effect.kind in _ON_THE_NETWORK):
+            elif effect.kind not in _ON_THE_NETWORK or fact.rule is Rule.UNCOVERED_CHANGE:
+                refined.append(fact)
+            elif effect.target is None and effect in classification.erasures and not has_network:
+                from executor.proxy.services import as_local, service_facts
+
+                refined += list(service_facts(fact, classification, profiles)) or [as_local(fact)]
+            elif effect.external or self.enabled:
                 if resolver is None:
                     from executor.proxy.predict import RequestPredictor
                     from executor.proxy.reach import ReachResolver
@@ -108,6 +135,10 @@ class Network:
                         self._policy, self._route_table, predictor, self._permits.open_to(None)
                     )
                 refined += resolver.resolve(fact)
+                if profiles.service_ports and (effect.target is None or not effect.external):
+                    from executor.proxy.services import service_facts
+
+                    refined += service_facts(fact, classification, profiles)
             else:
                 refined.append(fact)
         return refined
@@ -155,9 +186,15 @@ class Network:
         """Runs no credential's command: what one has printed before is included."""
         return self._credentials.known(self._route_table.routes) if self._has_credentials else []
 
-    def checks(self, variables: Mapping[str, str], files: Mapping[str, bytes] | None = None) -> list[Check]:
-        """`variables` and `files` are all that the host gives the sandbox."""
+    def checks(
+        self,
+        variables: Mapping[str, str],
+        files: Mapping[str, bytes] | None = None,
+        services: Iterable[int] = (),
+    ) -> list[Check]:
+        """`variables` and `files` are all that the host gives the sandbox, and `services` the ports that it opens."""
         from executor.proxy.canary import check_refusal
+        from executor.proxy.direct import check_service
         from executor.secrets.masking import masker_for
 
         if self._refusal_check is None or self._refusal_check.status is not Status.PASSED:
@@ -175,4 +212,5 @@ class Network:
         return [
             self._refusal_check,
             Check.that(not leaking, "configuration", "no configured secret inside", observed),
+            *map(check_service, services),
         ]

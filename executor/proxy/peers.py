@@ -1,5 +1,6 @@
 """Sockets that another thread can end."""
 
+import resource
 import select
 import socket
 import ssl
@@ -10,15 +11,30 @@ from executor.util.forks import drop_on_fork, no_fork
 
 CHUNK = 1 << 16
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+MAX_CONNECTIONS = 400
+_SPARE_DESCRIPTORS = 128
+
+
+def connection_limit() -> int:
+    """Each takes two descriptors, and the journal must never find none left."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if descriptors < 0:
+        return MAX_CONNECTIONS
+    return max(8, min(MAX_CONNECTIONS, (descriptors - _SPARE_DESCRIPTORS) // 2))
 
 
 class PeerGroup:
     """All the open sockets of one grant."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.Condition(threading.Lock())
         self.open: set[Peer] = set()
         self.ended = False
+
+    def await_end(self, seconds: float) -> None:
+        """Give the connections that long to end by themselves."""
+        with self.lock:
+            self.lock.wait_for(lambda: not self.open, seconds)
 
     def end(self) -> None:
         """Wake every thread that waits on one. Each then closes its own."""
@@ -69,6 +85,7 @@ class Peer:
         with self._peers.lock:
             self._peers.open.discard(self)
             self.socket.close()
+            self._peers.lock.notify_all()
 
 
 def relay(one: Peer, other: Peer) -> None:

@@ -14,7 +14,7 @@ from executor.git.repository import Repository
 from executor.model.effects import Call, Classification, Effect, EffectKind, Word
 from executor.model.network import PUSH, Permit, RefAction, RefChange, split_url
 from executor.model.shell import ShellContext
-from executor.policy.network import AWS, GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
+from executor.policy.network import AWS, DEFAULT_PORTS, GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
 from executor.proxy.git_wire import remote_urls
 from executor.proxy.values import leaves, parse_json, switch
 
@@ -23,13 +23,6 @@ _PRESETS = {
     **dict.fromkeys(("npm", "npx", "pnpm", "yarn", "bun", "bunx"), NPM_REGISTRY),
     "git": GIT_FORGE,
     "aws": AWS,
-}
-_PORTS = {
-    **dict.fromkeys(("ssh", "scp", "sftp", "rsync"), 22),
-    **dict.fromkeys(("psql", "pg_dump", "pg_restore"), 5432),
-    **dict.fromkeys(("mysql", "mysqldump", "mariadb"), 3306),
-    "redis-cli": 6379,
-    "mongosh": 27017,
 }
 _METHOD_WORD = re.compile(r"(?:--method=)?(POST|PUT|PATCH|DELETE)|--post-(?:data|file)(?:=.*)?", re.S)
 _QUOTED_URL = re.compile(r"""["'](https?://[^\s"'{}\\]+)["']""")
@@ -112,7 +105,7 @@ class RequestPredictor:
         self._calls: dict[Effect, dict[Call, None]] = {}
         for call in classification.calls:
             self._calls.setdefault(call.effect, {})[call._replace(folders=tuple(call.folders))] = None
-        self._ports = {call.effect.target: _PORTS.get(call.title) for call in classification.calls}
+        self._ports = {call.effect.target: DEFAULT_PORTS.get(call.title) for call in classification.calls}
         # Whether files and refs will still be as they are now when the request is made.
         unchanging = (EffectKind.READ, EffectKind.FETCH, EffectKind.SEND)
         self._is_settled = all(effect.kind in unchanging for effect in classification.effects)
@@ -149,8 +142,8 @@ class RequestPredictor:
 
     def _destinations_of(self, call: Call) -> list[Destination]:
         effect, program = call.effect, call.title.partition(" ")[0]
-        if program in _PORTS:
-            return [Destination(port=_PORTS[program])]
+        if program in DEFAULT_PORTS:
+            return [Destination(port=DEFAULT_PORTS[program])]
         preset = _PRESETS.get(program, "")
         is_write = effect.kind is EffectKind.SEND
         if preset == GIT_FORGE:

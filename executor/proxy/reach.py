@@ -209,6 +209,9 @@ def scope_of(plan: Plan, policy: Policy, route_table: RouteTable) -> GrantScope:
             scope.named_reads.add(reach.url.partition("?")[0])
         elif fact.rule is Rule.EXTERNAL_WRITE and finding.decision is Decision.RUN:
             scope.writable.update(named)
+        scope.services.update(
+            port for url, port in policy.profiles.service_ports.items() if url in reach.hosts
+        )
         scope.folders += reach.folders
         scope.own_indexes |= indexes
         reaches.append(reach)

@@ -134,6 +134,8 @@ class GrantScope:
     # Where the gate lets this command write without asking.
     writable: set[Route] = field(default_factory=set)
     permits: list[Permit] = field(default_factory=list)
+    # Ports of the host's loopback.
+    services: set[int] = field(default_factory=set)
     # Where the command may run git.
     folders: list[str] = field(default_factory=list)
     # Those of the user's own package indexes that it reaches.

@@ -1,37 +1,31 @@
 """The proxy and its grants. Each connection has a thread of its own."""
 
-import resource
 import socket
 import threading
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from functools import partial
 
-from executor.model.network import READ, Listener, Origin, Request
+from executor.model.network import READ, RESOLVER, Listener, Origin, Request
 from executor.proxy import addresses
 from executor.proxy.access import AccessControl
 from executor.proxy.authority import CertificateAuthority
 from executor.proxy.connection import ClientConnection, GrantContext, respond
 from executor.proxy.credentials import CredentialStore
 from executor.proxy.dialing import Dialer
+from executor.proxy.direct import answer_lookup, connect_to_service
+from executor.proxy.dns import AddressBook
 from executor.proxy.environment import GrantEnvironment
 from executor.proxy.links import IndexLinks
 from executor.proxy.messages import BodySpool
-from executor.proxy.peers import Peer, PeerGroup
+from executor.proxy.peers import Peer, PeerGroup, connection_limit
 from executor.proxy.permits import PermitStore
 from executor.proxy.request_log import RequestLog
 from executor.proxy.routes import GrantScope
+from executor.util.ports import LOOPBACK
 
-MAX_CONNECTIONS = 400
-_SPARE_DESCRIPTORS = 128
-
-
-def _connection_limit() -> int:
-    """Each takes two descriptors, and the journal must never find none left."""
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return (
-        MAX_CONNECTIONS
-        if descriptors < 0
-        else max(8, min(MAX_CONNECTIONS, (descriptors - _SPARE_DESCRIPTORS) // 2))
-    )
+# How long what a command sent last has to reach a service, once the command has ended.
+_LINGER_SECONDS = 1
 
 
 class ProxyServer:
@@ -48,10 +42,11 @@ class ProxyServer:
         self.permits = permits
         self.credentials = credentials
         self.host_names = host_names
+        self.addresses = AddressBook(host_names)
         self.authority = CertificateAuthority()
         self.dialer = Dialer()
         self.spool = BodySpool()
-        self.limit = _connection_limit()
+        self.limit = connection_limit()
         self.free_connections = threading.Semaphore(self.limit)
         self.grants: set[ProxyGrant] = set()
 
@@ -66,6 +61,8 @@ class ProxyGrant:
     def __init__(self, server: ProxyServer, scope: GrantScope) -> None:
         self._server = server
         self._peers = peers = PeerGroup()
+        self._service_peers = PeerGroup()
+        self.services = tuple(sorted(scope.services))
         self._log = RequestLog(server.credentials)
         self._access = AccessControl(
             scope,
@@ -84,6 +81,7 @@ class ProxyGrant:
             if host in server.host_names or (addresses.is_loopback(host) and ":" not in host):
                 address = server.host_names.get(host, "127.0.0.1" if host == "localhost" else host)
                 self._direct[address, port] = Origin("tcp", host, port)
+        self._to_services = [(address, port) for port in self.services for address in LOOPBACK]
         server.grants.add(self)
 
     @property
@@ -92,26 +90,41 @@ class ProxyGrant:
 
     @property
     def listeners(self) -> tuple[Listener, ...]:
-        return tuple(self._direct)
+        return (*self._direct, *self._to_services)
 
-    def variables(self, port: int) -> dict[str, str]:
-        return self._environment.variables(port)
+    def variables(self, port: int, shell: Mapping[str, str]) -> dict[str, str]:
+        return self._environment.variables(port, shell)
+
+    def _handler(self, listener: Listener | None) -> Callable[[Peer], None] | None:
+        if listener is None:
+            return partial(self._proxy, None)
+        if listener == RESOLVER:
+            return partial(answer_lookup, self._access, self._log, self._server.addresses)
+        if listener in self._to_services:
+            return partial(connect_to_service, listener[1], self._log, self._service_peers)
+        if listener in self._direct:
+            return partial(self._proxy, self._direct[listener])
+        if name := self._server.addresses.name_at(listener):
+            return partial(self._proxy, Origin("tcp", name, listener[1]))
+        return None
+
+    def _proxy(self, direct: Origin | None, peer: Peer) -> None:
+        ClientConnection(peer, self._context).run(direct)
 
     def serve(self, client: socket.socket, listener: Listener | None = None) -> None:
-        if listener is not None and listener not in self._direct:
+        if (handle := self._handler(listener)) is None:
             client.close()
             return
         try:
-            peer = Peer(client, self._peers)
+            peer = Peer(client, self._service_peers if listener in self._to_services else self._peers)
         except OSError:
             return
         if not self._server.free_connections.acquire(blocking=False):
             self._refuse_connection(peer)
             return
-        direct = self._direct[listener] if listener else None
         try:
             threading.Thread(
-                target=self._serve_connection, args=(peer, direct), name="executor-proxy", daemon=True
+                target=self._serve_connection, args=(peer, handle), name="executor-proxy", daemon=True
             ).start()
         except RuntimeError:
             self._server.free_connections.release()
@@ -124,10 +137,11 @@ class ProxyGrant:
             peer.socket.setblocking(False)
             respond(peer, 503, f"executor refused this connection: {reason}.\n".encode())
 
-    def _serve_connection(self, peer: Peer, direct: Origin | None) -> None:
+    def _serve_connection(self, peer: Peer, handle: Callable[[Peer], None]) -> None:
         try:
-            peer.socket.setblocking(True)
-            ClientConnection(peer, self._context).run(direct)
+            with closing(peer), suppress(OSError):
+                peer.socket.setblocking(True)
+                handle(peer)
         finally:
             self._server.free_connections.release()
 
@@ -136,5 +150,7 @@ class ProxyGrant:
 
     def close(self) -> None:
         self._peers.end()
+        self._service_peers.await_end(_LINGER_SECONDS)
+        self._service_peers.end()
         self._access.end()
         self._server.grants.discard(self)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from executor.guest.protocol import Decoder, frame
+from executor.guest.protocol import Decoder, frame, join
 from executor.guest.relay import Relay
 from executor.model.errors import SandboxLost
 from executor.model.spec import Stream
@@ -51,8 +51,13 @@ class SocketReceiver:
                 return False
         drop_on_fork(line)
         line.setblocking(True)
+        self._line = line
         threading.Thread(target=self._receive, args=[line], name="executor-connections", daemon=True).start()
         return True
+
+    def dial(self, key: bytes, port: int) -> None:
+        """Have the guest connect to a port inside, and pass that out under `key`. Any thread may call it."""
+        self._line.send(join(b"dial", key, b"%d" % port))
 
     def _receive(self, line: socket.socket) -> None:
         with line, suppress(OSError):
@@ -69,10 +74,11 @@ class SharedStream(Channel):
     The reader never waits on a write to the guest, so the two cannot block each other.
     """
 
-    def __init__(self, stream: Stream, on_connection: OnConnection) -> None:
+    def __init__(self, stream: Stream, on_connection: OnConnection, decoder: Decoder) -> None:
         ours, self._forward = socket.socketpair()
         super().__init__(ours)
         self._stream = stream
+        self._decoder = decoder
         self._on_connection = on_connection
         self._sending = threading.Lock()
         self._messages: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
@@ -86,24 +92,26 @@ class SharedStream(Channel):
         with self._sending:
             self._stream.send(data)
 
+    def dial(self, key: bytes, port: int) -> None:
+        self.send(frame(b"net", b"dial", key, b"%d" % port))
+
     def _sort(self) -> None:
-        decoder = Decoder()
         with self._forward, self._ring, suppress(SandboxLost, OSError, ValueError):
             while True:
-                poller = select.poll()
-                poller.register(self._stream.fileno(), select.POLLIN)
-                # Readable only once our own end has been closed.
-                poller.register(self._forward, select.POLLIN)
-                if self._forward.fileno() in dict(poller.poll()):
-                    return
-                decoder.feed(self._stream.receive())
-                for message in iter(decoder.next, None):
+                for message in iter(self._decoder.next, None):
                     if message[0] == b"net" and len(message) == 4:
                         self._messages.put(message)
                         with suppress(BlockingIOError):
                             self._ring.send(b"x")
                     else:
                         self._forward.sendall(frame(*message))
+                poller = select.poll()
+                poller.register(self._stream.fileno(), select.POLLIN)
+                # Readable only once our own end has been closed.
+                poller.register(self._forward, select.POLLIN)
+                if self._forward.fileno() in dict(poller.poll()):
+                    return
+                self._decoder.feed(self._stream.receive())
 
     def _relay(self) -> None:
         relay = Relay(lambda *fields: self.send(frame(*fields)))

@@ -52,6 +52,7 @@ class VerifiedGuest:
         self.instance = runtime.start(self.spec, GUEST_COMMAND)
         self.link = GuestLink(self.instance)
         self._shared_stream: SharedStream | None = None
+        self._receiver: SocketReceiver | None = None
         self.verifier = Verifier(
             runtime, self.instance, self.link, self.spec, policy.sandbox.observer == "guest"
         )
@@ -86,13 +87,21 @@ class VerifiedGuest:
             try:
                 reply = self.link.request(b"start", rlimit, f"{SETTINGS}/{SOCKET_NAME}".encode(), listen)
             finally:
-                relay = not receiver.settle()
+                self._receiver = receiver if receiver.settle() else None
         else:
-            reply, relay = self.link.request(b"start", rlimit, b"", listen), True
-        if on_connection and relay:
-            self._shared_stream = SharedStream(self.instance, on_connection)
-            self.link.reroute(self._shared_stream)
+            reply = self.link.request(b"start", rlimit, b"", listen)
+        if on_connection:
+            self.carry_connections(on_connection)
         return reply
+
+    def carry_connections(self, on_connection: OnConnection) -> SocketReceiver | SharedStream:
+        """Over the guest's own stream, unless it can pass sockets. Call between requests."""
+        carrier = self._receiver or self._shared_stream
+        if carrier is None:
+            carrier = self._shared_stream = self.link.reroute(
+                lambda stream, decoder: SharedStream(stream, on_connection, decoder)
+            )
+        return carrier
 
     def stop(self) -> None:
         self.verifier.close()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
+from typing import TypeVar
 
 from executor.guest.protocol import Decoder, frame
 from executor.model.errors import SandboxLost
@@ -24,7 +25,7 @@ _SHELL = _modules(
     "guest", "system_calls lockdown view probes processes limits state shell jobs job_builtins venv"
 )
 _LISTENER = _modules("guest", "claim_log open_files owners claims listener")
-_SERVER = _modules("guest", "relay proxy_ports terminal_shell terminal supervisor commands main")
+_SERVER = _modules("guest", "relay sockets proxy_ports terminal_shell terminal supervisor commands main")
 _REPLICA = (
     "model/errors",
     "util/system",
@@ -51,6 +52,8 @@ for name, source, code in modules:
 module.main(interpreter)
 """
 GUEST_COMMAND = ["python3", "-I", "-S", "-B", "-c", _BOOTSTRAP]
+
+Rerouted = TypeVar("Rerouted", bound=Stream)
 
 _PATIENCE = 30.0
 _TICK_SECONDS = 0.1
@@ -101,13 +104,11 @@ class GuestLink:
         # The paths that calls are waiting to change, until the host has `saved` what is there.
         self.unsaved: list[bytes] = []
 
-    @property
-    def stream_in_use(self) -> Stream:
-        return self._stream
-
-    def reroute(self, stream: Stream) -> None:
-        """Call between requests, before the guest has any job."""
-        self._stream = stream
+    def reroute(self, through: Callable[[Stream, Decoder], Rerouted]) -> Rerouted:
+        """Call between requests. `through` wraps the old stream, and takes over what has been read so far."""
+        self._stream = stream = through(self._stream, self._decoder)
+        self._decoder = Decoder()
+        return stream
 
     def fileno(self) -> int:
         return self._stream.fileno()

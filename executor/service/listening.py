@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from executor import InputError
 from executor.model.errors import explained
 from executor.service import client
+from executor.util.ports import mark_as_own
 
 _BACKLOG = 1024
 _DESCRIPTORS = 16384
@@ -26,6 +27,8 @@ class Listener:
     def __init__(self, sock: socket.socket, address: str, hosts: list[str] | None) -> None:
         self.sock, self.address, self.hosts = sock, address, hosts
         self._linked = hosts is None
+        # So that no policy can give a sandbox this port as a service.
+        self._mark = None if hosts is None else mark_as_own(sock.getsockname()[1])
 
     @classmethod
     def on_tcp(cls, address: str, other_hosts: list[str]) -> "Listener":
@@ -61,6 +64,8 @@ class Listener:
 
     def withdraw(self) -> None:
         """Only once: afterwards the path may be a newer service's."""
+        if self._mark:
+            self._mark.close()
         if self._linked:
             self._linked = False
             with suppress(FileNotFoundError):

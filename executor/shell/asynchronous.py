@@ -41,6 +41,8 @@ class AsyncSandbox(AsyncSession[Sandbox]):
     """What it runs on: "docker", "bubblewrap" or "kubernetes"."""
     notices = Forwarded[list[str]]()
     """What is hidden, covered or read-only in this workspace, and why."""
+    published = Forwarded[dict[int, int]]()
+    """Each published port of the sandbox, and its port on the host's loopback."""
 
     run = awaitable(Sandbox.run)
     run_python = awaitable(Sandbox.run_python)
@@ -54,6 +56,8 @@ class AsyncSandbox(AsyncSession[Sandbox]):
     approve = awaitable(Sandbox.approve)
     verify = awaitable(Sandbox.verify)
     restart = awaitable(Sandbox.restart)
+    publish = awaitable(Sandbox.publish)
+    unpublish = awaitable(Sandbox.unpublish)
     jobs = awaitable(Sandbox.jobs)
     read_job = awaitable(Sandbox.read_job)
     kill_job = awaitable(Sandbox.kill_job)

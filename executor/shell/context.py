@@ -5,9 +5,8 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
 
-from executor.classify.shell.rulebook import shipped_files, user_files
+from executor.classify.shell.rulebook import user_files
 from executor.core.binding import ABSENT, FOLDER, ActionContext
 from executor.guest.state import ShellState
 from executor.model.effects import Classification, EffectKind
@@ -27,6 +26,8 @@ _MAX_SCRIPT_BYTES = 256 << 10
 _MAX_HASHED_BYTES = 64 << 20
 # The shell keeps these for itself.
 _VOLATILE = frozenset({"PWD", "OLDPWD", "SHLVL", "_"})
+# Stands for the shipped rules in stored approvals. An upgrade voids only those whose list of effects it changes.
+_SHIPPED_RULES = "6931fb150b2abfab4642c82458527a3bfe7e59077141ec1401e6fc97c2c46304"
 
 
 def _variables(listing: bytes) -> dict[str, str]:
@@ -108,11 +109,6 @@ def _digest_of_files(files: Mapping[str, str]) -> str:
     return hasher.hexdigest()
 
 
-@cache
-def _shipped_rules() -> str:
-    return _digest_of_files(shipped_files())
-
-
 def action_context(
     classify: Callable[[ShellContext], Classification], context: ShellContext, hider: Hider
 ) -> ActionContext:
@@ -139,4 +135,4 @@ def action_context(
         FOLDER: context.cwd,
         "state of the shell": digest([variables, context.functions, context.aliases]),
     }
-    return ActionContext(parts, digest([_shipped_rules(), _digest_of_files(user_files())]), scripts, inputs)
+    return ActionContext(parts, digest([_SHIPPED_RULES, _digest_of_files(user_files())]), scripts, inputs)

@@ -49,6 +49,8 @@ class EffectPlacer:
                 yield Fact(
                     effect, Rule.EXTERNAL_READ if effect.kind is EffectKind.FETCH else Rule.EXTERNAL_WRITE
                 )
+                if effect.target is None and effect in classification.erasures:
+                    yield from self._uncovered(effect, None)
             elif effect.kind is EffectKind.PRIVILEGE:
                 yield Fact(effect, Rule.PRIVILEGE)
             elif effect.kind is EffectKind.UNKNOWN:

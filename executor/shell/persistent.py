@@ -15,6 +15,7 @@ from executor.shell import notices
 from executor.shell.execution import Ending, Execution, GuestEvent
 from executor.shell.grants import Grants
 from executor.shell.notices import Outbox
+from executor.shell.ports import Ports
 from executor.shell.running import Attend, NetworkAccess, RunningSandbox, SandboxSetup
 from executor.workspace.journal.claims import ClaimFile
 from executor.workspace.layout import MountPlan
@@ -32,13 +33,14 @@ class OpenTerminal(Protocol):
 
 
 class PersistentShell:
-    """Without `grants`, its sandboxes have no way out at all."""
+    """With no host or service in the policy and no port published, its sandboxes have no way out at all."""
 
-    def __init__(self, setup: SandboxSetup, grants: Grants | None, outbox: Outbox) -> None:
+    def __init__(self, setup: SandboxSetup, grants: Grants, ports: Ports, outbox: Outbox) -> None:
         self._setup = setup
         self._layout = setup.layout
         self.git = setup.layout.git
         self._grants = grants
+        self._ports = ports
         self._outbox = outbox
         self.is_remote = setup.runtime.is_remote
         # Where its sandboxes say what they change, if a journal wants to know.
@@ -87,6 +89,7 @@ class PersistentShell:
                 self.abandon("it did not start")
                 raise
         self.mount_plan = mount_plan
+        self._ports.attach(self.sandbox)
         return self.sandbox
 
     @contextmanager
@@ -114,9 +117,10 @@ class PersistentShell:
     ) -> RunningSandbox:
         mounts = self._layout.mounts(mount_plan, self._setup.hider)
         self._layout.prepare_mount_points(mounts)
-        on_connection = self._grants.on_connection if self._grants else None
+        takes_grants = self._grants.enabled
+        on_connection = self._ports.on_connection if takes_grants or self._ports.published else None
         return RunningSandbox(
-            self._setup, self._layout.scratch, mounts, on_connection, while_booting, listens
+            self._setup, self._layout.scratch, mounts, on_connection, while_booting, listens, takes_grants
         )
 
     def _reset_state(self) -> None:
@@ -181,8 +185,9 @@ class PersistentShell:
         return execution
 
     def _carry_over(self, sandbox: RunningSandbox, language: str, execution: Execution) -> None:
-        if self._grants:
-            self._grants.keep_only(execution.open_grants)
+        if self._grants.any_service_open:
+            self._ports.await_connections()
+        self._grants.keep_only(execution.open_grants)
         self.state = execution.state or self.state
         self._next_job, self.rebound_builtins = execution.next_job, execution.rebound_builtins
         had_python = self.has_python or language == "python"
@@ -228,8 +233,7 @@ class PersistentShell:
         """The guest has said that its last job ended."""
         if self.sandbox:
             self.sandbox.busy = False
-        if self._grants:
-            self._grants.keep_only(())
+        self._grants.keep_only(())
 
     def reset(self) -> None:
         """End every process and forget the shell. Whoever asks for that needs no notice of it."""
@@ -268,6 +272,7 @@ class PersistentShell:
             if terminal := self.terminal:
                 self.terminal, jobs = None, []
                 terminal.end(why)
+            self._ports.attach(None)
             sandbox.stop()
             if self.claims:
                 self.claims.note_stopped()

@@ -34,6 +34,7 @@ from executor.shell.git import GitWatch
 from executor.shell.grants import Grants
 from executor.shell.missing_folders import about_missing_folders
 from executor.shell.persistent import PersistentShell
+from executor.shell.ports import Ports
 from executor.shell.running import NO_NETWORK, NetworkAccess, SandboxSetup
 from executor.shell.tracking import ReadOnlyWorkspace, WritableWorkspace
 from executor.shell.watcher import JobWatcher
@@ -99,8 +100,11 @@ class ShellProvider:
             stack.callback(opened.clean_up, layout.scratch.name)
             layout.more_mounts = self._more_mounts(layout.scratch)
             self._setup = SandboxSetup(opened, layout, hider, policy)
-            self._grants = Grants(network, layout.scratch) if network.enabled else None
-            self.shell = PersistentShell(self._setup, self._grants, self.outbox)
+            self._grants = Grants(network, layout.scratch)
+            self.ports = Ports(self._grants.on_connection, self.outbox)
+            stack.callback(self.ports.close)
+            self.ports.follow(policy)
+            self.shell = PersistentShell(self._setup, self._grants, self.ports, self.outbox)
             self.workspace = (
                 WritableWorkspace(hider, self.shell, self.outbox, policy, progress)
                 if writable
@@ -128,7 +132,17 @@ class ShellProvider:
             return self._take_requests()
 
     def secrets(self) -> Iterable[str]:
-        return self.network.secrets() if self._grants else ()
+        return self.network.secrets()
+
+    def use_network_of(self, policy: Policy) -> None:
+        """Take another policy's hosts, services and published ports. Jobs keep the grants that they have."""
+        with self.watcher.lock:
+            self.network.use(policy)
+            self.ports.follow(policy)
+            if self.network.enabled and self.shell.sandbox and not self.shell.sandbox.takes_grants:
+                # Its jobs were not kept apart from later commands, and could take over their grants.
+                self.workspace.before_stop()
+                self.shell.stop("the policy now gives it a network")
 
     @contextmanager
     def locked(self, call: SessionCall) -> Iterator[None]:
@@ -206,12 +220,15 @@ class ShellProvider:
 
     def _verified(self, action: Action, plan: Plan) -> VerifiedCommand:
         shell, network = self.shell, NO_NETWORK
-        if self._grants:
-            self._grants.close_unused()
+        self._grants.close_unused()
         with explained("restart the sandbox"):
             verification = shell.verify(self.workspace.mount_plan(plan))
-        if self._grants and shell.sandbox and plan.profile != ISOLATED:
-            network, checks = self._grants.open(plan, shell.sandbox, shell.variables)
+        checks = self.ports.checks()
+        if shell.sandbox and plan.profile != ISOLATED:
+            changed = self.shell_context().variables
+            network, granted = self._grants.open(plan, shell.sandbox, shell.variables, changed)
+            checks += granted
+        if checks:
             verification = replace(verification, checks=(*verification.checks, *checks))
         return VerifiedCommand(plan, verification, action, network)
 
@@ -225,15 +242,14 @@ class ShellProvider:
             reason = call.invoke(self._veto, Launch(plan, verification, contained))
         if reason is None or not verification.passed:
             return None
-        if self._grants:
-            self._grants.close_unused()
+        self._grants.close_unused()
         return Refusal(Outcome.DENIED, str(reason), verification=verification, egress_open=egress_open)
 
     def _egress_is_open(self) -> bool:
-        return self._grants is not None and self._grants.any_open
+        return self._grants.any_open or bool(self.ports.published)
 
     def _take_requests(self) -> tuple[Request, ...]:
-        return self._grants.take_requests() if self._grants else ()
+        return self._grants.take_requests()
 
     def execute(self, command: VerifiedCommand, second_gate: SecondGate, call: SessionCall) -> Result:
         action, plan = command.action, command.plan
@@ -294,6 +310,7 @@ class ShellProvider:
             folders, cwd = self._setup.layout.folders, self.shell_context().cwd
             told += about_missing_folders(plan, execution, folders, cwd)
         told += self.network.notices(requests, plan, failed)
+        told += self.ports.notices(plan, execution, self.shell.running_jobs, self.shell_context)
         told += dict.fromkeys(item.notice for item in news.quarantined)
         if news.not_taken:
             told += notices.about_copy(news.not_taken)

@@ -68,9 +68,10 @@ class RunningSandbox(VerifiedGuest):
         on_connection: OnConnection | None = None,
         while_booting: Callable[[], None] = lambda: None,
         listens: bool = False,
+        takes_grants: bool = False,
     ) -> None:
         runtime, layout, hider, policy = self._setup = setup
-        self._has_way_out = on_connection is not None
+        self.takes_grants = takes_grants
         # Whether any sandboxed code may be running between commands.
         self.busy = False
         self.mounts = mounts
@@ -109,7 +110,7 @@ class RunningSandbox(VerifiedGuest):
             b"venv": os.fsencode(layout.venv) if layout.venv_is_private else b"",
             b"covered venv": COVERED_VENV.encode() if covers_venv else b"",
             # So that a job without a grant cannot take over a command that has one.
-            b"keep apart": b"yes" if self._has_way_out else b"",
+            b"keep apart": b"yes" if self.takes_grants else b"",
             b"state": state.pack(),
             b"claims": os.fsencode(claims),
             b"roots": join_pairs({top: name for name, top in self._setup.hider.tree.roots.items()}),

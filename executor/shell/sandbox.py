@@ -218,7 +218,9 @@ class Sandbox(Session[Result]):
             proxy_checks = (
                 provider.network.checks(provider.shell.variables) if provider.network.enabled else ()
             )
-            return replace(verification, checks=(*verification.checks, *proxy_checks))
+            return replace(
+                verification, checks=(*verification.checks, *provider.ports.checks(), *proxy_checks)
+            )
 
         return self._with_shell(verify)
 
@@ -235,6 +237,22 @@ class Sandbox(Session[Result]):
                 pass
 
         self._in_turn(restart)
+
+    def publish(self, port: int) -> int:
+        """Open the sandbox's `port` on the host's loopback, and give its port there: the same one, if that is free.
+
+        The server may start before or after. While any port is published, no result is `contained`.
+        """
+        return self._with_shell(lambda: self._provider.ports.publish(port))
+
+    def unpublish(self, port: int) -> None:
+        """Close what `publish(port)` opened, with its connections."""
+        self._with_shell(lambda: self._provider.ports.unpublish(port))
+
+    @property
+    def published(self) -> dict[int, int]:
+        """Each published port of the sandbox, and its port on the host's loopback."""
+        return self._provider.ports.published
 
     def jobs(self) -> list[Job]:
         """The processes that commands left in the background, running or ended."""

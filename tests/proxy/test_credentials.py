@@ -45,7 +45,7 @@ def test_a_credential_is_scoped_to_its_path_and_withheld_from_unknown_code(rig, 
     assert [client.status("GET", URL + path) for path in paths] == [200, 401, 403, 401]
     for command in ("make", f"{READ}; make", "yarn", "pip install x"):
         client = made.grant(command)
-        placeholder = client.grant.variables(1)["API_TOKEN"]
+        placeholder = client.grant.variables(1, {})["API_TOKEN"]
         assert (
             client.status("GET", f"{URL}/private", headers={"Authorization": f"Bearer {placeholder}"}) == 401
         )

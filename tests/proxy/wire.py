@@ -71,7 +71,7 @@ class Client:
         connection, status = self.tunnel(f"{parts.hostname}:{parts.port or 443}")
         assert status == 200
         context = ssl.create_default_context(
-            cadata=self.grant.files[self.grant.variables(1)["SSL_CERT_FILE"].rpartition("/")[2]].decode()
+            cadata=self.grant.files[self.grant.variables(1, {})["SSL_CERT_FILE"].rpartition("/")[2]].decode()
         )
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         session.sock = context.wrap_socket(connection, server_hostname=parts.hostname)

@@ -199,22 +199,34 @@ class Invocation(ParsedWords):
 
     def _state(self, templates: list[EffectTemplate], span: Span, subjects: list[Argument]) -> None:
         for template in templates:
-            kind, target, reason = template.kind, template.target, template.reason
-            if "{}" in target:
-                self.shell.spend(len(subjects))
-                for subject in subjects or [Argument(ANYTHING, span)]:
-                    named = subject.with_text(target.replace("{}", subject.text))
-                    named.pattern |= "*" in target
-                    self._effect(kind, named, reason.replace("{}", shown(subject.text)))
-                continue
-            if "{}" in reason:
-                reason = reason.replace("{}", shown(" ".join(s.text for s in subjects[:20]) or "..."))
-            if target == "{host}":
-                for host in self.named_hosts():
-                    self.host(kind, host, span, reason)
-            else:
-                target = HOME + target[1:] if target.startswith("~") else target or ANYTHING
-                self._effect(kind, Argument(target, span, pattern="*" in target or "?" in target), reason)
+            first = len(self.report.effects)
+            self._state_one(template, span, subjects)
+            if template.erases:
+                self._mark_erasures(first)
+
+    def _state_one(self, template: EffectTemplate, span: Span, subjects: list[Argument]) -> None:
+        kind, target, reason = template.kind, template.target, template.reason
+        if "{}" in target:
+            self.shell.spend(len(subjects))
+            for subject in subjects or [Argument(ANYTHING, span)]:
+                named = subject.with_text(target.replace("{}", subject.text))
+                named.pattern |= "*" in target
+                self._effect(kind, named, reason.replace("{}", shown(subject.text)))
+            return
+        if "{}" in reason:
+            reason = reason.replace("{}", shown(" ".join(s.text for s in subjects[:20]) or "..."))
+        if target == "{host}":
+            for host in self.named_hosts():
+                self.host(kind, host, span, reason)
+        else:
+            target = HOME + target[1:] if target.startswith("~") else target or ANYTHING
+            self._effect(kind, Argument(target, span, pattern="*" in target or "?" in target), reason)
+
+    def _mark_erasures(self, first: int) -> None:
+        """A server's client has a default host. Where its host is untold, that is a server all the same."""
+        for index, effect in enumerate(self.report.effects[first:], first):
+            if effect.kind is SEND and (effect.target or not self.rule.default_host):
+                self.report.erasures.append(index)
 
     def _effect(self, kind: EffectKind, target: Argument, reason: str) -> None:
         if kind is FETCH or kind is SEND:
@@ -359,6 +371,7 @@ class Invocation(ParsedWords):
             if kind is UNKNOWN:
                 report.unknown(span, reason)
             elif dialect != "sqlite":
+                first = len(report.effects)
                 for host in self.named_hosts():
                     if is_reversible and host == "localhost":
                         report.add(kind, None, span, reason)
@@ -369,6 +382,8 @@ class Invocation(ParsedWords):
                             span,
                             f"{reason}, on {host or 'a remote host'}",
                         )
+                if not is_reversible:
+                    self._mark_erasures(first)
             elif kind is not READ:
                 is_database = self.operands and kind not in (FETCH, SEND)
                 file = self.operands[0].text if is_database else ANYTHING

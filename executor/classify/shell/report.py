@@ -27,6 +27,8 @@ class Report:
         self.calls: list[Call] = []
         # HTTP methods, by their effect's index: an effect is replaced when it turns out to be in a script.
         self.methods: dict[int, str] = {}
+        # The indexes of the writes that destroy data in a database.
+        self.erasures: list[int] = []
         self.place: Place = 0
         # Whether anything so far may have written a file.
         self.has_written = False
@@ -89,7 +91,12 @@ class Report:
     def has_changed(self, since: int) -> bool:
         return any(effect.kind in (CREATE, CHANGE) for effect in self.effects[since:])
 
+    def _forget_erasures(self, since: int) -> None:
+        """A database somewhere else is not the project's own."""
+        self.erasures = [index for index in self.erasures if index < since]
+
     def move_to_host(self, since: int, host: str | None) -> None:
+        self._forget_erasures(since)
         for index in range(since, len(self.effects)):
             effect = self.effects[index]
             reason = f"{effect.reason}, on {host or 'a remote host'}"
@@ -103,6 +110,7 @@ class Report:
             self.effects[index] = moved
 
     def move_to_container(self, since: int) -> None:
+        self._forget_erasures(since)
         for index in range(since, len(self.effects)):
             effect = self.effects[index]
             if effect.kind not in (FETCH, SEND):

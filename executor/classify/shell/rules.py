@@ -18,7 +18,8 @@ REST_ROLES = frozenset({"command", "package_command", "shell_words"})
 CODE_ROLES = LANGUAGES | REST_ROLES | {"shell_file", "python_file"}
 _HARMLESS = frozenset({"text", "read", "fetch", "host", "source", "directory"})
 _ROLES = PATH_ROLES | CODE_ROLES | _HARMLESS | {"send", "destination", "control", "unknown", "assignment"}
-_KINDS = {kind.value: kind for kind in EffectKind}
+_ERASE = "erase"
+_KINDS = {kind.value: kind for kind in EffectKind} | {_ERASE: EffectKind.SEND}
 
 _HANDLER_MODULES = {
     "archives": "compressor cpio tar",
@@ -104,7 +105,7 @@ def strings(value: object, where: RuleKey) -> list[str]:
 class EffectTemplate:
     """An effect as a rule states it: `KIND [TARGET][: reason]`."""
 
-    __slots__ = ("kind", "reason", "target")
+    __slots__ = ("erases", "kind", "reason", "target")
 
     def __init__(self, text: str, where: RuleKey) -> None:
         head, _, self.reason = text.partition(": ")
@@ -114,6 +115,7 @@ class EffectTemplate:
         if "{" in text.replace("{}", "").replace("{host}", ""):
             raise where.error(f"{text!r} has an unknown placeholder. Use {{}} or {{host}}.")
         self.kind = _KINDS[kind]
+        self.erases = kind == _ERASE
         self.target = "" if target == "?" else target
 
 

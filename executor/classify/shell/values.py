@@ -125,12 +125,15 @@ def is_stream(path: str, writing: bool, outputs_may_be_files: bool) -> bool:
     return path in _SINKS or (path in _OUTPUTS and not outputs_may_be_files)
 
 
+_DATABASE_FILE = re.compile(r"(?:jdbc:)?sqlite3?(?:\+\w+)?:|[\w./-]+\.(?:db|sqlite3?)\Z")
+
+
 def host_of(argument: Argument) -> str | None:
     """The host in a URL, `user@host`, `host:port` or `host:path`. None if the text does not tell."""
     text = argument.text
     if argument.splits:
         return None
-    if text.startswith(("/", "./", "../", HOME, START, "unix:", "file:", "sqlite:")):
+    if text.startswith(("/", "./", "../", HOME, START, "unix:", "file:")) or _DATABASE_FILE.match(text):
         return "localhost"
     scheme, found, rest = text.partition("://")
     is_url = bool(found) and bool(re.fullmatch(r"[\w+.:-]+", scheme))

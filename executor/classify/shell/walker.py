@@ -126,7 +126,8 @@ class Walker(ShellAnalysis):
         methods = (
             tuple([(effects[at], name) for at, name in report.methods.items()]) if report.methods else ()
         )
-        return Classification(text, distinct, error, tuple(report.calls), methods)
+        erasures = frozenset([effects[at] for at in report.erasures])
+        return Classification(text, distinct, error, tuple(report.calls), methods, erasures)
 
     def classify_apart(self, text: str) -> Classification:
         return Walker(text, self.rulebook, None).classify()

@@ -46,8 +46,9 @@ class Attachment:
         # The reasons for a restart that wait for the person, and those that they have put off.
         self.undecided: list[str] = []
         self.put_off: set[str] = set()
-        self.stream = TerminalStream(self._link.stream_in_use, self._on_message)
-        self._link.reroute(self.stream)
+        self.stream = self._link.reroute(
+            lambda stream, decoder: TerminalStream(stream, self._on_message, decoder)
+        )
         sandbox.busy = True
 
     def _on_message(self, message: list[bytes]) -> None:

@@ -171,8 +171,7 @@ class TerminalProvider(ShellProvider):
             if self.attachment and self.attachment.is_open:
                 activity = self.attachment.look()
                 self.shell.running_jobs = [job for job, _ in activity.processes]
-                if self._grants:
-                    self._grants.keep_only(activity.grants)
+                self._grants.keep_only(activity.grants)
                 return activity
         return Activity()
 
@@ -190,8 +189,7 @@ class TerminalProvider(ShellProvider):
     def hang_up(self, why: str) -> None:
         """Stop the sandbox once its programs have had their chance to save. Call with no lock held."""
         with self.watcher.lock:
-            if self._grants:
-                self._grants.keep_only(())
+            self._grants.keep_only(())
             self.ask(Attachment.hang_up)
         deadline = time.monotonic() + _HANG_UP_SECONDS
         while self.look().processes and time.monotonic() < deadline:

@@ -17,11 +17,12 @@ from executor.util.forks import drop_on_fork
 class TerminalStream(Channel):
     """`on_message` is called on a thread of its own, and may take its time: the guest's window bounds what waits."""
 
-    def __init__(self, stream: Stream, on_message: Callable[[list[bytes]], None]) -> None:
+    def __init__(self, stream: Stream, on_message: Callable[[list[bytes]], None], decoder: Decoder) -> None:
         ours, self._forward = socket.socketpair()
         super().__init__(ours)
         drop_on_fork(self._forward)
         self._stream = stream
+        self._decoder = decoder
         self._on_message = on_message
         self._sending = threading.Lock()
         self._messages: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
@@ -38,7 +39,7 @@ class TerminalStream(Channel):
             self.send(frame(b"tty", kind, data))
 
     def _sort(self) -> None:
-        decoder, poller = Decoder(), select.poll()
+        decoder, poller = self._decoder, select.poll()
         with self._forward, suppress(SandboxLost, OSError, ValueError):
             poller.register(self._stream.fileno(), select.POLLIN)
             # Readable only once our own end has been closed.
