@@ -58,7 +58,7 @@ class HostConsole:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._cleanup, self._keyboard, suppress(OSError, termios.error):
+        with self._cleanup, self._keyboard:
             self._is_closed = True
             self._cook()
             self.reset()
@@ -111,7 +111,8 @@ class HostConsole:
     def _cook(self) -> None:
         if self._is_raw and self._settings:
             self._is_raw = False
-            termios.tcsetattr(0, termios.TCSANOW, self._settings)
+            with suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSANOW, self._settings)
 
     def _read_keys(self, on_input: Callable[[bytes], None]) -> None:
         data = b"?"
@@ -166,16 +167,15 @@ class HostConsole:
             self._to_screen(self._filter.undoing())
             self._filter.forget()
 
-    @contextmanager
-    def _own_lines(self) -> Iterator[None]:
-        """Around words of the executor's own. The keyboard stays as it is, so that no key is lost or echoed."""
+    def _say(self, speak: Callable[[], None]) -> None:
+        """Words of the executor's own. The keyboard stays as it is, so that no key is lost or echoed."""
         with self._screen, suppress(OSError, termios.error), ExitStack() as stack:
+            self._end_line()
             if self._is_raw and self._settings:
                 raw = termios.tcgetattr(0)
                 termios.tcsetattr(0, termios.TCSANOW, [raw[0], self._settings[1], *raw[2:]])
                 stack.callback(termios.tcsetattr, 0, termios.TCSANOW, raw)
-            self._end_line()
-            yield
+            speak()
 
     def _end_line(self) -> None:
         if self._filter.is_mid_line:
@@ -183,8 +183,7 @@ class HostConsole:
 
     def tell(self, *messages: str) -> None:
         if any(messages):
-            with self._own_lines():
-                tell(*messages)
+            self._say(lambda: tell(*messages))
 
     def tell_progress(self, line: str) -> None:
         if self._is_raw:
@@ -195,8 +194,7 @@ class HostConsole:
     def tell_result(self, result: Result) -> None:
         self.tell(*wording.remarks(result))
         if result.changes:
-            with self._own_lines():
-                print_changes(result, self._workspace)
+            self._say(lambda: print_changes(result, self._workspace))
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -204,8 +202,7 @@ class HostConsole:
         with self._screen, self._keyboard, ExitStack() as stack:
             self._to_screen(self._filter.undoing())
             self._end_line()
-            while self.is_terminal and select.select([0], [], [], _QUIET_SECONDS)[0] and os.read(0, 1 << 16):
-                pass
+            self._drop_keys()
             stack.callback(
                 signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
             )
@@ -219,6 +216,11 @@ class HostConsole:
                     self._make_raw()
                 self._to_screen(self._filter.redoing())
                 self._redraw()
+
+    def _drop_keys(self) -> None:
+        with suppress(OSError):
+            while os.isatty(0) and select.select([0], [], [], _QUIET_SECONDS)[0] and os.read(0, 1 << 16):
+                pass
 
     def _redraw(self) -> None:
         """A program draws its screen again when the size changes."""
