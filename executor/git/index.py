@@ -1,5 +1,6 @@
 """Git's index, in versions 2 to 4, whole or split: what is staged."""
 
+import hashlib
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -224,6 +225,58 @@ def _without_caches(index: bytes, name_bytes: int) -> bytes:
     # Git may ignore an extension whose name starts with a capital, but not any other.
     kept += (extension for name, extension in _extensions(index, at, name_bytes) if not name[:1].isupper())
     return b"".join(kept)
+
+
+class MergedIndex(NamedTuple):
+    content: bytes
+    # Both sides staged something else at one path. Ours is in the index.
+    has_conflicts: bool
+
+
+def merged_index(base: bytes | None, ours: bytes, theirs: bytes) -> MergedIndex | None:
+    """Ours, with what theirs has staged since `base`. None for an index that is split, sparse or unreadable."""
+    for name_bytes in _NAME_SIZES:
+        try:
+            sides = [_stages(index, name_bytes) if index else {} for index in (base, ours, theirs)]
+        except _MALFORMED:
+            continue
+        return _merged(sides, name_bytes)
+    return None
+
+
+def _stages(index: bytes, name_bytes: int) -> dict[bytes, list[bytes]]:
+    """For each path, its entries up to their flags."""
+    stages: dict[bytes, list[bytes]] = {}
+    at = _HEADER.size
+    for path, start, flags_end, at in _entries(index, name_bytes):  # noqa: B007
+        stages.setdefault(path, []).append(index[start:flags_end])
+    if not all(name[:1].isupper() for name, _ in _extensions(index, at, name_bytes)):
+        raise ValueError("an extension changes what the entries mean")
+    return stages
+
+
+def _merged(sides: list[dict[bytes, list[bytes]]], name_bytes: int) -> MergedIndex | None:
+    base, ours, theirs = sides
+    has_conflicts = False
+    for path in base.keys() | theirs.keys():
+        was, here, there = (
+            [entry[_MODE_AT : _MODE_AT + 4] + entry[_STAT_BYTES:] for entry in side.get(path, ())]
+            for side in sides
+        )
+        if there not in (was, here):
+            if here == was:
+                ours[path] = theirs.get(path, [])
+            else:
+                has_conflicts = True
+    entries = [(path, entry) for path in sorted(ours) for entry in ours[path]]
+    folders = {path[: slash.start()] for path, _ in entries for slash in re.finditer(b"/", path)}
+    if any(ours.get(folder) for folder in folders):
+        return None
+    is_extended = any(len(entry) > _STAT_BYTES + name_bytes + 2 for _, entry in entries)
+    index = _HEADER.pack(b"DIRC", 3 if is_extended else 2, len(entries))
+    index += b"".join(entry + path + bytes(8 - (len(entry) + len(path)) % 8) for path, entry in entries)
+    checksum = hashlib.new("sha1" if name_bytes == 20 else "sha256", index, usedforsecurity=False)
+    return MergedIndex(index + checksum.digest(), has_conflicts)
 
 
 def _extensions(index: bytes, at: int, name_bytes: int) -> Iterator[tuple[bytes, bytes]]:

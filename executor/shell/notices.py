@@ -10,7 +10,7 @@ from executor.model.result import Job
 from executor.policy.schema import Policy
 from executor.shell.execution import Execution, GuestEvent
 from executor.workspace.hiding import CoverKind, Hider
-from executor.workspace.mirror.original import CONFLICT, OUTWARD_LINK, PROTECTED
+from executor.workspace.mirror import original
 from executor.workspace.quarantine import Quarantined
 
 _NAMES_SHOWN = 8
@@ -22,7 +22,7 @@ NOT_HEARD = (
     "Any other change has an entry of its own in `executor log`."
 )
 COPY_LOST = (
-    "The remote sandbox is gone, with what it had not sent back: its unfinished changes to the workspace, "
+    "The sandbox is gone, with what it had not sent back: its unfinished changes to the workspace, "
     "and what was new in /tmp and $HOME."
 )
 
@@ -85,9 +85,21 @@ def about_workspace(hider: Hider, coverage: Coverage) -> list[str]:
 def about_copy(not_taken: Iterable[tuple[str, str]]) -> list[str]:
     """What a remote sandbox changed in its copy, and the workspace did not take."""
     sentences = {
-        PROTECTED: "Read-only, so the changes were discarded: {}.",
-        OUTWARD_LINK: "These links lead out of the workspace, so they exist only in the sandbox: {}.",
-        CONFLICT: "Someone changed the same files meanwhile. Theirs stay, and the sandbox's are beside them: {}.",
+        original.PROTECTED: "Read-only, so the changes were discarded: {}.",
+        original.OUTWARD_LINK: "These links lead out of the workspace, so they exist only in the sandbox: {}.",
+        original.CONFLICT: (
+            "Someone changed the same files meanwhile. Theirs stay, and the sandbox's are beside them: {}."
+        ),
+        original.REF_CONFLICT: (
+            "Someone moved the same branch meanwhile. Theirs stays, and the sandbox's commits are on these refs, "
+            "to merge or cherry-pick: {}."
+        ),
+        original.CHECKOUT_KEPT: "Someone committed or switched branches meanwhile, so their checkout stays: {}.",
+        original.GIT_LOCKED: "A git outside the sandbox holds these locks, so the files were left alone: {}.",
+        original.SAME_NAME: (
+            "The workspace's disk ignores letter case or Unicode form, and has these names in another spelling. "
+            "The sandbox's were renamed: {}."
+        ),
     }
     paths: dict[str, set[str]] = {}
     for why, path in sorted(not_taken):
@@ -99,7 +111,7 @@ def about_copy(not_taken: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def discarded(not_taken: Iterable[tuple[str, str]]) -> tuple[str, ...]:
-    return tuple(sorted({path for why, path in not_taken if why != CONFLICT}))
+    return tuple(sorted({path for why, path in not_taken if why not in original.SET_ASIDE}))
 
 
 def about_execution(execution: Execution, policy: Policy) -> list[str]:

@@ -13,6 +13,7 @@ from executor.model.errors import SandboxLost
 from executor.shell import notices
 from executor.shell.notices import Outbox
 from executor.shell.persistent import PersistentShell
+from executor.util.spelling import folded
 from executor.workspace.journal import Journal, LiveJobs
 from executor.workspace.quarantine import Quarantine, Quarantined
 from executor.workspace.tree import ancestors
@@ -104,7 +105,7 @@ class WriteAttribution:
         try:
             return self._shell.take_changes(at_rest, claim)
         finally:
-            self._taken |= paths
+            self._taken.update(map(folded, paths))
             self._claims.settle(owner, paths, self._tree)
 
     def sweep(self) -> tuple[Quarantined, ...]:
@@ -124,7 +125,8 @@ class WriteAttribution:
 
     def _could_have_written(self, path: bytes, since_ns: int, until_ns: int) -> bool:
         if self._shell.is_remote:
-            return path in self._taken or not self._taken.isdisjoint(ancestors(path))
+            # The disk may store a name in another form than it was given in.
+            return not self._taken.isdisjoint(map(folded, (path, *ancestors(path))))
         return not self._could_hear or self._claims.was_calling(since_ns, until_ns)
 
     def is_claimed(self, path: str) -> bool:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from executor.guest.protocol import join
+from executor.guest.protocol import join, split
 from executor.model.errors import SandboxLost, WorkspaceError, explained
 from executor.model.spec import HOME, SETTINGS, Guest, Mount
 from executor.util.paths import is_within
@@ -148,16 +148,19 @@ class Mirror:
     def _push(self, ends: list[HostEnd]) -> None:
         by_number = {end.number: end for end in ends}
         with self._exchange("copy the workspace into the sandbox", ends):
-            for _ in range(_MAX_ROUNDS):
-                wanted: list[bytes] = []
-                for batch, more in batches(record for end in ends for record in end.outgoing()):
+            for round_ in range(_MAX_ROUNDS):
+                reply = [b"", b""]
+                for batch, more in batches(record for end in ends for record in end.outgoing(bool(round_))):
                     if batch:
-                        wanted = self._ask(
+                        reply = self._ask(
                             "take its copy of the workspace", b"put", flag(b"more", more), *batch
                         )
-                for item in wanted:
-                    by_number[item[0]].resend.add(item[1:])
-                if not any(end.resend for end in ends):
+                wanted, declined = map(split, reply)
+                for item in (*wanted, *declined):
+                    by_number[item[0]].take_back(item[1:])
+                for end in ends:
+                    end.note_delivered()
+                if not wanted:
                     return
 
     def pull(
@@ -179,7 +182,7 @@ class Mirror:
         by_number = {end.number: end for end in ends}
         room, wanted = self._max_bytes, list[bytes]()
         with self._exchange("take the sandbox's changes back", ends):
-            for _ in range(_MAX_ROUNDS):
+            for round_ in range(1, _MAX_ROUNDS + 1):
                 request: tuple[bytes, ...] = (b"changes", bytes(by_number), flag(b"reread", reread), *wanted)
                 while request:
                     more, *batch = self._ask("send its changes", *request)
@@ -191,6 +194,8 @@ class Mirror:
                     for record in map(decode, batch):
                         by_number[record.folder].apply(record)
                     request = (b"more",) if more else ()
+                for end in ends:
+                    end.finish(is_last=round_ == _MAX_ROUNDS)
                 wanted = [item for end in ends for item in end.take_wanted()]
                 if not wanted:
                     break

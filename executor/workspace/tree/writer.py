@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from executor.workspace.tree import Entry, Tree, parent_of
+from executor.workspace.tree import Entry, Tree, child_of, parent_of
 from executor.workspace.tree.entry import DRAFT_PREFIX
 
 _SMALLEST_HOLE = bytes(512)
@@ -44,10 +44,14 @@ class TreeWriter:
                 os.unlink(self._draft, dir_fd=folder)
             raise
 
+    def draft_beside(self, path: bytes) -> bytes:
+        """Where the content of `new_file(path)` is until it is complete."""
+        return child_of(parent_of(path), self._draft)
+
     @contextmanager
     def new_file(self, path: bytes) -> Iterator[int]:
         with self._draft_of(path) as folder:
-            descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            descriptor = os.open(self._draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             try:
                 yield descriptor
             finally:

@@ -2,8 +2,7 @@
 
 import os
 import shutil
-import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,61 +11,9 @@ from hypothesis import strategies as st
 
 from executor.workspace.hiding import PLACEHOLDER, Cover
 from executor.workspace.mirror import records
-from executor.workspace.mirror.original import HostEnd
 from executor.workspace.mirror.records import FILE, FOLDER, GONE, LINK, PART, SAME, Record
-from executor.workspace.mirror.replica import SandboxEnd
-from executor.workspace.scratch import remove_tree
-from executor.workspace.tree import Tree
 from tests.support import snapshot, write
-
-OWNER = (os.geteuid(), os.getegid())
-
-
-class Pair:
-    def __init__(self, stack, top, watch):
-        self.top, self.here, self.there = top, top / "here", top / "there"
-        for folder in (self.here, self.there, top / "notes"):
-            folder.mkdir()
-        trees = [stack.enter_context(Tree(str(folder), watch=watch)) for folder in (self.here, self.there)]
-        self.original = HostEnd(0, trees[0], (), OWNER, str(top), (str(self.here),))
-        self.copy = SandboxEnd(0, trees[1], (), OWNER, str(top / "notes"))
-        self.sent = []
-
-    def _carry(self, changes, sender, receiver):
-        while True:
-            for record in changes():
-                self.sent.append(record)
-                receiver.apply(records.decode(record.encode()))
-            receiver.settle()
-            sender.resend.update(item[1:] for item in receiver.take_wanted())
-            if not sender.resend:
-                return
-
-    def push(self):
-        self.original.tree.refresh()
-        self._carry(self.original.outgoing, self.original, self.copy)
-
-    def pull(self):
-        self._carry(lambda: self.copy.changes(reread=False), self.copy, self.original)
-
-    def receive(self, *forged):
-        for record in forged:
-            self.original.apply(record)
-        self.original.settle()
-
-
-@contextmanager
-def paired(watch=True):
-    top = Path(tempfile.mkdtemp()).resolve()
-    with ExitStack() as stack:
-        stack.callback(remove_tree, str(top))
-        yield Pair(stack, top, watch)
-
-
-@pytest.fixture
-def pair():
-    with paired() as pair:
-        yield pair
+from tests.workspace.mirror.pair import paired
 
 
 def remove(path):
@@ -208,8 +155,8 @@ def test_a_file_saved_while_a_long_one_arrives_is_not_overwritten(pair):
     pair.original.apply(Record(PART, 0, b"a", data=b"half"))
     (pair.here / "a").write_text("person")
     pair.receive(Record(FILE, 0, b"a", 0o644, offset=4, data=b"rest"))
-    assert {path.name: path.read_text() for path in pair.here.iterdir()} == {"a": "person"}
-    assert (pair.original.take_wanted(), pair.original.refusals) == ([b"\0a"], [])
+    [beside] = pair.here.glob("a.sandbox-*")
+    assert ((pair.here / "a").read_text(), beside.read_text()) == ("person", "halfrest")
 
 
 def test_what_the_sandbox_never_had_cannot_be_deleted_or_replaced(pair):
@@ -241,3 +188,38 @@ def test_an_idle_mirror_sends_nothing(pair):
     pair.pull()
     pair.push()
     assert pair.sent == []
+
+
+@pytest.mark.parametrize("by_the_person", ["write", "remove", "remove the folder"])
+def test_what_a_job_wrote_since_the_last_exchange_is_not_overwritten(pair, by_the_person):
+    write(pair.here, {"folder/a": "old"})
+    pair.push()
+    write(pair.there, {"folder/a": "the job's", "folder/new": "new"})
+    if by_the_person == "write":
+        write(pair.here, {"folder/a": "person"})
+    else:
+        remove(pair.here / ("folder/a" if by_the_person == "remove" else "folder"))
+    pair.push()
+    pair.sync()
+    kept = {path.read_text() for path in (pair.here / "folder").iterdir()}
+    assert kept == {"the job's", "new"} | ({"person"} if by_the_person == "write" else set())
+    assert snapshot(pair.here) == snapshot(pair.there)
+
+
+def test_a_job_that_keeps_writing_in_a_conflict_leaves_one_copy(pair):
+    write(pair.here, {"a": "old"})
+    pair.push()
+    write(pair.here, {"a": "person"})
+    for length in range(1, 5):
+        write(pair.there, {"a": "x" * length})
+        pair.push()
+        pair.pull()
+    assert sorted(path.read_text() for path in pair.here.iterdir()) == ["person", "xxxx"]
+
+
+def test_the_same_change_at_both_ends_is_no_conflict(pair):
+    pair.push()
+    for root in (pair.here, pair.there):
+        write(root, {"a": "same"})
+    pair.sync()
+    assert (os.listdir(pair.here), pair.original.refusals) == (["a"], [])
