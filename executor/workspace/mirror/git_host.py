@@ -25,7 +25,7 @@ def content_of(records: list[Record]) -> bytes | None:
 
 
 class LockedRepository:
-    """`gone` are the paths that hold no file in the sandbox any more. The two functions take and give paths of the tree."""
+    """`gone` are the paths at which the sandbox has no file any more. The functions work on paths of the tree."""
 
     def __init__(
         self,
