@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.runtimes.oci import sleepers_on_gvisor
+
 # Set by `pytest --slow`.
 SLOWNESS = 1
 
@@ -85,7 +87,8 @@ def marker():
 
 def sleepers(duration):
     """The host's view of the processes that run `sleep DURATION`."""
-    return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", duration]]
+    found = [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", duration]]
+    return found + sleepers_on_gvisor(duration)
 
 
 def instance_of(box):
