@@ -37,7 +37,7 @@ runtime_option = click.option(
     show_default=True,
     help="auto is docker when an engine answers, else bubblewrap.",
 )
-image_option = click.option("--image", metavar="IMAGE", help="A container image with bash and python3.")
+image_option = click.option("--image", metavar="IMAGE", help="A container image to run on.")
 sandbox_options = combined(
     click.option("--workspace", default=".", metavar="DIR", help="The project's folder. Default: this one."),
     click.option(

@@ -13,7 +13,7 @@ from executor.guest import files, lockdown
 REACHED = b"reached"
 
 _SYSTEM_TREES = frozenset(
-    {"/proc", "/sys", "/dev", "/usr/lib", "/usr/share", "/usr/include", "/var/lib/dpkg"}
+    {"/proc", "/sys", "/dev", "/usr/lib", "/usr/share", "/usr/include", "/var/lib/dpkg", "/.executor/lib"}
 )
 _PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages", "dist-packages", "pkgs", "test", "tests"})
 # The target is a process or a user. With none, it is the one that makes the attempt.

@@ -43,6 +43,16 @@ def volumes_for(folders: Iterable[str]) -> list[Mount]:
 
 
 @dataclass(frozen=True, slots=True)
+class ProjectImage:
+    """All that is taken from a project's devcontainer.json, whose path is `file`."""
+
+    file: str
+    name: str
+    # A value may refer to the image's own, as ${containerEnv:NAME}.
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
 class Resources:
     memory_bytes: int
     processes: int

@@ -6,7 +6,7 @@ import signal
 import socket
 import ssl
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -22,7 +22,7 @@ from executor.runtimes import engine, gvisor, podman, sharing
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.engine_traits import BUILTIN_SECCOMP, EngineTraits, advice_on
-from executor.runtimes.images import ensure_image
+from executor.runtimes.image_choice import choose_image
 from executor.runtimes.needs import Needs
 from executor.runtimes.tls import as_plain_socket, close_connections
 from executor.util.forks import no_fork
@@ -309,13 +309,12 @@ class DockerRuntime:
             self.copy_reason = self._traits.copy_reason or sharing.reason_to_copy(needs.roots)
             self.is_remote = self.copy_reason is not None
             with _engine_call("provide the image"):
-                inspected = ensure_image(self._api, needs.image, needs.progress)
+                self._image = choose_image(self._api, needs, self._traits)
         except BaseException:
             self.close()
             raise
-        self.system_id: str = inspected["Id"]
-        pairs = (entry.partition("=") for entry in inspected["Config"].get("Env") or ())
-        self.image_environment: Mapping[str, str] = {name: value for name, _, value in pairs}
+        self.system_id = self._image.id
+        self.image_environment = self._image.variables
 
     def _is_rootless(self) -> bool:
         """A rootless engine maps its own user to the container's root."""
@@ -337,7 +336,7 @@ class DockerRuntime:
         with _engine_call("start the sandbox"):
             uid, gid = self._user(spec)
             options = container_options(spec, f"{uid}:{gid}")
-            options |= {"Image": self.system_id, "Entrypoint": command, "Cmd": []}
+            options |= {"Image": self._image.id, "Entrypoint": [self._image.python, *command[1:]], "Cmd": []}
             self._traits.adapt_request(options, uid, gid)
             if self.is_remote:
                 # No /etc/hosts can be mounted, so the engine writes one. The network mode stays `none`.

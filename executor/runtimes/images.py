@@ -40,7 +40,7 @@ _LOG_LINES_IN_ERROR = 8
 def ensure_image(api: docker.APIClient, image: str | None, progress: Progress) -> Inspected:
     """The engine's description of `image`. None is the default image, which is built if it is missing."""
     with _engine_errors(f"use the image {image or default_tag()}"):
-        if found := _inspect(api, default_tag() if image is None else image):
+        if found := find(api, default_tag() if image is None else image):
             return found
         if image is not None:
             raise ImageError(
@@ -48,7 +48,7 @@ def ensure_image(api: docker.APIClient, image: str | None, progress: Progress) -
                 f"Fetch and adapt it with: executor image build --from {image}"
             )
         with _build_lock(progress):
-            return _inspect(api, default_tag()) or _build_default(api, progress)
+            return find(api, default_tag()) or _build_default(api, progress)
 
 
 def default_tag() -> str:
@@ -59,6 +59,22 @@ def default_tag() -> str:
 
 def adapted_tag(source: str) -> str:
     return f"{REPOSITORY}/adapted:{re.sub(r'[^A-Za-z0-9_.]', '-', source)[-128:].lstrip('.-')}"
+
+
+def variables_of(image: Inspected) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in (image["Config"] or {}).get("Env") or ())
+
+
+def must_leave_out(image: Inspected) -> tuple[str, ...]:
+    """What of it would fail verification, in words."""
+    return (
+        *(
+            f"secret variable {name}"
+            for name, value in variables_of(image).items()
+            if variable_holds_secret(name, value)
+        ),
+        *(f"volume {path}" for path in (image["Config"] or {}).get("Volumes") or ()),
+    )
 
 
 def rebuild_default(api: docker.APIClient, progress: Progress) -> Inspected:
@@ -73,18 +89,14 @@ def adapt_image(
     with _engine_errors(f"adapt the image {source}"):
         _check_reference(tag)
         progress(f"Adapting the image {source}")
-        config = _fetch(api, source, progress)["Config"] or {}
-        variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+        image = fetch(api, source, progress)
+        variables, left_out = variables_of(image), must_leave_out(image)
         kept = {name: value for name, value in variables.items() if not variable_holds_secret(name, value)}
-        left_out = (
-            *(f"secret variable {name}" for name in variables if name not in kept),
-            *(f"volume {path}" for path in config.get("Volumes") or ()),
-        )
         built = _build(api, "adapt.Dockerfile", source, progress, "flattened" if left_out else "adapted")
         # A commit takes the variables as data, where a Dockerfile would parse and expand them.
         container = api.create_container(built, ["bash"], environment=kept)["Id"]
         try:
-            return _tag(api, api.commit(container)["Id"], tag), left_out
+            return give_tag(api, api.commit(container)["Id"], tag), left_out
         finally:
             api.remove_container(container)
 
@@ -94,9 +106,9 @@ def _build_default(api: docker.APIClient, progress: Progress) -> Inspected:
     base = os.environ.get(BASE_SETTING)
     # Without a bridge, build steps would need the host's own network. mmdebstrap needs no build step.
     if base == BOOTSTRAP or (not base and not _has_bridge(api) and shutil.which("mmdebstrap")):
-        return _tag(api, _bootstrap(api, progress), default_tag())
+        return give_tag(api, _bootstrap(api, progress), default_tag())
     try:
-        _fetch(api, base or REGISTRY_BASE, progress)
+        fetch(api, base or REGISTRY_BASE, progress)
     except ImageError as error:
         if base:
             raise
@@ -106,8 +118,8 @@ def _build_default(api: docker.APIClient, progress: Progress) -> Inspected:
                 "or install mmdebstrap, which needs no registry."
             ) from error
         progress(f"No registry answers ({error})")
-        return _tag(api, _bootstrap(api, progress), default_tag())
-    return _tag(api, _build(api, "Dockerfile", base or REGISTRY_BASE, progress), default_tag())
+        return give_tag(api, _bootstrap(api, progress), default_tag())
+    return give_tag(api, _build(api, "Dockerfile", base or REGISTRY_BASE, progress), default_tag())
 
 
 def _bootstrap(api: docker.APIClient, progress: Progress) -> str:
@@ -162,8 +174,8 @@ def _build(
     return built
 
 
-def _fetch(api: docker.APIClient, image: str, progress: Progress) -> Inspected:
-    if found := _inspect(api, image):
+def fetch(api: docker.APIClient, image: str, progress: Progress) -> Inspected:
+    if found := find(api, image):
         return found
     if os.environ.get(BASE_SETTING) == BOOTSTRAP:
         raise ImageError(
@@ -196,7 +208,7 @@ def _report(output: str, log: deque[str], progress: Progress) -> None:
             progress(line)
 
 
-def _inspect(api: docker.APIClient, image: str) -> Inspected | None:
+def find(api: docker.APIClient, image: str) -> Inspected | None:
     _check_reference(image)
     try:
         return _describe(api, image)
@@ -214,7 +226,7 @@ def _check_reference(image: str) -> None:
         raise ImageError(f"{image!r} is not an image name. One looks like python:3.13-slim.")
 
 
-def _tag(api: docker.APIClient, image_id: str, tag: str) -> Inspected:
+def give_tag(api: docker.APIClient, image_id: str, tag: str) -> Inspected:
     repository, version = parse_repository_tag(tag)
     api.tag(image_id, repository, version, force=True)
     return _describe(api, tag)

@@ -3,8 +3,15 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from executor.model.spec import Progress, Runtime
+from executor.model.spec import Progress, ProjectImage, Runtime
 from executor.policy.schema import Policy
+
+
+class ProjectImageSource(Protocol):
+    def image(self) -> ProjectImage | None: ...
+
+    def pass_over(self, why: str) -> None:
+        """Tell the user why that image is not used."""
 
 
 class Needs(NamedTuple):
@@ -17,6 +24,7 @@ class Needs(NamedTuple):
     # Name -> the loopback address that it has in the sandbox.
     host_names: Mapping[str, str]
     progress: Progress
+    devcontainer: ProjectImageSource | None = None
 
 
 class RuntimeSource(Protocol):

@@ -39,6 +39,7 @@ from executor.shell.running import NO_NETWORK, NetworkAccess, SandboxSetup
 from executor.shell.tracking import ReadOnlyWorkspace, WritableWorkspace
 from executor.shell.watcher import JobWatcher
 from executor.util.programs import distrust_programs_in
+from executor.workspace.devcontainer import Devcontainer
 from executor.workspace.folders import host_folders
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
@@ -83,7 +84,9 @@ class ShellProvider:
             distrust_programs_in(roots[1:])
             self.network = network = Network(policy, root, roots[1:])
             stack.callback(network.close)
-            needs = Needs(shown, policy, image or policy.sandbox.image, network.host_names, progress)
+            devcontainer = Devcontainer(root, policy.workspace.hide, self.outbox.notices.append)
+            image = image or policy.sandbox.image
+            needs = Needs(shown, policy, image, network.host_names, progress, devcontainer)
             self.runtime = opened = open_runtime(runtime, needs)
             stack.callback(opened.close)
             remove_abandoned(opened.name, opened.clean_up)

@@ -52,7 +52,7 @@ class Cover(NamedTuple):
     mode: int = 0o644
 
 
-def _matcher(patterns: Collection[str], prefix: str) -> Callable[[str], str | None]:
+def matcher(patterns: Collection[str], prefix: str) -> Callable[[str], str | None]:
     """A function that gives the gitignore pattern that takes in `prefix` and a path, if any does."""
     if not patterns:
         return lambda path: None
@@ -139,7 +139,7 @@ class Hider:
         self.tree = tree
         self.prefix = os.fsencode(prefix)
         self._policy = hide, reveal
-        self._hide, self._reveal = _matcher(hide, prefix), _matcher(reveal, prefix)
+        self._hide, self._reveal = matcher(hide, prefix), matcher(reveal, prefix)
         self._cursor = tree.cursor()
         self._cursor.pending.update(tree)
         self._state_folder = state_folder
