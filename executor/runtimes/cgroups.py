@@ -16,6 +16,11 @@ def is_version_2() -> bool:
     return os.path.exists(f"{_ROOT}/cgroup.controllers")
 
 
+def of_the_kernel() -> list[str]:
+    """The controllers of version 2."""
+    return files.read_or_empty(f"{_ROOT}/cgroup.controllers").decode().split()
+
+
 def undelegated() -> list[str]:
     """The controllers that this user's systemd was not given. Before version 252, that is `cpu`."""
     path = f"{_ROOT}/user.slice/user-{os.geteuid()}.slice/{systemd.users_service()}/cgroup.controllers"

@@ -20,6 +20,11 @@ def is_podman(api: docker.APIClient) -> bool:
     return "Libpod-Api-Version" in api.get(f"{api.base_url}/_ping", timeout=api.timeout).headers
 
 
+def is_users_own() -> bool:
+    """Whether the engine runs as this ordinary user, and so within this user's cgroups."""
+    return not engine.is_remote() and os.stat(engine.socket_path()).st_uid == os.geteuid() != 0
+
+
 def _add_mount(api: docker.APIClient, name: str, mount: dict[str, Any], host: dict[str, Any]) -> None:
     source, target = mount.get("Source", ""), mount["Target"]
     # It parses Mounts again as comma-separated text, and Binds as colon-separated.
@@ -44,8 +49,7 @@ def _add_mount(api: docker.APIClient, name: str, mount: dict[str, Any], host: di
 
 def _drop_undelegated_limits(host: dict[str, Any]) -> None:
     """Docker leaves out a limit that it cannot set, and Podman fails. Verification names what is then missing."""
-    is_own = not engine.is_remote() and os.stat(engine.socket_path()).st_uid == os.geteuid()
-    for controller in cgroups.undelegated() if is_own else ():
+    for controller in cgroups.undelegated() if is_users_own() else ():
         host.update(dict.fromkeys(_LIMITS[controller], 0))
 
 

@@ -19,6 +19,10 @@ def _runtime_folder() -> str:
     return f"/run/user/{os.geteuid()}" if os.geteuid() else "/run"
 
 
+def is_running() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
 def has_manager() -> bool:
     """Whether a systemd runs for this user."""
     return os.path.exists(f"{_runtime_folder()}/systemd/private")

@@ -15,7 +15,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "contained-executor-tests", "vm")
 PYTHON = "3.13"
-TEST_PACKAGES = ("hypothesis", "psutil", "pytest", "pytest-timeout", "uv")
+TEST_PACKAGES = ("hypothesis", "psutil", "pytest", "pytest-timeout", "pyyaml", "uv")
 SOURCE = ("executor", "images", "policies", "tests", "pyproject.toml")
 BOOT_SECONDS = 900
 
