@@ -67,6 +67,9 @@ class LimitWatch:
         if is_full and not self._shared_memory_was_full:
             hit.add(b"shared memory")
         self._shared_memory_was_full = is_full
+        if self.needs_watching:
+            # The next command answers only for what it adds.
+            self._left_for_processes()
         return hit | {name for name, count in self._counts.items() if count > before[name]}
 
     def table_is_full(self, table: dict[int, processes.Process]) -> bool:

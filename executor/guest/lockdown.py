@@ -63,6 +63,7 @@ _NEW_LISTENER, _WAIT_KILLABLE = 1 << 3, 1 << 5
 _GUEST_ONLY = 0x6775
 
 _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
+_LANDLOCK_GET_VERSION = 1
 _LANDLOCK_REFER, _LANDLOCK_RESOLVE_UNIX = 1 << 13, 1 << 16
 
 
@@ -173,9 +174,15 @@ def block_outside_sockets() -> bool:
     return _enter_landlock_domain(_LANDLOCK_RESOLVE_UNIX)
 
 
-def keep_apart() -> bool:
+def can_keep_apart() -> bool:
+    """Landlock's first version is of no use, as it forbids moving any file to another folder."""
+    return int(_libc.syscall(_LANDLOCK_CREATE, None, ctypes.c_size_t(0), _LANDLOCK_GET_VERSION)) >= 2
+
+
+def keep_apart() -> None:
     """A process cannot trace, or open the descriptors of, one in a Landlock domain beside its own."""
-    return _enter_landlock_domain(0)
+    if can_keep_apart() and not _enter_landlock_domain(0):
+        raise OSError(ctypes.get_errno(), "Landlock refused a domain")
 
 
 def _enter_landlock_domain(denied: int) -> bool:

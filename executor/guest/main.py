@@ -33,6 +33,8 @@ def _inspect(name: bytes, arguments: list[bytes]) -> list[bytes]:
         return probes.image_files(arguments)
     if name == b"heads":
         return [files.read_or_empty(os.fsdecode(path), int(arguments[0])) for path in arguments[1:]]
+    if name == b"landlock":
+        return [b"yes"] if lockdown.can_keep_apart() else []
     if name == b"own sockets":
         return [path for path in arguments if probes.is_own_socket(path)]
     if name == b"venv runs":

@@ -113,6 +113,8 @@ class RuntimeConfig:
     gvisor: GVisorSetup | None = None
     # Where the runtime cannot set the flag, the guest does so first of all.
     guest_forbids_new_privileges: bool = False
+    # On a host with SELinux, so that the workspace can be mounted as it is.
+    has_no_selinux_label: bool = False
 
 
 class Stream(Protocol):

@@ -15,10 +15,11 @@ import docker
 from docker.errors import APIError, DockerException, NotFound
 
 from executor.guest import files
+from executor.guest.limits import SHARED_MEMORY, tmpfs_sizes
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
-from executor.runtimes import engine, gvisor, podman, sharing
+from executor.runtimes import engine, gvisor, podman, selinux, sharing
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.engine_traits import BUILTIN_SECCOMP, EngineTraits, advice_on
@@ -72,6 +73,7 @@ def _mount_options(mount: Mount) -> dict[str, Any]:
 def container_options(spec: SandboxSpec, user: str) -> dict[str, Any]:
     """The engine's request body for this spec."""
     resources = spec.resources
+    sizes = tmpfs_sizes(resources.memory_bytes)
     return {
         "User": user,
         "Hostname": "sandbox",
@@ -94,8 +96,8 @@ def container_options(spec: SandboxSpec, user: str) -> dict[str, Any]:
             # The default driver would write every command's output to the engine's disk.
             "LogConfig": {"Type": "none"},
             "Mounts": [_mount_options(mount) for mount in spec.mounts],
-            "Tmpfs": {RUN_FOLDER: "mode=1777"},
-            "ShmSize": resources.memory_bytes // 2,
+            "Tmpfs": {RUN_FOLDER: f"mode=1777,size={sizes[RUN_FOLDER]}"},
+            "ShmSize": sizes[SHARED_MEMORY],
             "Memory": resources.memory_bytes,
             "MemorySwap": resources.memory_bytes,
             "PidsLimit": resources.processes,
@@ -192,6 +194,7 @@ class DockerInstance(Channel):
     ) -> None:
         """With `volumes`, the engine is a remote one."""
         self._api = api
+        self._needs_no_label = bool(selinux.mode()) and not volumes
         self.inner_uid = inner_uid
         self._unread = bytearray()
         self._errors = b""
@@ -230,6 +233,8 @@ class DockerInstance(Channel):
         config = replace(
             _read_configuration(self._report()), guest_forbids_new_privileges=self._traits.is_snap
         )
+        if self._needs_no_label:
+            config = selinux.accept_no_label(config)
         if not self._traits.is_gvisor:
             return config
         setup = gvisor.setup(self.inner_uid, self.container, self._inspected["State"]["Pid"])
@@ -338,6 +343,8 @@ class DockerRuntime:
             options = container_options(spec, f"{uid}:{gid}")
             options |= {"Image": self._image.id, "Entrypoint": [self._image.python, *command[1:]], "Cmd": []}
             self._traits.adapt_request(options, uid, gid)
+            if selinux.mode() and not self.is_remote:
+                options["HostConfig"]["SecurityOpt"].append(selinux.NO_LABEL)
             if self.is_remote:
                 # No /etc/hosts can be mounted, so the engine writes one. The network mode stays `none`.
                 names = {"sandbox": "127.0.0.1", **self._needs.host_names}

@@ -64,7 +64,9 @@ class VerifiedGuest:
                 rlimit, listens, scratch, on_connection, relay=policy.sandbox.observer == "guest"
             )
             self.blocks_host_sockets, self.is_listening = bool(landlock), bool(listening)
-            verification = self.verifier.verify_start(trouble.decode(errors="replace"), scratch.path)
+            verification = self.verifier.verify_start(
+                trouble.decode(errors="replace"), scratch.path, has_way_out=bool(on_connection)
+            )
             if not verification.passed:
                 raise VerificationError(verification)
         except BaseException as error:

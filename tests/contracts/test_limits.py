@@ -1,11 +1,15 @@
 """A limit that verification calls enforced holds, and memory cannot be had by way of a file."""
 
+import errno
+
 import pytest
 
+from executor.guest import lockdown
 from executor.runtimes import bubblewrap, cgroups
 from tests.support import ok, told
 
 SMALL = '[limits]\nmemory_bytes = "200 MiB"\nprocesses = 64\ncpus = 0.5'
+LISTED = "profiles.networked.hosts = [{ url = 'http://listed.test', address = '127.0.0.1:1' }]"
 on_bubblewrap = pytest.mark.parametrize("runtime", ["bubblewrap"])
 
 
@@ -59,3 +63,36 @@ def test_a_bubblewrap_that_sets_no_size_is_watched(no_cgroup, open_box, monkeypa
     result = box.run(writer)
     assert (result.exit_code, "Out of memory" in told(result)) == (137, True)
     assert int(ok(box, "stat -c %s /dev/shm/big; rm /dev/shm/big")) < 600 << 20
+
+
+@on_bubblewrap
+def test_landlock_is_called_absent_where_it_is(open_box, monkeypatch):
+    def landlock():
+        (check,) = (each for each in open_box(settings=LISTED).verify().checks if each.name == "Landlock")
+        return check.status
+
+    assert landlock() == ("passed" if lockdown.can_keep_apart() else "not_enforced")
+    # To the guest, a filter that takes the call away is like a kernel without it.
+    sound = bubblewrap.BubblewrapRuntime.start
+    monkeypatch.setattr(
+        bubblewrap.BubblewrapRuntime,
+        "start",
+        lambda self, spec, command: sound(self, spec, without_landlock(command)),
+    )
+    assert landlock() == "not_enforced"
+
+
+def without_landlock(command):
+    steps = [
+        (0x20, 0, 0, 0),
+        (0x15, 0, 1, 444),
+        (0x06, 0, 0, 0x50000 | errno.ENOSYS),
+        (0x06, 0, 0, 0x7FFF0000),
+    ]
+    program = f"""
+import ctypes, os, struct, sys
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in {steps}))
+assert not ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", {len(steps)}, ctypes.addressof(code)))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+    return ["python3", "-c", program, *command]

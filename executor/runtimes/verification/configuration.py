@@ -19,6 +19,7 @@ def check_configuration(config: RuntimeConfig, spec: SandboxSpec, inner_uid: int
     until = ", until the guest has taken its own user" if config.gvisor else ""
     kept = [name for name in config.capabilities if name.removeprefix("CAP_") not in lent]
     unset = "left to the guest" if config.guest_forbids_new_privileges else "not set"
+    but = ", but no SELinux label, so that no file is relabelled" if config.has_no_selinux_label else ""
     rows = (
         ("network", config.network == "none", f"network mode {config.network}"),
         ("privileged", not config.privileged, "privileged" if config.privileged else "not privileged"),
@@ -40,7 +41,7 @@ def check_configuration(config: RuntimeConfig, spec: SandboxSpec, inner_uid: int
         (
             "other settings",
             not config.extras,
-            "; ".join(config.extras) or "no device, group, log or override",
+            "; ".join(config.extras) or f"no device, group, log or override{but}",
         ),
     )
     return [Check.that(holds, "configuration", name, observed) for name, holds, observed in rows]

@@ -99,6 +99,17 @@ def check_interfaces(view: View, view_name: str = "kernel") -> Check:
     return Check.that(only_loopback, view_name, "interfaces", b", ".join(interfaces).decode())
 
 
+def check_landlock(is_there: bool) -> Check:
+    """Without it, a job that has no network could use that of a later command."""
+    if is_there:
+        return Check(
+            "kernel", "Landlock", Status.PASSED, "no command can trace another, by the guest's account"
+        )
+    return Check(
+        "kernel", "Landlock", Status.NOT_ENFORCED, "absent, so a job may be able to trace a later command"
+    )
+
+
 def _limits(view: View, expected: Expected) -> list[Check]:
     resources = expected.spec.resources
     rlimit = re.search(rb"Max processes +\S+ +(\S+)", view[b"limits"])

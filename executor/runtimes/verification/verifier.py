@@ -57,7 +57,7 @@ class Verifier:
     def _report(self, checks: list[Check]) -> Verification:
         return Verification(self._runtime.name, "host" if self._proc else "guest", tuple(checks))
 
-    def verify_start(self, lockdown_trouble: str, private_folder: str) -> Verification:
+    def verify_start(self, lockdown_trouble: str, private_folder: str, has_way_out: bool) -> Verification:
         self._fixed_checks = [
             *_checked("configuration", self._check_configuration),
             *_checked(gvisor.SENTRY, self._check_gvisor),
@@ -65,6 +65,8 @@ class Verifier:
             *_checked("probe", lambda: self._probe(private_folder)),
             *_checked("image", self._check_image),
         ]
+        if has_way_out:
+            self._fixed_checks.append(kernel.check_landlock(bool(self._guest.request(b"landlock"))))
         if lockdown_trouble:
             self._fixed_checks.append(Check("kernel", "seccomp", Status.FAILED, lockdown_trouble))
         return self.verify_again()
