@@ -70,7 +70,7 @@ class Window:
                 rest = rest[os.write(self.fd, rest[:1024]) :]
 
     def until(self, condition):
-        deadline = time.monotonic() + 60 * support.SLOWNESS
+        deadline = time.monotonic() + 25 * support.SLOWNESS
         while not (found := condition()):
             assert time.monotonic() < deadline, self.text[-3000:]
             self._read(0.05)
