@@ -59,12 +59,13 @@ __executor_prompt() {{
     [[ $__executor_answer != script ]] || \builtin echo '\builtin . {_SCRIPT}'
 }}
 __executor_arm() {{
-    \builtin set -o history; \builtin shopt -s cmdhist lithist promptvars; \builtin history -a
+    [[ -o history ]] || \builtin set -o history
+    \builtin shopt -s cmdhist lithist promptvars; \builtin history -a
     HISTCONTROL= HISTIGNORE= HISTSIZE=10000 PS0='$({{ __executor_line $?; }} 2>/dev/null)'
     \builtin trap - INT; \builtin trap '\builtin . {_SCRIPT}' URG
 }}
-__executor_at_prompt='{{ __executor_next=$(__executor_prompt $?); __executor_arm; }} 2>/dev/null
-\builtin eval "$__executor_next"'
+__executor_at_prompt='{{ __executor_next=$(__executor_prompt $?); __executor_arm; }} 2>/dev/null'
+__executor_at_prompt+='; \builtin eval "$__executor_next"'
 \builtin declare -r PROMPT_COMMAND="$__executor_at_prompt"
 """
 _COMFORTS = r"""
@@ -97,7 +98,8 @@ def program_start(state: ShellState, command: bytes) -> bytes:
 
 def running_again(line: bytes) -> bytes:
     """For a new shell's first prompt: the line that was typed into the last one."""
-    return b'\\builtin eval -- %s\n\\builtin eval "$__executor_at_prompt"\n' % quote(line)
+    script = b'\\builtin history -s -- %s; \\builtin eval -- %s; \\builtin eval "$__executor_at_prompt"\n'
+    return script % (quote(line), quote(line))
 
 
 def _take(pipe: int) -> bytes:

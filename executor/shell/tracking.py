@@ -31,8 +31,8 @@ from executor.workspace.state import workspace_state
 
 # A workspace this small is saved while the guest boots. A larger one waits for the first action.
 _SMALL_FILES, _SMALL_BYTES = 1000, 16 << 20
-# It gives whether the action left a job, too.
-RunUnlocked = Callable[[], tuple[Execution, bool]]
+# It gives the actions that still have a process, too.
+RunUnlocked = Callable[[], tuple[Execution, Collection[str]]]
 
 
 class ReadOnlyWorkspace:
@@ -282,8 +282,8 @@ class WritableWorkspace(ReadOnlyWorkspace):
         self._needs_sweep, self._planted_by_jobs = True, set()
         self._journal.begin_unlocked(action.id, self._redactor.text(action.text))
         with self._writes.of_action(action.id, named_writes):
-            execution, left_a_job = run()
-        return execution, self._journal.finish_unlocked(self._writes.live_jobs(), left_a_job)
+            execution, with_jobs = run()
+        return execution, self._journal.finish_unlocked(self._writes.live_jobs(), with_jobs)
 
     def log_so_far(self) -> None:
         with suppress(WorkspaceBusy), self._journal.lock(0):

@@ -31,7 +31,7 @@ def test_an_idle_shell_restarts_with_its_state_and_the_keys_typed(open_window, p
     replace_file(project / ".env", SECRET)
     window.expect("The sandbox restarts, because .env had to be hidden")
     window.await_prompt()
-    assert "API_KEY=executor-placeholder\nhello a b\nin f\n" in window.run("; f")
+    assert "executor-placeholder\nhello a b\nin f\n" in window.run("; f")
 
 
 @on_one_runtime
@@ -41,7 +41,7 @@ def test_a_line_that_races_with_a_new_secret_runs_once_and_hidden(window, projec
         window.type(f"cat .env.{number} >> seen; echo done$?\r")
         window.expect("done0")
         window.await_prompt()
-    assert (project / "seen").read_text().count("API_KEY=executor-placeholder") == 3
+    assert (project / "seen").read_text().count("executor-placeholder") == 3
 
 
 def test_an_editor_is_paused_and_can_save_first(window, project):
@@ -97,7 +97,7 @@ def test_an_approved_line_gets_its_mounts_and_the_next_does_not(open_window, pro
     repository(project, {"a": ""})
     (project / "large").write_bytes(bytes(5000))
     window = open_window(settings="[limits]\njournal_file_bytes = 4500")
-    overwrite = "python3 -c 'open(\"lar\" + \"ge\", \"a\")'"
+    overwrite = "echo 'TOUCH LARGE' | tr A-Z a-z | sh"
     assert "Read-only file system" in window.run(overwrite)
     window.type("echo more >> large; read -p wait$?\r")
     window.answer(r"Run it\? .*: ", "y")

@@ -2,16 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
 from executor.core.call import SessionCall
+from executor.core.consent import Refusal
 from executor.core.provider import Classified, SecondGate
 from executor.model.errors import ExecutorError, SandboxLost
+from executor.model.network import Permit
 from executor.model.plan import Plan, Rule
-from executor.model.result import Action, Result
+from executor.model.result import Action, Outcome, Result
 from executor.model.spec import Mount, Progress
 from executor.policy.schema import Policy
 from executor.runtimes import RuntimeSource
@@ -26,6 +28,7 @@ from executor.shell.terminal.program import KEPT_FOLDER, Program, Step, Terminal
 from executor.workspace.scratch import Scratch
 from executor.workspace.state import workspace_state
 
+NEW_MOUNTS = "its mounts had to change"
 # How long programs get to save their work after SIGHUP.
 _HANG_UP_SECONDS = 3
 _LOOK_SECONDS = 0.02
@@ -81,16 +84,37 @@ class TerminalProvider(ShellProvider):
         facts = self.network.refine(self._placer().place(classification), context, classification)
         return Classified(action, classification, self._program.with_model(facts))
 
-    def needs_new_mounts(self, plan: Plan) -> bool:
-        """Needs the lock."""
-        shell = self.shell
-        if shell.is_remote or shell.sandbox is None:
-            return False
-        return (
-            self._is_unpinned
-            or self.workspace.mount_plan(plan) != shell.mount_plan
-            or bool(shell.lost_mounts())
-        )
+    def reason_to_restart(self, plan: Plan) -> str | None:
+        """Why a line with this plan cannot run in the present sandbox. Needs the lock."""
+        shell, attachment = self.shell, self.attachment
+        if not (attachment and attachment.is_open):
+            return None
+        if known := [*attachment.undecided, *sorted(attachment.put_off)]:
+            return known[0]
+        if shell.is_remote:
+            return None
+        is_different = self._is_unpinned or self.workspace.mount_plan(plan) != shell.mount_plan
+        return NEW_MOUNTS if is_different or shell.lost_mounts() else None
+
+    def verify(
+        self, classified: Classified, plan: Plan, permits: Sequence[Permit], call: SessionCall
+    ) -> VerifiedCommand | Refusal:
+        action = classified.action
+        if (
+            isinstance(action, TerminalAction)
+            and action.step is Step.LINE
+            and (why := self.reason_to_restart(plan))
+        ):
+            if self.look().processes:
+                return Refusal(Outcome.DENIED, f"this needs a new sandbox, because {why}.", "Run it again.")
+            self.shell.stop(why)
+            self.tell_restart(why)
+        return super().verify(classified, plan, permits, call)
+
+    def tell_restart(self, why: str) -> None:
+        self._console.reset()
+        kept = "the conversation" if self._program.words else "the shell's folder and variables"
+        self._console.tell(f"The sandbox restarts, because {why}. It keeps {kept}.")
 
     def _verified(self, action: Action, plan: Plan) -> VerifiedCommand:
         assert isinstance(action, TerminalAction)
@@ -110,8 +134,8 @@ class TerminalProvider(ShellProvider):
         execution, changes = self.workspace.track_unlocked(command.action, named_writes, run)
         return self._result(command, execution, changes, started, egress_open)
 
-    def _run(self, command: VerifiedCommand, call: SessionCall) -> tuple[Execution, bool]:
-        """With it, whether the action left a job."""
+    def _run(self, command: VerifiedCommand, call: SessionCall) -> tuple[Execution, set[str]]:
+        """With it, the actions that still have a process."""
         with self._losing_the_sandbox():
             self._start(command)
         self.watcher.start()
@@ -131,9 +155,7 @@ class TerminalProvider(ShellProvider):
         else:
             was_hung_up = self.attachment and self.attachment.was_hung_up
             execution = Execution(Ending.CANCELLED if was_hung_up else Ending.LOST, trouble=event.why)
-        is_line = isinstance(command.action, TerminalAction) and command.action.step is Step.LINE
-        left_a_job = is_line and any(owner == command.action.id for _, owner in activity.processes)
-        return replace(execution, events=activity.limits_hit), left_a_job
+        return replace(execution, events=activity.limits_hit), {owner for _, owner in activity.processes}
 
     def _start(self, command: VerifiedCommand) -> None:
         action, shell = command.action, self.shell

@@ -27,7 +27,7 @@ from executor.shell.terminal.console import Console
 from executor.shell.terminal.events import Ended, Event, Exited, Paused, Report, ReportKind
 from executor.shell.terminal.keys import typed_lines
 from executor.shell.terminal.program import Program, Step, TerminalAction
-from executor.shell.terminal.provider import TerminalProvider
+from executor.shell.terminal.provider import NEW_MOUNTS, TerminalProvider
 from executor.shell.terminal.trust import needs_the_persons_word
 from executor.workspace.root import resolve_workspace
 
@@ -38,7 +38,6 @@ _MOST_PROMPT_CHARACTERS = 2000
 _MOST_RESTARTS = 5
 # These start nothing, and are how a person gets back to an editor while a restart waits.
 _JOB_CONTROL = re.compile(r"\s*(fg|bg|jobs|kill|exit)(\s+[-%+\w]+)*\s*")
-_NEW_MOUNTS = "its mounts had to change"
 
 
 def _close(provider: TerminalProvider, recorder: Recorder | None) -> None:
@@ -181,13 +180,13 @@ class Terminal(Session[Result]):
         result = self._run(action, consent)
         return result.status if result.outcome in (Outcome.HELD, Outcome.DENIED) else None
 
-    def _plan(self, action: TerminalAction) -> tuple[Plan, bool]:
-        """With it, whether the sandbox must restart first."""
+    def _plan(self, action: TerminalAction) -> tuple[Plan, str | None]:
+        """With it, why the sandbox must restart first, if it must."""
 
-        def plan(call: SessionCall) -> tuple[Plan, bool]:
+        def plan(call: SessionCall) -> tuple[Plan, str | None]:
             with self._provider.locked(call):
                 plan = self._lifecycle.planner.plan(self._provider.classify(action, call)).plan
-                return plan, self._provider.needs_new_mounts(plan)
+                return plan, self._provider.reason_to_restart(plan)
 
         return self._in_turn(plan)
 
@@ -203,7 +202,7 @@ class Terminal(Session[Result]):
         """Whether an agent's prompt can be an action. It cannot while a restart is put off: that is not verified."""
         with self._provider.watcher.lock:
             if self._provider.shell.lost_mounts() and not self._attachment.put_off:
-                self._provider.shell.must_restart(_NEW_MOUNTS)
+                self._provider.shell.must_restart(NEW_MOUNTS)
         self._settle_pause()
         if self._attachment.put_off:
             self._provider.ask(partial(Attachment.answer, goes_on=True))
@@ -228,7 +227,7 @@ class Terminal(Session[Result]):
     def _run_line(self, text: str) -> bool:
         action, attachment, consent = self._action(text, Step.LINE), self._attachment, NO_CONSENT
         was_typed = self._take_typed(text)
-        plan, needs_new_mounts = self._plan(action)
+        plan, why = self._plan(action)
         if not was_typed and needs_the_persons_word(plan, self._policy):
             about = "\n".join(
                 ["The shell reports this line, which you did not type out:", *wording.quoted(text)]
@@ -236,23 +235,17 @@ class Terminal(Session[Result]):
             if not self._console.confirm(about, "It gets more than unknown code does. Is it yours?"):
                 return False
             consent = consent.with_answer(Answer(True, via="terminal"))
-        reasons = [
-            *attachment.undecided,
-            *sorted(attachment.put_off),
-            *([_NEW_MOUNTS] if needs_new_mounts else []),
-        ]
-        if reasons and plan.decision is not Decision.DENY:
-            activity = self._provider.look()
-            if activity.processes and _JOB_CONTROL.fullmatch(text):
+        if why and plan.decision is not Decision.DENY and (activity := self._provider.look()).processes:
+            if _JOB_CONTROL.fullmatch(text):
                 self._settle_pause()
                 attachment.is_between_lines = False
                 self._provider.ask(partial(Attachment.answer, goes_on=True))
                 return True
-            about = f"This line needs a new sandbox, because {reasons[0]}. {_cost(activity)}"
-            if activity.processes and not self._console.confirm(about, "Restart it, and run the line?"):
+            about = f"This line needs a new sandbox, because {why}. {_cost(activity)}"
+            if not self._console.confirm(about, "Restart it, and run the line?"):
                 return False
-            self._provider.hang_up(reasons[0])
-            self._tell_restarted(reasons[0])
+            self._provider.hang_up(why)
+            self._provider.tell_restart(why)
         return self._run(action, consent).outcome not in (Outcome.HELD, Outcome.DENIED)
 
     def _take_typed(self, text: str) -> bool:
@@ -282,11 +275,6 @@ class Terminal(Session[Result]):
                 return
         self._provider.hang_up(why)
 
-    def _tell_restarted(self, why: str) -> None:
-        self._console.reset()
-        kept = "the conversation" if self._program.words else "the shell's folder and variables"
-        self._console.tell(f"The sandbox restarts, because {why}. It keeps {kept}.")
-
     def _restart(self, event: Ended) -> int | None:
         self._tell_untold()
         self._restarts += 1
@@ -294,7 +282,7 @@ class Terminal(Session[Result]):
         if not (self._program.can_restart and is_wanted) or self._restarts > _MOST_RESTARTS:
             self._console.tell(f"The sandbox was stopped, because {event.why}. Run it again.")
             return _LOST_STATUS
-        self._tell_restarted(event.why)
+        self._provider.tell_restart(event.why)
         return self._go_on_as_approved(self._action(self._program.text, Step.RESTART))
 
 

@@ -186,7 +186,8 @@ class Journal:
             self._ongoing.note(action, self._claims.own.path)
         self._unlocked = action, self._baseline.last_position
 
-    def finish_unlocked(self, jobs: LiveJobs, left_a_job: bool) -> tuple[Change, ...]:
+    def finish_unlocked(self, jobs: LiveJobs, with_jobs: Collection[str]) -> tuple[Change, ...]:
+        """`with_jobs` are the actions that still have a process. One with no entry gets it with its first change."""
         self._require_lock()
         assert self._unlocked
         action, began_at = self._unlocked
@@ -194,9 +195,11 @@ class Journal:
             self._catch_up(jobs, tolerate_full_disk=True)
             logger = ChangeLogger(self._store, action, began_at, self._ongoing)
             entries = logger.entries_of_action() if self._baseline.last_position != began_at else []
-            if not entries:
-                self._record_unchanged(action, left_a_job)
-            self._ongoing.forget(action.id)
+            if entries:
+                self._ongoing.keep_only(set(with_jobs) - {action.id})
+            else:
+                self._record_unchanged(action, left_a_job=False)
+                self._ongoing.keep_only({*with_jobs, action.id})
             self._unlocked = None
             return changes_of(net(self._store.deltas(position) for position, _ in entries))
 

@@ -19,6 +19,7 @@ class OngoingActions:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._own: set[str] = set()
 
     def _path(self, action_id: str) -> str | None:
         # An owner's name comes from a file of claims.
@@ -28,7 +29,8 @@ class OngoingActions:
         """`claims` is the file of its sandbox. Once that is gone, a dead process's note has served its purpose."""
         for name in os.listdir(self._folder):
             if name.startswith(_PREFIX) and not os.path.exists(self._read(name.removeprefix(_PREFIX))[2]):
-                self.forget(name.removeprefix(_PREFIX))
+                self._forget(name.removeprefix(_PREFIX))
+        self._own.add(action.id)
         with open(self._path(action.id) or "", "w") as file:
             json.dump([action.time, action.text[:_TEXT_CHARACTERS], claims], file)
 
@@ -44,6 +46,12 @@ class OngoingActions:
         time, text, _ = self._read(action_id)
         return PendingAction(EntryKind.ACTION, action_id, time, text) if time else None
 
-    def forget(self, action_id: str) -> None:
+    def keep_only(self, action_ids: set[str]) -> None:
+        """Of this process's notes."""
+        for action_id in self._own - action_ids:
+            self._forget(action_id)
+        self._own &= action_ids
+
+    def _forget(self, action_id: str) -> None:
         with suppress(OSError):
             os.unlink(self._path(action_id) or "")
