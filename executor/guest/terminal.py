@@ -158,6 +158,8 @@ class GuestTerminal:
         if grant:
             self._grants[action] = grant
             self._proxy_ports.sessions[grant] = self._pid
+        # The ports that were reserved for it now last as long as a grant does.
+        self._proxy_ports.end_command()
         if line:
             self._first_line = split_pairs(lent), terminal_shell.running_again(line)
         else:

@@ -149,6 +149,12 @@ class ShellProvider:
 
     @contextmanager
     def locked(self, call: SessionCall) -> Iterator[None]:
+        with self._holding(call):
+            self._git.catch_up()
+            yield
+
+    @contextmanager
+    def _holding(self, call: SessionCall) -> Iterator[None]:
         tell_at: float | None = time.monotonic() + _QUIET_WAIT_SECONDS
 
         def sleep(seconds: float) -> None:
@@ -161,7 +167,6 @@ class ShellProvider:
                 time.sleep(seconds)
 
         with self.watcher.lock, self.workspace.locked(sleep):
-            self._git.catch_up()
             yield
 
     def classify(self, action: Action, call: SessionCall) -> Classified:

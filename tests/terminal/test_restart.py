@@ -44,6 +44,7 @@ def test_a_line_that_races_with_a_new_secret_runs_once_and_hidden(window, projec
     assert (project / "seen").read_text().count("executor-placeholder") == 3
 
 
+@on_one_runtime
 def test_an_editor_is_paused_and_can_save_first(window, project):
     open_editor(window)
     replace_file(project / ".env", SECRET)

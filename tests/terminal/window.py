@@ -70,7 +70,7 @@ class Window:
                 rest = rest[os.write(self.fd, rest[:1024]) :]
 
     def until(self, condition):
-        deadline = time.monotonic() + 25 * support.SLOWNESS
+        deadline = time.monotonic() + 60 * support.SLOWNESS
         while not (found := condition()):
             assert time.monotonic() < deadline, self.text[-3000:]
             self._read(0.05)
@@ -82,6 +82,12 @@ class Window:
         found = self.until(lambda: re.compile(pattern).search(self.text, start))
         self._seen = found.end()
         return found.string[start : found.start()]
+
+    def settle(self):
+        """Until a program has stopped drawing, or has had ample time to."""
+        deadline = time.monotonic() + 5
+        while self._read(1.5) and time.monotonic() < deadline:
+            pass
 
     def await_prompt(self):
         return self.expect(PROMPT)

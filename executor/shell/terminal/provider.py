@@ -57,6 +57,7 @@ class TerminalProvider(ShellProvider):
         self._held = ExitStack()
         self._network_access = NO_NETWORK
         self._is_unpinned = False
+        self._running: Plan | None = None
         self._log_at = 0.0
         self.keys = Keys()
         self.attachment: Attachment | None = None
@@ -139,13 +140,15 @@ class TerminalProvider(ShellProvider):
         with self._losing_the_sandbox():
             self._start(command)
         self.watcher.start()
+        self._running = command.plan
         self._held.close()
         try:
             event = self._wait()
             if isinstance(event, Exited):
                 self.hang_up("its program ended")
         finally:
-            self._held.enter_context(super().locked(call))
+            self._running = None
+            self._held.enter_context(self._holding(call))
         activity = self.look()
         if isinstance(event, Report):
             self.shell.state = event.state
@@ -197,8 +200,8 @@ class TerminalProvider(ShellProvider):
                 return activity
         return Activity()
 
-    def log_so_far(self) -> None:
-        """So that `executor log` shows what a long program has done. It takes a tenth of the time at most."""
+    def keep_up(self) -> None:
+        """While a program runs: log what it has done, and name its servers. It takes a tenth of the time at most."""
         if (started := time.monotonic()) < self._log_at:
             return
         with self.watcher.lock:
@@ -206,6 +209,10 @@ class TerminalProvider(ShellProvider):
                 self.workspace.log_so_far()
             except ExecutorError as error:
                 self.shell.must_restart(f"its changes could not be logged ({error})")
+            told = []
+            if self._running and not self._program.agent:
+                told = self.ports.notices(self._running, Execution(Ending.EXITED), [], self.shell_context)
+        self._console.tell(*told)
         self._log_at = started + 10 * (time.monotonic() - started)
 
     def hang_up(self, why: str) -> None:

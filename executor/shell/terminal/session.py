@@ -125,7 +125,7 @@ class Terminal(Session[Result]):
             elif event is not None:
                 return event
             else:
-                self._provider.log_so_far()
+                self._provider.keep_up()
 
     def _handle(self, event: Event) -> int | None:
         """Gives the exit status once there is one."""
