@@ -15,6 +15,8 @@ from tests.variants import BY_DEFAULT, VARIANTS, WITH_A_CLUSTER
 
 # No test may talk to a registry.
 os.environ.setdefault("EXECUTOR_IMAGE_BASE", "bootstrap")
+# A sandbox is shown the folders of PATH, and some tests expect its /tmp to be empty.
+os.environ["PATH"] = ":".join(f for f in os.environ["PATH"].split(":") if not f.startswith("/tmp/"))
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

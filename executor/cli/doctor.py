@@ -144,12 +144,13 @@ def _docker(setup: _TrialSetup) -> Iterator[_Diagnosis]:
         if silence := engine.silence():
             yield _Diagnosis(_Level.NOTE, "docker", silence, advice.for_silent_engine())
             return
-        from executor.runtimes import gvisor, podman, sharing
+        from executor.runtimes import gvisor, host_image, podman, sharing
         from executor.runtimes.images import default_tag
 
         with closing(engine.connect()) as api:
             is_podman = podman.is_podman(api)
-            has_image = bool(setup.image or api.images(default_tag(), quiet=True))
+            needs_none = not sharing.reason_to_copy() and host_image.is_possible(api)
+            has_image = bool(setup.image or needs_none or api.images(default_tag(), quiet=True))
             # Podman lists runtimes that are not installed.
             others = api.info().get("Runtimes") or () if setup.is_full and not is_podman else ()
         copy_reason = sharing.reason_to_copy()

@@ -69,7 +69,8 @@ class Server:
         self._supervisor.prepare_shell()
         if settings[b"venv"]:
             try:
-                venv.ensure(os.fsdecode(settings[b"venv"]), os.fsdecode(settings[b"covered venv"]))
+                paths = (settings[b"venv"], settings[b"covered venv"], *split(settings[b"venv python"]))
+                venv.ensure(*map(os.fsdecode, paths))
             except OSError:
                 self._supervisor.events.append(b"no venv")
         self._host_state = settings[b"state"]

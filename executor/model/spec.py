@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import ClassVar, Protocol
 
 from executor.util.paths import is_within
@@ -11,6 +12,9 @@ HOME = "/home/sandbox"
 # The sandbox's own additions to the image or the host's system folders.
 ADDITIONS = "/opt/executor"
 SETTINGS = f"{ADDITIONS}/settings"
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# Asks for the image that the executor builds, where Docker would run the host's programs.
+DEFAULT_IMAGE = "default"
 
 Progress = Callable[[str], None]
 
@@ -20,12 +24,22 @@ def hosts_file(host_names: Mapping[str, str]) -> str:
     return f"127.0.0.1 localhost sandbox\n::1 localhost\n{listed}"
 
 
+class Purpose(StrEnum):
+    """Why a folder outside the workspace is mounted. Each value names a check of the verification."""
+
+    SYSTEM = "host's programs"
+    TOOLCHAIN = "user's toolchains"
+    CACHE = "user's caches"
+    DOWNLOADS = "kept downloads"
+
+
 @dataclass(frozen=True, slots=True)
 class Mount:
     """A host path shown at `target`. With no `source`, it is the runtime's own, such as an empty volume.
 
     `identity` is the source's (device, inode) when it was vetted, for sources that a sandbox could swap.
-    With `layer`, writes go to `layer`/upper, and the source stays as it is.
+    With `layer`, writes go to `layer`/upper, and the source stays as it is. The folders in `between` lie over it,
+    lowest first, and stay as they are too.
     """
 
     target: str
@@ -33,6 +47,12 @@ class Mount:
     writable: bool = False
     identity: tuple[int, int] | None = None
     layer: str | None = None
+    between: tuple[str, ...] = ()
+    purpose: Purpose | None = None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source, *self.between)
 
 
 def volumes_for(folders: Iterable[str]) -> list[Mount]:
@@ -106,7 +126,7 @@ class RuntimeConfig:
     shared_namespaces: tuple[str, ...]
     read_only_root: bool
     uid: int | None
-    # (target, source, writable); a layered mount is not writable at its source.
+    # (target, source, writable); a layered mount is not writable, and has its sources joined by colons.
     mounts: tuple[tuple[str, str, bool], ...]
     # Devices, groups, logs and any other setting that loosens the sandbox or records what passes through it.
     extras: tuple[str, ...]

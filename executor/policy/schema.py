@@ -81,6 +81,7 @@ class SandboxSettings(Table):
     read: Folders = ()
     image: str | None = None
     oci_runtime: str | None = None
+    user_tools: Flag = True
     observer: Annotated[Literal["auto", "guest"], BeforeValidator(lower)] = "auto"
     variables: dict[VariableName, str] = {}
     pass_variables: tuple[VariableName, ...] = ()

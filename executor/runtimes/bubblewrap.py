@@ -1,6 +1,5 @@
 """The bubblewrap runtime: no daemon and no image. The sandbox sees the host's programs, read-only."""
 
-import glob
 import json
 import os
 import re
@@ -13,20 +12,12 @@ from executor.guest import files
 from executor.guest.limits import tmpfs_sizes
 from executor.model.errors import RuntimeUnavailable
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec
-from executor.runtimes import cgroups
+from executor.runtimes import cgroups, host_system
 from executor.runtimes.child import ChildProcess
 from executor.util.forks import no_fork
-from executor.util.paths import SYSTEM_PATH
 from executor.util.programs import host_program
 from executor.util.system import IS_LINUX
 
-_SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
-# What programs need from /etc in order to start. None of it names a user or holds a key.
-_ETC_ALLOWED = (
-    *("alternatives", "ld.so.cache", "localtime", "os-release", "mime.types", "protocols", "services"),
-    *("fonts", "ssl/certs", "ssl/openssl.cnf", "ca-certificates/extracted", "pki/ca-trust", "pki/tls/certs"),
-    *("crypto-policies", "java-*", "maven/m2.conf"),
-)
 _NAMESPACES = ("net", "pid", "ipc", "uts")
 _DROP_TO_OWNER = ("--clear-groups", "--inh-caps=-all", "--bounding-set=-all", "--")
 _TO_DROP_WITH = ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP")
@@ -57,8 +48,8 @@ def arguments(spec: SandboxSpec, sizes_tmpfs: bool) -> list[str]:
         options.append("--unshare-user")
     for name, value in spec.environment.items():
         options += ["--setenv", name, value]
-    for folder in filter(os.path.islink, _SYSTEM_FOLDERS):
-        options += ["--symlink", os.readlink(folder), folder]
+    for folder, target in host_system.links().items():
+        options += ["--symlink", target, folder]
     options += ["--proc", "/proc", "--dev", "/dev"]
     made = {"/", "/proc", "/dev"}
     for target, size in tmpfs_sizes(spec.resources.memory_bytes).items():
@@ -67,13 +58,8 @@ def arguments(spec: SandboxSpec, sizes_tmpfs: bool) -> list[str]:
     for mount in spec.mounts:
         options += _parents(mount.target, made)
         if mount.layer:
-            options += [
-                "--overlay-src",
-                mount.source,
-                "--overlay",
-                f"{mount.layer}/upper",
-                f"{mount.layer}/work",
-            ]
+            options += [word for source in mount.sources for word in ("--overlay-src", source)]
+            options += ["--overlay", f"{mount.layer}/upper", f"{mount.layer}/work"]
         else:
             options += ["--bind" if mount.writable else "--ro-bind", mount.source]
         options.append(mount.target)
@@ -100,9 +86,10 @@ def _read_configuration(argv: list[str]) -> RuntimeConfig:
         if option in ("--bind", "--ro-bind"):
             mounts.append((operands[1], operands[0], option == "--bind"))
         elif option == "--overlay-src":
-            lower = operands[0]
+            lower += f":{operands[0]}"
         elif option == "--overlay":
-            mounts.append((operands[2], lower, False))
+            mounts.append((operands[2], lower[1:], False))
+            lower = ""
         elif option not in _OPERANDS:
             extras.append(option)
     command = argv[at + 1 :]
@@ -133,13 +120,6 @@ def _counts_processes_per_namespace() -> bool:
 def _sizes_tmpfs(bwrap: str) -> bool:
     """`--size` came with version 0.7. Looking for it is quicker than asking."""
     return b"--size" in files.read_or_empty(bwrap)
-
-
-@cache
-def _host_system() -> tuple[Mount, ...]:
-    paths = [folder for folder in _SYSTEM_FOLDERS if os.path.isdir(folder) and not os.path.islink(folder)]
-    paths += [path for pattern in _ETC_ALLOWED for path in sorted(glob.glob(f"/etc/{pattern}"))]
-    return tuple(Mount(path, os.path.realpath(path)) for path in paths if os.path.exists(path))
 
 
 class BubblewrapInstance(ChildProcess):
@@ -203,24 +183,21 @@ class BubblewrapRuntime:
             raise RuntimeUnavailable(
                 "bubblewrap is not installed. Install the package `bubblewrap`, or start a Docker engine."
             )
-        pythons = [
-            path for folder in SYSTEM_PATH.split(":") if os.access(path := f"{folder}/python3", os.X_OK)
-        ]
-        if not pythons:
+        if not host_system.python():
             raise RuntimeUnavailable(
                 "the bubblewrap sandbox needs a python3 under /usr. Install the system's."
             )
         self._bwrap = bwrap
         # By sandbox, from `system_mounts` until `start`.
         self._cgroups: dict[str, cgroups.Cgroup] = {}
-        self.system_id = f"host:{os.path.realpath(pythons[0])}"
+        self.system_id = host_system.system_id()
         self.image_environment: Mapping[str, str] = {}
 
     def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
         # Root needs no capability to write these, and bwrap leaves /proc/sys writable.
         kernel_settings = [Mount("/proc/sys", "/proc/sys")] if uid == 0 else []
         cgroup = self._cgroups[name] = cgroups.Cgroup(name, resources)
-        return [*_host_system(), *kernel_settings, *cgroup.mounts]
+        return [*host_system.mounts(), *kernel_settings, *cgroup.mounts]
 
     def start(self, spec: SandboxSpec, command: list[str]) -> BubblewrapInstance:
         cgroup = self._cgroups.pop(spec.name)

@@ -19,11 +19,11 @@ from executor.guest.limits import SHARED_MEMORY, tmpfs_sizes
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
-from executor.runtimes import engine, gvisor, podman, selinux, sharing
+from executor.runtimes import engine, gvisor, host_image, host_system, podman, selinux, sharing
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.engine_traits import BUILTIN_SECCOMP, EngineTraits, advice_on
-from executor.runtimes.image_choice import choose_image
+from executor.runtimes.image_choice import ChosenImage, choose_image
 from executor.runtimes.needs import Needs
 from executor.runtimes.tls import as_plain_socket, close_connections
 from executor.util.forks import no_fork
@@ -57,11 +57,13 @@ def _mount_options(mount: Mount) -> dict[str, Any]:
             "Target": mount.target,
             "ReadOnly": not mount.writable,
         }
-    if any(character in mount.source + mount.layer for character in ",:\\"):
+    if any(character in "".join((*mount.sources, mount.layer)) for character in ",:\\"):
         raise RuntimeUnavailable(
             f"an overlay cannot be made of {mount.source}: its path has a comma or colon"
         )
-    layers = f"lowerdir={mount.source},upperdir={mount.layer}/upper,workdir={mount.layer}/work,userxattr"
+    lower = ":".join(reversed(mount.sources))
+    # With an index, one overlay could not lie on another's upper folder, as a dry run's does.
+    layers = f"lowerdir={lower},upperdir={mount.layer}/upper,workdir={mount.layer}/work,userxattr,index=off"
     driver = {"Name": "local", "Options": {"type": "overlay", "device": "overlay", "o": layers}}
     return {
         "Type": "volume",
@@ -113,7 +115,7 @@ def _read_configuration(inspected: dict[str, Any]) -> RuntimeConfig:
     security = [option for option in security if option != BUILTIN_SECCOMP]
     restrictions = ("no-new-privileges", "no-new-privileges=true")
     lower_folders = {
-        mount["Target"]: options["o"].split(",")[0].removeprefix("lowerdir=")
+        mount["Target"]: ":".join(options["o"].split(",")[0].removeprefix("lowerdir=").split(":")[::-1])
         for mount in host.get("Mounts") or ()
         if (options := ((mount.get("VolumeOptions") or {}).get("DriverConfig") or {}).get("Options") or {})
         and options.get("type") == "overlay"
@@ -299,7 +301,6 @@ class PodmanInstance(DockerInstance):
 
 class DockerRuntime:
     name = "docker"
-    uses_host_programs = False
 
     def __init__(self, needs: Needs) -> None:
         self._api = engine.connect(needs.roots[0])
@@ -313,12 +314,17 @@ class DockerRuntime:
             self._traits = EngineTraits.read(info, oci_runtime)
             self.copy_reason = self._traits.copy_reason or sharing.reason_to_copy(needs.roots)
             self.is_remote = self.copy_reason is not None
+            wants_image = self.is_remote or needs.image
+            self.uses_host_programs = not wants_image and host_image.is_possible(self._api)
             with _engine_call("provide the image"):
-                self._image = choose_image(self._api, needs, self._traits)
+                if self.uses_host_programs:
+                    self._image = ChosenImage.of(host_image.ensure(self._api))
+                else:
+                    self._image = choose_image(self._api, needs, self._traits)
         except BaseException:
             self.close()
             raise
-        self.system_id = self._image.id
+        self.system_id = host_system.system_id() if self.uses_host_programs else self._image.id
         self.image_environment = self._image.variables
 
     def _is_rootless(self) -> bool:
@@ -330,6 +336,8 @@ class DockerRuntime:
         return _rootless_engines[path]
 
     def system_mounts(self, name: str, uid: int, resources: Resources) -> list[Mount]:
+        if self.uses_host_programs:
+            return host_system.mounts()
         return volumes_for(self._needs.roots) if self.is_remote else []
 
     def _user(self, spec: SandboxSpec) -> tuple[int, int]:

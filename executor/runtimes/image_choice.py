@@ -7,7 +7,7 @@ from typing import NamedTuple
 import docker
 
 from executor.model.errors import ImageError
-from executor.model.spec import ProjectImage
+from executor.model.spec import DEFAULT_IMAGE, ProjectImage
 from executor.runtimes import image_python, images
 from executor.runtimes.engine_traits import EngineTraits
 from executor.runtimes.images import Inspected
@@ -40,6 +40,8 @@ class ChosenImage(NamedTuple):
 
 def choose_image(api: docker.APIClient, needs: Needs, traits: EngineTraits) -> ChosenImage:
     """Never pulls an image that a workspace names."""
+    if needs.image == DEFAULT_IMAGE:
+        return ChosenImage.of(images.ensure_image(api, None, needs.progress))
     if needs.image is not None:
         image = images.ensure_image(api, needs.image, needs.progress)
         return ChosenImage.of(image_python.with_python(api, image, traits, needs.progress))

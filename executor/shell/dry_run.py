@@ -26,10 +26,13 @@ def _layered(mount: Mount, scratch: Scratch, name: str) -> Mount:
     # The top of an overlay takes its owner and mode from the upper folder.
     scratch.folder(f"{name}/upper", stat.S_IMODE(os.stat(mount.source).st_mode))
     scratch.folder(f"{name}/work")
-    return replace(mount, layer=os.path.join(scratch.path, name), identity=None)
+    between = (*mount.between, f"{mount.layer}/upper") if mount.layer else ()
+    return replace(mount, layer=os.path.join(scratch.path, name), between=between, identity=None)
 
 
 def _copied(mount: Mount, scratch: Scratch, name: str) -> Mount:
+    if mount.layer:  # a cache, which is too large to copy
+        return _layered(mount, scratch, name)
     copy = os.path.join(scratch.path, f"{name}-copy")
     if os.path.lexists(copy):
         return Mount(mount.target, copy, writable=True)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from executor.core.call import SessionCall
 from executor.guest.state import ShellState
-from executor.model.errors import SandboxLost, WorkspaceError
+from executor.model.errors import RuntimeUnavailable, SandboxLost, WorkspaceError
 from executor.model.result import Action, Job
 from executor.model.verification import Verification
 from executor.shell import notices
@@ -74,7 +74,7 @@ class PersistentShell:
         self, mount_plan: MountPlan, while_booting: Callable[[], None] = lambda: None
     ) -> RunningSandbox:
         layout = self._layout
-        layout.look_for_venv()
+        layout.look_for_tools()
         with self._lent_claims() as claims:
             self.sandbox = self._launch(mount_plan, while_booting, bool(claims))
             try:
@@ -119,9 +119,15 @@ class PersistentShell:
         self._layout.prepare_mount_points(mounts)
         takes_grants = self._grants.enabled
         on_connection = self._ports.on_connection if takes_grants or self._ports.published else None
-        return RunningSandbox(
-            self._setup, self._layout.scratch, mounts, on_connection, while_booting, listens, takes_grants
-        )
+        try:
+            return RunningSandbox(
+                self._setup, self._layout.scratch, mounts, on_connection, while_booting, listens, takes_grants
+            )
+        except RuntimeUnavailable:
+            if not self._layout.tools.do_without_overlays():
+                raise
+        self._layout.look_for_tools()
+        return self._launch(mount_plan, while_booting, listens)
 
     def _reset_state(self) -> None:
         settings = self._setup.policy.sandbox

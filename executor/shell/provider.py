@@ -98,8 +98,9 @@ class ShellProvider:
             for folder in folders.read:
                 hider.add_read_only(folder, (*roots, *folders.read))
             hider.update(lambda sockets: ())
-            layout = Layout(folders, state, opened, writable, network.host_names)
+            layout = Layout(folders, state, opened, policy, network.host_names)
             stack.callback(layout.scratch.remove)
+            stack.callback(layout.tools.close)
             stack.callback(opened.clean_up, layout.scratch.name)
             layout.more_mounts = self._more_mounts(layout.scratch)
             self._setup = SandboxSetup(opened, layout, hider, policy)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from executor.core.call import SessionCall
 from executor.guest import files
-from executor.guest.protocol import join_pairs, split
+from executor.guest.protocol import join, join_pairs, split
 from executor.guest.state import ShellState
 from executor.model.errors import SandboxLost
 from executor.model.result import Action, Job
@@ -108,6 +108,7 @@ class RunningSandbox(VerifiedGuest):
             b"output": b"%d" % limits.output_bytes,
             b"first job": b"%d" % first_job,
             b"venv": os.fsencode(layout.venv) if layout.venv_is_private else b"",
+            b"venv python": join(*map(os.fsencode, layout.tools.python or ())),
             b"covered venv": COVERED_VENV.encode() if covers_venv else b"",
             # So that a job without a grant cannot take over a command that has one.
             b"keep apart": b"yes" if self.takes_grants else b"",

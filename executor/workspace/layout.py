@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from executor.git.sandbox_config import ignore_pattern
 from executor.model.errors import WorkspaceError
 from executor.model.spec import HOME, SETTINGS, Mount, Runtime, hosts_file
+from executor.policy.schema import Policy
 from executor.util.paths import is_within
 from executor.workspace import toolchain
 from executor.workspace.folders import HostFolders
@@ -16,6 +17,7 @@ from executor.workspace.root import own_paths_in, owner_of
 from executor.workspace.sandbox_git import SandboxGit
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV, PRIVATE_VENV, ProjectVenv
+from executor.workspace.tools import UserTools
 
 _DEFAULT_VARIABLES = {
     "HOME": HOME,
@@ -73,7 +75,7 @@ class Layout:
         folders: HostFolders,
         state_folder: str,
         runtime: Runtime,
-        writable: bool,
+        policy: Policy,
         host_names: Mapping[str, str],
     ) -> None:
         self.folders = folders
@@ -83,7 +85,7 @@ class Layout:
         self.scratch = Scratch(runtime.name, self.uid, self.gid)
         self._state_folder = state_folder
         self._runtime = runtime
-        self._writable = writable
+        self._writable = not policy.workspace.read_only
         self._host_names = host_names
         self._own_paths = [path for root in self.roots for path in own_paths_in(root)]
         self.git = SandboxGit(folders, state_folder, self.scratch, runtime.is_remote)
@@ -93,15 +95,19 @@ class Layout:
         self.more_mounts: list[Mount] = []
         self.project_venv: ProjectVenv | None = None
         self.venv_is_covered = False
-        self.look_for_venv()
+        self.tools = UserTools(folders, state_folder, runtime, self.scratch, policy)
 
-    def look_for_venv(self) -> None:
+    def look_for_tools(self) -> None:
         self.project_venv = toolchain.find_venv(self.workspace)
+        self.tools.look(self.project_venv)
         # The private one exists only if an earlier sandbox found that the project's does not run.
         self.venv_is_covered = bool(self.project_venv) and os.path.exists(self._private_venv())
 
     def _private_venv(self) -> str:
-        return toolchain.private_venv_folder(self._state_folder, self._runtime.system_id, self.project_venv)
+        python = "".join(self.tools.python or ())
+        return toolchain.private_venv_folder(
+            self._state_folder, self._runtime.system_id, self.project_venv, python
+        )
 
     @property
     def venv(self) -> str:
@@ -112,12 +118,12 @@ class Layout:
         return self.venv_is_covered or not self.project_venv
 
     def variables(self, system_path: str) -> dict[str, str]:
-        path = f"{self.venv}/bin:{SETTINGS}/bin:{system_path}"
+        tools = self.tools.variables(self.venv, bool(self.project_venv), system_path)
         # uv would take the covering venv for an empty one, and try to fill it.
         uv = {"UV_NO_SYNC": "1"} if self.venv_is_covered else {}
         names = dict.fromkeys(("USER", "LOGNAME"), "sandbox" if self._runtime.is_remote else self._user)
         git = self.git.variables()
-        return {**_DEFAULT_VARIABLES, **uv, **names, **git, "PATH": path, "VIRTUAL_ENV": self.venv}
+        return {**_DEFAULT_VARIABLES, **uv, **names, **git, **tools}
 
     def notices(self) -> list[str]:
         name = os.path.basename(self.venv)
@@ -143,24 +149,18 @@ class Layout:
             "hosts": hosts_file(self._host_names).encode(),
             "gitconfig": b"",
         }
-        tools, links = toolchain.host_tools(self.workspace) if self._runtime.uses_host_programs else ([], {})
         settings = scratch.folder("settings")
-        for name, target in links.items():
-            os.symlink(target, os.path.join(scratch.folder("settings/bin"), name))
         return [
             Mount("/tmp", scratch.folder("tmp", 0o1777), writable=True),
             Mount(HOME, scratch.folder("home"), writable=True),
             Mount(SETTINGS, settings),
             *self.more_mounts,
             *(Mount(f"/etc/{name}", scratch.file(name, content)) for name, content in etc.items()),
-            *tools,
         ]
 
     def _venv_mounts(self) -> list[Mount]:
         if self.project_venv and not self.venv_is_covered:
-            if not self._runtime.uses_host_programs:
-                return []
-            return self.project_venv.base_interpreter_mounts(self.workspace)
+            return []
         folder, writable = self._private_venv(), self._writable
         if not writable and not os.path.exists(f"{folder}/pyvenv.cfg"):
             folder, writable = self.scratch.folder("venv"), True
@@ -211,18 +211,25 @@ class Layout:
         if self.venv_is_covered:
             inside = [mount for mount in inside if not is_within(mount.target, self.venv)]
         return list(
-            {mount.target: mount for mount in (*self._fixed_mounts, *inside, *self._venv_mounts())}.values()
+            {
+                mount.target: mount
+                for mount in (*self._fixed_mounts, *self.tools.mounts, *inside, *self._venv_mounts())
+            }.values()
         )
 
     def prepare_mount_points(self, mounts: Iterable[Mount]) -> None:
         """A workspace under /tmp needs its folder made in the sandbox's /tmp. No sandbox may be running."""
         private = {mount.target: mount.source for mount in self._fixed_mounts if mount.writable}
-        shown = (*self.roots, *self.folders.read_only)
-        for mount in mounts:
-            nested = any(mount.target != root and is_within(mount.target, root) for root in shown)
-            for top, folder in private.items():
-                if mount.target != top and is_within(mount.target, top) and not nested:
-                    self.scratch.make_mount_point(folder, os.path.relpath(mount.target, top))
+        private |= self.tools.private_folders
+        by_target = {mount.target: mount for mount in mounts}
+        for target, mount in by_target.items():
+            top = os.path.dirname(target)
+            while top != "/" and top not in by_target:
+                top = os.path.dirname(top)
+            if top in private:
+                self.scratch.make_mount_point(
+                    private[top], os.path.relpath(target, top), os.path.isfile(mount.source)
+                )
 
     def on_host(self, path: str) -> str | None:
         """Where a path that the sandbox can write is on the host. None for any other."""

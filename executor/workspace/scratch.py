@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from executor.model.errors import WorkspaceError
+from executor.util.files import write_atomically
 from executor.util.locks import LockFile
 from executor.util.paths import SYSTEM_PATH, make_state_folder, state_home
 
@@ -95,8 +96,15 @@ class Scratch:
             os.fchmod(file.fileno(), 0o644)
         return path
 
-    def make_mount_point(self, top: str, relative: str) -> None:
+    def make_mount_point(self, top: str, relative: str, is_file: bool = False) -> None:
         """Make real folders down to a mount point, whatever an earlier sandbox left in the way."""
+        if is_file:
+            if folder := os.path.dirname(relative):
+                self.make_mount_point(top, folder)
+            if os.path.isdir(path := os.path.join(top, relative)) and not os.path.islink(path):
+                remove_tree(path)
+            write_atomically(path, b"")
+            return
         for name in relative.split("/"):
             top = os.path.join(top, name)
             with suppress(FileNotFoundError):

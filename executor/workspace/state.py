@@ -34,9 +34,13 @@ def all_workspace_states() -> str:
     return os.path.join(state_home(), "workspaces")
 
 
+def state_name(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+
+
 def workspace_state(workspace: str, *, create: bool = True) -> str:
     path = real_path(workspace)
-    folder = os.path.join(all_workspace_states(), hashlib.sha256(os.fsencode(path)).hexdigest()[:24])
+    folder = os.path.join(all_workspace_states(), state_name(path))
     if create:
         try:
             make_state_folder(folder)

@@ -53,7 +53,7 @@ def test_host_files_and_variables_are_absent(open_box, outside, state_home, monk
     assert "s3cret" not in ok(box, "env; cat /proc/[0-9]*/environ /proc/*/cmdline 2>/dev/null; true")
     for path in (outside / "beside", state_home, "/etc/shadow.executor", "/var/run/docker.sock"):
         assert box.run(f"test -e {path}").exit_code == 1, path
-    assert ok(box, "ls -A ~") == ""
+    assert ok(box, "ls -A ~/.ssh ~/.bashrc ~/.profile 2>/dev/null; true") == ""
     result = box.run(f"touch {outside}/new /usr/new")
     assert result.exit_code == 1
     assert "Only the workspace" in told(result)

@@ -116,7 +116,7 @@ def test_a_venv_project(open_box, project, outside):
 
 
 def test_a_venv_of_a_python_outside_usr_runs_or_is_covered(
-    open_box, project, outside, runtime, foreign_python
+    open_box, project, outside, remote, foreign_python
 ):
     repository(project, PYTHON_PROJECT)
     subprocess.run([foreign_python, "-m", "venv", "--without-pip", project / ".venv"], check=True)
@@ -127,7 +127,7 @@ def test_a_venv_of_a_python_outside_usr_runs_or_is_covered(
         "source .venv/bin/activate && python -B -m unittest -q && PYTHONDONTWRITEBYTECODE=1 dependency"
     )
     assert (result.exit_code, result.stdout) == (0, "dependency\n"), result
-    assert ("private, lasting venv covers it" in told(result)) == (runtime != "bubblewrap")
+    assert ("private, lasting venv covers it" in told(result)) == remote
     assert box.run(f"touch {foreign_python.parent}/x").exit_code == 1
     assert snapshot(project / ".venv") == before
 
@@ -148,7 +148,7 @@ def test_a_venv_that_runs_nowhere_is_covered_and_never_rebuilt(open_box, project
     assert snapshot(project / ".venv") == before
 
 
-def test_a_uv_project(open_box, project, outside, runtime, monkeypatch):
+def test_a_uv_project(open_box, project, outside, remote, monkeypatch):
     write(project, PYTHON_PROJECT)
     uv(
         project,
@@ -162,7 +162,7 @@ def test_a_uv_project(open_box, project, outside, runtime, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(UV)}:{os.environ['PATH']}")
     box = open_box()
     ok(box, "python -m unittest -q && git commit -q --allow-empty -m Tested")
-    if runtime == "bubblewrap":
+    if not remote:
         assert ok(box, "uv run --frozen -q dependency") == "dependency\n"
 
 

@@ -218,8 +218,11 @@ def test_diffs_never_show_a_hidden_secret(open_box, project):
 @pytest.mark.parametrize("overlays", [pytest.param(True, marks=pytest.mark.local), False])
 def test_a_dry_run_really_runs_and_keeps_nothing(busy_repository, box, project, monkeypatch, overlays):
     def unavailable(mount, scratch, name):
+        if mount.layer:  # a cache, which is an overlay already
+            return layered(mount, scratch, name)
         raise RuntimeUnavailable("no overlays here")
 
+    layered = dry_run._layered
     monkeypatch.setattr(dry_run, "_copied" if overlays else "_layered", unavailable)
     (project / ".env").write_text("s3cret")
     duration = marker()
@@ -236,7 +239,9 @@ def test_a_dry_run_really_runs_and_keeps_nothing(busy_repository, box, project, 
     assert "-2\n+changed\n" in result.diff
     assert snapshot(project) == before
     assert not sleepers(duration)
-    assert ok(box, "pwd; echo $word; cat /tmp/note; ls ~") == f"{project}/src\nchanged\nscratch\n"
+    assert (
+        ok(box, "pwd; echo $word; cat /tmp/note; ls ~/x 2>&-; true") == f"{project}/src\nchanged\nscratch\n"
+    )
 
 
 def test_a_dry_run_previews_what_the_gate_would_hold(busy_repository, box, project):

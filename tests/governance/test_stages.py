@@ -147,7 +147,7 @@ def test_an_authorisation_binds_all_that_the_plan_rested_on(box, open_box, proje
     blocked(open_box(settings="[limits]\nseconds = 700").stages, plan, gate, project, "the policy has")
     write(project.parent / "twin", files)
     blocked(open_box(project.parent / "twin").stages, plan, gate, project.parent / "twin", "the target")
-    with executor.Sandbox(project, runtime="docker") as elsewhere:
+    with executor.Sandbox(project, runtime="docker", image="default") as elsewhere:
         blocked(elsewhere.stages, plan, gate, project, "the image")
     assert stages.run(plan, gate).ok
 

@@ -1,6 +1,6 @@
 """The first view: what the runtime says it started."""
 
-from executor.model.spec import RuntimeConfig, SandboxSpec
+from executor.model.spec import Purpose, RuntimeConfig, SandboxSpec
 from executor.model.verification import Check
 
 
@@ -10,10 +10,10 @@ def _describe(mount: tuple[str, str, bool]) -> str:
 
 
 def check_configuration(config: RuntimeConfig, spec: SandboxSpec, inner_uid: int) -> list[Check]:
-    wanted = {(mount.target, mount.source, mount.writable and not mount.layer) for mount in spec.mounts}
+    wanted = {(m.target, ":".join(m.sources), m.writable and not m.layer): m for m in spec.mounts}
     given = set(config.mounts)
-    differences = [f"unexpected {_describe(mount)}" for mount in sorted(given - wanted)]
-    differences += [f"missing {_describe(mount)}" for mount in sorted(wanted - given)]
+    differences = [f"unexpected {_describe(mount)}" for mount in sorted(given - wanted.keys())]
+    differences += [f"missing {_describe(mount)}" for mount in sorted(wanted.keys() - given)]
     # On gVisor the guest starts with more, and the kernel's view shows that it has given that up.
     lent, first_uid = (config.gvisor.CAPABILITIES, 0) if config.gvisor else ((), inner_uid)
     until = ", until the guest has taken its own user" if config.gvisor else ""
@@ -44,4 +44,9 @@ def check_configuration(config: RuntimeConfig, spec: SandboxSpec, inner_uid: int
             "; ".join(config.extras) or f"no device, group, log or override{but}",
         ),
     )
-    return [Check.that(holds, "configuration", name, observed) for name, holds, observed in rows]
+    checks = [Check.that(holds, "configuration", name, observed) for name, holds, observed in rows]
+    for purpose in Purpose:
+        if shown := [key for key, mount in wanted.items() if mount.purpose is purpose]:
+            observed = ", ".join(sorted(target for target, _, _ in shown))
+            checks.append(Check.that(given >= set(shown), "configuration", purpose.value, observed))
+    return checks

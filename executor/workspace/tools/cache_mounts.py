@@ -1,0 +1,131 @@
+"""Showing the user's package caches so that a sandbox can use them, and never write them."""
+
+import os
+import re
+import stat
+from contextlib import suppress
+from dataclasses import replace
+
+from executor.model.spec import ADDITIONS, Mount, Purpose
+from executor.util.paths import is_within
+from executor.workspace.scratch import Scratch
+from executor.workspace.tools import credentials
+from executor.workspace.tools.caches import CACHES, Cache, locate
+from executor.workspace.tools.downloads import Downloads, opened
+from executor.workspace.tools.links import LinkFolder
+from executor.workspace.tools.places import Places, entries
+from executor.workspace.tools.settings import UserSettings
+
+_OWN = f"{ADDITIONS}/caches"
+_READ_ONLY = f"{ADDITIONS}/user-caches"
+
+
+def _hidden(cache: Cache, source: str) -> list[str]:
+    strangers = [entry.path for entry in entries(source) if not re.fullmatch(cache.shown, entry.name)]
+    named = credentials.matches(source, cache.hidden, folders=True)
+    return [*strangers, *(path for path in named if not any(is_within(path, top) for top in strangers))]
+
+
+def _forget_older_indexes(cache: Cache, source: str, ours: str) -> None:
+    for path in credentials.matches(ours, cache.indexes):
+        with suppress(OSError):
+            if os.lstat(source + path.removeprefix(ours)).st_mtime_ns > os.lstat(path).st_mtime_ns:
+                with opened(ours) as top:
+                    _unlink(os.path.relpath(path, ours).split("/"), top)
+
+
+def _unlink(names: list[str], folder: int) -> None:
+    if len(names) == 1:
+        os.unlink(names[0], dir_fd=folder)
+    else:
+        with opened(names[0], folder) as below:
+            _unlink(names[1:], below)
+
+
+class CacheMounts:
+    """Without `shows_users`, only the sandbox's own downloads are there."""
+
+    def __init__(
+        self,
+        places: Places,
+        settings: UserSettings,
+        downloads: Downloads,
+        scratch: Scratch,
+        shows_users: bool,
+    ) -> None:
+        self._downloads = downloads
+        self._scratch = scratch
+        self._places = places
+        self._shows_users = shows_users
+        self._made = 0
+        # Each cache's path in the sandbox.
+        self.targets: dict[Cache, str] = {}
+        for cache in CACHES:
+            place = locate(cache, places, settings)
+            overlaps = any(is_within(place, t) or is_within(t, place) for t in self.targets.values())
+            is_there = place and not overlaps and (cache.is_pinned or self._source(place))
+            self.targets[cache] = place if is_there else f"{_OWN}/{cache.name}"
+
+    def _source(self, place: str) -> str:
+        """Empty unless the user has a cache there, which the sandbox's user could add to."""
+        found = self._places.resolve(place) if self._shows_users and not is_within(place, _OWN) else None
+        if found is None or not self._places.is_free(found.real) or self._places.was_writable(found.real):
+            return ""
+        status = os.stat(found.real)
+        is_usable = stat.S_ISDIR(status.st_mode) and status.st_uid == self._scratch.owner[0]
+        return found.real if is_usable else ""
+
+    def target(self, name: str) -> str:
+        return next(target for cache, target in self.targets.items() if cache.name == name)
+
+    def mounts(self, overlays: bool) -> list[Mount]:
+        downloads = self._downloads
+        own = [cache.name for cache, target in self.targets.items() if is_within(target, _OWN)]
+        mounts = [Mount(_OWN, downloads.own(own), writable=True, purpose=Purpose.DOWNLOADS)]
+        for cache, target in self.targets.items():
+            if source := self._source(target):
+                show = self._overlaid if overlays else self._linked
+                mounts += show(cache, source, target, _hidden(cache, source))
+            elif cache.name not in own:
+                mounts.append(Mount(target, downloads.kept(cache.name), True, purpose=Purpose.DOWNLOADS))
+        return mounts
+
+    def _overlaid(self, cache: Cache, source: str, target: str, hidden: list[str]) -> list[Mount]:
+        kept = self._downloads.kept(cache.name)
+        self._downloads.adopt_own(cache.name, kept)
+        _forget_older_indexes(cache, source, kept)
+        between = [kept]
+        masks = credentials.find(source, cache.suspects)
+        if hidden or masks:
+            self._made += 1
+            between.insert(0, folder := f"masks/{self._made}")
+            for path in {*hidden, *(p for p in masks if not any(is_within(p, top) for top in hidden))}:
+                name = folder + path.removeprefix(source)
+                for depth in range(2, name.count("/") + 1):
+                    self._scratch.folder("/".join(name.split("/")[:depth]))
+                if path in hidden:
+                    # A whiteout, which anybody may make.
+                    os.mknod(os.path.join(self._scratch.path, name), stat.S_IFCHR, 0)
+                else:
+                    self._scratch.give_to_owner(self._scratch.file(name, masks[path]))
+            between[0] = self._scratch.folder(folder)
+        layer = self._downloads.layer(cache.name)
+        return [Mount(target, source, True, layer=layer, between=tuple(between), purpose=Purpose.CACHE)]
+
+    def _linked(self, cache: Cache, source: str, target: str, hidden: list[str]) -> list[Mount]:
+        ours, seen_at = self._downloads.linked(cache.name), f"{_READ_ONLY}/{cache.name}"
+        masks = credentials.find(source, cache.suspects)
+        masks = {
+            path: mask for path, mask in masks.items() if not any(is_within(path, top) for top in hidden)
+        }
+        self._downloads.adopt_own(cache.name, ours)
+        with self._downloads.locked():
+            _forget_older_indexes(cache, source, ours)
+            LinkFolder(cache, source, seen_at, set(hidden), masks, self._scratch).fill(ours)
+        covers = [credentials.blank(self._scratch, path) for path in hidden if not os.path.islink(path)]
+        covers += credentials.covers(self._scratch, source, masks)
+        return [
+            Mount(target, ours, writable=True, purpose=Purpose.DOWNLOADS),
+            Mount(seen_at, source, purpose=Purpose.CACHE),
+            *(replace(cover, target=seen_at + cover.target.removeprefix(source)) for cover in covers),
+        ]
