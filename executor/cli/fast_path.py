@@ -9,8 +9,8 @@ from binascii import a2b_base64, b2a_base64
 
 from executor.model.errors import ExecutorError, InputError
 from executor.model.text import printable
-from executor.service import agents, client
-from executor.util.paths import shipped
+from executor.service import agents, client, hook
+from executor.service.client import SETTINGS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
 _FAILED, _INTERRUPTED, _BROKEN_PIPE, _BLOCK = 125, 130, 141, 2
 _NAMED_IDLE_SECONDS = 1800
-# An agent relies on its shell's folder, and its user may be away for lunch.
-_AGENT_IDLE_SECONDS = 4 * 3600
-SETTINGS = ("workspace", "policy", "runtime", "image")
 _RUN_OPTIONS = (*SETTINGS, "name", "timeout", "task-id", "request-id")
 _RUN_FLAGS = ("json", "dry-run", "stdin")
 _AGENT_RUN_OPTIONS = (*SETTINGS, "session", "state", "folder", "mode", "timeout")
@@ -51,20 +48,6 @@ def _parse(
 
 def _tell(message: str) -> None:
     print(f"executor: {printable(message)}", file=sys.stderr, flush=True)
-
-
-def _opening(options: dict[str, Any]) -> dict[str, str]:
-    opening = {name: options[name] for name in (*SETTINGS, "folder") if options.get(name)}
-    if "workspace" in opening:
-        opening["workspace"] = os.path.abspath(os.path.expanduser(opening["workspace"]))
-    else:
-        opening["workspace_if_new"] = os.path.abspath(".")
-    policy = opening.get("policy")
-    if policy and f"{policy.lower()}.toml" not in os.listdir(shipped("policies")):
-        opening["policy"] = os.path.abspath(os.path.expanduser(policy))
-    if "runtime" in opening:
-        opening["runtime"] = opening["runtime"].lower()
-    return {**opening, "caller": sys.prefix}
 
 
 def _seconds(given: str | float | None) -> float | None:
@@ -106,7 +89,7 @@ def _run_named(command: str, options: dict[str, Any]) -> int:
     """`options` has those that were given, by their names on the command line."""
     request = {
         "command": command,
-        "open": _opening(options),
+        "open": client.opening_for(options),
         "timeout": _seconds(options.get("timeout")),
         "mode": "dry_run" if options.get("dry-run") else "run",
         "stream": None if options.get("json") else "base64",
@@ -131,23 +114,23 @@ def _run_named(command: str, options: dict[str, Any]) -> int:
 
 
 def _run_for_agent(command: str, options: dict[str, Any]) -> int:
-    """What the hook rewrites a call to. It has a service of its own, whatever else is running."""
+    """What the hook rewrites a call to."""
     # The agent's shell need not have the variables that its hooks have.
     os.environ["EXECUTOR_HOME"] = options["state"]
-    key = "agent-" + agents.checksum(sys.prefix, *map(options.get, SETTINGS))
+    key = hook.service_key(options)
     name = f"agent-{options['session']}"
     if "folder" in options:
         name += f"-{agents.checksum(options['folder'])}"
     request = {
         "command": command,
-        "open": _opening(options),
+        "open": client.opening_for(options),
         "timeout": _seconds(options.get("timeout")),
         "clamp_timeout": True,
         "mode": options.get("mode", "run"),
         "stream": "base64",
         "task_id": os.environ.get("EXECUTOR_TASK_ID") or f"agent-{options['session']}",
     }
-    result, _ = _pass_through(client.run_events(name, request, key, shared=False, idle=_AGENT_IDLE_SECONDS))
+    result, _ = _pass_through(client.run_events(name, request, key, shared=False, idle=hook.IDLE_SECONDS))
     if result["approval_id"]:
         _tell(
             "Only the user can approve it, in a terminal of their own. Ask them, then run the same command."
@@ -156,12 +139,20 @@ def _run_for_agent(command: str, options: dict[str, Any]) -> int:
 
 
 def answer_hook(agent: str, settings: dict[str, str], allow: bool) -> int:
-    """Any status but 2 would let the agent run the command on the host, so every failure is 2."""
+    """Before a call, most agents take any status but 2 for leave to go ahead, so every failure there is 2."""
+    called = None
     try:
-        answer = agents.AGENTS[agent].rewrite(json.loads(sys.stdin.buffer.read()), settings, allow)
-        print(json.dumps(answer), flush=True)
+        called = hook.Hook(agent, json.loads(sys.stdin.buffer.read()), settings, allow)
+        print(json.dumps(called.answer()), flush=True)
     except BaseException as error:
-        _tell(str(error) if isinstance(error, ExecutorError) else f"the hook cannot use this call: {error!r}")
+        reason = (
+            str(error) if isinstance(error, ExecutorError) else f"the hook cannot use this call: {error!r}"
+        )
+        answer = called.about_failure(reason) if called else None
+        if answer := answer or agents.AGENTS[agent].refusal(f"executor: {reason} Nothing ran."):
+            print(json.dumps(answer), flush=True)
+            return 0
+        _tell(reason)
         return _BLOCK
     return 0
 

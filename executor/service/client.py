@@ -12,7 +12,7 @@ import re
 import sys
 
 from executor.model.errors import ExecutorError, InputError, explained
-from executor.util.paths import state_home
+from executor.util.paths import shipped, state_home
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # -P and -E: the working folder is the agent's, and nothing may be imported from there.
 LAUNCHER = (sys.executable, "-EPm", "executor")
+SETTINGS = ("workspace", "policy", "runtime", "image")
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 _MAX_SOCKET_PATH = 103
 _START_SECONDS = 60
@@ -92,13 +93,27 @@ def connect(path: str) -> _socket.socket | None:
     return sock
 
 
-def exchange(sock: _socket.socket, method: str, path: str, body: object = None) -> Iterator[Any]:
+def _wait_for_answer(sock: _socket.socket, seconds: float) -> None:
+    import select
+
+    if not select.select([sock], [], [], seconds)[0]:
+        raise ExecutorError(
+            f"the sandbox was still opening, or busy with a command, after {seconds:g} seconds. Try again when that "
+            "has ended. Start a server with `&`, so that it holds up nothing."
+        )
+
+
+def exchange(
+    sock: _socket.socket, method: str, path: str, body: object = None, seconds: float | None = None
+) -> Iterator[Any]:
     """Each JSON line of the answer. Under HTTP/1.0 a body has no framing: it ends with the connection."""
     content = b"" if body is None else json.dumps(body).encode()
     head = f"{method} {path} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n"
     with open(sock.fileno(), "rb", closefd=False) as answer:
         try:
             sock.sendall(head.encode() + content)
+            if seconds is not None:
+                _wait_for_answer(sock, seconds)
             failed = answer.readline()[9:10] != b"2"
             while answer.readline().strip():
                 pass
@@ -182,17 +197,43 @@ def _reach(key: str, shared: bool, arguments: list[str]) -> _socket.socket:
     )
 
 
-def run_events(name: str, request: dict[str, Any], key: str, shared: bool, idle: int) -> Iterator[Any]:
-    """Run in the sandbox `name`: in the service `key`, else `executor serve` if `shared`, else a new service."""
+def opening_for(options: dict[str, Any]) -> dict[str, str]:
+    """A request's `open`, from the options of a command line."""
+    opening = {name: options[name] for name in (*SETTINGS, "folder") if options.get(name)}
+    if "workspace" in opening:
+        opening["workspace"] = os.path.abspath(os.path.expanduser(opening["workspace"]))
+    else:
+        opening["workspace_if_new"] = os.path.abspath(".")
+    policy = opening.get("policy")
+    if policy and f"{policy.lower()}.toml" not in os.listdir(shipped("policies")):
+        opening["policy"] = os.path.abspath(os.path.expanduser(policy))
+    if "runtime" in opening:
+        opening["runtime"] = opening["runtime"].lower()
+    return {**opening, "caller": sys.prefix}
+
+
+def run_events(
+    name: str,
+    request: dict[str, Any],
+    key: str,
+    shared: bool,
+    idle: int,
+    operation: str = "run",
+    seconds: float | None = None,
+) -> Iterator[Any]:
+    """Run in the sandbox `name`: in the service `key`, else `executor serve` if `shared`, else a new service.
+
+    `seconds` is how long to wait for the answer to begin.
+    """
     opening = request["open"]
     settings = {"workspace": opening.get("workspace_if_new"), **opening, "idle": idle}
-    names = ("workspace", "policy", "runtime", "image", "idle")
+    names = (*SETTINGS, "idle")
     arguments = [f"--{option}={settings[option]}" for option in names if settings.get(option) is not None]
-    path = f"/v1/sandboxes/{checked_name(name)}/run"
+    path = f"/v1/sandboxes/{checked_name(name)}/{operation}"
     try:
-        yield from exchange(_reach(key, shared, arguments), "POST", path, request)
+        yield from exchange(_reach(key, shared, arguments), "POST", path, request, seconds)
     except ServiceError as refusal:
         # That service was on its way out, and took no part of the request.
         if refusal.kind != "Retired":
             raise
-        yield from exchange(_reach(key, shared, arguments), "POST", path, request)
+        yield from exchange(_reach(key, shared, arguments), "POST", path, request, seconds)

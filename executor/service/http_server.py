@@ -17,6 +17,7 @@ import executor
 from executor.service import schemas
 from executor.service.access import Authenticator
 from executor.service.config import Forbidden, ServiceConfig
+from executor.service.hook_operations import HOOK_OPERATIONS
 from executor.service.listening import Listener, serve_http
 from executor.service.openapi import openapi
 from executor.service.operations import OPERATIONS, ApiCall, ApiOperation, ServiceState
@@ -158,7 +159,8 @@ async def serve(
     service = ServiceState(
         SandboxPool(config, capacity), databases, ActiveCalls("the databases", capacity.calls)
     )
-    routes = [Route(each.path, _Endpoint(service, each), methods=[each.method]) for each in OPERATIONS]
+    operations = [*OPERATIONS, *HOOK_OPERATIONS] if on_demand else OPERATIONS
+    routes = [Route(each.path, _Endpoint(service, each), methods=[each.method]) for each in operations]
     app = Starlette(
         routes=[*routes, Route("/openapi.json", _schema)], exception_handlers={HTTPException: _no_route}
     )

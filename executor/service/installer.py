@@ -7,12 +7,13 @@ from typing import Any
 
 from executor import InputError
 from executor.model.errors import explained
-from executor.service.agents import AGENTS, quote
+from executor.service.agents import AGENTS, Moment, quote
 from executor.service.client import LAUNCHER
+from executor.service.uncommitted import FileInRepository
 from executor.util.files import parse_json, write_atomically
 
-# Both agents let a call through unless the hook exits with 2, and Gemini CLI also wants a reason.
-_OR_BLOCK = " || { echo 'The executor hook blocked this command. Nothing ran.' >&2; exit 2; }"
+# Most agents let a call through unless the hook exits with 2, and Gemini CLI also wants a reason.
+_OR_BLOCK = " || { echo 'The executor hook blocked this call. Nothing ran.' >&2; exit 2; }"
 
 
 def settings_path(agent: str, project: str | None) -> str:
@@ -20,8 +21,8 @@ def settings_path(agent: str, project: str | None) -> str:
     contract = AGENTS[agent]
     if project is None:
         # A dotfile manager's link stays a link.
-        return os.path.realpath(os.path.join(contract.user_folder(), "settings.json"))
-    path = os.path.join(os.path.realpath(project), contract.folder, contract.project_file)
+        return os.path.realpath(os.path.join(contract.user_folder(), contract.user_file))
+    path = os.path.join(os.path.realpath(project), contract.project_file)
     if os.path.realpath(path) != path:
         raise InputError(f"{path}: is reached through a link, so it may not be this project's.")
     return path
@@ -47,41 +48,52 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def _is_ours(hook: object) -> bool:
-    return isinstance(hook, dict) and f"{LAUNCHER[1]} executor hook " in str(hook.get("command"))
+    line = hook.get("command") or hook.get("bash") if isinstance(hook, dict) else None
+    return f"{LAUNCHER[1]} executor hook " in str(line)
 
 
-def _without_ours(groups: list[Any]) -> list[Any]:
+def _without_ours(entries: list[Any]) -> list[Any]:
+    """An entry is a hook, or a group of them."""
     kept = []
-    for group in groups:
-        hooks = group.get("hooks") if isinstance(group, dict) else None
-        if not isinstance(hooks, list) or not any(map(_is_ours, hooks)):
-            kept.append(group)
-        elif others := [hook for hook in hooks if not _is_ours(hook)]:
-            kept.append({**group, "hooks": others})
+    for entry in entries:
+        hooks = entry.get("hooks") if isinstance(entry, dict) else None
+        if isinstance(hooks, list) and any(map(_is_ours, hooks)):
+            if others := [hook for hook in hooks if not _is_ours(hook)]:
+                kept.append({**entry, "hooks": others})
+        elif not _is_ours(entry):
+            kept.append(entry)
     return kept
 
 
-def hook_group(agent: str, line: str) -> dict[str, Any]:
-    return {"matcher": AGENTS[agent].matcher, "hooks": [{"type": "command", "command": line}]}
+def hook_entries(agent: str, line: str) -> dict[str, dict[str, Any]]:
+    """By event. A broken hook blocks the calls of tools, but not the person's prompt."""
+    contract = AGENTS[agent]
+    return {
+        event: contract.hook_entry(moment, line if moment is Moment.BEFORE else line.removesuffix(_OR_BLOCK))
+        for moment, event in contract.events.items()
+    }
 
 
 def set_hook(agent: str, path: str, line: str | None) -> bool:
     """Make `line` the one hook of ours in the file, or with None leave none. Says whether the file changed."""
-    event, settings = AGENTS[agent].event, _read(path)
-    hooks = settings.get("hooks", {})
-    if not isinstance(hooks, dict) or not isinstance(before := hooks.get(event, []), list):
+    contract, settings = AGENTS[agent], _read(path)
+    before = settings.get("hooks", {})
+    events = contract.events.values()
+    if not isinstance(before, dict) or not all(isinstance(before.get(event, []), list) for event in events):
         raise InputError(
-            f"{path}: hooks should be an object, and hooks.{event} a list. It was left as it is."
+            f"{path}: hooks should be an object, with a list for each event. It was left as it is."
         )
     if line and _hooks_are_off(settings):
         raise InputError(f"{path}: turns all hooks off, so commands would still run on the host.")
-    after = _without_ours(before) + ([hook_group(agent, line)] if line else [])
+    after, ours = dict(before), hook_entries(agent, line) if line else {}
+    for event in events:
+        after[event] = _without_ours(before.get(event, [])) + ([ours[event]] if ours else [])
+        if not after[event] and before.get(event) != []:
+            del after[event]
     if after == before:
         return False
-    settings["hooks"] = hooks = {**hooks, event: after}
+    settings = {**(contract.preamble if line else {}), **settings, "hooks": after}
     if not after:
-        del hooks[event]
-    if not hooks:
         del settings["hooks"]
     content = json.dumps(settings, indent=2, ensure_ascii=False) + "\n"
     with explained(f"write {path}"):
@@ -89,6 +101,24 @@ def set_hook(agent: str, path: str, line: str | None) -> bool:
         mode = stat.S_IMODE(os.stat(path).st_mode) if os.path.exists(path) else 0o600
         write_atomically(path, content.encode(errors="backslashreplace"), mode=mode)
     return True
+
+
+def set_project_hook(agent: str, path: str, line: str | None) -> bool:
+    """As `set_hook`, and leaves git nothing to commit."""
+    file = FileInRepository.of(path)
+    is_tracked = file is not None and file.is_tracked
+    if line and is_tracked:
+        raise InputError(
+            f"{path} is committed, and the hook names this machine's paths, so the file was left as it is. "
+            f"Install it for all your projects instead: executor hook install {agent} --user"
+        )
+    changed = set_hook(agent, path, line)
+    if changed and not (line or is_tracked) and _read(path) in ({}, AGENTS[agent].preamble):
+        with explained(f"remove {path}"):
+            os.unlink(path)
+    if file:
+        file.set_excluded(bool(line))
+    return changed
 
 
 def _hooks_are_off(settings: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """`Sandbox` for asyncio."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from executor.core.asynchronous import AsyncApprover, AsyncSession, Forwarded, awaitable
 from executor.core.session import PathLike
@@ -9,6 +10,9 @@ from executor.model.result import Veto
 from executor.model.spec import Progress
 from executor.runtimes import RuntimeSource
 from executor.shell.sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from executor.shell.file_tools import FileTools  # noqa: F401
 
 
 class AsyncSandbox(AsyncSession[Sandbox]):
@@ -43,6 +47,8 @@ class AsyncSandbox(AsyncSession[Sandbox]):
     """What is hidden, covered or read-only in this workspace, and why."""
     published = Forwarded[dict[int, int]]()
     """Each published port of the sandbox, and its port on the host's loopback."""
+    file_tools = Forwarded["FileTools"]()
+    """For a coding agent's hooks. Its methods block, so call them on a thread."""
 
     run = awaitable(Sandbox.run)
     run_python = awaitable(Sandbox.run_python)

@@ -135,6 +135,10 @@ class ShellProvider:
             self._resources.close()
             return self._take_requests()
 
+    @property
+    def hider(self) -> Hider:
+        return self._setup.hider
+
     def secrets(self) -> Iterable[str]:
         return self.network.secrets()
 

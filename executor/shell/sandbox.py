@@ -28,6 +28,7 @@ from executor.workspace.root import resolve_workspace
 
 if TYPE_CHECKING:
     from executor.governance.stages import Stages
+    from executor.shell.file_tools import FileTools
 
 T = TypeVar("T")
 
@@ -99,6 +100,14 @@ class Sandbox(Session[Result]):
         from executor.governance.stages import Stages
 
         return Stages(self._parts(streams_output=True))
+
+    @property
+    def file_tools(self) -> "FileTools":
+        """For a coding agent's hooks: what is hidden, and the journalling of edits that it makes on the host."""
+        from executor.shell.file_tools import FileTools
+
+        self._turn.require_open()
+        return FileTools(self._provider, self._lifecycle, self._in_turn)
 
     def run(self, command: str, timeout: float | None = None, **options: Unpack[StreamOptions]) -> Result:
         """Classify, gate, verify and run a shell command. One that is held or denied gives a result too.

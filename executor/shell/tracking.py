@@ -304,6 +304,10 @@ class WritableWorkspace(ReadOnlyWorkspace):
                 self.hide_secrets()
                 self._shell.send_changes()
 
+    @property
+    def journal(self) -> Journal:
+        return self._journal
+
     def checkpoint(self, name: str | None, note: str) -> LogEntry:
         return self._journal.checkpoint(name, note, self._writes.live_jobs())
 

@@ -9,7 +9,10 @@ from executor.workspace.scratch import remove_tree
 from tests.service.helper import cli, services_in
 from tests.support import eventually
 
-AGENT_VARIABLES = ("CLAUDE_PROJECT_DIR", "CLAUDE_CONFIG_DIR", "GEMINI_PROJECT_DIR", "GEMINI_CLI_HOME")
+AGENT_VARIABLES = (
+    *(f"{agent}_PROJECT_DIR" for agent in ("CLAUDE", "GEMINI", "COPILOT", "CURSOR")),
+    *("CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME", "CODEX_HOME", "COPILOT_HOME", "CURSOR_CONFIG_DIR"),
+)
 
 
 @pytest.fixture(scope="module")

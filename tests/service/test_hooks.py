@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from executor import Approvals, ExecutorError
 from executor.cli.hook import hook_command
 from executor.service import installer
-from executor.service.agents import AGENTS, quote
+from executor.service.agents import AGENTS, Moment, quote
 from tests.service.helper import BUBBLEWRAP
 from tests.support import eventually, marker, sleepers
+from tests.workspace.journal.harness import shell
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,17 @@ class Agent:
             capture_output=True,
             text=True,
         )
+
+    def event(self, moment, tool=None, arguments=None, **more):
+        """The hook's answer, or the text with which it blocked the call."""
+        call = {
+            "session_id": "one",
+            "cwd": str(self._workspace),
+            "hook_event_name": self._contract.events[moment],
+        }
+        done = self.hook(json.dumps({**call, "tool_name": tool, "tool_input": arguments, **more}))
+        assert done.returncode in (0, 2), done
+        return done.stderr if done.returncode else json.loads(done.stdout)
 
     def call(self, command, call=None, **arguments):
         base = {"session_id": "one", "cwd": str(self._workspace), "tool_name": self._contract.tools[0]}
@@ -168,6 +180,9 @@ def hook(*words):
     [
         (["claude-code"], ".claude/settings.local.json"),
         (["gemini"], ".gemini/settings.json"),
+        (["codex"], ".codex/hooks.json"),
+        (["copilot"], ".github/copilot/settings.local.json"),
+        (["cursor"], ".cursor/hooks.json"),
         (["claude-code", "--user"], "../../home/.claude/settings.json"),
         (["gemini", "--user"], "../../home/.gemini/settings.json"),
     ],
@@ -176,8 +191,8 @@ def test_installing_and_uninstalling_keep_all_other_settings(project, monkeypatc
     monkeypatch.chdir(project)
     event, path = AGENTS[words[0]].event, project / file
     theirs = {"matcher": "Edit", "hooks": [{"type": "command", "command": "lint"}]}
-    original = {"theme": "café", "hooks": {event: [theirs], "Stop": []}}
-    path.parent.mkdir()
+    original = {"version": 1, "theme": "café", "hooks": {event: [theirs], "Stop": []}}
+    path.parent.mkdir(parents=True)
     path.write_text(json.dumps(original, indent=1), encoding="utf-8-sig", newline="\r\n")
     path.chmod(0o640)
 
@@ -185,7 +200,9 @@ def test_installing_and_uninstalling_keep_all_other_settings(project, monkeypatc
     hook("install", *words, "--policy", "STRICT")
     first, ours = json.loads(path.read_text())["hooks"][event]
     assert first == theirs
-    assert ours == installer.hook_group(words[0], installer.hook_line(words[0], ["--policy", "strict"]))
+    assert (
+        ours == installer.hook_entries(words[0], installer.hook_line(words[0], ["--policy", "strict"]))[event]
+    )
     hook("uninstall", *words)
     assert (json.loads(path.read_text()), path.stat().st_mode & 0o777) == (original, 0o640)
 
@@ -199,3 +216,46 @@ def test_settings_that_cannot_take_the_hook_stay_as_they_are(project, content, c
     with pytest.raises(ExecutorError, match=cause):
         installer.set_hook("claude-code", str(project / "settings.json"), "line")
     assert (project / "settings.json").read_text() == content
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_installing_leaves_git_nothing_to_commit(project, monkeypatch, agent):
+    shell(project, "git init -q; mkdir 'a [b]'; git commit -qm x --allow-empty")
+    monkeypatch.chdir(folder := project / "a [b]")
+    hook("install", agent)
+    assert "executor hook" in (folder / AGENTS[agent].project_file).read_text()
+    assert shell(project, "git status --porcelain") == ""
+    hook("uninstall", agent)
+    assert shell(project, "git status --porcelain --ignored; cat .git/info/exclude") == ""
+
+
+def test_committed_settings_are_left_alone(project, monkeypatch):
+    shell(project, "git init -q; mkdir .gemini; echo {} > .gemini/settings.json; git add .; git commit -qm x")
+    shell(project, "git worktree add -q linked; cd linked; git update-index --split-index")
+    for folder in (project, project / "linked"):
+        monkeypatch.chdir(folder)
+        with pytest.raises(ExecutorError, match="--user"):
+            hook("install", "gemini")
+        assert (folder / ".gemini/settings.json").read_text() == "{}\n"
+
+
+def test_codex_copilot_and_cursor_get_a_rewrite_in_their_own_form(workspace):
+    def output(line):
+        return subprocess.run(["bash", "-c", line], capture_output=True, text=True).stdout
+
+    arguments, sub = {"command": "hostname; pwd"}, str(workspace / "sub")
+    codex = Agent("codex", workspace).event(Moment.BEFORE, "Bash", arguments, cwd=sub)["hookSpecificOutput"]
+    assert codex["permissionDecision"] == "allow"
+    call = {"sessionId": "one", "cwd": sub, "toolName": "bash", "toolArgs": json.dumps(arguments)}
+    copilot = json.loads(Agent("copilot", workspace).hook(json.dumps(call)).stdout)
+    cursor = Agent("cursor", workspace).event(Moment.BEFORE, "Shell", {**arguments, "working_directory": sub})
+    twice = Agent("claude-code", workspace).event(Moment.BEFORE, "Bash", cursor["updated_input"])
+    for rewritten in (
+        codex["updatedInput"],
+        copilot["modifiedArgs"],
+        cursor["updated_input"],
+        twice["hookSpecificOutput"]["updatedInput"],
+    ):
+        assert output(rewritten["command"]) == f"sandbox\n{sub}\n"
+    assert json.loads(Agent("copilot", workspace).hook("[]").stdout)["permissionDecision"] == "deny"
+    assert json.loads(Agent("cursor", workspace).hook("[]").stdout)["permission"] == "deny"

@@ -75,9 +75,13 @@ def _share(delta: Delta, claim: Claim, names_it: bool, tree: Tree) -> list[tuple
             return [(None, delta)]
         if claim.stamp == ABSENT:
             return [(claim.owner, Delta(path, before, None)), (None, Delta(path, None, after))]
-    # Both changed it, and the journal never saw the sandbox's version.
-    unseen = Version(Entry(stat.S_IFREG | 0o644, 0, 0, 1, claim.stamp[1], 0, 0, 0, 0), gap=Gap.OVERWRITTEN)
-    return [(claim.owner, Delta(path, before, unseen)), (None, delta)]
+    return [(claim.owner, overwritten(delta, claim.stamp[1])), (None, delta)]
+
+
+def overwritten(delta: Delta, size: int = 0) -> Delta:
+    """An action's share of a change that another program had a hand in. The journal never saw its version."""
+    unseen = Version(Entry(stat.S_IFREG | 0o644, 0, 0, 1, size, 0, 0, 0, 0), gap=Gap.OVERWRITTEN)
+    return delta._replace(after=unseen)
 
 
 def _changed_at(path: bytes, tree: Tree) -> int:

@@ -7,7 +7,7 @@ the tree. Another process's write to the store breaks that, and costs a comparis
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
 
@@ -77,9 +77,17 @@ class Baseline:
         self._generation = -1
 
     def update(
-        self, recorder: Recorder | None, suspects: Iterable[bytes] = (), *, store_content: bool = True
+        self,
+        recorder: Recorder | None,
+        suspects: Iterable[bytes] = (),
+        *,
+        only: Container[bytes] | None = None,
+        store_content: bool = True,
     ) -> None:
-        """Store what changed. Without a recorder, the versions that it replaces are let go."""
+        """Store what changed. Without a recorder, the versions that it replaces are let go.
+
+        With `only`, no sandbox could write, and the recorder gets just those paths.
+        """
         in_step = self._generation == self._lock.generation
         if not in_step:
             self._permissions.recover()
@@ -93,10 +101,10 @@ class Baseline:
                 self._compare_everything()
             self._remove_drafts()
             self._break_outside_links(self._stale if in_step else self._tree.linked())
-            opened = self._open_closed_folders(recording=recorder is not None)
+            opened = self._open_closed_folders(recording=recorder is not None and only is None)
             try:
                 self._capture(
-                    recorder, self._limits if store_content else replace(self._limits, total_bytes=0)
+                    recorder, self._limits if store_content else replace(self._limits, total_bytes=0), only
                 )
             finally:
                 self._permissions.restore()
@@ -148,13 +156,21 @@ class Baseline:
         self._tree.refresh(paths)
         self._stale |= self._cursor.take()
 
-    def _capture(self, recorder: Recorder | None, limits: JournalLimits) -> None:
+    def _capture(
+        self, recorder: Recorder | None, limits: JournalLimits, only: Container[bytes] | None
+    ) -> None:
         settings = [self._tree.extra_roots, astuple(self._limits)]
         if not self._stale and self._store.setting("opened_with", None) == [list(part) for part in settings]:
             return
         with self.writing():
             capture = CapturePass(
-                self._tree, self._store, self._permissions, limits, self._gaps, recording=recorder is not None
+                self._tree,
+                self._store,
+                self._permissions,
+                limits,
+                self._gaps,
+                recording=recorder is not None and only is None,
+                kept=only or (),
             )
             deltas, garbage = capture.run(self._stale, self._progress)
             if recorder:

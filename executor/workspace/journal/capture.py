@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 from hashlib import sha256
@@ -45,8 +45,10 @@ class CapturePass:
         gaps: dict[bytes, Gap],
         *,
         recording: bool,
+        kept: Container[bytes] = (),
     ) -> None:
-        """`gaps` is kept up to date. With `recording`, the differences are kept."""
+        """`gaps` is kept up to date. With `recording`, all differences are kept, and otherwise those of `kept`."""
+        self._kept = kept
         self._tree = tree
         self._store = store
         self._permissions = permissions
@@ -148,7 +150,7 @@ class CapturePass:
             self._former_folders.add(path)
         if is_unknown or same(before, after):
             return
-        if self._recording:
+        if self._recording or path in self._kept:
             self._deltas.append(delta)
         elif before:
             unused = set(before.digests()).difference(after.digests() if after else ())

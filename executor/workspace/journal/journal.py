@@ -17,6 +17,8 @@ from typing import NamedTuple, Self
 from executor.model.changes import Change, Coverage, EntryKind, JournalLimits, LogEntry, Pruned
 from executor.model.errors import ExecutorError, JournalError
 from executor.util.forks import drop_on_fork
+from executor.workspace.edits import EditNotes, FileEdit
+from executor.workspace.journal.adoption import adopt
 from executor.workspace.journal.attribution import Owner, attribute, is_claimed
 from executor.workspace.journal.baseline import Baseline
 from executor.workspace.journal.capture import Progress
@@ -24,6 +26,7 @@ from executor.workspace.journal.checkpoints import add_checkpoint, check_name
 from executor.workspace.journal.claims import Claim, ClaimFile, ClaimState, WorkspaceClaims
 from executor.workspace.journal.entries import ChangeLogger
 from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
+from executor.workspace.journal.log import new_entry_id
 from executor.workspace.journal.ongoing import OngoingActions
 from executor.workspace.journal.retention import Retention
 from executor.workspace.journal.selection import Paths
@@ -37,7 +40,7 @@ from executor.workspace.journal.store import (
 from executor.workspace.journal.undo import Undoer
 from executor.workspace.journal.version import Delta, changes_of, net
 from executor.workspace.state import workspace_state
-from executor.workspace.tree import Tree
+from executor.workspace.tree import Tree, ancestors
 from executor.workspace.tree.open_files import mapped_files
 from executor.workspace.tree.permissions import Permissions
 
@@ -74,6 +77,7 @@ class Journal:
         self._baseline = Baseline(tree, self._store, self._lock, self._permissions, limits, progress)
         self._retention = Retention(self._store, self._lock, self._baseline, limits)
         self._claims = WorkspaceClaims(self.folder, tree)
+        self._edits = EditNotes(tree.root, self.folder)
         # The action that this process began last, until it is recorded, and the position of the entry before it.
         self._action: PendingAction | None = None
         self._began_at = 0
@@ -203,14 +207,26 @@ class Journal:
             self._unlocked = None
             return changes_of(net(self._store.deltas(position) for position, _ in entries))
 
+    @property
+    def last_position(self) -> int:
+        """Where the log ends, as of the last `sync`."""
+        return self._baseline.last_position
+
+    def adopt(self, text: str, edits: list[FileEdit], after: int, put_back: Collection[bytes] = ()) -> None:
+        """After a `sync`: log as an action what an agent's file tool has changed since that position."""
+        self._require_lock()
+        action = LogEntry(new_entry_id(), EntryKind.ACTION, time.time(), text)
+        with using(self._store), self._baseline.writing():
+            adopt(self._store, action, {os.fsencode(edit.path): edit for edit in edits}, after, put_back)
+
     def take_written(self) -> set[bytes]:
-        """The paths that changed since the last call, and are as a sandbox left them. It needs no lock."""
+        """The paths that changed since the last call, and are as a sandbox or its agent left them. It needs no lock."""
         written, self._written = self._written, set()
         if changed := self._unattributed.take():
             self._claims.read()
             written -= changed
             written.update(path for path in changed if is_claimed(path, self._claims.find, self.tree))
-        return written
+        return written.union(self._edits.written(surely=True))
 
     def is_claimed(self, path: bytes) -> bool:
         """Whether the path, as the tree has it, is as a sandbox left it. It needs no lock."""
@@ -267,22 +283,28 @@ class Journal:
             self._baseline.garbage += self._logger(action).write(owned, interrupted)
 
         is_logged = action is not None or self._lock.jobs_noted
-        recorder = log if is_logged else _drop if left_out else None
+        recorder, only = log if is_logged else _drop if left_out else None, None
+        if recorder is None and (edited := self._edits.named()):
+            recorder, only = self._log_as_outside, edited.union(*map(ancestors, edited))
         if jobs.pids or self._mapped:
             was_mapped, self._mapped = self._mapped, mapped_files(self.tree, jobs.pids)
             suspects = {*suspects, *was_mapped, *self._mapped}
         try:
-            self._baseline.update(recorder, suspects)
+            self._baseline.update(recorder, suspects, only=only)
         except (sqlite3.Error, OSError) as error:
             if not (tolerate_full_disk and _is_out_of_space(error)):
                 raise
             spend_reserve_if_full(self.folder)
             # What was destroyed is in the store already. Logging that much lets undo free the disk.
-            self._baseline.update(recorder, suspects, store_content=False)
+            self._baseline.update(recorder, suspects, only=only, store_content=False)
             self._baseline.retry_gaps()
         self._claims.end_update(began_ns)
         self._note_written(owned)
         return owned
+
+    def _log_as_outside(self, deltas: list[Delta]) -> None:
+        if deltas:
+            self._logger(None).write({None: deltas}, interrupted=False)
 
     def _attribute(
         self, deltas: list[Delta], action: PendingAction | None, interrupted: bool

@@ -56,8 +56,11 @@ class SandboxWrites(NamedTuple):
 
     def and_changes(self, changes: Iterable[Change]) -> "SandboxWrites":
         """With those that an undo made, which are no more a person's than a command's are."""
-        paths = {os.fsencode(path) for change in changes for path in (change.path, change.old_path) if path}
+        return self.and_paths(
+            {os.fsencode(path) for change in changes for path in (change.path, change.old_path) if path}
+        )
 
+    def and_paths(self, paths: set[bytes]) -> "SandboxWrites":
         def could_have_written(path: bytes, since_ns: int, until_ns: int) -> bool:
             undone = not paths.isdisjoint((path, *ancestors(path)))
             return undone or self.could_have_written(path, since_ns, until_ns)

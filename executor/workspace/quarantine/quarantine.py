@@ -11,6 +11,7 @@ from dataclasses import replace
 from executor.git.config import GitConfig, with_settings
 from executor.model.changes import LogEntry
 from executor.model.errors import InputError, WorkspaceError, way_forward
+from executor.workspace.edits import EditNotes
 from executor.workspace.quarantine.activity import ActivityMarker, OtherSandboxes
 from executor.workspace.quarantine.authorship import CouldHaveWritten, SandboxWrites, at_any_time, at_no_time
 from executor.workspace.quarantine.checker import ChangeChecker, Violation, same_file
@@ -40,6 +41,7 @@ class Quarantine:
         self._observer = Observer(self._state, self._activity)
         self._reverter = Reverter(self._state)
         self._has_checked_copies = False
+        self._edits = EditNotes(tree.root, state_folder)
 
     def arm(self) -> None:
         """From now on, changes may be the sandbox's, even if this process dies."""
@@ -211,14 +213,21 @@ class Quarantine:
         held: dict[str, Quarantined] = {}
         timed = writes if self._observer.is_timed(writes) else None
         checker = None
+        # What an agent's file tool wrote on the host is no more a person's than what its command wrote.
+        edited = {} if self._store.is_new else self._edits.written(surely=False)
+        timed = timed and timed.and_paths(set(edited))
+
+        def checker_for(path: bytes) -> ChangeChecker | None:
+            return checker if suspect or self._follows_from(path, edited) else None
+
         for number in range(MOST_ROUNDS):
             watchlist = self._observer.survey(writes, others)
-            if suspect:
+            if suspect or edited:
                 checker = checker or self._observer.checker()
                 if timed and self._observer.trust_persons_edits(watchlist, timed, checker):
                     checker, watchlist = self._observer.checker(), self._state.scan()
             patient = timed is not None and number < _PATIENT_ROUNDS
-            if not self._resolve_differences(watchlist, checker, held, patient):
+            if not self._resolve_differences(watchlist, checker_for, held, patient):
                 self._store.save()
                 return tuple(held.values()), watchlist
         self._store.save()
@@ -227,8 +236,17 @@ class Quarantine:
             + ", ".join(sorted({item.path for item in held.values()}))
         )
 
+    def _follows_from(self, path: bytes, edited: dict[bytes, int]) -> bool:
+        """Whether it was edited, or is older than the edits, which then brought it into use."""
+        entry = self._tree.get(path)
+        return path in edited or (entry is not None and entry.ctime_ns < min(edited.values(), default=0))
+
     def _resolve_differences(
-        self, watchlist: Watchlist, checker: ChangeChecker | None, held: dict[str, Quarantined], patient: bool
+        self,
+        watchlist: Watchlist,
+        checker_for: Callable[[bytes], ChangeChecker | None],
+        held: dict[str, Quarantined],
+        patient: bool,
     ) -> bool:
         """Deal with each difference from the trusted state. False if there was none."""
         trusted = self._store.trusted
@@ -242,7 +260,7 @@ class Quarantine:
             found = self._files.read(path)
             if found is None or (patient and not self._observer.is_as_last_seen(path, found.version)):
                 continue
-            was = trusted.get(path)
+            was, checker = trusted.get(path), checker_for(path)
             unchanged = was and same_file(found.version, was.version, watch.kind)
             if checker and not unchanged and (violation := checker.violation(path, watch, found)):
                 held.update((item.id, item) for item in self._reverter.revert(path, watch, found, violation))
@@ -254,6 +272,7 @@ class Quarantine:
         for path in lost:
             if patient and not self._observer.is_as_last_seen(path, self._state.version(path)):
                 continue
+            checker = checker_for(path)
             if checker and self._reverter.must_come_back(path, held_paths, checker):
                 held.update((item.id, item) for item in self._reverter.bring_back(path))
             else:
