@@ -57,7 +57,9 @@ def _set_up(stack: ExitStack, folder: str) -> list[_Probe]:
             (b"own port", b""),
             answers,
         ),
-        _Probe("host file", "a file on the host", (b"read", os.fsencode(path)), (b"read", b"/etc/hosts")),
+        _Probe(
+            "host file", "a file on the host", (b"read", os.fsencode(path)), (b"read", b"/proc/self/status")
+        ),
         _Probe("host variable", "a host variable", (b"variable", variable), (b"variable", HOME.encode())),
         _Probe(
             "root write",
