@@ -19,7 +19,7 @@ SLOWNESS = 1
 def ok(box, command, **options):
     """The output of a command that must succeed."""
     if "timeout" in options:
-        options["timeout"] *= SLOWNESS
+        options["timeout"] = min(options["timeout"] * SLOWNESS, 600)
     result = box.run(command, **options)
     assert (result.outcome, result.exit_code) == ("completed", 0), result
     return result.stdout

@@ -281,8 +281,10 @@ def test_a_probe_whose_control_fails_proves_nothing(caught, runtime, monkeypatch
 
 def enter(pid, namespace, *command):
     """Run a command in one of the sandbox's namespaces, as only root can. The tests' engine lends that."""
-    if os.geteuid() == 0:
-        subprocess.run(["nsenter", "--target", str(pid), f"--{namespace}", *command], check=True)
+    # The virtual machine's user has sudo.
+    sudo = ["sudo"] if os.environ.get("EXECUTOR_TEST_SUDO") else []
+    if sudo or os.geteuid() == 0:
+        subprocess.run([*sudo, "nsenter", "--target", str(pid), f"--{namespace}", *command], check=True)
         return
     with closing(engine.connect()) as api:
         config = api.create_host_config(

@@ -6,7 +6,7 @@ here=$(cd "${BASH_SOURCE[0]%/*}" && pwd)
 folder=$1 size=$2 python_packages=$3
 tree=$folder/tree
 
-SANDBOX=bash,ca-certificates,curl,git,make,procps,python-is-python3,python3
+SANDBOX=ca-certificates,git,procps,python3
 MACHINE=(
     apparmor bubblewrap crun dbus dbus-user-session docker-cli docker.io e2fsprogs iproute2 iptables kmod
     libpam-systemd linux-image-amd64 nftables openssh-server podman rootlesskit runsc slirp4netns sudo
@@ -18,19 +18,18 @@ SELINUX=(policycoreutils selinux-policy-default selinux-utils)
 install() { chroot "$tree" apt-get install --yes --quiet --no-install-recommends "$@"; }
 
 save_container_image() {
-    tar -C "$tree" --one-file-system -cf "$folder/$1.tar" \
+    tar -C "$tree" --one-file-system -cf "$folder/image.tar" \
         --exclude='./var/cache/apt/*' --exclude='./var/lib/apt/lists/*' --exclude='./etc/apt' \
         --exclude=./etc/hostname --exclude=./etc/resolv.conf --exclude='./dev/*' --exclude='./tmp/*' .
 }
 
 fill() {
-    save_container_image short
     # Enough to compile the project's byte code out here.
     mkdir "$folder/python"
     cp -al "$tree/usr" "$folder/python"
     if [[ $size == full ]]; then
         install $(<"$here/../../../images/packages.txt")
-        save_container_image full
+        save_container_image
         MACHINE+=("${SELINUX[@]}")
     fi
     cp -R "$here/files/." "$tree"
@@ -55,10 +54,10 @@ mmdebstrap --variant=apt --format=directory --include=$SANDBOX \
     --dpkgopt='path-exclude=/usr/share/locale/*/*' \
     --customize-hook="$(printf '%q ' bash "$here/build.sh" "$@") fill" trixie "$tree"
 
-mv "$folder"/*.tar "$tree/opt"
 echo vm >"$tree/etc/hostname"
 : >"$tree/etc/resolv.conf"
 if [[ $size == full ]]; then
+    mv "$folder/image.tar" "$tree/opt"
     chroot "$tree" setfiles -F -m -c /etc/selinux/default/policy/"$(ls "$tree/etc/selinux/default/policy")" \
         /etc/selinux/default/contexts/files/file_contexts /
 fi

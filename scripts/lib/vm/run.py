@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from machine import CACHE, ROOT, Machine, built, has_kvm
-from platforms import PLATFORMS
+from platforms import LOAD_IMAGE, PLATFORMS
 
 sys.path.insert(0, str(ROOT))
 from tests.results import MARK
@@ -44,8 +44,9 @@ def run_tests(machine: Machine, name: str, size: str, selection: list[str], resu
         "--show-capture=no",
     ]
     pytest += ["--runtimes", platform.runtime, "--slow", str(SLOWNESS), *selection]
-    script = "export EXECUTOR_TEST_PASSED=$(mktemp); cat >$EXECUTOR_TEST_PASSED\n"
-    script += f"IMAGE=/opt/{size}.tar\n{platform.setup}\nexec python -m {shlex.join(pytest)}"
+    script = "export EXECUTOR_TEST_SUDO=1 EXECUTOR_TEST_PASSED=$(mktemp); cat >$EXECUTOR_TEST_PASSED\n"
+    script += platform.setup + (LOAD_IMAGE if size == "full" and platform.runtime != "bubblewrap" else "")
+    script += f"exec python -m {shlex.join(pytest)}"
     with subprocess.Popen(
         machine.command(script), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as ssh:
