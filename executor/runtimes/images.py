@@ -29,10 +29,10 @@ Inspected = dict[str, Any]
 
 BASE_SETTING = "EXECUTOR_IMAGE_BASE"
 BOOTSTRAP = "bootstrap"
-REGISTRY_BASE = "debian:bookworm-slim"
+REGISTRY_BASE = "debian:trixie-slim"
 REPOSITORY = "contained-executor"
 
-_DEFAULT_RECIPE = ("Dockerfile", "bootstrap.sh", "packages.txt")
+_DEFAULT_RECIPE = ("Dockerfile", "bootstrap.sh", "packages.txt", "tools.sh")
 _REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 _LOG_LINES_IN_ERROR = 8
 

@@ -4,6 +4,7 @@
 #   KUBECONFIG                 the cluster's administrator, for the kubectl on PATH
 #   EXECUTOR_TEST_IMAGE        the default image's name in the cluster
 #   EXECUTOR_TEST_POD_LOGS     the folder of the pods' log files
+#   EXECUTOR_TEST_PACKAGES     what the server's image needs in /usr/local, for the default image's Python
 #   CONTAINERD_ADDRESS, CONTAINERD_NAMESPACE   for `ctr images import`
 set -euo pipefail
 lib=$(dirname -- "${BASH_SOURCE[0]}")
@@ -50,6 +51,10 @@ await() {
 tag=$("$(dirname "$(command -v executor)")/python" -c 'import executor.runtimes.images as i; print(i.default_tag())')
 export EXECUTOR_TEST_IMAGE=docker.io/library/$tag
 executor image build </dev/null >&2 {owner}>&-
+export EXECUTOR_TEST_PACKAGES=$folder/packages
+version=$(docker run --rm --pull=never --network=none "$tag" python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+uv_pip_install --python-version "$version" --target "$EXECUTOR_TEST_PACKAGES/lib/python$version/dist-packages" \
+    --requirements "$root/pyproject.toml" --extra kubernetes --extra serve hatchling
 await takes-images
 docker save "$tag" {owner}>&- | ctr images import - >/dev/null {owner}>&-
 await ready

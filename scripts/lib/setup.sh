@@ -97,12 +97,14 @@ pip_install() { quietly "$1/bin/python" -I -m pip install --disable-pip-version-
 pips_index() { echo "${PIP_INDEX_URL:-$("$root/.venv/bin/python" -I -m pip config get global.index-url 2>/dev/null)}"; }
 
 # uv_install VENV PROJECT [ARGUMENT...]: the tests' hundreds of packages would take pip minutes. It uses pip's index.
-uv_install() {
+uv_install() { uv_pip_install --python "$1/bin/python" --editable "${@:2}"; }
+
+uv_pip_install() {
     local own=$root/.venv index
     [[ -x $own/bin/uv ]] || pip_install "$own" uv
     index=$(pips_index)
     [[ -z $index ]] || local -x UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
-    quietly "$own/bin/uv" pip install --python "$1/bin/python" --editable "${@:2}"
+    quietly "$own/bin/uv" pip install "$@"
 }
 
 # conda_folder NAME PACKAGE...: installs them from conda-forge in the user's cache, unless that was done,

@@ -74,8 +74,9 @@ def executor(*arguments):
 def test_default_image_has_the_tools_and_no_secret_or_volume(api):
     image = images.ensure_image(api, None, print)
     script = """
-        for tool in git curl node npm gcc make jq rg sqlite3 pytest pip; do command -v $tool; done
+        for tool in git git-lfs curl node npm pnpm uv gcc make jq rg sqlite3 pytest pip; do command -v $tool; done
         python3 -c 'import ensurepip, venv'
+        git init --quiet --ref-format=reftable /tmp/repository
         echo 'int main() { return 0; }' | gcc -xc -o /tmp/a - && /tmp/a && echo compiled
     """
     assert output_of(api, image["Id"], script).endswith("compiled\n")
