@@ -27,6 +27,9 @@ spec:
       expression: >-
         object.spec.containers + variables.init.filter(c, has(c.restartPolicy))
         + object.spec.?ephemeralContainers.orValue([])
+    # On gVisor the guest starts as root, to take a user that no command has.
+    - name: onGvisor
+      expression: object.spec.?runtimeClassName.orValue('').matches('runsc|gvisor')
     - name: contexts
       expression: variables.all.map(c, c.?securityContext.orValue({})) + [variables.pod]
   validations:
@@ -49,11 +52,13 @@ spec:
     - message: a sandbox drops all capabilities, and only an init container may add NET_ADMIN
       expression: >-
         variables.all.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([])
-        && c.?securityContext.?capabilities.?add.orValue([]).all(name, name == 'NET_ADMIN'))
-        && variables.lasting.all(c, !c.?securityContext.?capabilities.?add.hasValue())
+        && c.?securityContext.?capabilities.?add.orValue([]).all(name, name == 'NET_ADMIN'
+        || (variables.onGvisor && name in ['SETGID', 'SETPCAP', 'SETUID'])))
+        && variables.lasting.all(c, !('NET_ADMIN' in c.?securityContext.?capabilities.?add.orValue([])))
     - message: a sandbox sets runAsNonRoot, except in an init container
       expression: >-
-        variables.lasting.all(c, c.?securityContext.?runAsNonRoot.orValue(variables.pod.?runAsNonRoot.orValue(false)))
+        variables.lasting.all(c, (variables.onGvisor && c.name == 'sandbox')
+        || c.?securityContext.?runAsNonRoot.orValue(variables.pod.?runAsNonRoot.orValue(false)))
     - message: a sandbox has the RuntimeDefault seccomp profile
       expression: >-
         variables.all.all(c, c.?securityContext.?seccompProfile.?type

@@ -2,19 +2,16 @@
 
 import copy
 import http.client
-import importlib.metadata
 import json
 import os
 import secrets
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
-from packaging.requirements import Requirement
 
 import executor
 from executor.policy.load import load_policy
@@ -45,8 +42,10 @@ def apply(manifest):
     run("kubectl", "apply", "--server-side", "--force-conflicts", "-f", "-", stdin=manifest)
 
 
-def sandbox_pod():
-    needs = Needs(("/project",), load_policy("default"), os.environ["EXECUTOR_TEST_IMAGE"], {}, print)
+def sandbox_pod(**settings):
+    policy = load_policy("default")
+    policy = policy.model_copy(update={"kubernetes": policy.kubernetes.model_copy(update=settings)})
+    needs = Needs(("/project",), policy, os.environ["EXECUTOR_TEST_IMAGE"], {}, print)
     return copy.deepcopy(pod_manifest(template_for(needs), "candidate", 10_000))
 
 
@@ -167,6 +166,7 @@ UNFIT = {
     "no security context": (container(securityContext=None), "allowPrivilegeEscalation"),
     "default capabilities": (security(capabilities=None), "drops all"),
     "NET_ADMIN": (security(capabilities=capabilities("NET_ADMIN")), "drops all"),
+    "SETUID off gVisor": (security(capabilities=capabilities("SETUID")), "drops all"),
     "more for init": (
         security("initContainers", capabilities=capabilities("NET_ADMIN", "NET_RAW")),
         "drops all",
@@ -188,6 +188,7 @@ UNFIT = {
 
 def test_the_role_can_create_no_pod_that_is_more_than_a_sandbox(account):
     assert refusal(account, sandbox_pod()) == ""
+    assert refusal(account, sandbox_pod(runtime_class="not-gvisor")) == ""
     for name, (change, words) in UNFIT.items():
         unfit = sandbox_pod()
         change(unfit["spec"])
@@ -195,36 +196,13 @@ def test_the_role_can_create_no_pod_that_is_more_than_a_sandbox(account):
         assert "ValidatingAdmissionPolicy" in objection and words in objection, (name, objection)
 
 
-def installed(requirements, found):
-    """The distributions of this environment that meet the requirements, and theirs in turn."""
-    for requirement in map(Requirement, requirements):
-        if (requirement.name, *requirement.extras) in found:
-            continue
-        distribution = found[requirement.name, *requirement.extras] = importlib.metadata.distribution(
-            requirement.name
-        )
-        for each in map(Requirement, distribution.requires or ()):
-            if not each.marker or any(each.marker.evaluate({"extra": x}) for x in ("", *requirement.extras)):
-                installed([f"{each.name}[{','.join(each.extras)}]"], found)
-    return found.values()
-
-
 @pytest.fixture
 def server_image(tmp_path):
-    """From the shipped Dockerfile. Its base is the default image with the tests' own copies of the packages."""
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    extras = settings["project"]["optional-dependencies"]
-    wanted = settings["build-system"]["requires"] + settings["project"]["dependencies"]
-    for distribution in installed(wanted + extras["kubernetes"] + extras["serve"], {}):
-        for file in distribution.files:
-            if ".." not in file.parts and file.suffix != ".pyc":
-                (tmp_path / "base/packages" / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file.locate(), tmp_path / "base/packages" / file)
-    version = "{}.{}".format(*sys.version_info)
+    """From the shipped Dockerfile. Its base is the default image with the packages that cluster.sh has fetched."""
+    shutil.copytree(os.environ["EXECUTOR_TEST_PACKAGES"], tmp_path / "base/packages")
     (tmp_path / "base/Dockerfile").write_text(
         f"FROM {default_tag()}\n"
-        f"RUN python3 -V | grep -F ' {version}.' || ! echo 'The tests and the image need the same Python.'\n"
-        f"COPY packages /usr/local/lib/python{version}/dist-packages\n"
+        "COPY packages /usr/local\n"
         # pip reads "no build isolation" the wrong way round.
         "ENV PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 PIP_BREAK_SYSTEM_PACKAGES=1\n"
     )

@@ -169,6 +169,15 @@ def test_a_runtime_class_is_a_setting(namespace, open_box):
         open_box(settings=namespace.settings + 'runtime_class = "absent"')
 
 
+def test_a_runtime_class_with_only_gvisors_name_is_refused(namespace, open_box):
+    """The guest does take its own user there, so nothing else is wrong."""
+    with pytest.raises(executor.VerificationError) as refusal:
+        open_box(settings=namespace.settings + 'runtime_class = "not-gvisor"')
+    verification = refusal.value.verification
+    assert [check.name for check in verification.failures] == ["gVisor"]
+    assert {"guest streams", "guest user"} <= {check.name for check in verification.checks}
+
+
 def test_an_eviction_gives_lost_and_the_next_command_a_new_pod(namespace, open_box):
     box = open_box(settings=namespace.settings)
     ok(box, "kept=1; echo earlier > a")

@@ -31,13 +31,23 @@ _RETRIES = urllib3.Retry(
 )
 
 
+_NEEDS_NET_ADMIN = "A sandbox's init container needs NET_ADMIN, to delete the pod's interfaces."
+# Words in a refusal -> the step that helps.
+_ADVICE = {
+    "autogke-default-linux-capabilities": f"{_NEEDS_NET_ADMIN} On GKE Autopilot, allow it with: "
+    "gcloud container clusters update CLUSTER --workload-policies=allow-net-admin",
+    "violates PodSecurity": f"{_NEEDS_NET_ADMIN} Apply deploy/kubernetes/rbac.yaml, and use its namespace.",
+}
+
+
 class ClusterRefused(RuntimeUnavailable):
     def __init__(self, doing: str, status: int, body: bytes) -> None:
         try:
             cause = json.loads(body)["message"]
         except (ValueError, LookupError, TypeError):
             cause = f"status {status} {body[:500].decode(errors='replace')}"
-        super().__init__(f"the cluster refused to {doing}: {cause}")
+        advice = "".join(f"\n{step}" for words, step in _ADVICE.items() if words in str(cause))
+        super().__init__(f"the cluster refused to {doing}: {cause}{advice}")
         self.status = status
 
 

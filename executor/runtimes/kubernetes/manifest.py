@@ -8,15 +8,16 @@ from typing import Any
 
 from executor.guest import files
 from executor.guest.protocol import RUN_FOLDER
-from executor.model.spec import HOME, Mount, Resources, RuntimeConfig, hosts_file
+from executor.model.spec import HOME, GVisorSetup, Mount, Resources, RuntimeConfig, hosts_file
 from executor.policy.schema import KubernetesSettings
+from executor.runtimes import gvisor
 
 Json = dict[str, Any]
 
 LABEL = "contained-executor"
 SANDBOX, DOOR, PREPARE = "sandbox", "door", "prepare"
 
-_NOGROUP = 65534
+NOGROUP = 65534
 # Only root can enter it. A command could otherwise write to the pod's status through the termination message.
 _CLOSED = f"{RUN_FOLDER}/closed"
 _TERMINATION_MESSAGE = f"{_CLOSED}/message"
@@ -36,6 +37,10 @@ class PodTemplate:
     storage_bytes: int
     host_names: tuple[tuple[str, str], ...]
     settings: KubernetesSettings
+
+    @property
+    def on_gvisor(self) -> bool:
+        return gvisor.is_named(self.settings.runtime_class)
 
     def mounts(self) -> list[Mount]:
         """As the kernel must show them."""
@@ -73,7 +78,7 @@ def pod_manifest(template: PodTemplate, name: str, uid: int) -> Json:
     targets = [*_IN_MEMORY, *(volume.target for volume in template.volumes)]
     mounts = {target: {"name": f"v{number}", "mountPath": target} for number, target in enumerate(targets)}
     in_memory = {"medium": "Memory", "sizeLimit": str(resources.memory_bytes // 2)}
-    accounts = f"root:x:0:0::/root:/bin/bash\nsandbox:x:{uid}:{_NOGROUP}::{HOME}:/bin/bash\n"
+    accounts = f"root:x:0:0::/root:/bin/bash\nsandbox:x:{uid}:{NOGROUP}::{HOME}:/bin/bash\n"
     hosts = hosts_file(dict(template.host_names))
 
     prepare = _container(template, PREPARE, "prepare", _CLOSED, "passwd", accounts, "hosts", hosts)
@@ -105,6 +110,10 @@ def pod_manifest(template: PodTemplate, name: str, uid: int) -> Json:
             "ephemeral-storage": str(template.storage_bytes),
         },
     }
+    if template.on_gvisor:
+        sandbox["securityContext"] |= {"runAsUser": 0, "runAsNonRoot": False}
+        sandbox["securityContext"]["capabilities"]["add"] = list(GVisorSetup.CAPABILITIES)
+        sandbox["resources"]["limits"]["memory"] = str(GVisorSetup.host_memory(resources.memory_bytes))
     spec = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": 1,
@@ -118,8 +127,9 @@ def pod_manifest(template: PodTemplate, name: str, uid: int) -> Json:
         "tolerations": [{"key": key, "operator": "Exists"} for key in settings.tolerate],
         "imagePullSecrets": [{"name": secret} for secret in settings.pull_secrets],
         "securityContext": {
-            "runAsUser": uid,
-            "runAsGroup": _NOGROUP,
+            # The guest's streams belong to the door's user.
+            "runAsUser": gvisor.guest_uid(uid) if template.on_gvisor else uid,
+            "runAsGroup": NOGROUP,
             "runAsNonRoot": True,
             "seccompProfile": {"type": "RuntimeDefault"},
         },

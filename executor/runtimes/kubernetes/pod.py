@@ -8,11 +8,13 @@ import select
 import threading
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import websocket
 
 from executor.model.errors import ImageError, RuntimeUnavailable, SandboxLost
 from executor.model.spec import Progress, RuntimeConfig, SandboxSpec
+from executor.runtimes import gvisor
 from executor.runtimes.channel import Channel
 from executor.runtimes.kubernetes import manifest
 from executor.runtimes.kubernetes.cluster import Cluster
@@ -101,7 +103,6 @@ def _await_running(cluster: Cluster, name: str, template: PodTemplate, progress:
 
 class Pod(Channel):
     pid: int | None = None
-    runtime_filters = 1
     needs_process_rlimit = True
 
     def __init__(self, cluster: Cluster, name: str, template: PodTemplate, progress: Progress) -> None:
@@ -109,6 +110,8 @@ class Pod(Channel):
         self._cluster = cluster
         self.name = name
         self.inner_uid = secrets.choice(_USERS)
+        self._on_gvisor = template.on_gvisor
+        self.runtime_filters = 0 if self._on_gvisor else 1
         self._asked = manifest.pod_manifest(template, self.name, self.inner_uid)
         self._errors = b""
         self._stopped = threading.Event()
@@ -159,11 +162,14 @@ class Pod(Channel):
         return not poller.poll(0)
 
     def become_guest(self, spec: SandboxSpec, command: list[str]) -> None:
+        if self._on_gvisor:
+            command = gvisor.guest_command(command, self.inner_uid, manifest.NOGROUP)
         order = marshal.dumps((command, {**self.image_environment, **spec.environment}), 2)
         self.send(b"%010d" % len(order) + order)
 
     def configuration(self) -> RuntimeConfig:
-        return manifest.read_configuration(self._admitted, self._asked)
+        config = manifest.read_configuration(self._admitted, self._asked)
+        return replace(config, gvisor=gvisor.setup(self.inner_uid)) if self._on_gvisor else config
 
     def error_output(self) -> str:
         if self._errors or self._stopped.is_set():

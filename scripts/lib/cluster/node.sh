@@ -142,6 +142,7 @@ start kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip $NODE_A
 
 kubectl create --validate=false -f - <<END
 {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "alternate"}, "handler": "alternate"}
+{"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "not-gvisor"}, "handler": "alternate"}
 END
 await kubectl get serviceaccount/default configmap/kube-root-ca.crt
 await kubectl wait --for condition=Ready --timeout 5s node/node
