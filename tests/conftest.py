@@ -83,6 +83,8 @@ def is_chosen(item):
     config, suite = item.config, item.path.parent.name
     if suite == "kubernetes":
         return config.getoption("--kubernetes")
+    if suite == "engines":
+        return "gvisor" in chosen_runtimes(config)
     name = item.callspec.params.get("runtime") if hasattr(item, "callspec") else None
     if config.getoption("--kubernetes") and not (suite == "contracts" and name):
         return False

@@ -11,7 +11,7 @@ import struct
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
 _CAPABILITY_VERSION = 0x20080522
 
 
@@ -35,6 +35,8 @@ def take_own_user(guest_uid: int, uid: int, gid: int) -> None:
     os.setresgid(gid, gid, gid)
     os.setresuid(guest_uid, uid, guest_uid)
     _libc.capset(ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0)), bytes(24))
+    # A change of user closes a process's files in /proc, and verification has yet to read them.
+    _prctl(_PR_SET_DUMPABLE, 1)
 
     def leave_the_guests_user() -> None:
         try:

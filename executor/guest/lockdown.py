@@ -206,11 +206,6 @@ def hide_from_commands() -> None:
     _prctl(_PR_SET_DUMPABLE, 0, _GUEST_ONLY)
 
 
-def show_to_own_user() -> None:
-    """As starting a program does."""
-    _prctl(_PR_SET_DUMPABLE, 1)
-
-
 def forbids_new_privileges() -> bool:
     return bool(_libc.prctl(_PR_GET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (0, 0, 0, 0))) == 1)
 

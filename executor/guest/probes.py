@@ -8,7 +8,7 @@ import os
 import stat
 import struct
 
-from executor.guest import files, lockdown
+from executor.guest import files
 
 REACHED = b"reached"
 
@@ -84,7 +84,6 @@ def _attempt_as_command(kind: bytes, target: bytes) -> bytes:
     if pid == 0:
         number = 255
         try:
-            lockdown.show_to_own_user()
             # Something for the control to open.
             os.pipe()
             _attempt(kind, target)

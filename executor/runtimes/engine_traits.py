@@ -15,12 +15,20 @@ BUILTIN_SECCOMP = "seccomp=builtin"
 
 _ON_THIS_KERNEL = frozenset({"runc", "crun", "youki"})
 _SNAP_DATA = "/var/snap/"
+# Docker's own list, which a request replaces.
+_READ_ONLY_PATHS = tuple(f"/proc/{name}" for name in ("bus", "fs", "irq", "sys", "sysrq-trigger"))
+_CGROUPS = "/sys/fs/cgroup"
+_VERSION_1_FOLDERS = (
+    *("blkio", "cpu", "cpuacct", "cpuset", "devices", "freezer", "hugetlb", "memory", "misc", "net_cls"),
+    *("net_prio", "perf_event", "pids", "rdma", "systemd", "unified"),
+)
 # Words in an engine's error -> the step that helps.
 _ADVICE = {
     "cannot run with network enabled in root network namespace": (
         'This runsc misreads a recent kernel. Add "runtimeArgs": ["--network=none"] to its entry in the '
         "engine's daemon.json, or upgrade it."
     ),
+    "cgroups in hybrid mode not supported": "crun needs cgroup v2 here. Use runc, or start the machine with v2 alone.",
 }
 
 
@@ -31,6 +39,7 @@ class EngineTraits:
     is_gvisor: bool = False
     has_own_kernel: bool = False
     remaps_users: bool = False
+    has_cgroup_v2: bool = False
     is_snap: bool = False
     # As in Docker Desktop before 4.42.
     seccomp_is_off: bool = False
@@ -58,6 +67,7 @@ class EngineTraits:
             is_gvisor,
             has_own_kernel=is_gvisor or is_unknown or "kata" in name + program,
             remaps_users=["name=userns"] in security,
+            has_cgroup_v2=info.get("CgroupVersion") == "2",
             is_snap=str(info.get("DockerRootDir")).startswith(_SNAP_DATA),
             seccomp_is_off=["name=seccomp", "profile=unconfined"] in security,
         )
@@ -76,6 +86,12 @@ class EngineTraits:
             host["Runtime"] = self.oci_runtime
         if self.seccomp_is_off:
             host["SecurityOpt"].append(BUILTIN_SECCOMP)
+        if self.remaps_users and not self.is_gvisor:
+            # Docker then leaves the container's cgroups writable.
+            folders = (
+                [_CGROUPS] if self.has_cgroup_v2 else [f"{_CGROUPS}/{name}" for name in _VERSION_1_FOLDERS]
+            )
+            host["ReadonlyPaths"] = [*_READ_ONLY_PATHS, *folders]
         if self.is_snap:
             # With this flag set, AppArmor refuses to move a process from the snap's profile to the container's.
             host["SecurityOpt"].remove("no-new-privileges")

@@ -65,6 +65,14 @@ pytest_with_frameworks() {
     .venv-frameworks/bin/python "${run_pytest[@]}" -q -p no:asyncio tests/integrations/frameworks
 }
 
+# The machine's own engine is unlikely to offer gVisor, so then a private one does.
+pytest_on_other_engines() {
+    local private=(python "$root/scripts/lib/with_engine.py")
+    [[ -z ${EXECUTOR_ENGINE_IS_PRIVATE:-} ]] || private=()
+    "${private[@]}" python "${run_pytest[@]}" -q -n $WORKERS --runtimes gvisor tests/engines \
+        tests/contracts/test_{proxy_ports,python}.py
+}
+
 pytest_on_kubernetes() {
     "$root/scripts/lib/cluster.sh" python "${run_pytest[@]}" -q -n $WORKERS --kubernetes "$@"
 }
@@ -103,6 +111,7 @@ elif (($#)); then
     check pytest python "${run_pytest[@]}" -q -n $WORKERS -c "$root/pyproject.toml" "$@"
 else
     check pytest in_root python "${run_pytest[@]}" -q -n $WORKERS
+    check "pytest on gVisor and other engines" in_root pytest_on_other_engines
     check "pytest with the frameworks" in_root pytest_with_frameworks
     ((EUID)) || check "pytest as an ordinary user" in_root pytest_as_ordinary_user
     check "pytest with what macOS has" in_root pytest_like_macos

@@ -2,7 +2,7 @@
 
 # Debian 12's runsc is from 2022. Debian 13's is a static program, which runs on any release.
 RUNSC_SUITE=trixie
-oci_cache=${XDG_CACHE_HOME:-$HOME/.cache}/contained-executor-tests
+oci_cache=${XDG_CACHE_HOME:-$HOME/.cache}/contained-executor
 
 # Unpacks the package with apt lists of its own, so the machine's sources and packages stay as they are.
 fetch_runsc() (
@@ -32,6 +32,7 @@ need_oci_runtimes() {
     }
     export EXECUTOR_ENGINE_SETTINGS='{"runtimes": {
         "runsc": {"path": "'$oci_cache'/runsc", "runtimeArgs": ["--network=none"]},
+        "runsc-profiled": {"path": "'$oci_cache'/runsc", "runtimeArgs": ["--network=none", "--profile"]},
         "runsc-impostor": {"path": "runc"},
-        "crun": {"path": "crun"}}}'
+        "crun": {"path": "'$root'/scripts/lib/crun"}}}'
 }

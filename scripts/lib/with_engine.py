@@ -63,6 +63,7 @@ def launch(folder: Path) -> bool:
 
 def run(command: list[str], folder: Path) -> int:
     environment = {**os.environ, "DOCKER_HOST": f"unix://{folder}/docker.sock"}
+    environment["EXECUTOR_ENGINE_IS_PRIVATE"] = "1"
     environment.pop("DOCKER_CONTEXT", None)
     child = subprocess.Popen(command, env=environment, close_fds=False)
     # Ctrl-C and a hang-up reach the whole process group. A SIGTERM is meant for the command.

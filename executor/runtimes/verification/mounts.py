@@ -130,6 +130,13 @@ def _fault(line: MountLine, tree: MountTree, wanted: dict[str, Mount]) -> str | 
         # An engine's own /tmp, under the one that was asked for, is out of every command's reach.
         if shown and mount and target == "/tmp" and _is_fresh_tmpfs(line) and not _is_fresh_tmpfs(shown):
             return None
+        # With remapped users the engine mounts cgroups writable, and then again read-only on top.
+        if (
+            shown
+            and line.kind in ("cgroup", "cgroup2")
+            and _shows_the_same(line._replace(writable=False), shown)
+        ):
+            return None
         if shown and not _came_with_its_parent(shown, wanted):
             return f"a second mount covers {target}"
     if mount is None:
