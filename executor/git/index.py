@@ -4,6 +4,7 @@ import hashlib
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 _HEADER = struct.Struct(">4sII")
@@ -16,11 +17,11 @@ _STAT = struct.Struct(">4I4xI12xI")
 _STAT_BYTES = _STAT.size
 _MODE_AT = 24
 _EXTENDED = 0x4000
-_INTENT_TO_ADD, _SKIP_WORKTREE = 0x20, 0x40
+_INTENT_TO_ADD, _SKIP_WORKTREE = 0x2000, 0x4000
 _LONGEST_PATH = 4096
 _FOLDER, SUBMODULE = 0o40000, 0o160000
-_CACHED_TREE = rb"[^\0]*\0(-?)\d+ \d+\n"
-_RESOLVED = rb"[^\0]*\0([0-7]+)\0([0-7]+)\0([0-7]+)\0"
+_CACHED_TREE = re.compile(rb"[^\0]*\0(-?)\d+ \d+\n")
+_RESOLVED = re.compile(rb"[^\0]*\0([0-7]+)\0([0-7]+)\0([0-7]+)\0")
 
 
 def _entries(index: bytes, name_bytes: int) -> Iterator[tuple[bytes, int, int, int]]:
@@ -87,40 +88,72 @@ class IndexEntry(NamedTuple):
 
     @property
     def name(self) -> bytes | None:
-        """Of the object that is staged."""
-        return _staged_name(self.fields[_STAT_BYTES:], self._name_bytes)
+        """Of the object that is staged. `git add -N` lists a path, and stores none of its content."""
+        return None if self.flags & _INTENT_TO_ADD else self.fields[_STAT_BYTES:][: self._name_bytes]
+
+    @property
+    def flags(self) -> int:
+        """The extended ones are the low 16 bits. The path's length is left out: a split index may lack it."""
+        return int.from_bytes(self.fields[_STAT_BYTES + self._name_bytes :].ljust(4, b"\0")) & 0xB000FFFF
 
     @property
     def stage(self) -> int:
         """0, or in a conflict 1 for the base, 2 for ours and 3 for theirs."""
-        return self.fields[_STAT_BYTES + self._name_bytes] >> 4 & 3
+        return self.flags >> 28 & 3
 
     @property
     def skips_worktree(self) -> bool:
-        extended_flags = self.fields[_STAT_BYTES + self._name_bytes + 2 :]
-        return bool(extended_flags and extended_flags[0] & _SKIP_WORKTREE)
+        return bool(self.flags & _SKIP_WORKTREE)
 
 
-def index_entries(index: bytes, read: Callable[[bytes], bytes]) -> list[IndexEntry]:
-    """Nothing, if it is not an index. `read` gives a file beside it by name: a split index is in two."""
+# Gives a file beside the index, by its name. A split index is in two files.
+ReadShared = Callable[[bytes], bytes]
+
+
+class _Index(NamedTuple):
+    name_bytes: int
+    entries: list[IndexEntry]
+    # By their signatures.
+    extensions: dict[bytes, bytes]
+
+    @property
+    def shared_name(self) -> bytes | None:
+        checksum = self.extensions.get(b"link", b"")[: self.name_bytes]
+        return b"sharedindex." + checksum.hex().encode() if any(checksum) else None
+
+
+def _parsed(index: bytes) -> _Index | None:
     for name_bytes in _NAME_SIZES:
-        try:
-            entries, link = _with_link(index, name_bytes)
-            if not any(link[:name_bytes]):
-                return entries
-            shared, _ = _with_link(read(b"sharedindex." + link[:name_bytes].hex().encode()), name_bytes)
-            return _joined(entries, shared, link[name_bytes:])
-        except _MALFORMED:
-            continue
-    return []
+        with suppress(*_MALFORMED):
+            entries, at = [], _HEADER.size
+            for path, start, flags_end, end in _entries(index, name_bytes):
+                entries.append(IndexEntry(path, index[start:flags_end]))
+                at = end
+            return _Index(name_bytes, entries, dict(_extensions(index, at, name_bytes)))
+    return None
 
 
-def _with_link(index: bytes, name_bytes: int) -> tuple[list[IndexEntry], bytes]:
-    entries, at = [], _HEADER.size
-    for path, start, flags_end, end in _entries(index, name_bytes):
-        entries.append(IndexEntry(path, index[start:flags_end]))
-        at = end
-    return entries, dict(_extensions(index, at, name_bytes)).get(b"link", b"")[_EXTENSION.size :]
+def _whole(index: bytes, read: ReadShared) -> _Index | None:
+    own = _parsed(index)
+    if not (own and own.shared_name):
+        return own
+    if shared := _parsed(read(own.shared_name)):
+        with suppress(*_MALFORMED):
+            bitmaps = own.extensions[b"link"][own.name_bytes :]
+            return own._replace(entries=_joined(own.entries, shared.entries, bitmaps))
+    return None
+
+
+def index_entries(index: bytes, read: ReadShared) -> list[IndexEntry]:
+    """Nothing, if it is not an index."""
+    whole = _whole(index, read)
+    return whole.entries if whole else []
+
+
+def shared_index_of(index: bytes) -> bytes | None:
+    """The name of the other file of a split index."""
+    own = _parsed(index) if b"link" in index else None
+    return own.shared_name if own else None
 
 
 def _joined(own: list[IndexEntry], shared: list[IndexEntry], bitmaps: bytes) -> list[IndexEntry]:
@@ -160,71 +193,43 @@ def may_list(index: bytes, paths: Iterable[bytes]) -> bool:
     return index[7:8] == b"\4" or b"link" in index or any(path + b"\0" in index for path in paths)
 
 
-def _staged_name(fields: bytes, name_bytes: int) -> bytes | None:
-    extended_flags = fields[name_bytes + 2 :]
-    # `git add -N` lists a path, and stores none of its content.
-    return None if extended_flags and extended_flags[0] & _INTENT_TO_ADD else fields[:name_bytes]
-
-
 class IndexedObjects(NamedTuple):
     trees: set[bytes]
     blobs: set[bytes]
 
 
-def indexed_objects(index: bytes) -> IndexedObjects:
+def indexed_objects(index: bytes, read: ReadShared) -> IndexedObjects:
     """All that git expects the repository to have. Nothing, if it is not an index."""
-    for name_bytes in _NAME_SIZES:
-        try:
-            return _indexed_objects(index, name_bytes)
-        except _MALFORMED:
-            continue
-    return IndexedObjects(set(), set())
-
-
-def _indexed_objects(index: bytes, name_bytes: int) -> IndexedObjects:
-    found, at = IndexedObjects(set(), set()), _HEADER.size
-    for _, start, flags_end, end in _entries(index, name_bytes):
-        mode, at = int.from_bytes(index[start + _MODE_AT : start + _MODE_AT + 4]), end
-        name = _staged_name(index[start + _STAT_BYTES : flags_end], name_bytes)
-        if name and any(name) and mode != SUBMODULE:
-            (found.trees if mode == _FOLDER else found.blobs).add(name)
-    cached_tree, resolved = re.compile(_CACHED_TREE), re.compile(_RESOLVED)
-    for kind, extension in _extensions(index, at, name_bytes):
-        at = _EXTENSION.size
-        while kind == b"TREE" and (match := cached_tree.match(extension, at)):
-            at = match.end()
-            if not match[1]:
-                found.trees.add(extension[at : at + name_bytes])
-                at += name_bytes
-        while kind == b"REUC" and (match := resolved.match(extension, at)):
-            at = match.end()
-            for mode in filter(None, (int(text, 8) for text in match.groups())):
-                if mode != SUBMODULE:
-                    found.blobs.add(extension[at : at + name_bytes])
-                at += name_bytes
+    found = IndexedObjects(set(), set())
+    name_bytes, entries, extensions = _whole(index, read) or _Index(0, [], {})
+    for entry in entries:
+        if (name := entry.name) and any(name) and entry.mode != SUBMODULE:
+            (found.trees if entry.mode == _FOLDER else found.blobs).add(name)
+    trees, at = extensions.get(b"TREE", b""), 0
+    while match := _CACHED_TREE.match(trees, at):
+        at = match.end()
+        if not match[1]:
+            found.trees.add(trees[at : at + name_bytes])
+            at += name_bytes
+    resolved, at = extensions.get(b"REUC", b""), 0
+    while match := _RESOLVED.match(resolved, at):
+        at = match.end()
+        for mode in filter(None, (int(text, 8) for text in match.groups())):
+            if mode != SUBMODULE:
+                found.blobs.add(resolved[at : at + name_bytes])
+            at += name_bytes
     return found
 
 
-def staged_content(index: bytes) -> bytes | None:
-    """An index without its caches, which `git status` rewrites. None if it is not an index."""
-    for name_bytes in _NAME_SIZES:
-        try:
-            return _without_caches(index, name_bytes)
-        except _MALFORMED:
-            continue
-    return None
-
-
-def _without_caches(index: bytes, name_bytes: int) -> bytes:
-    kept: list[bytes] = []
-    at = _HEADER.size
-    for path, start, flags_end, end in _entries(index, name_bytes):
-        mode_at = start + _MODE_AT
-        kept += (index[mode_at : mode_at + 4], index[start + _STAT_BYTES : flags_end], path, b"\0")
-        at = end
+def staged_content(index: bytes, read: ReadShared) -> object | None:
+    """An index without its caches, which `git status` rewrites, for comparing. None if it is not an index."""
+    if (whole := _whole(index, read)) is None:
+        return None
     # Git may ignore an extension whose name starts with a capital, but not any other.
-    kept += (extension for name, extension in _extensions(index, at, name_bytes) if not name[:1].isupper())
-    return b"".join(kept)
+    needed = {
+        name: data for name, data in whole.extensions.items() if not name[:1].isupper() and name != b"link"
+    }
+    return [(entry.path, entry.mode, entry.name, entry.flags) for entry in whole.entries], needed
 
 
 class MergedIndex(NamedTuple):
@@ -280,12 +285,12 @@ def _merged(sides: list[dict[bytes, list[bytes]]], name_bytes: int) -> MergedInd
 
 
 def _extensions(index: bytes, at: int, name_bytes: int) -> Iterator[tuple[bytes, bytes]]:
-    """Each one's name, and its bytes from that name on."""
+    """Each one's signature and data."""
     checksum_at = len(index) - name_bytes
     while at < checksum_at:
         name, length = _EXTENSION.unpack_from(index, at)
         end = at + _EXTENSION.size + length
-        yield name, index[at:end]
+        yield name, index[at + _EXTENSION.size : end]
         at = end
     if at != checksum_at:
         raise ValueError("wrong size of object name")

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from tests.workspace.journal.harness import GIT_ENVIRONMENT
+
 _FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "contained-executor/git/bin"
 
 
@@ -12,5 +14,9 @@ def conda_programs():
     return _FOLDER
 
 
-def use_new_git(monkeypatch):
-    monkeypatch.setenv("PATH", f"{conda_programs()}:{os.environ['PATH']}")
+def use_new_git(monkeypatch, **variables):
+    """For the tests' own commands on the host. New repositories then keep their refs in a reftable."""
+    variables |= {"PATH": f"{conda_programs()}:{os.environ['PATH']}", "GIT_DEFAULT_REF_FORMAT": "reftable"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+        monkeypatch.setitem(GIT_ENVIRONMENT, name, value)

@@ -1,9 +1,12 @@
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor.git.index import index_entries, indexed_objects, may_list, staged_content
+from executor.git.index import index_entries, indexed_objects, may_list, shared_index_of, staged_content
 from executor.git.objects import is_blob_of
+from executor.git.repository import Repository
 from tests.support import git, write
 from tests.workspace.journal.harness import shell
 
@@ -52,8 +55,8 @@ def test_any_paths_read_alike_in_every_version(tmp_path_factory, paths, object_f
         git(root, "update-index", "--index-version", version)
         index = (root / ".git/index").read_bytes()
         assert staged_blobs(index, set(expected)) == expected
-        contents.add(staged_content(index))
-    assert len(contents) == 1 and None not in contents
+        contents.add(repr(staged_content(index, None)))
+    assert len(contents) == 1 and "None" not in contents
 
 
 def test_a_path_that_is_only_intended_has_no_content_in_the_repository(tmp_path):
@@ -78,7 +81,27 @@ def test_every_object_that_an_index_names_is_found(tmp_path, hash_name):
     )
     tree = shell(tmp_path, "git write-tree").strip()
     index = (tmp_path / ".git/index").read_bytes()
-    found = indexed_objects(index)
+    found = indexed_objects(index, None)
     assert found.trees == names(f"git rev-parse {tree} {tree}:d")
     assert found.blobs == names("git rev-parse :d/a main:d/a main~:d/a other:d/a")
-    assert all(indexed_objects(index[:end]).blobs <= found.blobs for end in range(len(index)))
+    assert all(indexed_objects(index[:end], None).blobs <= found.blobs for end in range(len(index)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_split_index_reads_as_git_reads_it(tmp_path, seed):
+    rng = random.Random(seed)
+    write(tmp_path, {f"{number:03}": "" for number in range(300)})
+    shell(
+        tmp_path,
+        f"git init -q --object-format={rng.choice(['sha1', 'sha256'])}; git config splitIndex.maxPercentChange 100\n"
+        f"git config core.splitIndex true; git add .; git update-index --index-version {rng.choice('24')} --split-index",
+    )
+    for step in range(8):
+        start = rng.randrange(330)
+        for number in range(start, start + rng.choice([1, 5, 150])):
+            path = tmp_path / f"{number:03}"
+            path.unlink(missing_ok=True) if step % 3 == 2 else path.write_text(f"{step} {number}")
+        rows = [row.split() for row in shell(tmp_path, "git add -A; git ls-files -s").splitlines()]
+        entries = Repository.around(str(tmp_path), (str(tmp_path),)).index()
+        assert [[f"{e.mode:o}", e.name.hex(), str(e.stage), e.path.decode()] for e in entries] == rows
+    assert shared_index_of((tmp_path / ".git/index").read_bytes())

@@ -18,8 +18,8 @@ from executor.workspace.journal.lock import WorkspaceLock
 from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import Delta, is_current, is_folder
 from executor.workspace.tree import Tree, parent_of
-from executor.workspace.tree.entry import is_draft
 from executor.workspace.tree.permissions import Permissions
+from executor.workspace.tree.writer import is_leftover
 
 # Receives the differences inside the transaction that stores them.
 Recorder = Callable[[list[Delta]], None]
@@ -139,7 +139,7 @@ class Baseline:
         self._linked_outside = self._tree.linked_outside(linked | self._linked_outside)
 
     def _remove_drafts(self) -> None:
-        drafts = [path for path in self._stale if is_draft(path) and path in self._tree]
+        drafts = [path for path in self._stale if is_leftover(self._tree, path)]
         if not drafts:
             return
         self._announce()

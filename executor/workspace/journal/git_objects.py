@@ -7,12 +7,13 @@ from contextlib import closing, suppress
 from functools import lru_cache, partial
 
 from executor.git.connectivity import Connectivity, names_in
-from executor.git.index import indexed_objects
+from executor.git.index import IndexedObjects, indexed_objects
 from executor.git.objects import ObjectReader, object_store_of, with_alternates
+from executor.workspace.journal.reftables import Stack
 from executor.workspace.journal.replacement import is_from_another_folder
 from executor.workspace.journal.steps import UndoSteps
 from executor.workspace.journal.version import CHUNK_BYTES, DIGEST_BYTES, Delta, Version, is_file
-from executor.workspace.tree import child_of
+from executor.workspace.tree import child_of, parent_of
 
 _WORKTREE = rb"(?:worktrees/[^/]+/)?"
 _TIP = re.compile(_WORKTREE + rb"(?s:refs/.*|packed-refs|HEAD)")
@@ -20,7 +21,7 @@ _NAMING = re.compile(
     _WORKTREE
     + rb"(?s:(?:refs|logs)/.*|packed-refs|(?:MERGE_|CHERRY_PICK_|REVERT_)?HEAD|rebase-\w+/(?:onto|orig-head|autostash))"
 )
-_INDEX = re.compile(_WORKTREE + rb"(?:index|sharedindex\.\w+)")
+INDEX = re.compile(_WORKTREE + rb"(?:index|sharedindex\.\w+)")
 # A file's time comes from a coarser clock than an entry's.
 _SLACK_NS = 2 * 10**9
 
@@ -29,11 +30,12 @@ _Needs = dict[bytes, tuple[set[bytes], set[bytes]]]
 
 
 class ObjectCheck:
-    def __init__(self, plan: UndoSteps, git: bytes, changed: dict[bytes, bytes]) -> None:
+    def __init__(self, plan: UndoSteps, git: bytes, changed: dict[bytes, bytes], stacks: list[Stack]) -> None:
         """`changed` gives each changed path's name within the git folder `git`."""
         self._plan = plan
         self._git = git
         self._changed = changed
+        self._stacks = {stack.path: stack for stack in stacks}
         self._objects = child_of(git, b"objects")
         self._chunk = lru_cache(64)(plan.store.chunk)
 
@@ -84,12 +86,23 @@ class ObjectCheck:
             blobs: set[bytes] = set()
             if _NAMING.fullmatch(name):
                 names = names_in(plan.content(step.after)) - names_in(plan.content(step.before))
-            elif _INDEX.fullmatch(name):
-                now, wanted = (indexed_objects(plan.content(version)) for version in step[1:])
+            elif INDEX.fullmatch(name) and b"sharedindex" not in name:
+                now, wanted = (self._indexed(path, version) for version in step[1:])
                 names, blobs = wanted.trees - now.trees, wanted.blobs - now.blobs
+            elif stack := self._stacks.get(path):
+                names = stack.objects(undone=True) - stack.objects(undone=False)
             if names or blobs:
                 needs[path] = names, blobs
         return needs
+
+    def _indexed(self, path: bytes, version: Version | None) -> IndexedObjects:
+        plan = self._plan
+
+        def read(name: bytes) -> bytes:
+            shared = child_of(parent_of(path), name)
+            return plan.content(plan.final(shared) or plan.store.version(shared))
+
+        return indexed_objects(plan.content(version), read)
 
     def _object_files(self, deltas: Iterable[Delta], *, after: bool) -> dict[bytes, Version]:
         """Those that the journal holds, and the repository lacks or is about to get."""
@@ -122,7 +135,9 @@ class ObjectCheck:
         for folder in (b"refs", b"worktrees"):
             paths += plan.store.paths_below(child_of(self._git, folder))
         tips = (path for path in paths if _TIP.fullmatch(path[skipped:]))
-        return {name for path in tips for name in names_in(plan.content(plan.store.version(path)))}
+        names = {name for path in tips for name in names_in(plan.content(plan.store.version(path)))}
+        in_tables = (ref for stack in self._stacks.values() for ref in stack.refs(undone=False).values())
+        return names | {ref.name for ref in in_tables if ref.name}
 
     def _check(self, needs: _Needs, stored: dict[bytes, Version]) -> tuple[dict[bytes, bytes], set[str]]:
         """An object that each file lacks, and the object files that the others need."""
@@ -138,7 +153,7 @@ class ObjectCheck:
         with closing(ObjectReader(folders, name_bytes, readers)) as reader:
             for path, (names, blobs) in needs.items():
                 walk = Connectivity(reader, sound, shallow, partial=is_partial)
-                if is_partial and _INDEX.fullmatch(self._changed[path]):
+                if is_partial and INDEX.fullmatch(self._changed[path]):
                     continue
                 if name := walk.first_missing(names, blobs):
                     missing[path] = name

@@ -270,5 +270,12 @@ def _equivalent(store: JournalStore, path: bytes, one: Version | None, other: Ve
         return True
     if not (path.endswith(b"/index") and one and other) or one.gap or other.gap:
         return False
-    staged = staged_content(store.read(one, one.entry.size))
-    return staged is not None and staged == staged_content(store.read(other, other.entry.size))
+
+    def read(version: Version | None) -> bytes:
+        return store.read(version, version.entry.size) if version and not version.gap else b""
+
+    staged, theirs = (
+        staged_content(read(version), lambda name: read(store.version(parent_of(path) + b"/" + name)))
+        for version in (one, other)
+    )
+    return staged is not None and staged == theirs

@@ -9,8 +9,10 @@ from collections import defaultdict
 from functools import cached_property
 
 from executor.git.connectivity import names_in
+from executor.git.index import shared_index_of
 from executor.git.repository import packed_refs, symbolic_target
-from executor.workspace.journal.git_objects import ObjectCheck
+from executor.workspace.journal.git_objects import INDEX, ObjectCheck
+from executor.workspace.journal.reftables import Stack, stacks_in
 from executor.workspace.journal.steps import UndoSteps
 from executor.workspace.journal.version import Delta, Version, is_file, is_folder, same
 from executor.workspace.tree import ROOT, ancestors, child_of, parent_of
@@ -64,6 +66,10 @@ class RepositoryRules:
         self._began = plan.began_ns(changed)
         # The files that the entries did not change, and that stand in the way.
         self._obstacles: set[bytes] = set()
+        self._stacks = stacks_in(plan, git)
+        for stack in self._stacks:
+            if stack.path in plan.conflicts and (table := stack.undo_ref_by_ref()):
+                changed[table] = table[len(self._path(b"")) :]
 
     @cached_property
     def _packed_now(self) -> dict[str, str]:
@@ -90,11 +96,13 @@ class RepositoryRules:
         self._check_loose_refs()
         self._check_packed_refs()
         self._check_symbolic_refs()
+        self._check_reftables()
         self._check_boundaries()
         self._keep_stash()
-        ObjectCheck(self._plan, self._git, self._changed).run()
+        ObjectCheck(self._plan, self._git, self._changed, self._stacks).run()
         self._make_folders()
         self._keep_together()
+        self._keep_shared_indexes()
 
     def _goes_whole(self) -> bool:
         """Whether the undo removes the repository. That is all or nothing."""
@@ -187,6 +195,33 @@ class RepositoryRules:
             if ref and (loose in plan.tree or ref in now) and not (plan.final(loose) or ref in wanted):
                 self._obstruct(path, f"was pointed at {ref} later, which the undo would remove")
 
+    def _check_reftables(self) -> None:
+        plan = self._plan
+        for stack in (stack for stack in self._stacks if stack.path in plan.steps):
+            if stack.lacks_a_table():
+                plan.refuse(stack.path, "would name a table that git has removed since")
+                continue
+            removed = stack.refs(undone=False).keys() - stack.refs(undone=True).keys()
+            for other in self._stacks if removed else ():
+                head = other.refs(undone=True).get(b"HEAD")
+                is_later = other.path not in plan.histories and self._is_later(plan.store.version(other.path))
+                if head and head.target in removed and is_later:
+                    branch = os.fsdecode(head.target)
+                    self._obstruct(other.path, f"was pointed at {branch} later, which the undo would remove")
+
+    def _keep_shared_indexes(self) -> None:
+        """A split index is of no use without the file that it names."""
+        plan = self._plan
+        folders = {parent_of(path) for path, name in self._changed.items() if INDEX.fullmatch(name)}
+        for folder in folders:
+            index = child_of(folder, b"index")
+            name = shared_index_of(plan.content(plan.final(index)))
+            if name and not plan.final(shared := child_of(folder, name)):
+                if shared in plan.steps:
+                    plan.drop(shared)
+                elif index in plan.steps:
+                    plan.refuse(index, f"needs {os.fsdecode(name)}, which git has removed since")
+
     def _ref_steps(self) -> list[Delta]:
         steps = self._plan.steps
         return [
@@ -202,15 +237,13 @@ class RepositoryRules:
             if not (step := plan.steps.get(path)):
                 continue
             now, wanted = (set(plan.content(version).splitlines()) for version in step[1:])
-            others = plan.store.paths_below(self._path(b"refs")) if now - wanted else ()
+            refs = (*plan.store.paths_below(self._path(b"refs")), *(stack.path for stack in self._stacks))
+            others = refs if now - wanted else ()
             for other in (*others, self._packed_path, self._path(b"HEAD")) if others else ():
                 version = plan.store.version(other)
                 if other not in plan.histories and is_file(version) and self._is_later(version, path):
                     plan.refuse(path, f"may be needed by {os.fsdecode(other)}, which was written later")
                     break
-        tables = self._path(b"reftable/tables.list")
-        if tables in plan.steps and self._was_repacked():
-            plan.refuse(tables, "may name objects that git has removed since")
 
     def _keep_stash(self) -> None:
         """A stash is the only copy of what it holds, unless all of that goes back into the files."""
@@ -219,6 +252,9 @@ class RepositoryRules:
         if log and plan.conflicts and names_in(plan.content(log.before)) - names_in(plan.content(log.after)):
             for path in (log.path, self._path(b"refs/stash")):
                 plan.leave(path, "not all that was stashed could be put back")
+        for stack in self._stacks if plan.conflicts else ():
+            if stack.path in plan.steps and _stashed(stack, undone=False) - _stashed(stack, undone=True):
+                self._obstacles.add(stack.path)
 
     def _make_folders(self) -> None:
         """Git removes its folders as they become empty."""
@@ -240,6 +276,10 @@ class RepositoryRules:
         """Half a commit is worse than none. Only what merely brings something back goes on by itself."""
         plan = self._plan
         state = {path: name for path, name in self._changed.items() if _STATE.fullmatch(name)}
+        history = plan.histories.get(self._path(b"reftable/tables.list"), ())
+        if any(not (delta.before and delta.after) for delta in history):
+            # The entries changed how refs are stored, which the configuration must go on saying.
+            state |= {path: name for path, name in self._changed.items() if name == b"config"}
         stuck = self._obstacles.union(
             path for path, name in state.items() if path in plan.conflicts and not _REMARK.fullmatch(name)
         )
@@ -258,5 +298,12 @@ class RepositoryRules:
             return now.items() <= wanted.items()
         if step.before is not None:
             return False
+        listing = child_of(parent_of(step.path), b"tables.list")
+        if listing in self._plan.tree and listing in self._plan.histories:
+            return False
         value = self._packed_now.get(os.fsdecode(self._changed[step.path]))
         return value in (None, self._text(step.after).strip())
+
+
+def _stashed(stack: Stack, *, undone: bool) -> set[bytes]:
+    return {record.new for (ref, _), record in stack.logs(undone=undone).items() if ref == b"refs/stash"}

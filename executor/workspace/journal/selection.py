@@ -57,12 +57,13 @@ def select(tree: Tree, deltas: list[Delta], tops: list[bytes], label: str, is_ch
 
 
 def _inseparable(tree: Tree, changed: set[bytes], chosen: set[bytes]) -> set[bytes]:
-    """The other files of a database, and the loose refs that moved to or from a `packed-refs`."""
+    """The other files of a database, those of a reftable, and the loose refs that moved to or from a `packed-refs`."""
     databases = Databases(tree, changed)
     named = set(map(databases.of, chosen)) - {None}
     refs = tuple(
         child_of(parent_of(path), b"refs/") for path in chosen if os.path.basename(path) == b"packed-refs"
     )
+    refs += tuple({parent_of(path) + b"/" for path in chosen if parent_of(path).endswith(b"/reftable")})
     return {path for path in changed if path.startswith(refs) or (named and databases.of(path) in named)}
 
 

@@ -3,13 +3,15 @@
 A step is a Delta from what a path holds now to what it must hold.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable
+from hashlib import sha256
 from typing import NamedTuple
 
 from executor.model.changes import LogEntry
 from executor.workspace.journal.store import JournalStore
-from executor.workspace.journal.version import Delta, Version, is_file
+from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, is_file
 from executor.workspace.tree import Tree
 
 
@@ -37,6 +39,8 @@ class UndoSteps:
         self.in_use: set[bytes] = set()
         # A file that the journal does not hold -> where it goes to make way.
         self.asides: dict[bytes, bytes] = {}
+        # By digest, the chunks of the files that the undo makes up. The journal does not hold them yet.
+        self.new_chunks: dict[bytes, bytes] = {}
         histories = defaultdict(list)
         self.first_target: dict[bytes, Target] = {}
         for target in targets:
@@ -53,7 +57,17 @@ class UndoSteps:
         """Empty for all but a file that the journal holds."""
         if not (version and is_file(version)):
             return b""
+        if self.new_chunks and self.new_chunks.keys() >= set(digests := list(version.digests())):
+            return b"".join(self.new_chunks[digest] for digest in digests)[:limit]
         return self.store.read(version, version.entry.size if limit is None else limit)
+
+    def write(self, path: bytes, content: bytes, like: Version) -> None:
+        """Add a step that puts new content at `path`, with the owner and mode of `like`."""
+        chunks = [content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES)]
+        digests = [sha256(chunk).digest() for chunk in chunks]
+        self.new_chunks.update(zip(digests, chunks, strict=True))
+        entry = like.entry._replace(size=len(content), mtime_ns=time.time_ns(), links=1, inode=0)
+        self.steps[path] = Delta(path, self.store.version(path), Version(entry, b"".join(digests)))
 
     def began_ns(self, paths: Iterable[bytes]) -> int:
         """When the oldest entry began that changed any of these."""

@@ -96,6 +96,8 @@ class Undoer:
         steps = list(plan.steps.values())
         self._lock.note_pending(EntryKind.UNDO, entry.id, "")
         with self._baseline.writing():
+            for digest, data in plan.new_chunks.items():
+                self._store.add_chunk(digest, data)
             position = self._store.save_entry(entry, steps)
         entry = self._perform((position, entry), steps, steps, since=first[0])
         if entry.interrupted:

@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import struct
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -84,8 +85,12 @@ def is_recent(ctime_ns: int, now_ns: int) -> bool:
     return ctime_ns > now_ns - resolution
 
 
+def draft_prefix(workspace: str) -> bytes:
+    """Each workspace has its own, as sandboxes on two of them can share a folder."""
+    return DRAFT_PREFIX + b"%08x" % zlib.crc32(os.fsencode(workspace))
+
+
 def is_draft(path: bytes) -> bool:
-    """Only the holder of the workspace's lock writes drafts, so one that it finds is a kill's leftover."""
     if DRAFT_PREFIX not in path:
         return False
     return bool(re.fullmatch(re.escape(DRAFT_PREFIX) + rb"[0-9a-f]{16}", os.path.basename(path)))

@@ -9,18 +9,28 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from executor.workspace.tree import Entry, Tree, child_of, parent_of
-from executor.workspace.tree.entry import DRAFT_PREFIX
+from executor.workspace.tree.entry import draft_prefix, is_draft
 
 _SMALLEST_HOLE = bytes(512)
 # A file system that names a larger block, as ZFS does, may still keep smaller ones.
 _PAGE_BYTES = 4096
+# Another workspace's draft that is untouched for this long has no writer.
+_ABANDONED_NS = 600 * 10**9
+
+
+def is_leftover(tree: Tree, path: bytes) -> bool:
+    """Whether it is a draft whose writer was killed. The caller holds the workspace's lock, as its writers do."""
+    entry = tree.get(path) if is_draft(path) else None
+    if entry is None:
+        return False
+    return draft_prefix(tree.root) in path or entry.ctime_ns < time.time_ns() - _ABANDONED_NS
 
 
 class TreeWriter:
     def __init__(self, tree: Tree) -> None:
         self.folders = tree.folders()
         self._sources = tree.folders()
-        self._draft = DRAFT_PREFIX + os.urandom(8).hex().encode()
+        self._draft = draft_prefix(tree.root) + os.urandom(4).hex().encode()
 
     def __enter__(self) -> TreeWriter:
         return self

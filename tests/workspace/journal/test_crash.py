@@ -12,6 +12,7 @@ import pytest
 
 from executor import History
 from executor.workspace.journal import lock
+from executor.workspace.tree.writer import TreeWriter
 from tests.workspace.journal.harness import Session, kinds, shell, snapshot
 
 WRITES = {
@@ -164,3 +165,12 @@ def test_a_persons_edits_after_a_crash_survive_the_undo(root, monkeypatch):
     shell(root, "sleep 0.35; echo mine > c; mkdir d; echo mine > d/e")
     assert kinds(History(root).undo().changes) == {"a": "created", "b": "modified"}
     assert shell(root, "cat a b c d/e") == "0\n0\nmine\nmine\n"
+
+
+def test_a_draft_that_another_workspaces_undo_is_writing_stays(scratch, root, start):
+    (shared := scratch / "shared").mkdir()
+    ours, theirs = start(extra_roots=[shared]), start(shared)
+    with TreeWriter(theirs.tree) as writer, writer.new_file(b"restored") as descriptor:
+        writer.write(descriptor, [b"content"])
+        ours.sync()
+    assert (shared / "restored").read_text() == "content"

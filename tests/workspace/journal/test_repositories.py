@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from executor import UndoConflict
+from tests.git.programs import use_new_git
 from tests.workspace.journal.harness import GIT_ENVIRONMENT, shell, snapshot
 
 REPOSITORY = """
@@ -165,6 +166,21 @@ def test_the_end_of_a_shallow_history_stays_for_a_later_branch(scratch, root, st
     assert "refs/heads/mine" in refs(root)
 
 
+def test_a_split_index_goes_back_only_while_its_other_file_is_there(root, start):
+    shell(root, f"{REPOSITORY}git config core.splitIndex true; git config splitIndex.maxPercentChange 100")
+    shell(root, "git update-index --split-index")
+    session = start()
+    action = session.run("echo two > a; git add a")
+    shell(root, "touch -d tomorrow d/b; git status")
+    session.undo(action)
+    action = session.run("echo two > a; git add a")
+    shell(root, "old=$(ls .git/sharedindex.*); git update-index --no-split-index; rm $old")
+    with pytest.raises(UndoConflict):
+        session.undo(action)
+    session.undo(action, skip_conflicts=True)
+    assert shell(root, "git show :a") == "two\n"
+
+
 COMMANDS = [
     "echo {n} > a; git commit -qam {n}",
     "echo {n} > d/{n}; git add d; git commit -qm {n}",
@@ -193,9 +209,20 @@ def tips(root):
     return dict(line.split()[::-1] for line in refs(root).splitlines() if " refs/" in line)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_work_and_undos_leave_the_repository_sound(scratch, root, start, seed):
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [
+        (kind, seed)
+        for kind, count in (("plain", 6), ("reftable", 4), ("split index", 2))
+        for seed in range(count)
+    ],
+)
+def test_random_work_and_undos_leave_the_repository_sound(scratch, root, start, monkeypatch, kind, seed):
+    if kind == "reftable":
+        use_new_git(monkeypatch, GIT_DEFAULT_HASH=("sha1", "sha256")[seed % 2])
     shell(scratch, f"mkdir origin; cd origin; {REPOSITORY}git clone -q . ../project")
+    if kind == "split index":
+        shell(root, f"git config core.splitIndex true; git config splitIndex.maxPercentChange {seed * 50}")
     rng, session = random.Random(seed), start()
     # An action's id -> the refs before and after it.
     actions = {}

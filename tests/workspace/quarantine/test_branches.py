@@ -6,6 +6,8 @@ import pytest
 
 from executor.workspace.quarantine import tips
 from executor.workspace.quarantine.tips import TipLog
+from tests.git.programs import use_new_git
+from tests.workspace.quarantine.project import Project
 from tests.workspace.quarantine.test_authorship import Job
 
 SAVE = "git add -A; git commit -qm next"
@@ -150,3 +152,14 @@ def test_trimming_keeps_what_refs_still_name(tmp_path, monkeypatch):
     log.rewrite({name: index % 2 == 1 for index, name in enumerate(names)})
     log.trim({names[0]})
     assert log.tips == {names[0]: False, names[7]: True, names[8]: False}
+
+
+def test_a_reftable_tells_whose_commits_are_whose(tmp_path, monkeypatch):
+    use_new_git(monkeypatch)
+    project = Project(tmp_path / "tables")
+    project.shell(f"git init -qb main --ref-format=reftable; put .envrc 1; {SAVE}; git branch start")
+    assert project.agent(f"git switch -qc planted; put .envrc evil; {SAVE}; git switch -q main") == []
+    project.shell(f"put .envrc 2; {SAVE}; git branch mine planted; git switch -q start; git pack-refs --all")
+    assert project.agent("git switch -q main") == []
+    assert project.agent("git switch -q mine") == [".envrc"]
+    project.close()
