@@ -64,7 +64,7 @@ class EffectPlacer:
 
     def _resolve(self, effect: Effect, target: str) -> str:
         """Follow the workspace's links, as the command will. Deleting a link leaves its target alone."""
-        path = absolute(target, self._cwd)
+        path = self._layout.folders.without_home_link(absolute(target, self._cwd))
         if not any(path.startswith(f"{root}/") for root in self._layout.roots):
             return path
         if effect.kind is EffectKind.DELETE and not target.endswith("/"):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from executor.model.errors import PolicyError
-from executor.model.spec import Mount
+from executor.model.spec import HOME, Mount
 from executor.model.verification import Check
 from executor.util.paths import is_within, outermost, passes_through
 from executor.util.system import real_path
@@ -49,6 +49,18 @@ class HostFolders(NamedTuple):
     @property
     def read_only(self) -> tuple[str, ...]:
         return (*self.read, *filter(None, [self.shown_as_staged]))
+
+    def below_home(self) -> dict[str, str]:
+        """The added folders that the person knows as `~/NAME`, by that name. The sandbox's home links to each."""
+        added = outermost((*self.also, *self.read))
+        home = real_path(os.path.expanduser("~")) if added else ""
+        return {os.path.relpath(folder, home): folder for folder in added if is_within(folder, home)}
+
+    def without_home_link(self, path: str) -> str:
+        for name, folder in self.below_home().items() if is_within(path, HOME) else ():
+            if is_within(path, link := f"{HOME}/{name}"):
+                return folder + path[len(link) :]
+        return path
 
     def checks(self, mounts: Iterable[Mount]) -> list[Check]:
         """One for each folder but the workspace. `mounts` are a running sandbox's, which were verified."""

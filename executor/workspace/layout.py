@@ -150,6 +150,11 @@ class Layout:
             "gitconfig": b"",
         }
         settings = scratch.folder("settings")
+        for name, folder in self.folders.below_home().items():
+            if parent := os.path.dirname(name):
+                scratch.make_mount_point(scratch.folder("home"), parent)
+            if not os.path.lexists(link := os.path.join(scratch.folder("home"), name)):
+                os.symlink(folder, link)
         return [
             Mount("/tmp", scratch.folder("tmp", 0o1777), writable=True),
             Mount(HOME, scratch.folder("home"), writable=True),
@@ -206,7 +211,7 @@ class Layout:
             for path in sorted({*self.roots, *plan.pinned, *above_own, *read_only})
         ]
         inside += [_vetted(path, path, False) for path in self.folders.read]
-        inside += self.git.mounts(plan.worktrees, [*self._fixed_mounts, *inside])
+        inside += self.git.mounts(plan.worktrees, [*self._fixed_mounts, *self.tools.mounts, *inside])
         inside += self._cover_mounts(plan, hider)
         if self.venv_is_covered:
             inside = [mount for mount in inside if not is_within(mount.target, self.venv)]

@@ -12,7 +12,7 @@ from executor.model.errors import explained
 from executor.model.spec import SETTINGS, Mount
 from executor.secrets.files import has_secret, stripped
 from executor.secrets.redaction import Redactor, secrets_in_environment
-from executor.util.paths import is_within
+from executor.util.paths import is_within, outermost
 from executor.workspace.folders import HostFolders
 from executor.workspace.root import objection_to
 from executor.workspace.scratch import Scratch
@@ -82,9 +82,10 @@ class SandboxGit:
             for path in sorted(() if self._is_copy else worktrees)
             if not any(is_within(path, folder) for folder in shown)
         ]
-        if self.staged and self.folders.top:
-            self.staged.make_mount_points([*self._visible, *(mount.target for mount in mounts)])
-            mounts.append(Mount(self.folders.top, self.staged.folder))
+        if self.staged and (top := self.folders.top):
+            targets = (mount.target for mount in (*others, *mounts))
+            self.staged.make_mount_points(outermost(path for path in targets if path.startswith(f"{top}/")))
+            mounts.append(Mount(top, self.staged.folder))
         return mounts
 
     def write_settings(self, ignored: Iterable[bytes]) -> None:

@@ -233,11 +233,10 @@ class StagedCopy:
                 os.chmod(place, 0o755)
 
     def make_mount_points(self, targets: Iterable[str]) -> None:
-        """`targets` are folders, and only those in the repository count."""
+        """`targets` are folders in the repository."""
         with locked(self._record + ".lock"):
             for target in targets:
-                if is_within(target, self._top):
-                    self.make_folder(target.removeprefix(self._top))
+                self.make_folder(target.removeprefix(self._top))
 
 
 def _remove(place: str) -> None:

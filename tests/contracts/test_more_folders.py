@@ -66,6 +66,15 @@ def test_a_read_folder_may_hold_the_workspace(open_box, outside):
     assert (outside / "all/app/a").read_text() == "3\n"
 
 
+@pytest.mark.local
+def test_a_folder_in_the_home_folder_has_the_same_name_inside(open_box, outside, monkeypatch):
+    write(outside / "home", {"data/sets/a": "1", "api/b": "2", "private": "3"})
+    monkeypatch.setenv("HOME", str(outside / "home"))
+    box = open_box(settings='sandbox.read = ["~/data/sets"]\nworkspace.also = ["~/api"]')
+    assert box.run("cat ~/data/sets/a ~/api/b ~/private").stdout == "12"
+    assert box.plan("rm -rf ~/api/").decision == "ask"
+
+
 def test_one_undo_takes_back_both_folders(open_box, project, api):
     write(project, {"a": "1"})
     before = snapshot(project), snapshot(api)

@@ -94,7 +94,8 @@ def test_a_split_index_reads_as_git_reads_it(tmp_path, seed):
     shell(
         tmp_path,
         f"git init -q --object-format={rng.choice(['sha1', 'sha256'])}; git config splitIndex.maxPercentChange 100\n"
-        f"git config core.splitIndex true; git add .; git update-index --index-version {rng.choice('24')} --split-index",
+        f"git config core.splitIndex true; git add .\n"
+        f"git update-index --index-version {rng.choice('24')} --split-index",
     )
     for step in range(8):
         start = rng.randrange(330)
