@@ -221,15 +221,14 @@ def indexed_objects(index: bytes, read: ReadShared) -> IndexedObjects:
     return found
 
 
-def staged_content(index: bytes, read: ReadShared) -> object | None:
-    """An index without its caches, which `git status` rewrites, for comparing. None if it is not an index."""
+def staged_content(index: bytes, read: ReadShared = lambda name: b"") -> bytes | None:
+    """An index without its caches, which `git status` rewrites. None if it is not an index."""
     if (whole := _whole(index, read)) is None:
         return None
+    kept = [b"%o %x %b %b\0" % (e.mode, e.flags, e.name or b"", e.path) for e in whole.entries]
     # Git may ignore an extension whose name starts with a capital, but not any other.
-    needed = {
-        name: data for name, data in whole.extensions.items() if not name[:1].isupper() and name != b"link"
-    }
-    return [(entry.path, entry.mode, entry.name, entry.flags) for entry in whole.entries], needed
+    needed = (name for name in whole.extensions if not name[:1].isupper() and name != b"link")
+    return b"".join([*kept, *(name + whole.extensions[name] for name in needed)])
 
 
 class MergedIndex(NamedTuple):

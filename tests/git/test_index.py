@@ -55,8 +55,8 @@ def test_any_paths_read_alike_in_every_version(tmp_path_factory, paths, object_f
         git(root, "update-index", "--index-version", version)
         index = (root / ".git/index").read_bytes()
         assert staged_blobs(index, set(expected)) == expected
-        contents.add(repr(staged_content(index, None)))
-    assert len(contents) == 1 and "None" not in contents
+        contents.add(staged_content(index))
+    assert len(contents) == 1 and None not in contents
 
 
 def test_a_path_that_is_only_intended_has_no_content_in_the_repository(tmp_path):

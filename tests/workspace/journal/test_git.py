@@ -121,14 +121,14 @@ def test_a_root_added_after_a_crash_is_not_the_actions_creation(scratch, root, s
 def test_every_index_format_is_read(root, hash_name, version):
     def staged(command):
         shell(root, command)
-        return staged_content((root / ".git/index").read_bytes(), None)
+        return staged_content((root / ".git/index").read_bytes())
 
     shell(root, f"git init -q --object-format={hash_name}; mkdir d; echo 1 > d/a; echo 2 > d/ab; : > later")
     first = staged(f"git add d; git add -N later; git update-index --index-version {version}")
     assert first
     assert staged("touch -d 2020-01-01 d/a; git status; git write-tree") == first
     assert staged("git update-index --chmod=+x d/ab") not in (first, None)
-    assert staged_content(b"DIRC not really", None) is None
+    assert staged_content(b"DIRC not really") is None
 
 
 def is_stale(root):
