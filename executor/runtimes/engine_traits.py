@@ -80,12 +80,16 @@ class EngineTraits:
             return CopyReason.SNAP
         return CopyReason.REMAPPED_USERS if self.remaps_users else None
 
+    def security_options(self, wanted: list[str]) -> list[str]:
+        # With that flag set, AppArmor refuses to move a process from the snap's profile to the container's.
+        kept = [option for option in wanted if not (self.is_snap and option == "no-new-privileges")]
+        return [*kept, BUILTIN_SECCOMP] if self.seccomp_is_off else kept
+
     def adapt_request(self, options: dict[str, Any], uid: int, gid: int) -> None:
         host = options["HostConfig"]
         if self.oci_runtime:
             host["Runtime"] = self.oci_runtime
-        if self.seccomp_is_off:
-            host["SecurityOpt"].append(BUILTIN_SECCOMP)
+        host["SecurityOpt"] = self.security_options(host["SecurityOpt"])
         if self.remaps_users and not self.is_gvisor:
             # Docker then leaves the container's cgroups writable.
             folders = (
@@ -93,8 +97,6 @@ class EngineTraits:
             )
             host["ReadonlyPaths"] = [*_READ_ONLY_PATHS, *folders]
         if self.is_snap:
-            # With this flag set, AppArmor refuses to move a process from the snap's profile to the container's.
-            host["SecurityOpt"].remove("no-new-privileges")
             options["Entrypoint"] = with_first_step(options["Entrypoint"], "forbid_new_privileges()")
         if self.is_gvisor:
             options["User"] = "0:0"

@@ -97,7 +97,7 @@ def _run_python(api: docker.APIClient, image: Inspected, traits: EngineTraits, *
             "NetworkMode": "none",
             "ReadonlyRootfs": True,
             "CapDrop": ["ALL"],
-            "SecurityOpt": [] if traits.is_snap else ["no-new-privileges"],
+            "SecurityOpt": traits.security_options(["no-new-privileges"]),
             "LogConfig": {"Type": "none"},
             "Memory": 1 << 30,
             "PidsLimit": 256,

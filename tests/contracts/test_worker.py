@@ -35,3 +35,8 @@ def test_where_locks_would_not_cross_the_worker_is_a_child_and_says_so(project, 
     with closing(WorkerProcess(str(project), SOURCE, policy)) as worker:
         assert (worker.sandboxed, worker.verify().runtime, worker.folder) == (False, "process", str(project))
         assert worker.request(b"'HOST_ONLY' in os.environ") == [b"False"]
+
+
+def test_beside_an_engine_that_needs_a_copy_the_worker_runs_on_bubblewrap(project, engine_behind_a_relay):
+    with closing(WorkerProcess(str(project), SOURCE, load_policy("default"))) as worker:
+        assert (worker.verify().passed, worker.verify().runtime) == (True, "bubblewrap")

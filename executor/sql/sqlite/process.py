@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Progress, Runtime
@@ -40,23 +40,23 @@ class WorkerProcess:
     ) -> None:
         self.folder = folder = os.path.realpath(folder)
         self._guest: VerifiedGuest | None = None
-        settings = policy.sandbox
+        # Under gVisor or Kata, the database's locks would not reach this kernel.
+        settings = policy.sandbox.model_copy(update={"oci_runtime": None})
+        needs = Needs(
+            (folder,), policy.model_copy(update={"sandbox": settings}), settings.image, {}, progress
+        )
+        data = Mount(_DATA, folder, writable)
         with ExitStack() as stack:
-            if IS_LINUX and settings.observer != "guest" and not is_remote(runtime):
-                # Under gVisor or Kata, the database's locks would not reach this kernel.
-                usual = policy.model_copy(
-                    update={"sandbox": settings.model_copy(update={"oci_runtime": None})}
-                )
-                opened = open_runtime(runtime, Needs((folder,), usual, settings.image, {}, progress))
-                stack.callback(opened.close)
-                if not opened.is_remote:
-                    self._guest = self._start_sandbox(
-                        stack, opened, Mount(_DATA, folder, writable), owned_like or folder, policy
+            if IS_LINUX and settings.observer != "guest":
+                if not is_remote(runtime):
+                    self._guest = self._start_on_this_kernel(
+                        stack, runtime, needs, data, owned_like or folder
                     )
-                if self._guest is None or self._guest.instance.pid is None:
-                    # The engine runs on another kernel, whose locks this one would not honour.
-                    stack.close()
-                    self._guest = None
+                if self._guest is None and runtime == "auto":
+                    with suppress(RuntimeUnavailable):
+                        self._guest = self._start_on_this_kernel(
+                            stack, "bubblewrap", needs._replace(image=None), data, owned_like or folder
+                        )
             if self._guest:
                 self._link, self.folder = self._guest.link, _DATA
             else:
@@ -69,6 +69,22 @@ class WorkerProcess:
             except SandboxLost as error:
                 raise RuntimeUnavailable(f"the worker could not start: {error}") from error
             self._resources = stack.pop_all()
+
+    @classmethod
+    def _start_on_this_kernel(
+        cls, stack: ExitStack, runtime: str, needs: Needs, data: Mount, owned_like: str
+    ) -> VerifiedGuest | None:
+        """None if the runtime has another kernel, whose locks this one would not honour."""
+        with ExitStack() as attempt:
+            opened = open_runtime(runtime, needs)
+            attempt.callback(opened.close)
+            if opened.is_remote:
+                return None
+            guest = cls._start_sandbox(attempt, opened, data, owned_like, needs.policy)
+            if guest.instance.pid is None:
+                return None
+            stack.enter_context(attempt.pop_all())
+            return guest
 
     @staticmethod
     def _start_sandbox(
