@@ -11,7 +11,8 @@ COPY images /src/images
 COPY policies /src/policies
 RUN python3 -m pip install --no-cache-dir '/src[kubernetes,serve]' \
     && rm -r /src \
-    && useradd --uid 10001 --user-group --no-create-home executor
+    && echo 'executor:x:10001:10001::/home/executor:/bin/sh' >>/etc/passwd \
+    && echo 'executor:x:10001:' >>/etc/group
 USER 10001:10001
 WORKDIR /tmp
 ENTRYPOINT ["executor"]
