@@ -71,6 +71,7 @@ __executor_at_prompt+='; \builtin eval "$__executor_next"'
 _COMFORTS = r"""
 PS1='\[\e[1;33m\](sandbox)\[\e[0m\] \[\e[1;34m\]\W\[\e[0m\] \$ '
 [[ $TERM != dumb ]] || PS1='(sandbox) \W \$ '
+alias ls='ls --color=auto'
 """
 # A terminal that the sandbox has no description of is nearly always a superset of this one.
 _KNOWN_TERMINAL = "! type tput >/dev/null 2>&1 || tput longname >/dev/null 2>&1 || export TERM=xterm-256color"

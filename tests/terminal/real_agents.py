@@ -61,7 +61,11 @@ def as_codex(call, words):
 def as_gemini(call, words):
     part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": words}
     candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
-    return events({"type": "chunk", "candidates": [candidate]})
+    return (
+        200,
+        {"Content-Type": "text/event-stream"},
+        f"data: {json.dumps({'candidates': [candidate]})}\n\n".encode(),
+    )
 
 
 class Claude:
@@ -79,7 +83,7 @@ class Claude:
 class Codex:
     url, key, header, reply = "OPENAI_BASE_URL", "OPENAI_API_KEY", "authorization", as_codex
     options, once, again = ["-m", "scripted"], ["exec"], ["exec", "resume", "--last"]
-    dialogs, ready = [(r"[Tt]rust", "\r")], r"scripted"
+    dialogs, ready = [(r"Trust and continue", "\r"), (r"without\s*trusting", "\x1b[B\r")], r"scripted"
 
     def write(path):
         patch = f"*** Begin Patch\n*** Add File: {path.name}\n+new\n*** End Patch"
@@ -120,7 +124,7 @@ def check(name, runtime, scratch):
 
     server = Server(model)
     variables = {agent.url: f"http://{server.address}", agent.key: KEY, "GEMINI_CLI_TRUST_WORKSPACE": "true"}
-    arguments = ["--runtime", runtime, *os.environ.get("OPTIONS", "").split(), "--", name, *agent.options]
+    arguments = ["--runtime", runtime, "--", name, *agent.options]
 
     def piped(*words):
         command = [sys.executable, "-P", "-m", "executor", "shell", *arguments, *words]

@@ -1,5 +1,7 @@
 """What is typed is in the history and the evidence, and the workspace stays free meanwhile."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import executor
@@ -108,3 +110,22 @@ def test_the_shells_own_history_lasts(open_window):
     first.type("exit\r")
     assert first.wait() == 0
     assert "echo remembered$?" in open_window().run("history")
+
+
+@pytest.mark.parametrize("runtime", ["bubblewrap"], indirect=True)
+def test_ctrl_c_drops_a_line_that_waits_for_the_workspace(window, project, open_box):
+    box, duration = open_box(), marker()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(box.run, f"sleep {duration}")
+        try:
+            eventually(lambda: sleepers(duration))
+            window.type("touch dropped\r")
+            window.expect("Waiting for another executor")
+            window.type("\x03")
+            window.expect("Nothing was done")
+        finally:
+            box.interrupt()
+    window.await_prompt()
+    window.run("touch kept")
+    assert changed(project) == {"touch kept": ["kept"]}
+    assert not any("dropped" in record["text"] for record in records())

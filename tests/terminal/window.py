@@ -72,7 +72,7 @@ class Window:
     def until(self, condition):
         deadline = time.monotonic() + 60 * support.SLOWNESS
         while not (found := condition()):
-            assert time.monotonic() < deadline, self.text[-3000:]
+            assert time.monotonic() < deadline, re.sub(" +", " ", self.text)[-3000:]
             self._read(0.05)
         return found
 

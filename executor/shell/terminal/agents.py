@@ -51,6 +51,17 @@ class Agent:
     settings: ClassVar[dict[str, str]]
     passed_variables: ClassVar[tuple[str, ...]] = ()
 
+    # The options that a restart keeps, and whether each takes a value. A first prompt must not be given again.
+    lasting_options: ClassVar[dict[str, bool]]
+
+    def _lasting(self, given: list[str]) -> list[str]:
+        kept = []
+        for at, word in enumerate(given[: given.index("--") if "--" in given else None]):
+            name, equals, _ = word.partition("=")
+            if name in self.lasting_options:
+                kept += given[at : at + (2 if self.lasting_options[name] and not equals else 1)]
+        return kept
+
     def preparation(self) -> list[str]:
         """Shell text to run first."""
         return []
@@ -106,6 +117,13 @@ class ClaudeCode(Agent):
         "CLAUDE_CODE_OAUTH_TOKEN": None,
     }
     how_to_get_a_key = " For a subscription, `claude setup-token` makes the last."
+    lasting_options: ClassVar = {
+        **dict.fromkeys(("--model", "--permission-mode", "--settings", "--append-system-prompt"), True),
+        **dict.fromkeys(
+            ("--allowedTools", "--allowed-tools", "--disallowedTools", "--disallowed-tools"), True
+        ),
+        "--dangerously-skip-permissions": False,
+    }
     paths: ClassVar = {"/v1/messages": ("", "/count_tokens"), "/v1/models": ()}
     settings: ClassVar = {"CLAUDE_CONFIG_DIR": KEPT_FOLDER, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
     passed_variables = (
@@ -120,13 +138,16 @@ class ClaudeCode(Agent):
 
     def arguments(self, given: list[str], again: bool, variables: Mapping[str, str]) -> list[str]:
         hooks = json.dumps({"hooks": {"UserPromptSubmit": _HOOK}})
-        return ["--settings", hooks, *(["--continue"] if again else given)]
+        return ["--settings", hooks, *([*self._lasting(given), "--continue"] if again else given)]
 
 
 class Codex(Agent):
     name = "codex"
     url_variable, default_url = "OPENAI_BASE_URL", "https://api.openai.com/v1"
     keys: ClassVar = {"CODEX_API_KEY": None, "OPENAI_API_KEY": None}
+    lasting_options: ClassVar = dict.fromkeys(
+        ("-m", "--model", "-c", "--config", "-a", "--ask-for-approval"), True
+    )
     paths: ClassVar = {"/responses": ("", "/compact"), "/models": ()}
     settings: ClassVar = {"CODEX_HOME": KEPT_FOLDER, "OPENAI_API_KEY": PLACEHOLDER}
 
@@ -138,17 +159,29 @@ class Codex(Agent):
             "model_providers.executor": f'{{name="OpenAI",base_url={url},env_key="OPENAI_API_KEY"}}',
             # Its own sandbox needs namespaces, which ours forbids.
             "sandbox_mode": '"danger-full-access"',
+            # Codex runs it once the person has trusted it.
+            "hooks.UserPromptSubmit": f'[{{hooks=[{{type="command",command="bash {PROMPT_HOOK}"}}]}}]',
+            # These need hosts that are not listed.
+            "features.plugins": "false",
+            "features.apps": "false",
             "check_for_update_on_startup": "false",
             "analytics.enabled": "false",
         }
         words = [word for name, value in options.items() for word in ("-c", f"{name}={value}")]
-        return [*words, *(["resume", "--last"] if again else given)]
+        return [*words, *([*self._lasting(given), "resume", "--last"] if again else given)]
 
 
 class GeminiCli(Agent):
     name = "gemini"
     url_variable, default_url = "GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com"
     keys: ClassVar = {"GEMINI_API_KEY": "X-Goog-Api-Key"}
+    lasting_options: ClassVar = {
+        "-m": True,
+        "--model": True,
+        "--approval-mode": True,
+        "-y": False,
+        "--yolo": False,
+    }
     paths: ClassVar = {"/v1beta/models": ("/*:generateContent", "/*:streamGenerateContent", "/*:countTokens")}
     settings: ClassVar = {"GEMINI_CLI_HOME": KEPT_FOLDER}
     passed_variables = ("GEMINI_MODEL", "GEMINI_CLI_TRUST_WORKSPACE")
@@ -163,7 +196,7 @@ class GeminiCli(Agent):
         return [_unless_there(".gemini/settings.json", first)]
 
     def arguments(self, given: list[str], again: bool, variables: Mapping[str, str]) -> list[str]:
-        return ["--resume", "latest"] if again else given
+        return [*self._lasting(given), "--resume", "latest"] if again else given
 
 
 def agent_named(program: str) -> Agent | None:

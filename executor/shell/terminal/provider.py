@@ -227,4 +227,7 @@ class TerminalProvider(ShellProvider):
             self.shell.running_jobs = []
             with suppress(SandboxLost):
                 self.workspace.before_stop()
+            if self._setup.policy.workspace.read_only:
+                # Of a copy, the folder that is kept must still come back.
+                self.shell.take_changes(at_rest=True)
             self.shell.stop(why)

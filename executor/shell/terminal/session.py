@@ -33,6 +33,7 @@ from executor.workspace.root import resolve_workspace
 
 _LOST_STATUS = 125
 _TICK_SECONDS = 0.5
+_CTRL_C = b"\x03"
 _MOST_PROMPT_CHARACTERS = 2000
 # A shell that cannot get as far as a line this many times over will not get there.
 _MOST_RESTARTS = 5
@@ -78,13 +79,14 @@ class Terminal(Session[Result]):
         # The lines that the person has typed, and that the shell has not reported yet.
         self._typed: list[str] = []
         self._restarts = 0
+        self._is_planning_line = False
         # Results of an agent's prompts. Nothing is written on the screen while the agent has it.
         self._untold: list[Result] = []
         self._start(self._provider, Result, Registry().look_up, partial(_close, self._provider))
 
     def run(self) -> int:
         """Until the shell or the program ends. Gives its exit status, or the executor's own."""
-        self._console.start(self._provider.keys.add, self._pass_on)
+        self._console.start(self._on_keys, self._pass_on)
         try:
             status = self._begin(self._action(self._program.text, Step.START), NO_CONSENT)
             while status is None:
@@ -93,6 +95,12 @@ class Terminal(Session[Result]):
         finally:
             self._provider.hang_up("it was closed")
             self._tell_untold()
+
+    def _on_keys(self, keys: bytes) -> None:
+        # The shell drops a line that still waits for the workspace, so we must too.
+        if self._is_planning_line and _CTRL_C in keys:
+            self.interrupt()
+        self._provider.keys.add(keys)
 
     def _pass_on(self, kind: bytes, data: bytes) -> None:
         if attachment := self._provider.attachment:
@@ -227,7 +235,11 @@ class Terminal(Session[Result]):
     def _run_line(self, text: str) -> bool:
         action, attachment, consent = self._action(text, Step.LINE), self._attachment, NO_CONSENT
         was_typed = self._take_typed(text)
-        plan, why = self._plan(action)
+        self._is_planning_line = True
+        try:
+            plan, why = self._plan(action)
+        finally:
+            self._is_planning_line = False
         if not was_typed and needs_the_persons_word(plan, self._policy):
             about = "\n".join(
                 ["The shell reports this line, which you did not type out:", *wording.quoted(text)]
