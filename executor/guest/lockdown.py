@@ -7,7 +7,7 @@ import errno
 import os
 import struct
 
-from executor.guest import system_calls
+from executor.guest import files, system_calls
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -22,7 +22,8 @@ _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
 _SOCKET, _CLONE, _UNSHARE = (41, 198), (56, 220), (272, 97)
 _EXECVE, _EXECVEAT = (59, 221), (322, 281)
 _PRCTL, _SECCOMP = (157, 167), (317, 277)
-_MEMFD_CREATE, _MFD_CLOEXEC = (319, 279), 1
+_MEMFD_CREATE, _MFD_CLOEXEC, _MFD_ALLOW_SEALING = (319, 279), 1, 2
+_F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
 _DENIED = {
     "acct": (163, 89),
     "add_key": (248, 217),
@@ -206,6 +207,16 @@ def hide_from_commands() -> None:
     _prctl(_PR_SET_DUMPABLE, 0, _GUEST_ONLY)
 
 
+def fill_memory_file(descriptor: int, data: bytes) -> None:
+    files.write_all(descriptor, data)
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    # On gVisor no Landlock keeps a job from putting its own text in the place of a command that has a grant.
+    if os.getuid() != os.geteuid() and (
+        _libc.fcntl(descriptor, _F_ADD_SEALS, _ALL_SEALS) or os.pread(descriptor, len(data) + 1, 0) != data
+    ):
+        raise SystemExit("a background job tampered with a command's text")
+
+
 def forbids_new_privileges() -> bool:
     return bool(_libc.prctl(_PR_GET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (0, 0, 0, 0))) == 1)
 
@@ -216,7 +227,7 @@ def adopt_orphans() -> None:
 
 def memory_file(name: bytes) -> int:
     """conda's Pythons lack `os.memfd_create`."""
-    descriptor: int = _libc.syscall(_MEMFD_CREATE[machine_column()], name, _MFD_CLOEXEC)
+    descriptor: int = _libc.syscall(_MEMFD_CREATE[machine_column()], name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
     return descriptor

@@ -132,8 +132,7 @@ class Shell:
         )
         for fd, data in ((self._text, b"\0".join([setup, load, command, b""])), (self._stdin, stdin)):
             if data:
-                files.write_all(fd, data)
-                os.lseek(fd, 0, os.SEEK_SET)
+                lockdown.fill_memory_file(fd, data)
         self.control.send(b"\n", socket.MSG_NOSIGNAL)
         os.close(self._text)
         os.close(self._stdin)

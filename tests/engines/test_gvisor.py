@@ -59,6 +59,23 @@ print(read(os.getpid()), read(1), libc.ptrace(0x4206, 1, 0, 0), os.getresuid())
         assert box.run(attempt).exit_code == 1, attempt
 
 
+def test_a_job_cannot_take_over_another_command(box, project):
+    assert box.run("echo other >/proc/self/fd/0", stdin="input").exit_code == 1
+    assert box.run("sleep 60 & sh -c 'true </proc/$0/mem' $!").exit_code == 2
+
+    rewrite = r"printf '\0\0touch taken\0%9999s' >$text"
+    rewrite = f"for text in /proc/[0-9]*/fd/61; do [ -f $text ] && {rewrite}; done"
+    ok(box, f"(until [ -e go ]; do sleep 0.01; done; {rewrite}; touch done; sleep 60) &")
+    (project / "go").touch()
+    eventually((project / "done").exists)
+    result = box.run("true")
+    assert (result.outcome, "tampered" in result.reason, (project / "taken").exists()) == (
+        "lost",
+        True,
+        False,
+    )
+
+
 def test_a_write_through_a_mapping_is_recorded(box, project):
     mapped = "import mmap, os, time\nfd = os.open('data', os.O_RDWR); view = mmap.mmap(fd, 0); os.close(fd)\n"
     # The time is put back, as if the write had left it alone.
