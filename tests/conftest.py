@@ -89,6 +89,8 @@ def is_chosen(item):
     if config.getoption("--kubernetes") and not (suite == "contracts" and name):
         return False
     chosen = chosen_runtimes(config)
+    if name == "gvisor" and item.get_closest_marker("linux_inside"):
+        return False
     if name in chosen and VARIANTS[name].on_a_copy:
         return not item.get_closest_marker("local")
     if item.path.name.startswith("test_copy"):

@@ -13,6 +13,7 @@ import pytest
 
 import executor
 from executor.runtimes import engine
+from tests.runtimes.oci import policy_text
 from tests.support import eventually, guest_of, marker, ok, sleepers, told
 
 
@@ -23,14 +24,14 @@ def containers(state_home):
 
 
 def test_killing_the_owner_leaves_nothing_behind_and_its_changes_undoable(
-    project, runtime, remote, state_home, open_box
+    project, runtime, remote, state_home, open_box, policy_file
 ):
     (project / "a").write_text("precious")
     duration = marker()
     program = f"""
 import executor, os, time
 from tests.support import guest_of
-box = executor.Sandbox({str(project)!r}, runtime={runtime!r})
+box = executor.Sandbox({str(project)!r}, {str(policy_file(policy_text()))!r}, {runtime!r})
 box.run("setsid sleep {duration} &")
 guest = guest_of(box)
 child = os.fork() or time.sleep(60)

@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import executor
+from tests import support
 from tests.support import eventually, instance_of, marker, ok, sleepers, told
 
 SET_UP = """
@@ -293,7 +294,7 @@ def test_a_full_process_table_is_named_and_the_next_command_works(open_box):
     assert result.exit_code == 1
     assert "limits.processes" in told(result)
     assert ok(box, "ls -d . | cat") == ".\n"
-    result = box.run("for i in $(seq 200); do sleep 60 & done", timeout=3)
+    result = box.run("for i in $(seq 200); do sleep 60 & done", timeout=3 * support.SLOWNESS)
     assert "limits.processes" in told(result)
     assert ok(box, "ls -d . | cat") == ".\n"
 

@@ -320,6 +320,7 @@ DRIFTS = {
 }
 
 
+@pytest.mark.linux_inside
 @pytest.mark.parametrize("name", DRIFTS)
 @pytest.mark.parametrize("settings", [pytest.param("version = 1", marks=pytest.mark.local), FROM_GUEST])
 def test_drift_after_the_start_is_caught_before_the_next_command(open_box, project, name, settings):

@@ -9,7 +9,7 @@ import pytest
 import executor
 from executor.runtimes import gvisor, link
 from executor.runtimes.engine_traits import EngineTraits
-from tests.contracts.test_verification import DOCKER, assert_named, caught, weaken_docker  # noqa: F401
+from tests.contracts.test_verification import DOCKER, DRIFTS, assert_named, caught, enter, weaken_docker  # noqa: F401
 from tests.support import await_jobs, eventually, guest_of, ok, told
 
 # ruff: noqa: F811
@@ -41,6 +41,9 @@ def test_the_record_says_who_observed_what_and_work_is_undone(box, project):
     hog = box.run("python3 -c \"import time; hog = [b'x' * (1 << 20) for _ in range(300)]; time.sleep(60)\"")
     assert (hog.exit_code, "Out of memory" in told(hog)) == (137, True)
 
+    enter(guest_of(box), *DRIFTS["interfaces"])
+    assert "interfaces (sentry)" in box.run("true").reason
+    ok(box, "true")
     os.kill(guest_of(box), signal.SIGKILL)
     eventually(lambda: box.run("true").outcome == "completed")
 

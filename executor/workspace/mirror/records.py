@@ -16,6 +16,7 @@ GONE, FOLDER, LINK, PIPE, PART, FILE, SAME = KINDS = tuple(range(7))
 
 DIGEST_BYTES = 32
 _PART_BYTES = 1 << 20
+_ZEROS = bytes(_PART_BYTES)
 _BATCH_BYTES = 2 << 20
 _HEAD = struct.Struct("<BBHqq")
 
@@ -78,7 +79,9 @@ def parts(descriptor: int, size: int) -> Iterator[tuple[int, bytes]]:
         data = os.pread(descriptor, max(0, min(_PART_BYTES, size - offset)), offset)
         if not data:
             return
-        yield offset, data
+        # gVisor does not say where holes are.
+        if size <= _PART_BYTES or not _ZEROS.startswith(data):
+            yield offset, data
         offset += len(data)
 
 
