@@ -33,6 +33,7 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "sandbox": Benchmark("--peers", "--rounds 1 --commands 3"),
     "journal": Benchmark("", "--files 500 --rounds 2"),
+    "reopening": Benchmark("", "--files 2000", is_module=True),
     "classify": Benchmark("--data", "--every 10"),
     "classify_parsers": Benchmark("--data"),
     "classify_truth": Benchmark("--data", "--every 20"),

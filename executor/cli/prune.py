@@ -19,6 +19,10 @@ def prune_deleted(workspace: str | None, as_json: bool) -> None:
     kept = [each for each in found if each.kept_because]
     for path in removed:
         remove_records_within(path)
+    if removed:
+        from executor.runtimes.kept_copies import remove_copies
+
+        remove_copies(removed)
     if as_json:
         doubts = [{"workspace": k.workspace, "state": k.folder, "reason": k.kept_because} for k in kept]
         click.echo(json.dumps({"removed": removed, "kept": doubts}))

@@ -156,6 +156,8 @@ class Instance(Stream, Protocol):
     runtime_filters: int
     # Whether the guest must limit processes by rlimit, for want of a cgroup.
     needs_process_rlimit: bool
+    # Where its volumes outlast it: the file on the host for the mirror's inventory of them.
+    inventory: str | None
 
     def configuration(self) -> RuntimeConfig: ...
     def stop(self) -> None:

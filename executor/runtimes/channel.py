@@ -8,6 +8,8 @@ from executor.util.forks import drop_on_fork
 
 
 class Channel:
+    inventory: str | None = None
+
     def __init__(self, connection: socket.socket) -> None:
         """The caller opens `connection` and calls this in one `no_fork` block."""
         self._connection = connection

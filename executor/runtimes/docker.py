@@ -7,7 +7,7 @@ import socket
 import ssl
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from executor.guest.limits import SHARED_MEMORY, tmpfs_sizes
 from executor.guest.protocol import RUN_FOLDER
 from executor.model.errors import RuntimeUnavailable, SandboxLost
 from executor.model.spec import Mount, Resources, RuntimeConfig, SandboxSpec, volumes_for
-from executor.runtimes import engine, gvisor, host_image, host_system, podman, selinux, sharing
+from executor.runtimes import engine, gvisor, host_image, host_system, kept_copies, podman, selinux, sharing
 from executor.runtimes.cgroups import CPU_PERIOD
 from executor.runtimes.channel import Channel
 from executor.runtimes.engine_traits import BUILTIN_SECCOMP, EngineTraits, advice_on
@@ -124,7 +124,7 @@ def _read_configuration(inspected: dict[str, Any]) -> RuntimeConfig:
         mount["Target"]
         for mount in host.get("Mounts") or ()
         if mount["Type"] == "volume"
-        and not mount.get("Source")
+        and (mount.get("Source") or kept_copies.PREFIX).startswith(kept_copies.PREFIX)
         and not (mount.get("VolumeOptions") or {}).get("DriverConfig")
     }
     mounts = [
@@ -190,6 +190,7 @@ class DockerInstance(Channel):
     runtime_filters = 1
     needs_process_rlimit = False
     _traits = EngineTraits()
+    _kept: kept_copies.KeptCopy | None = None
 
     def __init__(
         self, api: docker.APIClient, name: str, options: dict[str, Any], inner_uid: int, volumes: list[str]
@@ -227,6 +228,14 @@ class DockerInstance(Channel):
         if traits.is_gvisor:
             # It ignores the engine's filter, and puts its own on itself.
             self.runtime_filters, self.needs_process_rlimit = 0, True
+
+    def use(self, kept: kept_copies.KeptCopy) -> None:
+        self._kept, self.inventory = kept, kept.inventory
+        if kept.users() - {self.container}:
+            self.stop()
+            raise RuntimeUnavailable(
+                "another container took the workspace's copy at the same moment. Try again."
+            )
 
     def _report(self) -> dict[str, Any]:
         return dict(self._inspected)
@@ -276,6 +285,8 @@ class DockerInstance(Channel):
                 gone.register(process, select.POLLIN)
                 gone.poll(30_000)
         _remove(self._api, self.container)
+        if self._kept:
+            self._kept.close()
 
 
 class PodmanInstance(DockerInstance):
@@ -346,7 +357,7 @@ class DockerRuntime:
         return (0, 0) if self._is_rootless() else (spec.uid, spec.gid)
 
     def start(self, spec: SandboxSpec, command: list[str]) -> DockerInstance:
-        with _engine_call("start the sandbox"):
+        with _engine_call("start the sandbox"), ExitStack() as stack:
             uid, gid = self._user(spec)
             options = container_options(spec, f"{uid}:{gid}")
             options |= {"Image": self._image.id, "Entrypoint": [self._image.python, *command[1:]], "Cmd": []}
@@ -360,8 +371,14 @@ class DockerRuntime:
                 options["HostConfig"]["ExtraHosts"] = [f"{name}:{address}" for name, address in names.items()]
             volumes = [mount.target for mount in spec.mounts if not mount.source]
             kind = PodmanInstance if self._is_podman else DockerInstance
+            mounts, workspace = options["HostConfig"]["Mounts"], self._needs.roots[0]
+            if kept := kept_copies.KeptCopy.take(self._api, workspace, mounts) if self.is_remote else None:
+                stack.callback(kept.close)
             instance = kind(self._api, spec.name, options, uid, volumes)
             instance.note_traits(self._traits)
+            if kept:
+                instance.use(kept)
+            stack.pop_all()
             return instance
 
     def clean_up(self, name: str) -> None:

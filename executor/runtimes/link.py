@@ -30,7 +30,7 @@ _REPLICA = (
     "model/errors",
     "util/system",
     *_modules("workspace/tree", "entry folders inotify index __init__ open_files permissions writer"),
-    *_modules("workspace/mirror", "records sqlite_files git_files sending end replica"),
+    *_modules("workspace/mirror", "records inventory leftovers sqlite_files git_files sending end replica"),
 )
 GUEST = (*WORKER, *_SHELL, *_LISTENER, *_SERVER)
 REMOTE_GUEST = (*WORKER, *_SHELL, *_LISTENER, *_REPLICA, *_SERVER)

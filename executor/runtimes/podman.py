@@ -27,6 +27,7 @@ def is_users_own() -> bool:
 
 def _add_mount(api: docker.APIClient, name: str, mount: dict[str, Any], host: dict[str, Any]) -> None:
     source, target = mount.get("Source", ""), mount["Target"]
+    kept, source = (source, "") if mount["Type"] == "volume" else ("", source)
     # It parses Mounts again as comma-separated text, and Binds as colon-separated.
     if source and not any(character in source + target for character in ',"\r\n'):
         host["Mounts"].append(mount)
@@ -39,7 +40,8 @@ def _add_mount(api: docker.APIClient, name: str, mount: dict[str, Any], host: di
     else:
         # It ignores the driver options of a volume that has no name.
         options = mount["VolumeOptions"].get("DriverConfig", {}).get("Options")
-        volume = api.create_volume(f"{name}-{len(host['Binds'])}", driver_opts=options, labels={_OWNER: name})
+        own = f"{name}-{len(host['Binds'])}"
+        volume = api.inspect_volume(kept) if kept else api.create_volume(own, None, options, {_OWNER: name})
         if target == "/tmp":
             # Unless /tmp is a bind, Podman adds a tmpfs there, which lands under or over a volume by chance.
             host["Mounts"].append({"Type": "bind", "Source": volume["Mountpoint"], "Target": target})

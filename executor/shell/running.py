@@ -10,7 +10,7 @@ from executor.core.call import SessionCall
 from executor.guest import files
 from executor.guest.protocol import join, join_pairs, split
 from executor.guest.state import ShellState
-from executor.model.errors import SandboxLost
+from executor.model.errors import SandboxLost, WorkspaceError
 from executor.model.result import Action, Job
 from executor.model.spec import Mount, Runtime
 from executor.policy.schema import Policy
@@ -23,7 +23,7 @@ from executor.shell.execution import Ending, Execution, GuestEvent, OutputBuffer
 from executor.util.paths import SYSTEM_PATH, is_within
 from executor.workspace.hiding import Hider
 from executor.workspace.layout import Layout
-from executor.workspace.mirror import Mirror
+from executor.workspace.mirror import KeptVolumes, Mirror
 from executor.workspace.scratch import Scratch
 from executor.workspace.toolchain import COVERED_VENV
 
@@ -70,7 +70,7 @@ class RunningSandbox(VerifiedGuest):
         listens: bool = False,
         takes_grants: bool = False,
     ) -> None:
-        runtime, layout, hider, policy = self._setup = setup
+        runtime, layout, _, policy = self._setup = setup
         self.takes_grants = takes_grants
         # Whether any sandboxed code may be running between commands.
         self.busy = False
@@ -83,17 +83,30 @@ class RunningSandbox(VerifiedGuest):
             while_booting()
 
         real_mounts = () if runtime.is_remote else mounts
-        super().__init__(
-            runtime, scratch, real_mounts, setup.system_path(), policy, on_connection, prepare, listens
-        )
+        while True:
+            super().__init__(
+                runtime, scratch, real_mounts, setup.system_path(), policy, on_connection, prepare, listens
+            )
+            if not runtime.is_remote or self._fill(scratch):
+                break
         written = [mount.layer or mount.source for mount in real_mounts if mount.writable]
         self.disk_limit = DiskLimit(policy.limits.disk_bytes, written, self.host_pids)
-        if runtime.is_remote:
-            try:
-                self.mirror = Mirror(self.link, mounts, hider, scratch, policy.limits.copy_bytes)
-            except BaseException:
-                self.stop()
+
+    def _fill(self, scratch: Scratch) -> bool:
+        """False if a kept copy was past repair. The next sandbox then gets a new one."""
+        _, _, hider, policy = self._setup
+        kept = self.instance.inventory and KeptVolumes(
+            self.instance.inventory, [m.target for m in self.spec.mounts]
+        )
+        try:
+            self.mirror = Mirror(
+                self.link, self.mounts, hider, scratch, policy.limits.copy_bytes, kept or None
+            )
+        except BaseException as error:
+            self.stop()
+            if not (kept and kept.was_given_up and isinstance(error, WorkspaceError | SandboxLost)):
                 raise
+        return self.mirror is not None
 
     def can_run(self, venv: str) -> bool:
         return bool(self.link.request(b"venv runs", os.fsencode(venv)))

@@ -199,6 +199,22 @@ def copy_attributes(source: int, copy: int) -> None:
             os.setxattr(copy, name, os.getxattr(source, name))
 
 
+def remove_attributes(path: bytes) -> bool:
+    """The extended attributes that a user can set, access lists among them. Gives whether there were any."""
+    names: list[str] = []
+    if sys.platform == "linux":
+        try:
+            names = [
+                name for name in os.listxattr(path, follow_symlinks=False) if not name.startswith("security.")
+            ]
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+        for name in names:
+            os.removexattr(path, name, follow_symlinks=False)
+    return bool(names)
+
+
 def open_process(pid: int) -> int:
     """On Linux, a descriptor that stays this process's when its id is reused. conda's Pythons lack `os.pidfd_open`."""
     return _checked(libc().syscall(SYS_PIDFD_OPEN, pid, 0))

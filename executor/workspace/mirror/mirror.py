@@ -9,6 +9,8 @@ from executor.model.errors import SandboxLost, WorkspaceError, explained
 from executor.model.spec import HOME, SETTINGS, Guest, Mount
 from executor.util.paths import is_within
 from executor.workspace.hiding import Cover, Hider
+from executor.workspace.mirror.inventory import DIGEST_BYTES
+from executor.workspace.mirror.kept import KeptVolumes
 from executor.workspace.mirror.original import HostEnd
 from executor.workspace.mirror.records import batches, decode, flag
 from executor.workspace.scratch import Scratch
@@ -27,7 +29,13 @@ class Mirror:
     """The caller holds the workspace's lock, and has let `hider` look at the latest state of its tree."""
 
     def __init__(
-        self, guest: Guest, mounts: Collection[Mount], hider: Hider, scratch: Scratch, max_bytes: int
+        self,
+        guest: Guest,
+        mounts: Collection[Mount],
+        hider: Hider,
+        scratch: Scratch,
+        max_bytes: int,
+        kept: KeptVolumes | None = None,
     ) -> None:
         self._guest = guest
         self._tree = tree = hider.tree
@@ -58,10 +66,29 @@ class Mirror:
             self._ends[mount] = end
             roots = map(os.fsencode, (mount.target, *tree.extra_roots) if is_live else (mount.target,))
             descriptions.append(join(flag(b"watch", self._is_followed(mount)), join(*roots), join(*skipped)))
-        self._refuse_if_too_large()
-        self.reshape(mounts)
-        self._ask("make room for the workspace", b"open", *descriptions)
+        try:
+            self._refuse_if_too_large()
+            self.reshape(mounts)
+            self._fill(descriptions, kept, scratch.owner)
+        except BaseException:
+            self.close()
+            raise
+
+    def _fill(self, descriptions: list[bytes], kept: KeptVolumes | None, owner: tuple[int, int]) -> None:
+        digest, earlier = kept.take() if kept else (b"", {})
+        keys = {b"%d:%d " % owner + os.fsencode(mount.target): end for mount, end in self._ends.items()}
+        # What the owner may not read is left out, so another owner's inventory says nothing.
+        if not all(key.startswith(b"%d:%d " % owner) for key in earlier):
+            digest, earlier = b"", {}
+        volumes = join(*map(os.fsencode, kept.volumes if kept else ()))
+        reports = self._ask("make room for the workspace", b"open", digest, volumes, *descriptions)
+        with self._exchange("take over the kept copy", ()):
+            for (key, end), report in zip(keys.items(), reports, strict=True) if kept else ():
+                end.take_over(earlier.get(key), report)
         self._push(list(self._ends.values()))
+        if kept:
+            digest = b"".join(self._ask("list its copy", b"list"))[:DIGEST_BYTES]
+            kept.save(digest, {key: end.inventory() for key, end in keys.items()})
 
     def _whole_folders(self, mounts: Iterable[Mount]) -> list[Mount]:
         """The rest cover a secret, or only pin or protect a part of the workspace."""

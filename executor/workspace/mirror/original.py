@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, suppress
 
+from executor.guest.protocol import split, split_pairs
 from executor.util.spelling import folded
 from executor.workspace.hiding import Cover
 from executor.workspace.mirror import databases
@@ -20,9 +21,9 @@ from executor.workspace.mirror.git_host import LockedRepository, content_of
 from executor.workspace.mirror.git_merge import GitMerge
 from executor.workspace.mirror.records import DIGEST_BYTES, FILE, FOLDER, GONE, LINK, SAME, Record
 from executor.workspace.mirror.sending import is_below
-from executor.workspace.mirror.sqlite_files import Outcome
+from executor.workspace.mirror.sqlite_files import LOG, Outcome
 from executor.workspace.tree import Entry, Folders, Tree, child_of, parent_of
-from executor.workspace.tree.entry import stamp_of, unpack
+from executor.workspace.tree.entry import pack, stamp_of, unpack
 from executor.workspace.tree.holders import holders_of
 
 # Why a change was not taken. Anything else is the system's own word for it.
@@ -36,10 +37,14 @@ PROTECTED, OUTWARD_LINK, CHECKOUT_KEPT, GIT_LOCKED = (
 CONFLICT, REF_CONFLICT, SAME_NAME = SET_ASIDE = ("conflict", "ref conflict", "same name")
 
 _CLOSED = Cover(b"")
+_UNKNOWN = Entry(0, 0, 0, 0, 0, 0, 0, 0, 0)
 _MAX_NAME_BYTES = 255
 # What a merge needs the agreed content of. A new repository's files are known by name alone.
 _MERGED = re.compile(rb"(?:^|/)(?:(index|packed-refs|reftable/[^/]+)$|HEAD$|refs/)")
 _LONGEST_REF_FILE = 1024
+
+# The agreed stamps, and the paths whose content a merge needs.
+Inventory = tuple[dict[bytes, bytes], list[bytes]]
 
 
 class HostEnd(MirrorEnd):
@@ -74,6 +79,51 @@ class HostEnd(MirrorEnd):
                 self.resend.add(path)
         self._covers = covers
         self._protected = set(map(folded, (*covers, *read_only, *self.skipped)))
+
+    def take_over(self, inventory: Inventory | None, report: bytes) -> None:
+        """Start from a kept copy. `report` says how that differs from the guest's own inventory."""
+        is_listed, missing, changed = split(report)
+        if is_listed and not inventory:
+            raise ValueError("it has an inventory that the host lacks")
+        agreed, bases = inventory if inventory and is_listed else ({}, [])
+        for path in split(missing):
+            agreed.pop(path, None)
+        for path, size in split_pairs(changed).items():
+            if not self._is_inside(path):
+                raise ValueError(f"it named the path {os.fsdecode(path[:200])!r}")
+            agreed[path] = pack(_UNKNOWN._replace(size=int(size)))
+        present = self.tree.stamps()
+        differing = {path for path, stamp in present.items() if agreed.get(path) != stamp}
+        for path in differing.intersection(agreed):
+            entry, earlier = unpack(present[path]), unpack(agreed[path])
+            # A database's copy includes its log.
+            may_be_same = entry.size == earlier.size or earlier.ctime_ns == -1 or path + LOG in present
+            if entry.is_file and may_be_same:
+                # Its digest is sent first.
+                agreed[path] = present[path]
+                self._in_doubt.add(path)
+        self._agreed = agreed
+        self._cursor.pending = differing | (agreed.keys() - present.keys())
+        with self.tree.folders() as folders:
+            for path in set(bases).intersection(agreed) - self._cursor.pending:
+                with suppress(OSError), folders.reading(path) as descriptor:
+                    if stamp_of(os.fstat(descriptor)) == agreed[path]:
+                        self._note_base(path, descriptor)
+                if path not in self._bases:
+                    self.resend.add(path)
+
+    def inventory(self) -> Inventory:
+        """Where the copy is not simply the file with that stamp, the stamp is spoiled."""
+        stamps = self._agreed.copy()
+        for path in {
+            *self._in_doubt,
+            *self.resend,
+            *self._covers,
+            *self._closed,
+            *self._databases,
+        } & stamps.keys():
+            stamps[path] = pack(unpack(stamps[path])._replace(ctime_ns=-1))
+        return stamps, list(self._bases)
 
     def _is_closed(self, entry: Entry) -> bool:
         uid, gid = self._owner

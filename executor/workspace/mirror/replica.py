@@ -4,43 +4,36 @@ from __future__ import annotations
 
 import os
 import select
-import shutil
 import stat
+import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 
 from executor.guest import processes
-from executor.guest.protocol import RUN_FOLDER, join, split
+from executor.guest.protocol import RUN_FOLDER, join, join_pairs, split
 from executor.model.errors import WorkspaceError
+from executor.util.system import file_system_type, remove_attributes
 from executor.workspace.mirror.end import ChangedMeanwhile, MirrorEnd
 from executor.workspace.mirror.git_files import GitFolders, GitLocks, Role, name_in
+from executor.workspace.mirror.inventory import packed, unpacked
+from executor.workspace.mirror.leftovers import clear_around, make_folder, remove
 from executor.workspace.mirror.records import GONE, Record, batches, decode, flag
 from executor.workspace.mirror.sending import is_below
 from executor.workspace.mirror.sqlite_files import Outcome, read_image, write_image
-from executor.workspace.tree import Entry, Tree
-from executor.workspace.tree.entry import pack, unpack
+from executor.workspace.tree import ROOT, Entry, Tree
+from executor.workspace.tree.entry import is_recent, pack, unpack
 from executor.workspace.tree.folders import GONE as MISSING
 from executor.workspace.tree.open_files import mapped_files
 
 # While the guest waits for a job's transaction, it serves nobody. The next exchange tries again.
 _SECONDS_FOR_A_DATABASE = 0.5
-
-
-def _make_root(path: bytes) -> None:
-    """Unless it is a mount point, a command can delete the folder or put something else there."""
-    with suppress(FileNotFoundError):
-        if stat.S_ISDIR(os.lstat(path).st_mode):
-            return
-        os.unlink(path)
-    os.makedirs(path)
-
-
-def _empty(path: bytes) -> None:
-    for folder, names, _ in os.walk(path):
-        for name in names:
-            if not os.path.islink(inside := os.path.join(folder, name)):
-                os.chmod(inside, stat.S_IRWXU)
-    shutil.rmtree(path)
+# In the volume for the sandbox's own additions, which is always kept.
+_INVENTORY = "/opt/executor/inventory"
+_LARGEST_INVENTORY = 256 << 20
+# In the second byte of a stamp.
+_FOLDER_BITS = stat.S_IFDIR >> 8
+# ext4, XFS, Btrfs, F2FS and ZFS.
+_TRUE_STAMPS = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1)
 
 
 def _is_open(location: bytes) -> bool:
@@ -61,6 +54,75 @@ class SandboxEnd(MirrorEnd):
         super().__init__(number, tree, skipped, owner, notes_folder)
         self._declined: list[bytes] = []
         self._is_taking = False
+        # What an earlier sandbox changed or left, until the host has confirmed or replaced it.
+        self._unconfirmed: set[bytes] = set()
+
+    def take_over(self, listed: dict[bytes, bytes] | None) -> bytes:
+        """Of a kept copy. Says which of the `listed` paths are missing, and which paths are not as listed."""
+        self._refresh()
+        present = self.tree.stamps()
+        with self.tree.folders() as folders:
+            # Elsewhere an inode's number may be made up, or a write through a mapping may leave no ctime.
+            trusted = (listed or {}) if file_system_type(folders.open(ROOT)) in _TRUE_STAMPS else {}
+        changed = {}
+        for path in sorted(path for path, stamp in present.items() if trusted.get(path) != stamp):
+            entry = unpack(present[path])
+            if is_below(path, self.skipped):
+                del present[path]
+            elif entry.is_folder or (entry.is_file and self._is_plain(path, entry)) or entry.is_symlink:
+                # The device's number can change with a restart of the engine's machine.
+                if path not in trusted or trusted[path] != pack(
+                    entry._replace(device=unpack(trusted[path]).device)
+                ):
+                    changed[path] = b"%d" % entry.size
+            else:
+                del present[path]
+                os.unlink(self._location(path))
+        # A folder's stamp has no ctime.
+        for path in [path for path, stamp in present.items() if stamp[1] & 0xF0 == _FOLDER_BITS]:
+            self._remove_attributes(path)
+        self._agreed, self._unconfirmed = present, set(changed)
+        self._cursor.pending.clear()
+        self.settle()
+        missing = (listed or {}).keys() - present.keys()
+        return join(flag(b"listed", listed is not None), join(*missing), join_pairs(changed))
+
+    def _is_plain(self, path: bytes, entry: Entry) -> bool:
+        """Whether its content and mode are all that there is to a file."""
+        self._found(path)
+        try:
+            has_more = remove_attributes(self._location(path))
+        except PermissionError:
+            return False
+        return entry.links == 1 and not (has_more or entry.mode & (stat.S_ISUID | stat.S_ISGID))
+
+    def _remove_attributes(self, folder: bytes) -> None:
+        try:
+            remove_attributes(self._location(folder))
+        except PermissionError:
+            self._permissions.loosen(folder, stat.S_IRWXU)
+            remove_attributes(self._location(folder))
+
+    def inventory(self) -> dict[bytes, bytes]:
+        """Call once the copy is filled. What the host has not confirmed goes first."""
+        for path in sorted(self._unconfirmed, reverse=True):
+            with suppress(NotADirectoryError):
+                self._remove(path, self._found(path))
+        self.settle()
+        stamps, now = self._agreed.copy(), time.time_ns()
+        for path in self._cursor.pending.intersection(stamps):
+            # A command could still write it within the same tick of the clock.
+            if is_recent((entry := unpack(stamps[path])).ctime_ns, now):
+                stamps[path] = pack(entry._replace(ctime_ns=-1))
+        return stamps
+
+    def _agree(self, path: bytes) -> None:
+        super()._agree(path)
+        self._unconfirmed.discard(path)
+
+    def _forget(self, path: bytes) -> None:
+        super()._forget(path)
+        self._unconfirmed.discard(path)
 
     def may_have_changed(self) -> bool:
         tree = self.tree
@@ -78,7 +140,7 @@ class SandboxEnd(MirrorEnd):
     def _refresh(self, suspects: Collection[bytes] = ()) -> None:
         tree = self.tree
         for root in tree.roots.values():
-            _make_root(root)
+            make_folder(root)
         tree.refresh(suspects)
         while opened := [path for path in tree.unreadable if self._permissions.loosen(path, stat.S_IRWXU)]:
             tree.refresh(opened)
@@ -138,6 +200,8 @@ class SandboxEnd(MirrorEnd):
 
     def _remove_folder(self, path: bytes) -> None:
         """With whatever never leaves the sandbox, such as a socket, unless a job has written in it."""
+        if any(is_below(place, {path}) for place in self.skipped):
+            return
         try:
             super()._remove_folder(path)
         except OSError:
@@ -151,8 +215,7 @@ class SandboxEnd(MirrorEnd):
                     entry = unpack(stamp)
                     if not (entry.is_folder or self._is_as_agreed(inside, entry)):
                         raise ChangedMeanwhile from None
-            self._writer.folders.chmod(path, stat.S_IRWXU)
-            _empty(self._location(path))
+            remove(self._location(path))
 
     def _stays_here(self, path: bytes) -> bool:
         return bool(self._database_of(path)) or self._git.role(path) is Role.LOCAL
@@ -173,16 +236,38 @@ _followed: list[SandboxEnd] = []
 _leaving: Iterator[tuple[list[bytes], bool]] = iter(())
 
 
-def _open(watch: bytes, roots: bytes, skipped: bytes) -> None:
-    for root in split(roots):
-        _make_root(root)
-    first, *others = map(os.fsdecode, split(roots))
-    tree = Tree(first, others, watch=bool(watch))
-    _copies.append(
-        SandboxEnd(len(_copies), tree, set(split(skipped)), (os.geteuid(), os.getgid()), RUN_FOLDER)
-    )
-    if watch:
-        _followed.append(_copies[-1])
+def _open(digest: bytes, volumes: list[bytes], folders: list[list[bytes]]) -> list[bytes]:
+    """With `volumes`, they may hold an earlier sandbox's copy."""
+    listed = _read_inventory(digest) if digest else {}
+    all_roots = [root for _, roots, _ in folders for root in split(roots)]
+    for volume in volumes:
+        clear_around(volume, all_roots)
+    for root in all_roots:
+        make_folder(root)
+    for watch, roots, others in folders:
+        skipped = set(split(others))
+        first, *extra = map(os.fsdecode, split(roots))
+        tree = Tree(first, extra, watch=bool(watch), skipped=skipped)
+        _copies.append(SandboxEnd(len(_copies), tree, skipped, (os.getuid(), os.getgid()), RUN_FOLDER))
+        if watch:
+            _followed.append(_copies[-1])
+    return [copy.take_over(listed.get(copy.tree.roots[ROOT])) for copy in _copies if volumes]
+
+
+def _read_inventory(digest: bytes) -> dict[bytes, dict[bytes, bytes]]:
+    with suppress(OSError):
+        status = os.lstat(_INVENTORY)
+        if stat.S_ISREG(status.st_mode) and status.st_size < _LARGEST_INVENTORY:
+            with open(_INVENTORY, "rb") as file:
+                return unpacked(digest, file.read())
+    return {}
+
+
+def _write_inventory() -> bytes:
+    digest, data = packed({copy.tree.roots[ROOT]: copy.inventory() for copy in _copies})
+    with open(_INVENTORY, "xb") as file:
+        file.write(data)
+    return digest
 
 
 def _put(more: bytes, batch: list[bytes]) -> list[bytes]:
@@ -203,9 +288,9 @@ def _put(more: bytes, batch: list[bytes]) -> list[bytes]:
 def _answer(name: bytes, arguments: list[bytes]) -> list[bytes]:
     global _leaving
     if name == b"open":
-        for folder in arguments:
-            _open(*split(folder))
-        return []
+        return _open(arguments[0], split(arguments[1]), [split(folder) for folder in arguments[2:]])
+    if name == b"list":
+        return [_write_inventory()]
     if name == b"put":
         return _put(arguments[0], arguments[1:])
     if name == b"changes":
@@ -226,5 +311,5 @@ def handle(fields: list[bytes]) -> list[bytes]:
     """The first field of the reply says what went wrong, if anything did."""
     try:
         return [b"", *_answer(fields[0], fields[1:])]
-    except (OSError, WorkspaceError) as error:
+    except (OSError, RecursionError, WorkspaceError) as error:
         return [os.fsencode(str(error))]

@@ -257,7 +257,7 @@ class SendingEnd:
                 return
             for path in set(paths) - objects:
                 held[path] = (
-                    list(self._describe_all([path], [path], {})) if path in present else [self._gone(path)]
+                    list(self._describe_all([path], resend, {})) if path in present else [self._gone(path)]
                 )
             self.tree.refresh()
             in_git = (

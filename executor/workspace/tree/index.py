@@ -139,6 +139,12 @@ class Tree:
             for path, record in listing.items():
                 yield path, unpack(record)
 
+    def stamps(self) -> dict[bytes, bytes]:
+        """Of every path but the roots."""
+        return {
+            path: each[:STAMP_BYTES] for listing in self._listings.values() for path, each in listing.items()
+        }
+
     def get(self, path: bytes) -> Entry | None:
         record = self._listing_with(path).get(path)
         return unpack(record) if record else None
