@@ -13,6 +13,7 @@ from executor.model.changes import Change, ChangeKind
 from executor.model.errors import JournalError
 from executor.model.result import Action
 from executor.shell.execution import Execution
+from executor.shell.missing_folders import last_words
 from executor.shell.notices import listed
 from executor.shell.tracking import ReadOnlyWorkspace
 from executor.util.paths import is_within
@@ -52,7 +53,7 @@ class GitWatch:
 
     def after(self, action: Action, execution: Execution, changes: Sequence[Change]) -> list[str]:
         """Gives the notices."""
-        told = list(self._about_failure(execution.err.head + execution.err.tail + execution.out.tail))
+        told = list(self._about_failure(last_words(execution)))
         if not changes:
             return told
         if self._worktrees:

@@ -1,12 +1,14 @@
 """A workspace's history for a process that has no sandbox, with a record of each undo."""
 
+import os
 from contextlib import closing
 from functools import partial
 
 from executor.model.changes import LogEntry
+from executor.util.paths import outermost
 from executor.workspace.journal import JournalHistory
 from executor.workspace.journal.selection import Paths
-from executor.workspace.journal.store import spend_reserve_if_full
+from executor.workspace.journal.store import JournalStore, spend_reserve_if_full
 from executor.workspace.state import workspace_state
 
 
@@ -59,3 +61,17 @@ class History(JournalHistory):
                 journal.undo, action_id, back_to=back_to, skip_conflicts=skip_conflicts, paths=paths
             )
             return quarantine.judge_undo(undo)
+
+    def _all_roots(self, store: JournalStore, last: list[str]) -> list[str]:
+        """With the folders that an entry changed, under a policy that added more than the last one did."""
+        from executor.workspace.quarantine.store import QuarantineStore
+
+        others = QuarantineStore(workspace_state(self.workspace)).roots_besides(last)
+        entries = store.entries() if others else ()
+        outside = {
+            d.path for position, _ in entries for d in store.deltas(position) if d.path.startswith(b"../")
+        }
+        prefixes = {root: os.fsencode(os.path.relpath(root, self.workspace)) + b"/" for root in others}
+        return outermost(
+            [*last, *(root for root in others if any(p.startswith(prefixes[root]) for p in outside))]
+        )

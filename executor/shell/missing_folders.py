@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from itertools import islice
 
 from executor.model.plan import Plan, Rule
+from executor.model.spec import HOME
 from executor.shell.execution import Execution
 from executor.shell.facts import absolute
 from executor.util.paths import is_within
 from executor.workspace.folders import ALSO, READ, HostFolders, objection_to_adding
+from executor.workspace.layout import Layout
 
 _SEARCHED_BYTES = 8 << 10
 _MOST_PATHS = 20
@@ -25,17 +27,24 @@ _PROJECT_MARKS = (".git", "HEAD", "package.json", "pyproject.toml", "Cargo.toml"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/boot", "/snap", "/nix", "/var/lib", "/var/log")
 
 
-def about_missing_folders(plan: Plan, execution: Execution, folders: HostFolders, cwd: str) -> list[str]:
+def last_words(execution: Execution) -> bytes:
+    """The end of what a command complained of."""
+    output = execution.out if execution.status and not execution.err.size else execution.err
+    return (output.head[-_SEARCHED_BYTES:] + output.tail[-_SEARCHED_BYTES:])[-_SEARCHED_BYTES:]
+
+
+def about_missing_folders(plan: Plan, execution: Execution, layout: Layout, cwd: str) -> list[str]:
     """For a command that failed. It names only a folder that the policy could add."""
-    output = execution.err if execution.err.size else execution.out
-    text = os.fsdecode((output.head + output.tail)[-_SEARCHED_BYTES:]).replace("\0", "")
+    folders, text = layout.folders, os.fsdecode(last_words(execution)).replace("\0", "")
     targets = (fact.effect.target for fact in plan.facts_under(Rule.OUTSIDE_WRITE))
     written = {absolute(target, cwd) for target in targets if target}
     for path, is_write in islice(_missed(text, cwd, folders), _MOST_PATHS):
         is_write = is_write or path in written
-        key, present = (ALSO, folders.writable) if is_write else (READ, (*folders.writable, *folders.read))
-        path = os.path.realpath(path)
-        if any(is_within(path, folder) for folder in (*present, *_SYSTEM)):
+        key, path = ALSO if is_write else READ, os.path.realpath(_as_on_host(path))
+        if any(is_within(path, folder) for folder in (*folders.writable, *_SYSTEM)):
+            continue
+        is_tool = any(is_within(path, mount.target) for mount in layout.tools.mounts)
+        if is_tool or (not is_write and layout.git.shows(path)):
             continue
         if os.path.exists(os.path.dirname(path) if is_write else path) and (
             folder := _folder_for(path, folders, key)
@@ -47,6 +56,11 @@ def about_missing_folders(plan: Plan, execution: Execution, folders: HostFolders
             lacks = f"cannot write to {folder}" if is_write else f"lacks {path}"
             return [f"The sandbox {lacks}. If the command needs that, add to the policy: {line}"]
     return []
+
+
+def _as_on_host(path: str) -> str:
+    """The person's `~` is not the sandbox's."""
+    return os.path.expanduser("~") + path[len(HOME) :] if is_within(path, HOME) else path
 
 
 def _missed(text: str, cwd: str, folders: HostFolders) -> Iterator[tuple[str, bool]]:

@@ -320,8 +320,7 @@ class ShellProvider:
             told += notices.about_execution(execution, policy)
         if failed:
             told += notices.about_failure(plan, policy)
-            folders, cwd = self._setup.layout.folders, self.shell_context().cwd
-            told += about_missing_folders(plan, execution, folders, cwd)
+            told += about_missing_folders(plan, execution, self._setup.layout, self.shell_context().cwd)
         told += self.network.notices(requests, plan, failed)
         told += self.ports.notices(plan, execution, self.shell.running_jobs, self.shell_context)
         told += dict.fromkeys(item.notice for item in news.quarantined)

@@ -21,6 +21,7 @@ from executor.shell.mounts import keeping_covers_of, plan_mounts
 from executor.shell.notices import Outbox
 from executor.shell.persistent import PersistentShell
 from executor.shell.writes import WriteAttribution
+from executor.workspace.earlier_roots import recover_earlier_roots
 from executor.workspace.hiding import Hider
 from executor.workspace.journal import Journal
 from executor.workspace.journal.lock import Sleep, WorkspaceBusy
@@ -161,6 +162,7 @@ class WritableWorkspace(ReadOnlyWorkspace):
         self._needs_sweep = False
         self._planted_by_jobs: set[str] = set()
         self._tags = guarded_tags(policy)
+        outbox.quarantined += recover_earlier_roots(tree, quota)
         with ExitStack() as stack:
             self._journal = Journal(
                 tree,

@@ -13,8 +13,7 @@ from executor.model.spec import SETTINGS, Mount
 from executor.secrets.files import has_secret, stripped
 from executor.secrets.redaction import Redactor, secrets_in_environment
 from executor.util.paths import is_within, outermost
-from executor.workspace.folders import HostFolders
-from executor.workspace.root import objection_to
+from executor.workspace.folders import READ, HostFolders, objection_to_adding
 from executor.workspace.scratch import Scratch
 from executor.workspace.staged_copy import StagedCopy
 
@@ -54,13 +53,13 @@ class SandboxGit:
             with explained("copy the rest of the repository"):
                 self.restaged |= self.staged.refresh()
 
-    def shows(self, folder: str) -> bool:
-        """Whether the sandbox has this folder of the host's, or a copy of it."""
-        if any(is_within(folder, root) for root in (*self._visible, "/usr")):
+    def shows(self, path: str) -> bool:
+        """Whether the sandbox has this path of the host's, or a copy of it."""
+        if any(is_within(path, root) for root in (*self._visible, "/usr")):
             return True
         top = self.folders.top or ""
         return bool(
-            self.staged and is_within(folder, top) and os.path.isdir(self.staged.folder + folder[len(top) :])
+            self.staged and is_within(path, top) and os.path.lexists(self.staged.folder + path[len(top) :])
         )
 
     def variables(self) -> dict[str, str]:
@@ -121,7 +120,7 @@ class SandboxGit:
     def _hooks_inside(self, folder: str) -> str:
         """Where the sandbox has the hooks that the person runs in every repository."""
         is_visible = any(is_within(folder, root) for root in self._visible)
-        if is_visible or not os.path.isdir(folder) or objection_to(folder, writable=False):
+        if is_visible or objection_to_adding(folder, self.folders.workspace, READ):
             return folder
         for path in islice(_files_below(folder), _MOST_HOOK_FILES):
             name = os.path.join("settings/git-hooks", os.path.relpath(path, folder))

@@ -39,6 +39,14 @@ def test_a_subfolder_has_its_history_and_nothing_untracked_from_the_rest(open_bo
     git(project, "fsck", "--strict")
 
 
+def test_a_subfolder_has_git_in_a_dry_run_and_under_a_read_only_policy(open_box, project, api):
+    before = snapshot(project)
+    result = open_box(api).dry_run("echo 2 > main; git commit -qam Two; git show --name-only --format=")
+    assert result.stdout == "packages/api/main\n" and "../../.git/index" in {c.path for c in result.changes}
+    assert ok(open_box(api, "read-only"), "git status --porcelain; git log --format=%s") == "Start\n"
+    assert snapshot(project) == before
+
+
 def test_the_rest_of_the_repository_follows_the_persons_commits(open_box, project, api):
     box = open_box(api)
     write(project, {"packages/web/page": "2\n", "docs/new": "new\n"})

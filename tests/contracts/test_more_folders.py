@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -87,6 +89,7 @@ def test_one_undo_takes_back_both_folders(open_box, project, api):
     paths = {"a", "../api/d", "../api/d/main.py", "../api/new"}
     assert {c.path for c in result.changes} == paths <= {c.path for c in preview.changes}
     box.close()
+    ok(open_box(), "true")
     assert "+2" in executor.History(project).diff(paths=["../api/new"])
     executor.History(project).undo()
     assert (snapshot(project), snapshot(api)) == before
@@ -139,6 +142,25 @@ def test_a_sandbox_without_the_folder_does_not_make_its_files_suspect(open_box, 
         assert box.run("mkdir -p .vscode; rmdir .vscode").quarantined == ()
     assert (api / ".envrc").read_text() == "use nix\n"
     assert wider.run("echo evil > ../api/.envrc").quarantined == ("../api/.envrc",)
+
+
+KILLED = """
+import executor, os, sys
+with executor.Sandbox(*sys.argv[1:]) as box:
+    command = "rm ../api/main.py; echo evil > ../api/.envrc; echo done; sleep 100"
+    box.run(command, on_output=lambda *_: os.kill(os.getpid(), 9))
+"""
+
+
+@pytest.mark.parametrize("runtime", ["bubblewrap"], indirect=True)
+def test_what_a_killed_sandbox_did_there_is_found_under_any_policy(open_box, project, api, policy_file):
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED, project, policy_file(ALSO), "bubblewrap"]).returncode
+        == -9
+    )
+    assert open_box().run("true").quarantined == ("../api/.envrc",)
+    executor.History(project).undo()
+    assert [(api / name).read_text() for name in ("main.py", ".envrc")] == ["one\n", "use nix\n"]
 
 
 @pytest.mark.parametrize(

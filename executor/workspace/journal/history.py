@@ -143,11 +143,15 @@ class JournalHistory:
         """With the roots and limits of the sandbox that last wrote."""
         with self._store() as store:
             extra_roots, limits = store.setting("opened_with", ((), ()))
+            extra_roots = self._all_roots(store, extra_roots)
         with (
             Tree(self.workspace, extra_roots, watch=False) as tree,
             Journal(tree, JournalLimits(*limits)) as journal,
         ):
             yield journal
+
+    def _all_roots(self, store: JournalStore, last: list[str]) -> list[str]:
+        return last
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[JournalStore, EntryLog]]:

@@ -71,9 +71,8 @@ class Review:
 
     def release(self, item: Quarantined) -> tuple[Quarantined, ...]:
         """Returns what the release displaced or brought into use, which is held in its turn."""
-        self._store.load()
-        watched = [root for root in sorted(self._store.roots) if os.path.realpath(root) == root]
-        extra_roots = outermost([*host_folders(self.workspace).git, *filter(os.path.isdir, watched)])
+        git = host_folders(self.workspace).git
+        extra_roots = outermost([*git, *self._store.roots_besides(git)])
         with self._locked(), Tree(self.workspace, extra_roots, watch=False) as tree:
             return Quarantine(tree, self._state_folder).release(item)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from executor.model.errors import WorkspaceError
 from executor.util.files import Sync, write_atomically
+from executor.util.paths import is_within
 from executor.workspace.quarantine.files import FileSnapshot, FileVersion, snapshot_of
 from executor.workspace.quarantine.rules import FileKind
 
@@ -131,6 +132,14 @@ class QuarantineStore:
         write_atomically(self._state_file, text.encode(), sync=Sync.CONTENT_AND_NAME)
         self._saved = text
         self._delete_unused_copies()
+
+    def roots_besides(self, present: Collection[str]) -> list[str]:
+        """The folders that have been watched and are still there, less those within `present`."""
+        self.load()
+        there = (
+            root for root in sorted(self.roots) if os.path.isdir(root) and os.path.realpath(root) == root
+        )
+        return [root for root in there if not any(is_within(root, top) for top in present)]
 
     def hold(self, item: Quarantined) -> None:
         os.makedirs(self._held, 0o700, exist_ok=True)
