@@ -25,6 +25,9 @@ _OPEN_FOLDERS = (".local/", "go/bin")
 
 
 class UserTools:
+    # Until a sandbox has failed to start with them.
+    tries_overlays = True
+
     def __init__(
         self, folders: HostFolders, state_folder: str, runtime: Runtime, scratch: Scratch, policy: Policy
     ) -> None:
@@ -44,7 +47,6 @@ class UserTools:
             self._settings.read()
         self._caches = CacheMounts(places, self._settings, downloads, scratch, self._is_wanted)
         self._toolchains = Toolchains(places)
-        self._has_overlays = True
         self._has_home = False
         self._cargo_home = os.path.dirname(self._caches.target("cargo-registry"))
         if not places.is_free(self._cargo_home):
@@ -70,7 +72,7 @@ class UserTools:
             self.python = chosen_python(program)
             self._python_is_a_shim = os.path.basename(os.path.dirname(program)) == "shims"
             system = credentials.covers(self._scratch, "/usr", credentials.find("/usr", catalog.SYSTEM))
-        self.mounts = [*system, *toolchains.mounts(self._scratch), *self._caches.mounts(self._has_overlays)]
+        self.mounts = [*system, *toolchains.mounts(self._scratch), *self._caches.mounts(self.tries_overlays)]
         # Cargo writes its locks beside its caches.
         self.mounts += [Mount(*pair, writable=True) for pair in self.private_folders.items()]
         if not self._has_home:
@@ -81,7 +83,7 @@ class UserTools:
 
     def do_without_overlays(self) -> bool:
         """After a sandbox has failed to start. Whether that changes anything."""
-        had_some, self._has_overlays = any(mount.layer for mount in self.mounts), False
+        had_some, self.tries_overlays = any(mount.layer for mount in self.mounts), False
         return had_some
 
     @property

@@ -1,0 +1,1 @@
+"""Real projects, built in a terminal and in a sandbox."""
