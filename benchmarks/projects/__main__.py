@@ -32,7 +32,7 @@ from executor.workspace.tools.tools import UserTools
 
 IGNORED = "node_modules\n.venv\ntarget\ndist\nbuild\n__pycache__\n*.egg-info\n*.so\n"
 COMMIT = "git add -A && git commit -q --allow-empty -m Built && git ls-tree -r HEAD"
-SECONDS = 900
+SECONDS = 600
 
 
 class Outcome(NamedTuple):
@@ -112,13 +112,21 @@ def measure(project: Project, sources: Sources, scratch: Path, runtimes: list[st
         found = differences(outside, inside)
         if stamps(home) != before:
             found.append("the home folder changed")
-        if in_terminal(work, f"{project.install} && {project.test}".replace("uv venv -q && ", ""))[0] != outside.statuses[2]:
+        if (
+            in_terminal(work, f"{project.install} && {project.test}".replace("uv venv -q && ", ""))[0]
+            != outside.statuses[2]
+        ):
             found.append("it no longer passes in the terminal")
         cells.append(f"{'; '.join(found) or 'same'}, {inside.seconds:.0f} s")
         is_same &= not found
         remove_tree(os.environ["EXECUTOR_HOME"])
     verdict = "passes" if passes else f"exit codes {outside.statuses}"
-    print(f"| {project.name} | {project.toolchain} | {tests} | {verdict}, {outside.seconds:.0f} s |", " | ".join(cells), "|", flush=True)
+    print(
+        f"| {project.name} | {project.toolchain} | {tests} | {verdict}, {outside.seconds:.0f} s |",
+        " | ".join(cells),
+        "|",
+        flush=True,
+    )
     return is_same and bool(outside.counts)
 
 
@@ -128,7 +136,8 @@ def furnish(home: Path, url: str) -> None:
     files = {
         ".gitconfig": "[user]\nname = Benchmark\nemail = benchmark@example.com\n",
         ".config/git/ignore": IGNORED,
-        ".cargo/config.toml": f'source.crates-io.replace-with = "debian"\nsource.debian.registry = "sparse+{url}/cargo/"',
+        ".cargo/config.toml": f'source.crates-io.replace-with = "debian"\n'
+        f'source.debian.registry = "sparse+{url}/cargo/"',
         ".config/go/env": f"GOPROXY={url}/go\nGOSUMDB=off\nGOTOOLCHAIN=local\n",
         ".m2/settings.xml": f"<settings><mirrors><mirror>{mirror}</mirror></mirrors></settings>",
     }

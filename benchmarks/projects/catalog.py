@@ -20,16 +20,22 @@ class Project(NamedTuple):
 def _uv(name: str, version: str) -> Project:
     install = "uv venv -q && uv pip install -q -e . pytest freezegun"
     counts = r"\d+ (?:passed|failed|skipped|error)"
-    return Project(name, "uv", f"{name}=={version}", install, "uv build -q", "uv run --no-sync pytest -q", counts)
+    return Project(
+        name, "uv", f"{name}=={version}", install, "uv build -q", "uv run --no-sync pytest -q", counts
+    )
 
 
 def _cargo(name: str, needs: str) -> Project:
     counts = r"\d+ passed; \d+ failed"
-    return Project(name, "cargo", f"rust-{name}", "cargo fetch", "cargo build", "cargo test --lib --tests", counts, needs)
+    return Project(
+        name, "cargo", f"rust-{name}", "cargo fetch", "cargo build", "cargo test --lib --tests", counts, needs
+    )
 
 
 def _go(name: str, archive: str, needs: str = "") -> Project:
-    return Project(name, "go", archive, "go mod tidy", "go build ./...", "go test -v -count=1 ./...", r"--- \w+", needs)
+    return Project(
+        name, "go", archive, "go mod tidy", "go build ./...", "go test -v -count=1 ./...", r"--- \w+", needs
+    )
 
 
 def _maven(name: str, archive: str, needs: str) -> Project:
@@ -54,9 +60,19 @@ PROJECTS = (
         r'"errorCount":\d+',
         "template-react-ts",
     ),
-    Project("fastq", "pnpm", "fastq@1.17.1", "pnpm install", "pnpm run typescript", "pnpm exec tape test/*.js", _TAP),
+    Project(
+        "fastq",
+        "pnpm",
+        "fastq@1.17.1",
+        "pnpm install",
+        "pnpm run typescript",
+        "pnpm exec tape test/*.js",
+        _TAP,
+    ),
     Project("deep-is", "pnpm", "deep-is@0.1.4", "pnpm install", "pnpm pack", "pnpm test", _TAP),
-    _cargo("walkdir", "librust-same-file-dev librust-doc-comment-dev librust-winapi-util-dev librust-winapi-dev"),
+    _cargo(
+        "walkdir", "librust-same-file-dev librust-doc-comment-dev librust-winapi-util-dev librust-winapi-dev"
+    ),
     _cargo("aho-corasick", "librust-memchr-dev"),
     _go("gorilla/handlers", "golang-github-gorilla-handlers", "golang-github-gorilla-handlers-dev"),
     _go("spf13/pflag", "golang-github-spf13-pflag"),

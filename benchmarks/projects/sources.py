@@ -34,7 +34,12 @@ class Sources:
 
     def _apt(self, program: str, *arguments: str, cwd: Path | None = None) -> str:
         apt = self.folder / "apt"
-        places = {"Etc::SourceList": "none", "Etc::SourceParts": "sources", "State::Lists": "lists", "Cache": "cache"}
+        places = {
+            "Etc::SourceList": "none",
+            "Etc::SourceParts": "sources",
+            "State::Lists": "lists",
+            "Cache": "cache",
+        }
         options = [f"-oDir::{name}={apt / place}" for name, place in places.items()]
         if not (apt / "sources/debian.sources").exists():
             for name in ("sources", "lists/partial", "cache/archives/partial"):
@@ -58,7 +63,9 @@ class Sources:
             else:
                 self._apt("apt-get", "source", "--download-only", project.archive, cwd=top)
                 self._unpack_libraries(project.extra.split())
-            archives = [path for path in top.iterdir() if tarfile.is_tarfile(path) and ".debian." not in path.name]
+            archives = [
+                path for path in top.iterdir() if tarfile.is_tarfile(path) and ".debian." not in path.name
+            ]
             with tarfile.open(archives[0]) as archive:
                 archive.extractall(top / "source", filter="data")
             (top / "ready").touch()
@@ -68,7 +75,10 @@ class Sources:
     def _unpack_libraries(self, packages: list[str]) -> None:
         if not packages:
             return
-        others = (f"--no-{kind}" for kind in ("recommends", "suggests", "conflicts", "breaks", "replaces", "enhances"))
+        others = (
+            f"--no-{kind}"
+            for kind in ("recommends", "suggests", "conflicts", "breaks", "replaces", "enhances")
+        )
         listing = self._apt("apt-cache", "depends", "--recurse", *others, *packages)
         (downloads := self.folder / "debs").mkdir(exist_ok=True)
         before = set(downloads.iterdir())
@@ -127,7 +137,9 @@ class Sources:
         old = ElementTree.parse(project / "pom.xml").getroot()
         plugins = ""
         for name in (f"maven-{name}-plugin" for name in _PLUGINS):
-            version = max(path.name for path in (self.maven_repository / "org/apache/maven/plugins" / name).iterdir())
+            version = max(
+                path.name for path in (self.maven_repository / "org/apache/maven/plugins" / name).iterdir()
+            )
             plugins += f"<plugin><artifactId>{name}</artifactId><version>{version}</version></plugin>"
         (project / "pom.xml").write_text(
             f"<project><modelVersion>4.0.0</modelVersion><groupId>benchmark</groupId>"

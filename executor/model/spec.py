@@ -15,6 +15,13 @@ SETTINGS = f"{ADDITIONS}/settings"
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # Asks for the image that the executor builds, where Docker would run the host's programs.
 DEFAULT_IMAGE = "default"
+# Variable -> its value without the network, and with it. These tools would fail rather than use their caches.
+OFFLINE_SWITCHES = {
+    "UV_OFFLINE": ("1", "0"),
+    "CARGO_NET_OFFLINE": ("true", "false"),
+    "npm_config_prefer_offline": ("true", "false"),
+    "pnpm_config_prefer_offline": ("true", "false"),
+}
 
 Progress = Callable[[str], None]
 

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Iterable, Mapping
 
 from executor.guest.files import read_or_empty
-from executor.model.spec import SETTINGS
+from executor.model.spec import OFFLINE_SWITCHES, SETTINGS
 from executor.policy.network import GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
 from executor.proxy.credentials import PLACEHOLDER
 from executor.proxy.routes import PackageIndex, Route
@@ -98,6 +98,7 @@ class GrantEnvironment:
         self._variables = {
             **dict.fromkeys(_TRUST_VARIABLES, f"{SETTINGS}/{ca_file}"),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), _LOOPBACK),
+            **{name: online for name, (_, online) in OFFLINE_SWITCHES.items()},
             "NODE_USE_ENV_PROXY": "1",
             "AWS_EC2_METADATA_DISABLED": "true",
             **_placeholders(routes),

@@ -141,6 +141,8 @@ class PersistentShell:
         """Leaves a sandbox running only if it passed."""
         if mount_plan != self.mount_plan:
             self._remount(mount_plan)
+        elif not self.may_write_unseen and self._layout.tools.have_changed():
+            self.stop(_MOUNTS_CHANGED)
         try:
             verifier = (self.sandbox or self.start(mount_plan)).verifier
             verification = verifier.verify_again()

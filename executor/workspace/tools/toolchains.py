@@ -64,6 +64,8 @@ class Toolchains:
         self._installations: set[str] = set()
         # Folders of which only the catalog's parts are shown.
         self._managed: list[str] = []
+        # Folders that were judged by what they held.
+        self.listed: list[str] = []
         self.path: list[str] = []
         self.variables: dict[str, str] = {}
 
@@ -160,6 +162,8 @@ class Toolchains:
     def _show_programs(self, folder: str) -> bool:
         """A folder of no known kind shows only its programs and their code."""
         programs, strangers = [], []
+        if folder != self._places.real_home:
+            self.listed.append(folder)
         for entry in entries(folder):
             if entry.is_symlink() or (
                 entry.is_file() and (os.access(entry.path, os.X_OK) or _CODE.fullmatch(entry.name))

@@ -6,7 +6,7 @@ import shlex
 import shutil
 from contextlib import suppress
 
-from executor.model.spec import HOME, SETTINGS, Mount, Runtime
+from executor.model.spec import HOME, OFFLINE_SWITCHES, SETTINGS, Mount, Purpose, Runtime
 from executor.policy.schema import Policy
 from executor.util.paths import is_within
 from executor.workspace.folders import HostFolders
@@ -48,6 +48,7 @@ class UserTools:
         self._caches = CacheMounts(places, self._settings, downloads, scratch, self._is_wanted)
         self._toolchains = Toolchains(places)
         self._has_home = False
+        self._seen: dict[str, tuple[int, int] | None] = {}
         self._cargo_home = os.path.dirname(self._caches.target("cargo-registry"))
         if not places.is_free(self._cargo_home):
             self._cargo_home = f"{HOME}/.cargo"
@@ -75,11 +76,24 @@ class UserTools:
         self.mounts = [*system, *toolchains.mounts(self._scratch), *self._caches.mounts(self.tries_overlays)]
         # Cargo writes its locks beside its caches.
         self.mounts += [Mount(*pair, writable=True) for pair in self.private_folders.items()]
+        shown = [m.source for m in self.mounts if m.purpose in (Purpose.TOOLCHAIN, Purpose.CACHE)]
+        self._seen = {path: self._stamp(path) for path in (*shown, *toolchains.listed)}
         if not self._has_home:
             self._has_home = True
             self._furnish_home(places)
             if venv is None:
                 self._wrap_uv()
+
+    def _stamp(self, path: str) -> tuple[int, int] | None:
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns if path in self._toolchains.listed else 0
+
+    def have_changed(self) -> bool:
+        """Whether the user has replaced something that is mounted, or added to a folder of PATH."""
+        return any(self._stamp(path) != stamp for path, stamp in self._seen.items())
 
     def do_without_overlays(self) -> bool:
         """After a sandbox has failed to start. Whether that changes anything."""
@@ -105,6 +119,7 @@ class UserTools:
             cache.variable: target for cache, target in self._caches.targets.items() if cache.variable
         }
         variables |= {
+            **{name: offline for name, (offline, _) in OFFLINE_SWITCHES.items()},
             "CARGO_HOME": self._cargo_home,
             "CARGO_INSTALL_ROOT": f"{HOME}/.local",
             "RUSTUP_AUTO_INSTALL": "0",
