@@ -129,6 +129,7 @@ def test_downloads_count_against_the_disk_limit_and_are_pruned_past_it(open_box,
         ok(box, "touch ~/.cache/pip/small")
         result = box.run(f"while :; do head -c 1M /dev/zero >> {MAVEN}/large; sleep 0.01; done", timeout=60)
         assert "limits.disk_bytes" in told(result)
+        ok(box, f"head -c 2M /dev/zero >> {MAVEN}/large")
     assert ok(open_box(settings=limit), f"ls {MAVEN}/ ~/.cache/pip/ | grep -v :") == "small\n\na\n"
 
 
