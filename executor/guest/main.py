@@ -169,7 +169,9 @@ def main(interpreter_source: bytes) -> None:
     channel = GuestChannel(*reserve_descriptors())
     reset_signals()
     os.chdir("/")
-    _, max_processes, proxy_socket, listens = channel.receive()
+    while (message := channel.receive())[0] == b"mirror":
+        channel.send(b"reply", *_inspect(message[0], message[1:]))
+    _, max_processes, proxy_socket, listens = message
     proxy_ports = ProxyPorts(channel, connect_to_host(proxy_socket))
     if max_processes:
         resource.setrlimit(resource.RLIMIT_NPROC, (int(max_processes), int(max_processes)))

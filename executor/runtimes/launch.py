@@ -8,6 +8,7 @@ from executor.model.spec import HOME, SETTINGS, Mount, Runtime, SandboxSpec
 from executor.model.verification import VerificationError
 from executor.policy.schema import Policy
 from executor.runtimes.connections import SOCKET_NAME, OnConnection, SharedStream, SocketReceiver
+from executor.runtimes.head_start import HeadStart
 from executor.runtimes.link import GUEST, GUEST_COMMAND, REMOTE_GUEST, GuestLink
 from executor.runtimes.verification.probes import plant_variable
 from executor.runtimes.verification.verifier import Verifier
@@ -23,6 +24,17 @@ class HostFolder(Protocol):
     def folder(self, name: str) -> str: ...
 
 
+def spec_for(
+    runtime: Runtime, scratch: HostFolder, mounts: Iterable[Mount], path: str, policy: Policy
+) -> SandboxSpec:
+    uid, gid = scratch.owner
+    resources = policy.limits.resources
+    mounts = [*runtime.system_mounts(scratch.name, uid, resources), *mounts]
+    ordered = tuple(sorted(mounts, key=lambda mount: mount.target.count("/")))
+    environment = {"PATH": path, "HOME": HOME, "LANG": "C.UTF-8"}
+    return SandboxSpec(scratch.name, uid, gid, ordered, environment, resources)
+
+
 class VerifiedGuest:
     def __init__(
         self,
@@ -34,6 +46,7 @@ class VerifiedGuest:
         on_connection: OnConnection | None = None,
         while_booting: Callable[[], None] = lambda: None,
         listens: bool = False,
+        head_start: HeadStart | None = None,
     ) -> None:
         """`path` is the PATH on which the guest's own python3 and bash are found.
 
@@ -42,22 +55,21 @@ class VerifiedGuest:
         With `listens`, the guest hears the calls that can change a file, if the kernel lets it.
         """
         limits = policy.limits
-        uid, gid = scratch.owner
-        resources = limits.resources
-        mounts = [*runtime.system_mounts(scratch.name, uid, resources), *mounts]
-        ordered = tuple(sorted(mounts, key=lambda mount: mount.target.count("/")))
-        environment = {"PATH": path, "HOME": HOME, "LANG": "C.UTF-8"}
-        self.spec = SandboxSpec(scratch.name, uid, gid, ordered, environment, resources)
+        self.spec = spec_for(runtime, scratch, mounts, path, policy)
         plant_variable()
-        self.instance = runtime.start(self.spec, GUEST_COMMAND)
-        self.link = GuestLink(self.instance)
+        if started := head_start and head_start.take(self.spec):
+            self.instance, self.link = started
+        else:
+            self.instance = runtime.start(self.spec, GUEST_COMMAND)
+            self.link = GuestLink(self.instance)
         self._shared_stream: SharedStream | None = None
         self._receiver: SocketReceiver | None = None
         self.verifier = Verifier(
             runtime, self.instance, self.link, self.spec, policy.sandbox.observer == "guest"
         )
         try:
-            self.link.send_guest(REMOTE_GUEST if runtime.is_remote else GUEST)
+            if not started:
+                self.link.send_guest(REMOTE_GUEST if runtime.is_remote else GUEST)
             while_booting()
             rlimit = b"%d" % limits.processes if self.instance.needs_process_rlimit else b""
             trouble, landlock, listening = self._start(

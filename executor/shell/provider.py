@@ -35,7 +35,7 @@ from executor.shell.grants import Grants
 from executor.shell.missing_folders import about_missing_folders
 from executor.shell.persistent import PersistentShell
 from executor.shell.ports import Ports
-from executor.shell.running import NO_NETWORK, NetworkAccess, SandboxSetup
+from executor.shell.running import NO_NETWORK, NetworkAccess, SandboxSetup, start_ahead
 from executor.shell.tracking import ReadOnlyWorkspace, WritableWorkspace
 from executor.shell.watcher import JobWatcher
 from executor.util.programs import distrust_programs_in
@@ -91,19 +91,21 @@ class ShellProvider:
             stack.callback(opened.close)
             remove_abandoned(opened.name, opened.clean_up)
             stack.enter_context(hold_state(workspace_state(root)))
-            tree = stack.enter_context(Tree(root, roots[1:]))
             state, writable = workspace_state(root), not policy.workspace.read_only
+            layout = Layout(folders, state, opened, policy, network.host_names)
+            stack.callback(layout.scratch.remove)
+            stack.callback(layout.tools.close)
+            stack.callback(opened.clean_up, layout.scratch.name)
+            if head_start := start_ahead(opened, layout, policy):
+                stack.callback(head_start.close)
+            tree = stack.enter_context(Tree(root, roots[1:]))
             hider = Hider(tree, state, policy.workspace.hide, policy.workspace.reveal)
             stack.callback(hider.close)
             for folder in folders.read:
                 hider.add_read_only(folder, (*roots, *folders.read))
             hider.update(lambda sockets: ())
-            layout = Layout(folders, state, opened, policy, network.host_names)
-            stack.callback(layout.scratch.remove)
-            stack.callback(layout.tools.close)
-            stack.callback(opened.clean_up, layout.scratch.name)
             layout.more_mounts = self._more_mounts(layout.scratch)
-            self._setup = SandboxSetup(opened, layout, hider, policy)
+            self._setup = SandboxSetup(opened, layout, hider, policy, head_start)
             self._grants = Grants(network, layout.scratch)
             self.ports = Ports(self._grants.on_connection, self.outbox)
             stack.callback(self.ports.close)

@@ -15,7 +15,8 @@ from executor.model.result import Action, Job
 from executor.model.spec import Mount, Runtime
 from executor.policy.schema import Policy
 from executor.runtimes.connections import OnConnection
-from executor.runtimes.launch import VerifiedGuest
+from executor.runtimes.head_start import HeadStart
+from executor.runtimes.launch import VerifiedGuest, spec_for
 from executor.runtimes.link import Alarms
 from executor.shell import notices, transfer
 from executor.shell.disk_limit import DiskLimit
@@ -37,12 +38,25 @@ class SandboxSetup(NamedTuple):
     layout: Layout
     hider: Hider
     policy: Policy
+    head_start: HeadStart | None = None
 
     def system_path(self) -> str:
-        """Where the guest's own python3 and bash are found, so no folder that a command can write."""
-        folders = [*self.runtime.image_environment.get("PATH", "").split(":"), *SYSTEM_PATH.split(":")]
-        safe = (f for f in folders if f.startswith("/") and not self.layout.on_host(os.path.normpath(f)))
-        return ":".join(dict.fromkeys(safe))
+        return _system_path(self.runtime, self.layout)
+
+
+def _system_path(runtime: Runtime, layout: Layout) -> str:
+    """Where the guest's own python3 and bash are found, so no folder that a command can write."""
+    folders = [*runtime.image_environment.get("PATH", "").split(":"), *SYSTEM_PATH.split(":")]
+    safe = (f for f in folders if f.startswith("/") and not layout.on_host(os.path.normpath(f)))
+    return ":".join(dict.fromkeys(safe))
+
+
+def start_ahead(runtime: Runtime, layout: Layout, policy: Policy) -> HeadStart | None:
+    """A sandbox for a copy needs to know nothing of the workspace's files. Only an engine keeps one."""
+    if not (runtime.is_remote and runtime.name == "docker"):
+        return None
+    spec = spec_for(runtime, layout.scratch, (), _system_path(runtime, layout), policy)
+    return HeadStart(runtime, spec, layout.roots)
 
 
 class NetworkAccess(NamedTuple):
@@ -70,7 +84,7 @@ class RunningSandbox(VerifiedGuest):
         listens: bool = False,
         takes_grants: bool = False,
     ) -> None:
-        runtime, layout, _, policy = self._setup = setup
+        runtime, layout, _, policy, head_start = self._setup = setup
         self.takes_grants = takes_grants
         # Whether any sandboxed code may be running between commands.
         self.busy = False
@@ -85,7 +99,15 @@ class RunningSandbox(VerifiedGuest):
         real_mounts = () if runtime.is_remote else mounts
         while True:
             super().__init__(
-                runtime, scratch, real_mounts, setup.system_path(), policy, on_connection, prepare, listens
+                runtime,
+                scratch,
+                real_mounts,
+                setup.system_path(),
+                policy,
+                on_connection,
+                prepare,
+                listens,
+                head_start,
             )
             if not runtime.is_remote or self._fill(scratch):
                 break
@@ -94,7 +116,7 @@ class RunningSandbox(VerifiedGuest):
 
     def _fill(self, scratch: Scratch) -> bool:
         """False if a kept copy was past repair. The next sandbox then gets a new one."""
-        _, _, hider, policy = self._setup
+        hider, policy = self._setup.hider, self._setup.policy
         kept = self.instance.inventory and KeptVolumes(
             self.instance.inventory, [m.target for m in self.spec.mounts]
         )

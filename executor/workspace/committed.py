@@ -19,24 +19,32 @@ class Committed:
         self._tree = tree
         self._roots = (tree.root, *tree.extra_roots, *visible)
 
-    def place_of(self, path: bytes) -> tuple[str, bytes]:
-        """The top of the nearest working tree that holds `path`, or nothing, and the path as git spells it."""
+    def place_of(self, path: bytes, around: dict[bytes, str] | None = None) -> tuple[str, bytes]:
+        """The top of the nearest working tree that holds `path`, or nothing, and the path as git spells it.
+
+        `around` remembers, over several calls, the working tree that each root lies in.
+        """
         tree, folder, top = self._tree, path, ""
         while not top and folder not in tree.roots:
             folder = parent_of(folder)
             if child_of(folder, b".git") in tree:
                 top = tree.location(folder)
-        top = top or Repository.around(tree.location(folder), self._roots).top
+        if not top:
+            around = {} if around is None else around
+            if folder not in around:
+                around[folder] = Repository.around(tree.location(folder), self._roots).top
+            top = around[folder]
         return top, os.fsencode(tree.location(path)[len(top) + 1 :]) if top else path
 
     def _tracked(self, paths: Iterable[bytes]) -> Iterator[tuple[bytes, IndexEntry, int]]:
         """Each of `paths` that an index lists, with its entry, and when that index was written."""
         places: dict[bytes, tuple[str, bytes]] = {}
+        around: dict[bytes, str] = {}
         members: dict[str, dict[bytes, bytes]] = {}
         for path in paths:
             folder, _, name = path.rpartition(b"/")
             if folder not in places:
-                top, inside_top = self.place_of(path)
+                top, inside_top = self.place_of(path, around)
                 places[folder] = top, inside_top.removesuffix(name)
             top, prefix = places[folder]
             if top:

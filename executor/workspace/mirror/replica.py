@@ -233,7 +233,19 @@ class SandboxEnd(MirrorEnd):
 _copies: list[SandboxEnd] = []
 # Those whose changes the host fetches after every action.
 _followed: list[SandboxEnd] = []
+_indexed: dict[bytes, Tree] = {}
 _leaving: Iterator[tuple[list[bytes], bool]] = iter(())
+
+
+def _tree_of(roots: list[bytes], watch: bool, skipped: Collection[bytes] = ()) -> Tree:
+    first, *extra = map(os.fsdecode, roots)
+    return Tree(first, extra, watch=watch, skipped=skipped)
+
+
+def _index(roots: list[bytes]) -> None:
+    """Ahead of `open`, and only where no link has taken the place of a folder."""
+    if all(os.path.realpath(root) == root and os.path.isdir(root) for root in roots):
+        _indexed[join(*roots)] = _tree_of(roots, watch=True)
 
 
 def _open(digest: bytes, volumes: list[bytes], folders: list[list[bytes]]) -> list[bytes]:
@@ -246,11 +258,12 @@ def _open(digest: bytes, volumes: list[bytes], folders: list[list[bytes]]) -> li
         make_folder(root)
     for watch, roots, others in folders:
         skipped = set(split(others))
-        first, *extra = map(os.fsdecode, split(roots))
-        tree = Tree(first, extra, watch=bool(watch), skipped=skipped)
+        tree = _indexed.pop(roots, None) or _tree_of(split(roots), bool(watch), skipped)
         _copies.append(SandboxEnd(len(_copies), tree, skipped, (os.getuid(), os.getgid()), RUN_FOLDER))
         if watch:
             _followed.append(_copies[-1])
+    while _indexed:
+        _indexed.popitem()[1].close()
     return [copy.take_over(listed.get(copy.tree.roots[ROOT])) for copy in _copies if volumes]
 
 
@@ -289,6 +302,9 @@ def _answer(name: bytes, arguments: list[bytes]) -> list[bytes]:
     global _leaving
     if name == b"open":
         return _open(arguments[0], split(arguments[1]), [split(folder) for folder in arguments[2:]])
+    if name == b"index":
+        _index(arguments)
+        return []
     if name == b"list":
         return [_write_inventory()]
     if name == b"put":
