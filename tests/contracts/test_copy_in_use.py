@@ -107,7 +107,7 @@ def test_a_job_and_an_application_write_one_database_without_loss(open_box, proj
 @pytest.mark.parametrize("mode", ["delete", "wal"])
 def test_commands_read_whole_transactions_of_an_application_that_never_rests(open_box, project, mode):
     with App(project / "app.db", mode) as app:
-        rows = "WITH r(i) AS (SELECT 1 UNION SELECT i + 1 FROM r LIMIT 500) SELECT 0 AS n, randomblob(3000) AS data FROM r"
+        rows = "WITH r(i) AS (SELECT 1 UNION SELECT i + 1 FROM r LIMIT 500) SELECT 0 n, randomblob(3000) data FROM r"
         app.run(f"CREATE TABLE accounts AS {rows}")
     box = open_box()
     with subprocess.Popen(
@@ -122,7 +122,9 @@ def test_commands_read_whole_transactions_of_an_application_that_never_rests(ope
 def test_a_migration_reaches_the_running_application_and_can_be_undone_once_that_stops(
     open_box, project, mode
 ):
-    migrate = """python3 -c 'import sqlite3; sqlite3.connect("app.db").executescript("DROP TABLE t; CREATE TABLE u(x)")'"""
+    migrate = (
+        """python3 -c 'import sqlite3; sqlite3.connect("app.db").execute("ALTER TABLE t RENAME TO u")'"""
+    )
     with App(project / "app.db", mode) as app:
         app.add("precious")
     box = open_box()
