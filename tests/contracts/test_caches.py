@@ -11,10 +11,9 @@ from executor.model.errors import RuntimeUnavailable
 from executor.runtimes.bubblewrap import BubblewrapRuntime
 from executor.runtimes.docker import DockerRuntime
 from tests.support import ok, snapshot, told
-from tests.tools.homes import SECRET, home, lay, readable_secrets
+from tests.tools.homes import SECRET, home, lay, readable_secrets, tarball
 
 __all__ = ["home"]
-pytestmark = pytest.mark.local
 
 MAVEN = "~/.m2/repository"
 LOGIN = f"https://ada:{SECRET}@packages.example.com/a"
@@ -42,6 +41,7 @@ def cached(home):
     return home / ".m2/repository"
 
 
+@pytest.mark.local
 def test_a_cache_is_read_and_never_written_and_downloads_last(open_box, cached, way, outside):
     before = snapshot(cached)
     with open_box() as box:
@@ -58,6 +58,7 @@ def test_a_cache_is_read_and_never_written_and_downloads_last(open_box, cached, 
     assert ok(open_box(outside / "other"), everything) == "a\ntheirs\nlisted\n"
 
 
+@pytest.mark.local
 def test_no_login_in_a_cache_can_be_read(open_box, home, way):
     remote = f'[remote "origin"]\n\turl = {LOGIN}\n'
     files = {
@@ -85,6 +86,7 @@ def test_no_login_in_a_cache_can_be_read(open_box, home, way):
     assert readable_secrets(open_box(), home) == []
 
 
+@pytest.mark.local
 def test_two_sandboxes_at_once_both_keep_their_downloads(open_box, cached, way):
     first, second = open_box(), open_box()
     ok(first, f"mkdir -p {MAVEN}/b; touch {MAVEN}/b/first")
@@ -96,6 +98,7 @@ def test_two_sandboxes_at_once_both_keep_their_downloads(open_box, cached, way):
     assert ok(open_box(), f"ls {MAVEN}/b") == "first\nsecond\n"
 
 
+@pytest.mark.local
 def test_the_downloads_of_a_killed_sandbox_last(open_box, cached, project, runtime):
     code = f"""
 import os, executor
@@ -107,6 +110,7 @@ os._exit(0)
     assert ok(open_box(), f"ls {MAVEN}") == "a\ndownloaded\n"
 
 
+@pytest.mark.local
 def test_downloads_outlast_the_users_first_use_of_a_cache(open_box, home):
     with open_box() as box:
         ok(box, f"touch {MAVEN}/ours")
@@ -114,6 +118,7 @@ def test_downloads_outlast_the_users_first_use_of_a_cache(open_box, home):
     assert ok(open_box(), f"ls {MAVEN}") == "ours\ntheirs\n"
 
 
+@pytest.mark.local
 def test_the_users_newer_index_takes_the_place_of_the_sandboxs(open_box, home, way):
     lay(home, {".cache/pre-commit/db.db": "one\n"})
     with open_box() as box:
@@ -123,6 +128,7 @@ def test_the_users_newer_index_takes_the_place_of_the_sandboxs(open_box, home, w
     assert ok(open_box(), "cat $PRE_COMMIT_HOME/db.db") == "two\n"
 
 
+@pytest.mark.local
 def test_downloads_count_against_the_disk_limit_and_are_pruned_past_it(open_box, cached):
     limit = 'limits.disk_bytes = "8 MiB"'
     with open_box(settings=limit) as box:
@@ -133,12 +139,14 @@ def test_downloads_count_against_the_disk_limit_and_are_pruned_past_it(open_box,
     assert ok(open_box(settings=limit), f"ls {MAVEN}/ ~/.cache/pip/ | grep -v :") == "small\n\na\n"
 
 
+@pytest.mark.local
 def test_a_sandbox_that_may_not_write_leaves_nothing_for_one_that_may(open_box, cached):
     with open_box(settings="workspace.read_only = true") as box:
         ok(box, f"touch {MAVEN}/planted ~/.cache/pip/planted")
     assert ok(open_box(), f"ls {MAVEN}/ ~/.cache/pip/ | grep -c planted; true") == "0\n"
 
 
+@pytest.mark.local
 def test_a_link_among_the_downloads_leads_the_host_nowhere(open_box, home, outside, way):
     lay(outside, {"private/key": SECRET})
     before = snapshot(outside / "private")
@@ -152,3 +160,15 @@ def test_a_link_among_the_downloads_leads_the_host_nowhere(open_box, home, outsi
         with open_box() as box:
             assert SECRET not in box.run(f"cat ~/.npm/_cacache/key {MAVEN}/a/key; rm {MAVEN}/a").stdout
     assert snapshot(outside / "private") == before
+
+
+def test_what_npm_cached_is_there_for_the_next_sandbox(open_box, home, project):
+    lay(project, {"greet.tgz": tarball("package", {"package.json": '{"name": "greet", "version": "1.0.0"}'})})
+    with open_box() as box:
+        ok(
+            box,
+            "npm cache add ./greet.tgz && cd $GOMODCACHE && mkdir a@v1 && touch a@v1/a.go && chmod 555 a@v1",
+        )
+    result = open_box().run("npm cache ls; ls $GOMODCACHE/a@v1")
+    assert "greet.tgz" in result.stdout and "a.go" in result.stdout and not told(result), result
+    assert not (home / ".npm/_cacache").exists()

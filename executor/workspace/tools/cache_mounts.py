@@ -43,28 +43,26 @@ def _unlink(names: list[str], folder: int) -> None:
 
 
 class CacheMounts:
-    """Without `shows_users`, only the sandbox's own downloads are there."""
+    """Until `place` is called, the sandbox has only its own downloads, in one folder."""
 
-    def __init__(
-        self,
-        places: Places,
-        settings: UserSettings,
-        downloads: Downloads,
-        scratch: Scratch,
-        shows_users: bool,
-    ) -> None:
+    def __init__(self, places: Places, downloads: Downloads, scratch: Scratch) -> None:
         self._downloads = downloads
         self._scratch = scratch
         self._places = places
-        self._shows_users = shows_users
+        self._shows_users = False
         self._made = 0
         # Each cache's path in the sandbox.
-        self.targets: dict[Cache, str] = {}
+        self.targets = {cache: f"{_OWN}/{cache.name}" for cache in CACHES}
+
+    def place(self, settings: UserSettings, shows_users: bool) -> None:
+        """Give each cache the path that it has on the host, where that matters."""
+        self._shows_users = shows_users
         for cache in CACHES:
-            place = locate(cache, places, settings)
-            overlaps = any(is_within(place, t) or is_within(t, place) for t in self.targets.values())
-            is_there = place and not overlaps and (cache.is_pinned or self._source(place))
-            self.targets[cache] = place if is_there else f"{_OWN}/{cache.name}"
+            place = locate(cache, self._places, settings)
+            if place and (cache.is_pinned or self._source(place)):
+                others = self.targets.values()
+                if not any(is_within(place, other) or is_within(other, place) for other in others):
+                    self.targets[cache] = place
 
     def _source(self, place: str) -> str:
         """Empty unless the user has a cache there, which the sandbox's user could add to."""

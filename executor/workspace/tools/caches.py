@@ -125,7 +125,7 @@ CACHES = (
     Cache(
         "cargo-registry",
         _in("CARGO_HOME", ".cargo", "registry"),
-        "",
+        ".cargo/registry",
         rf"index|cache|src|{_TAGS}",
         ("index/*/config.json", *_clone("index/*/.git")),
         is_pinned=True,
@@ -135,7 +135,7 @@ CACHES = (
     Cache(
         "cargo-git",
         _in("CARGO_HOME", ".cargo", "git"),
-        "",
+        ".cargo/git",
         rf"db|checkouts|{_TAGS}",
         (*_clone("db/*"), *_clone("checkouts/*/*/.git")),
         is_pinned=True,

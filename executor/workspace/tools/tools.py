@@ -36,16 +36,22 @@ class UserTools:
         self._state_folder = state_folder
         self._runtime = runtime
         self._scratch = scratch
-        self._is_wanted = policy.sandbox.user_tools and not runtime.is_remote
-        self._downloads = downloads = Downloads(state_folder, scratch, policy.limits.disk_bytes)
+        self._is_wanted = policy.sandbox.user_tools
+        limit = policy.limits.disk_bytes
+        if runtime.is_remote:
+            # They are copied in with the workspace, and must leave room for it.
+            limit = min(limit, policy.limits.copy_bytes // 8)
+        self._downloads = downloads = Downloads(state_folder, scratch, limit)
         # What a sandbox that may not write the workspace downloads is not for those that may.
         if policy.workspace.read_only:
-            downloads = Downloads(scratch.folder("downloads"), scratch, policy.limits.disk_bytes)
+            downloads = Downloads(scratch.folder("downloads"), scratch, limit)
         places = Places(folders.writable, folders.read_only)
         self._settings = UserSettings(places)
         if self._is_wanted:
             self._settings.read()
-        self._caches = CacheMounts(places, self._settings, downloads, scratch, self._is_wanted)
+        self._caches = CacheMounts(places, downloads, scratch)
+        if not runtime.is_remote:
+            self._caches.place(self._settings, self._is_wanted)
         self._toolchains = Toolchains(places)
         self._has_home = False
         self._seen: dict[str, tuple[int, int] | None] = {}
@@ -59,8 +65,6 @@ class UserTools:
 
     def look(self, venv: ProjectVenv | None) -> None:
         """Call before each sandbox starts, while none runs: the user may have changed their tools."""
-        if self._runtime.is_remote:
-            return
         places = Places(self._roots, self._folders.read_only)
         self._toolchains = toolchains = Toolchains(places, tuple(self._caches.targets.values()))
         system = []
@@ -110,8 +114,7 @@ class UserTools:
         # A shim chooses its Python in each folder anew, which a venv ahead of it would prevent.
         folders = [own[1], *users, own[0]] if self._python_is_a_shim and not is_projects else [*own, *users]
         path = ":".join(dict.fromkeys([*folders, *system_path.split(":"), f"{HOME}/.local/bin"]))
-        variables = {} if self._runtime.is_remote else self._tool_variables()
-        return {**variables, "PATH": path, "VIRTUAL_ENV": venv}
+        return {**self._tool_variables(), "PATH": path, "VIRTUAL_ENV": venv}
 
     def _tool_variables(self) -> dict[str, str]:
         variables = {**self._toolchains.variables, **self._settings.variables}
