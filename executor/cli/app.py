@@ -32,6 +32,7 @@ _COMMANDS = {
     "quarantine": "quarantine",
     "mcp": "serve",
     "serve": "serve",
+    "publish": "publish",
     "hook": "hook",
     "verify": "verify",
     "doctor": "doctor",

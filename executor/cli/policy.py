@@ -62,7 +62,9 @@ def trust(file: str, as_json: bool) -> None:
     "--extends", default="networked", show_default=True, metavar="P", help="What a new file extends."
 )
 @click.option("--profile", default="networked", show_default=True, metavar="NAME")
-@click.option("--preset", metavar="NAME", help="python-index, npm-registry, git-forge or aws.")
+@click.option(
+    "--preset", metavar="NAME", help="The kind of host, such as python-index, go-proxy, git-forge or aws."
+)
 @click.option("--credential-env", metavar="VARIABLE", help="The host's variable that holds a token.")
 @click.option("--address", metavar="HOST:PORT", help="Dial this instead of resolving the name.")
 @click.option("--private", is_flag=True, help="The name may resolve to a private address.")

@@ -126,7 +126,7 @@ def serve_command(context: click.Context, /, **options: Any) -> None:
             _serve(options, stack)
 
 
-def _open_sandboxes() -> Iterator[dict[str, Any]]:
+def open_sandboxes() -> Iterator[dict[str, Any]]:
     own = glob.glob(os.path.join(glob.escape(client.service_folder()), "*.sock"))
     for path in sorted({client.shared_socket(), *own}):
         if sock := client.connect(path):
@@ -138,7 +138,7 @@ def _open_sandboxes() -> Iterator[dict[str, Any]]:
 @json_option
 def list_command(as_json: bool) -> None:
     """The named sandboxes that are open, those of coding agents too."""
-    sandboxes = list(_open_sandboxes())
+    sandboxes = list(open_sandboxes())
     if as_json:
         print_json(sandboxes)
         return
@@ -157,7 +157,7 @@ def close_command(name: str | None, everything: bool, as_json: bool) -> None:
     """Close the sandbox NAME, and end its processes. Its changes can still be undone."""
     if everything == (name is not None):
         raise click.UsageError("give a NAME, or --all")
-    chosen = [each for each in _open_sandboxes() if everything or each["name"] == name]
+    chosen = [each for each in open_sandboxes() if everything or each["name"] == name]
     if name and not chosen:
         raise InputError(f"no sandbox is called {name}. `executor serve list` shows them.")
     for each in chosen:

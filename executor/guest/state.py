@@ -70,6 +70,12 @@ def _declarations(listing: bytes) -> list[tuple[bytes, bytes]]:
     return [(entry.partition(b" ")[2].partition(b"=")[0], b"declare -" + entry + b"\n") for entry in entries]
 
 
+def _was_changed(declaration: bytes | None, value: bytes) -> bool:
+    """False where that cannot be told, as for a value that bash lists with escapes."""
+    is_plain = all(32 <= byte < 127 and byte not in b'"$`\\' for byte in value)
+    return is_plain and declaration is not None and not declaration.endswith(b'="%s"\n' % value)
+
+
 def _user_variables(listing: bytes) -> bytes:
     declared = _declarations(listing)
     return b"".join(
@@ -106,8 +112,10 @@ class ShellState:
         return join(*head, self.variables, self.functions, self.aliases, self.folder_stack)
 
     def take_back(self, lent: dict[bytes, bytes], earlier: ShellState) -> None:
-        """Variables that were set for one command go back to what they were."""
-        own = [line for name, line in _declarations(self.variables) if name not in lent]
+        """Variables that were set for one command go back to what they were, unless it gave them other values."""
+        declared = dict(_declarations(self.variables))
+        lent = {name: value for name, value in lent.items() if not _was_changed(declared.get(name), value)}
+        own = [line for name, line in declared.items() if name not in lent]
         self._inert, self._loader = None, b""
         self.variables = b"".join(
             own + [line for name, line in _declarations(earlier.variables) if name in lent]

@@ -14,7 +14,11 @@ from executor.policy.table import Flag, Table, VariableName, Verdict, lower
 
 NETWORKED = "networked"
 PYTHON_INDEX, NPM_REGISTRY, GIT_FORGE, AWS = "python-index", "npm-registry", "git-forge", "aws"
-INDEX_PRESETS = (PYTHON_INDEX, NPM_REGISTRY)
+CARGO_REGISTRY, GO_PROXY = "cargo-registry", "go-proxy"
+MAVEN_REPOSITORY, CONDA_CHANNEL = "maven-repository", "conda-channel"
+INDEX_PRESETS = (PYTHON_INDEX, NPM_REGISTRY, CARGO_REGISTRY, GO_PROXY, MAVEN_REPOSITORY, CONDA_CHANNEL)
+# How a plan says "all of INDEX_PRESETS". Stored approvals hold a digest of it, so it does not grow with them.
+EVERY_INDEX = (PYTHON_INDEX, NPM_REGISTRY)
 # The programs that speak a protocol other than HTTP, and the port that each uses unless told otherwise.
 DEFAULT_PORTS = {
     **dict.fromkeys(("ssh", "scp", "sftp", "rsync"), 22),
@@ -73,7 +77,17 @@ def _header_name(name: str) -> str:
 
 Path = Annotated[str, AfterValidator(_absolute)]
 Port = Annotated[int, Field(ge=1, le=65535, strict=True)]
-Preset = Annotated[Literal["python-index", "npm-registry", "git-forge", "aws"], BeforeValidator(lower)]
+_PresetName = Literal[
+    "python-index",
+    "npm-registry",
+    "cargo-registry",
+    "go-proxy",
+    "maven-repository",
+    "conda-channel",
+    "git-forge",
+    "aws",
+]
+Preset = Annotated[_PresetName, BeforeValidator(lower)]
 
 
 class Credential(Table):

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from executor.model.errors import PolicyError
-from executor.policy.network import GIT_FORGE, PYTHON_INDEX, Credential
+from executor.policy.network import CARGO_REGISTRY, GIT_FORGE, PYTHON_INDEX, Credential
 from executor.proxy.routes import Route
 from executor.util.paths import is_within
 from executor.util.programs import host_program
@@ -71,6 +71,8 @@ def header_for(route: Route, secret: Secret, is_git: bool) -> tuple[bytes, bytes
     name, username = credential.header or "Authorization", credential.username
     if credential.header or credential.prefix:
         return name.encode(), (credential.prefix + secret.value).encode()
+    if route.host.preset == CARGO_REGISTRY and username is None:
+        return b"Authorization", secret.value.encode()
     if route.host.preset == GIT_FORGE:
         # Forges take a token as a password from git, and as a bearer token on their API.
         username = username or ("x-access-token" if is_git else None)

@@ -4,19 +4,29 @@ import hashlib
 import os
 import re
 import ssl
+import warnings
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
 
 from executor.guest.files import read_or_empty
 from executor.model.spec import OFFLINE_SWITCHES, SETTINGS
-from executor.policy.network import GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
+from executor.policy.network import GIT_FORGE
+from executor.proxy.client_settings import ClientSettings
 from executor.proxy.credentials import PLACEHOLDER
 from executor.proxy.routes import PackageIndex, Route
 
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "YARN_HTTPS_PROXY")
 _TRUST_VARIABLES = (
     "SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "AWS_CA_BUNDLE",
     "NODE_EXTRA_CA_CERTS", "npm_config_cafile", "CARGO_HTTP_CAINFO", "DENO_CERT",
+    "CONDA_SSL_VERIFY", "MAMBA_SSL_VERIFY",
 )  # fmt: skip
+_JAVA_OPTIONS = "JAVA_TOOL_OPTIONS"
+# A command that adds to the variable keeps what it was lent in it.
+_OUR_JAVA_OPTIONS = re.compile(rf"-Djavax\.net\.ssl\.trustStore={SETTINGS}/\S+(?: -Dhttps?\.proxy\S+){{4}} ?")
 _LOOPBACK = "localhost,127.0.0.1,::1"
 
 
@@ -52,39 +62,15 @@ def _git_rewrites(routes: Iterable[Route]) -> dict[str, str]:
     return {"GIT_CONFIG_PARAMETERS": " ".join(settings)} if settings else {}
 
 
-def _indexes_of(preset: str, routes: Iterable[Route], own: dict[Route, PackageIndex]) -> list[PackageIndex]:
-    """Those that the policy lists stand in for the user's own, scopes aside."""
-    theirs = {route: index for route, index in own.items() if route.host.preset == preset}
-    urls = [
-        r.host.url for r in routes if r.host.preset == preset and r not in theirs and "*" not in r.host.url
-    ]
-    listed = [PackageIndex(url, number == 0) for number, url in enumerate(urls)]
-    return listed + [index for index in theirs.values() if index.scope or not listed]
-
-
-def _python_variables(indexes: list[PackageIndex]) -> dict[str, str]:
-    variables: dict[str, str] = {}
-    if main := " ".join(index.url for index in indexes if index.is_main):
-        variables |= {"PIP_INDEX_URL": main, "UV_DEFAULT_INDEX": main}
-    if extra := " ".join(index.url for index in indexes if not index.is_main):
-        variables |= {"PIP_EXTRA_INDEX_URL": extra, "UV_INDEX": extra}
-    # pip passes over an index on plain HTTP unless told otherwise.
-    if plain := [index.url.split("/")[2] for index in indexes if index.url.startswith("http:")]:
-        variables["PIP_TRUSTED_HOST"] = " ".join(plain)
-    return variables
-
-
-def _npmrc(indexes: list[PackageIndex]) -> bytes:
-    """A file rather than variables, so that a project's own .npmrc outranks it as usual."""
-    lines = []
-    for index in indexes:
-        if index.scope:
-            lines.append(f"{index.scope}:registry={index.url}/\n")
-        elif index.is_main:
-            lines.append(f"registry={index.url}/\n")
-    # npm does not publish without a token of its own.
-    lines += [f"{index.url.partition(':')[2]}/:_authToken={PLACEHOLDER}\n" for index in indexes]
-    return "".join(lines).encode()
+@lru_cache(maxsize=4)
+def _java_trust_store(certificates: bytes) -> bytes:
+    """Java reads no PEM. It takes a store with no password if it is told none."""
+    with warnings.catch_warnings():
+        # Some public authorities have a serial number that the standard forbids.
+        warnings.simplefilter("ignore")
+        loaded = x509.load_pem_x509_certificates(certificates)
+    entries = [pkcs12.PKCS12Certificate(each, b"authority %d" % at) for at, each in enumerate(loaded)]
+    return pkcs12.serialize_java_truststore(entries, NoEncryption())
 
 
 class GrantEnvironment:
@@ -94,7 +80,10 @@ class GrantEnvironment:
             # In a tunnel, a program meets the server's own certificate.
             public = ssl.get_default_verify_paths().cafile or os.devnull
             ca_file, certificate = "proxy-and-public-ca.pem", certificate + _certificates_in(public)
-        self.files = {ca_file: certificate}
+        self._trust_store = f"{ca_file.removesuffix('.pem')}.p12"
+        self.files = {ca_file: certificate, self._trust_store: _java_trust_store(certificate)}
+        self._has_hosts = bool(routes)
+        clients = ClientSettings(routes, own)
         self._variables = {
             **dict.fromkeys(_TRUST_VARIABLES, f"{SETTINGS}/{ca_file}"),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), _LOOPBACK),
@@ -103,12 +92,25 @@ class GrantEnvironment:
             "AWS_EC2_METADATA_DISABLED": "true",
             **_placeholders(routes),
             **_git_rewrites(routes),
-            **_python_variables(_indexes_of(PYTHON_INDEX, routes, own)),
+            **clients.variables(),
         }
-        if npmrc := _npmrc(_indexes_of(NPM_REGISTRY, routes, own)):
+        if npmrc := clients.npmrc():
             name = f"npmrc-{hashlib.sha256(npmrc).hexdigest()[:12]}"
             self.files[name] = npmrc
             self._variables["npm_config_globalconfig"] = f"{SETTINGS}/{name}"
 
     def variables(self, port: int, shell: Mapping[str, str]) -> dict[str, str]:
-        return {**self._variables, **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{port}")}
+        """None for a grant that has only services, so that its command runs as it would with no grant."""
+        if not self._has_hosts:
+            return {}
+        java = [f"-Djavax.net.ssl.trustStore={SETTINGS}/{self._trust_store}"]
+        java += [
+            f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={port}" for scheme in ("http", "https")
+        ]
+        ours = " ".join(java)
+        return {
+            **self._variables,
+            **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{port}"),
+            # Of two settings of a property, the last wins.
+            _JAVA_OPTIONS: f"{ours} {_OUR_JAVA_OPTIONS.sub('', shell.get(_JAVA_OPTIONS, ''))}".strip(),
+        }

@@ -1,4 +1,4 @@
-"""The package indexes that the user's own pip and npm name. Nothing here is read from the workspace."""
+"""The package indexes that the user's own pip, npm and their kin name. Nothing here is read from the workspace."""
 
 import configparser
 import hashlib
@@ -11,11 +11,11 @@ import time
 from contextlib import suppress
 
 from executor.model.errors import PolicyError
-from executor.model.network import split_url
 from executor.policy.network import NPM_REGISTRY, PYTHON_INDEX
-from executor.proxy.credentials import host_environment, outside_workspace
+from executor.proxy.credentials import host_environment
+from executor.proxy.registries import registries
 from executor.proxy.routes import PackageIndex
-from executor.secrets.patterns import without_login
+from executor.proxy.settings_files import config_files, index_url, text_of, trusted_file
 from executor.util.files import write_atomically
 from executor.util.paths import state_home
 from executor.util.programs import host_program
@@ -33,41 +33,19 @@ _DEFAULT_INDEX_COMMANDS = {
 }
 
 
-def _index_url(url: str) -> str:
-    """Empty for what is not on the web, such as a folder."""
-    place = split_url(without_login(url.strip()))
-    is_plain = place and place[0].scheme != "tcp" and re.fullmatch(r"[!->@-~]+", place[1])
-    return f"{place[0]}{place[1].rstrip('/')}" if place and is_plain and "*" not in place[0].host else ""
-
-
-def _trusted_file(path: str | None, roots: tuple[str, ...]) -> str | None:
-    try:
-        return place if path and os.path.isfile(place := outside_workspace(path, roots, "")) else None
-    except PolicyError:
-        return None
-
-
-def _text(path: str | None, roots: tuple[str, ...]) -> str:
-    try:
-        with open(_trusted_file(path, roots) or os.devnull, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(1 << 20)
-    except OSError:
-        return ""
-
-
 def _pip_settings(roots: tuple[str, ...]) -> dict[str, str]:
     chosen = os.environ.get("PIP_CONFIG_FILE")
     system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/Library/Application Support"]
     own = [os.environ.get("XDG_CONFIG_HOME") or "~/.config", "~/Library/Application Support"]
     paths = [*(f"{folder}/pip/pip.conf" for folder in system), "/etc/pip.conf"]
-    if not _trusted_file(chosen, roots):
+    if not trusted_file(chosen, roots):
         paths += ["~/.pip/pip.conf", *(f"{folder}/pip/pip.conf" for folder in own)]
     paths += [f"{os.environ.get('VIRTUAL_ENV', sys.base_prefix)}/pip.conf", chosen or ""]
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     parser.optionxform = lambda optionstr: optionstr.lower().replace("_", "-")  # type: ignore[method-assign]
     for path in paths if chosen != os.devnull else ():
         try:
-            parser.read_string(_text(path, roots))
+            parser.read_string(text_of(path, roots))
         except configparser.Error as error:
             raise PolicyError(
                 f"{path}, which names your package index, is not valid: {type(error).__name__}."
@@ -86,8 +64,12 @@ def _npm_settings(roots: tuple[str, ...]) -> dict[str, str]:
         name[11:].lower(): v for name, v in os.environ.items() if name.lower().startswith("npm_config_") and v
     }
     settings = {}
-    for path in (variables.get("globalconfig"), variables.get("userconfig", "~/.npmrc")):
-        for key, value in re.findall(r"(?m)^[ \t]*([^#;=\s]+)[ \t]*=[ \t]*(\S+)", _text(path, roots)):
+    for path in (
+        variables.get("globalconfig"),
+        variables.get("userconfig", "~/.npmrc"),
+        config_files("pnpm/rc")[0],
+    ):
+        for key, value in re.findall(r"(?m)^[ \t]*([^#;=\s]+)[ \t]*=[ \t]*(\S+)", text_of(path, roots)):
             settings[key] = re.sub(
                 r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], ""), value.strip("\"'")
             )
@@ -100,11 +82,11 @@ def _ask_program(program: str, arguments: list[str], pattern: str, roots: tuple[
     cache_file = os.path.join(state_home(), "default-indexes", f"v1-{key}.json")
     with suppress(OSError, ValueError), open(cache_file) as file:
         if 0 <= time.time() - os.fstat(file.fileno()).st_mtime < _ANSWER_LASTS_SECONDS:
-            return _index_url(str(json.load(file)))
+            return index_url(str(json.load(file)))
     environment = host_environment(roots[0])
     for name, value in list(environment.items()):
         if re.fullmatch(r"(?i)(?:pip|uv)_config_file|npm_config_\w+config", name) and value != os.devnull:
-            environment[name] = _trusted_file(value, roots) or f"/{name}/none"
+            environment[name] = trusted_file(value, roots) or f"/{name}/none"
     try:
         printed = subprocess.run(
             [program, *arguments],
@@ -119,7 +101,7 @@ def _ask_program(program: str, arguments: list[str], pattern: str, roots: tuple[
         return ""
     # Help text is wrapped, in the middle of a URL too.
     found = re.search(pattern, "".join(printed.decode(errors="replace").split()))
-    url = _index_url(found[1]) if found else ""
+    url = index_url(found[1]) if found else ""
     with suppress(OSError):
         os.makedirs(state_home(), 0o700, exist_ok=True)
         os.makedirs(os.path.dirname(cache_file), 0o700, exist_ok=True)
@@ -136,7 +118,7 @@ def _default(preset: str, roots: tuple[str, ...]) -> str:
     return ""
 
 
-def own_indexes(preset: str, roots: tuple[str, ...]) -> list[PackageIndex]:
+def _shared_indexes(preset: str, roots: tuple[str, ...]) -> list[PackageIndex]:
     if preset == PYTHON_INDEX:
         settings = _pip_settings(roots)
         main, ca_file = settings.get("index-url"), settings.get("cert")
@@ -145,7 +127,12 @@ def own_indexes(preset: str, roots: tuple[str, ...]) -> list[PackageIndex]:
         settings = _npm_settings(roots)
         main, ca_file = settings.get("registry"), settings.get("cafile")
         others = [(key[:-9], url) for key, url in settings.items() if re.fullmatch(r"@[\w.-]+:registry", key)]
-    ca_file = _trusted_file(ca_file, roots)
-    found = [PackageIndex(_index_url(main or _default(preset, roots)), True, "", ca_file)]
-    found += [PackageIndex(_index_url(url), False, scope, ca_file) for scope, url in others]
-    return [index for index in found if index.url]
+    ca_file = trusted_file(ca_file, roots)
+    found = [PackageIndex(index_url(main or _default(preset, roots)), True, "", ca_file)]
+    found += [PackageIndex(index_url(url), False, scope, ca_file) for scope, url in others]
+    return found
+
+
+def own_indexes(preset: str, roots: tuple[str, ...]) -> list[PackageIndex]:
+    shared = _shared_indexes(preset, roots) if preset in _DEFAULT_INDEX_COMMANDS else []
+    return [index for index in (*shared, *registries(preset, roots)) if index.url]

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urljoin
 import h11
 
 from executor.model.network import READ, Origin, Request, split_url
-from executor.policy.network import PYTHON_INDEX, Host
+from executor.policy.network import CARGO_REGISTRY, NPM_REGISTRY, PYTHON_INDEX, Host
 from executor.proxy.dialing import Dialer
 from executor.proxy.messages import Headers, head_bytes, inflated, read_response
 from executor.proxy.peers import PeerGroup
@@ -27,10 +27,34 @@ _MAX_PAGE_BYTES = 64 << 20
 _MAX_REMEMBERED = 20_000
 _MAX_REDIRECTS = 3
 _FILE = re.compile(r"([\w.+!-]{1,250})\.(?:whl|tar\.gz|tgz|zip|tar\.bz2)(?:\.metadata)?", re.A)
+# Only such a request is worth reading a Cargo registry's settings for.
+_CRATE = re.compile(r"\d\.\d+\.\d|[0-9a-f]{64}")
 _SCOPED = re.compile(r"/(@[\w.-]+)/[\w.-]+/", re.A)
 _ANCHOR = re.compile(r"""(?i)<a\s[^<>]{0,500}?href\s*=\s*["']([^"'<>]*)""")
 # A quote inside a JSON string is escaped, so a package's own description cannot forge one of these.
 _TARBALL = re.compile(r'(?<!\\)"dist"\s*:\s*\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?"tarball"\s*:\s*("[^"]*")')
+# What each marker in a Cargo registry's download address stands for.
+_CRATE_MARKERS = {
+    "{crate}": r"[\w-]{1,64}",
+    "{version}": r"\d[\w.+-]{0,127}",
+    **dict.fromkeys(("{prefix}", "{lowerprefix}"), r"[\w-]{1,2}(?:/[\w-]{1,2})?"),
+    "{sha256-checksum}": r"[0-9a-f]{64}",
+}
+
+
+def _crate_downloads(config: str) -> re.Pattern[str] | None:
+    """The URLs at which a Cargo registry's config.json says that its crates are."""
+    settings = parse_json(config)
+    template = settings.get("dl") if isinstance(settings, dict) else None
+    if not isinstance(template, str):
+        return None
+    if not any(marker in template for marker in _CRATE_MARKERS):
+        template = template.rstrip("/") + "/{crate}/{version}/download"
+    # A marker in the host's name does not pass this, so the sandbox chooses no host.
+    if (place := resolved("", template)) is None:
+        return None
+    parts = re.split(r"(\{[\w-]+\})", _key(*place))
+    return re.compile("".join(_CRATE_MARKERS.get(part) or re.escape(part) for part in parts), re.A)
 
 
 def _key(origin: Origin, target: str) -> str:
@@ -49,6 +73,8 @@ def resolved(base: str, link: str) -> tuple[Origin, str] | None:
 
 def _pages(index: Route, target: str) -> Iterator[str]:
     """Where the index would list this file. A name may itself hold a dash and a digit."""
+    if index.host.preset not in (PYTHON_INDEX, NPM_REGISTRY):
+        return
     path = unquote(target.partition("?")[0])
     file = _FILE.fullmatch(path.rpartition("/")[2])
     if file is None or (index.host.preset == PYTHON_INDEX) == path.endswith(".tgz"):
@@ -86,6 +112,7 @@ class IndexLinks:
         self._peers = peers
         self._lock = threading.Lock()
         self._known: dict[str, Route] = {}
+        self._downloads: dict[Route, re.Pattern[str] | None] = {}
 
     def remember(self, index: Route, base: str, link: str, is_on_page: bool) -> None:
         if place := resolved(base, link):
@@ -109,6 +136,8 @@ class IndexLinks:
         """`indexes` come with the headers, such as a credential, that this grant would send them."""
         key = _key(origin, target)
         for index, headers in () if key in self._known else indexes:
+            if index.host.preset == CARGO_REGISTRY and self._is_crate(index, headers, key):
+                return linked_route(index, origin, is_on_page=True)
             for page in _pages(index, target):
                 base, text = self._fetch(index, page, headers)
                 name = unquote(key.partition("?")[0].rpartition("/")[2])
@@ -118,6 +147,16 @@ class IndexLinks:
                 if key in self._known:
                     return self._known.get(key)
         return self._known.get(key)
+
+    def _is_crate(self, index: Route, headers: Headers, key: str) -> bool:
+        if not _CRATE.search(key):
+            return False
+        if self._downloads.get(index) is None:
+            self._downloads[index] = _crate_downloads(
+                self._fetch(index, f"{index.host.url}/config.json", headers)[1]
+            )
+        pattern = self._downloads[index]
+        return bool(pattern and pattern.fullmatch(key))
 
     def _fetch(self, index: Route, url: str, headers: Headers) -> tuple[str, str]:
         """The page's URL and text, which is empty on any failure. A redirect is taken as the client would."""

@@ -15,7 +15,7 @@ from executor.model.network import Grant, Permit, Reach, Request
 from executor.model.plan import Decision, Fact, Plan, Rule
 from executor.model.shell import ShellContext
 from executor.model.verification import Check, Status
-from executor.policy.network import INDEX_PRESETS, NETWORKED, Host
+from executor.policy.network import EVERY_INDEX, NETWORKED, Host
 from executor.policy.schema import Policy
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Network:
         reads_run = (networked.external_read or policy.gate.external_read) == Decision.RUN
         urls = tuple(entry.url for entry in networked.hosts if reads_run)
         urls += tuple(service.url for service in networked.services)
-        indexes = INDEX_PRESETS if reads_run and networked.package_indexes else ()
+        indexes = EVERY_INDEX if reads_run and networked.package_indexes else ()
         self._for_unknown_code = Reach(NETWORKED, urls, indexes) if urls or indexes else None
 
     @cached_property

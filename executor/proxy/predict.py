@@ -14,13 +14,27 @@ from executor.git.repository import Repository
 from executor.model.effects import Call, Classification, Effect, EffectKind, Word
 from executor.model.network import PUSH, Permit, RefAction, RefChange, split_url
 from executor.model.shell import ShellContext
-from executor.policy.network import AWS, DEFAULT_PORTS, GIT_FORGE, NPM_REGISTRY, PYTHON_INDEX
+from executor.policy.network import (
+    AWS,
+    CARGO_REGISTRY,
+    CONDA_CHANNEL,
+    DEFAULT_PORTS,
+    GIT_FORGE,
+    GO_PROXY,
+    MAVEN_REPOSITORY,
+    NPM_REGISTRY,
+    PYTHON_INDEX,
+)
 from executor.proxy.git_wire import remote_urls
 from executor.proxy.values import leaves, parse_json, switch
 
 _PRESETS = {
     **dict.fromkeys(("pip", "pip3", "pipx", "pipenv", "uv", "uvx", "poetry", "pdm", "twine"), PYTHON_INDEX),
     **dict.fromkeys(("npm", "npx", "pnpm", "yarn", "bun", "bunx"), NPM_REGISTRY),
+    "cargo": CARGO_REGISTRY,
+    "go": GO_PROXY,
+    **dict.fromkeys(("mvn", "mvnw", "gradle", "gradlew"), MAVEN_REPOSITORY),
+    **dict.fromkeys(("conda", "mamba", "micromamba"), CONDA_CHANNEL),
     "git": GIT_FORGE,
     "aws": AWS,
 }

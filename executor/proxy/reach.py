@@ -7,7 +7,15 @@ from executor.model.effects import EffectKind
 from executor.model.network import PUSH, TUNNEL, Origin, Permit, Reach, split_url
 from executor.model.plan import ISOLATED, Decision, Fact, Plan, Rule
 from executor.policy.gate import setting_of
-from executor.policy.network import AWS, GIT_FORGE, INDEX_PRESETS, NETWORKED
+from executor.policy.network import (
+    AWS,
+    EVERY_INDEX,
+    GIT_FORGE,
+    INDEX_PRESETS,
+    NETWORKED,
+    NPM_REGISTRY,
+    PYTHON_INDEX,
+)
 from executor.policy.schema import Policy
 from executor.proxy.predict import Destination, RequestPredictor
 from executor.proxy.route_table import RouteTable
@@ -80,6 +88,7 @@ class ReachResolver:
     def _reach(self, host: str | None, destination: Destination) -> tuple[list[Route], tuple[str, ...]]:
         """The entries, and which kinds of the user's own indexes."""
         own = INDEX_PRESETS if self._has_indexes else ()
+        every = EVERY_INDEX if self._has_indexes else ()
         if host is not None:
             url = (
                 f"{destination.url}/info"
@@ -103,13 +112,14 @@ class ReachResolver:
         networked = [route for route in self._route_table.profiles[NETWORKED] if not route.host.is_tunnel]
         if destination.preset == GIT_FORGE:
             return [route for route in networked if route.host.preset in (None, GIT_FORGE)], ()
-        if destination.preset:
+        # The other package managers are build tools too, which may talk to any host.
+        if destination.preset in (PYTHON_INDEX, NPM_REGISTRY) or self._of_preset(destination.preset):
             indexes = tuple(preset for preset in own if preset == destination.preset)
             routes = self._of_preset(destination.preset)
             routes = [route for route in routes if route.profile == NETWORKED or not indexes]
             # The project's own settings may name an entry that has no preset.
             return (routes, indexes) if routes or indexes else (networked, ())
-        return networked, own
+        return networked, every
 
     def _with_reach(self, fact: Fact, destination: Destination) -> Fact:
         effect, place = fact.effect, split_url(destination.url)
@@ -199,7 +209,8 @@ def scope_of(plan: Plan, policy: Policy, route_table: RouteTable) -> GrantScope:
         if reach is None or not reach.profile or setting_of(fact, policy)[1] in (ISOLATED, Decision.DENY):
             continue
         routes = route_table.profiles[reach.profile]
-        indexes = {route: index for preset in reach.indexes for index, route in route_table.indexes(preset)}
+        presets = INDEX_PRESETS if reach.indexes == EVERY_INDEX else reach.indexes
+        indexes = {route: index for preset in presets for index, route in route_table.indexes(preset)}
         named = [*(route for route in routes if route.host.url in reach.hosts), *indexes]
         # A path with an entry of its own must not fall to the entry above it.
         origins = {route.origin for route in named}

@@ -120,6 +120,10 @@ class PackageIndex(NamedTuple):
     is_main: bool
     scope: str = ""
     ca_file: str | None = None
+    # Whether pip's or npm's settings name it. Other clients of the same kind are then led to it too.
+    is_shared: bool = True
+    # The variable that names it to its client, if one must.
+    variable: str = ""
 
 
 @dataclass(slots=True)

@@ -369,6 +369,8 @@ class DockerRuntime:
                 names = {"sandbox": "127.0.0.1", **self._needs.host_names}
                 options["NetworkDisabled"] = False
                 options["HostConfig"]["ExtraHosts"] = [f"{name}:{address}" for name, address in names.items()]
+                # The guest answers lookups.
+                options["HostConfig"]["Dns"] = ["127.0.0.1"]
             volumes = [mount.target for mount in spec.mounts if not mount.source]
             kind = PodmanInstance if self._is_podman else DockerInstance
             mounts, workspace = options["HostConfig"]["Mounts"], self._needs.roots[0]

@@ -54,6 +54,11 @@ class JobArguments(StrictModel):
     id: int | None = None
 
 
+class PublishArguments(StrictModel):
+    port: int = Field(description="The port that the server listens on in the sandbox.")
+    close: bool = Field(False, description="Stop publishing it.")
+
+
 class OnDatabaseArguments(StrictModel):
     database: str | None = Field(None, description="Needed only if there are several.")
 
@@ -236,6 +241,15 @@ async def job(context: ToolContext, given: JobArguments) -> types.CallToolResult
     return _present_text(f"Killed job {given.id}.")
 
 
+async def publish(context: ToolContext, given: PublishArguments) -> types.CallToolResult:
+    """Let the user's browser reach a server in the sandbox, at localhost."""
+    box = await context.box()
+    if given.close:
+        await box.unpublish(given.port)
+        return _present_text(f"Closed port {given.port}.")
+    return _present_text(f"Port {given.port} is at localhost:{await box.publish(given.port)} for the user.")
+
+
 async def sql(context: ToolContext, given: SqlArguments) -> Result:
     """Run one SQL statement, or a script as one transaction. A large or irreversible write waits for the user's
     approval."""
@@ -300,6 +314,7 @@ def tools(networked: bool, writable: bool, dialects: dict[str, str]) -> dict[str
         _tool(checkpoint, _object(id="string", name="string"), harmless=True),
         _tool(undo, _ENTRY),
         _tool(job, _TEXT),
+        _tool(publish, _TEXT, harmless=True, open_world=True),
     ]
     if dialects:
         names = f" Databases: {', '.join(f'{name} ({dialect})' for name, dialect in dialects.items())}."

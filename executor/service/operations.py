@@ -78,12 +78,15 @@ class ApiCall:
         with self.service.database_calls.admit():
             yield await self.service.databases.get(self.values["name"])
 
+    def number(self, name: str, noun: str) -> int:
+        text = self.values[name]
+        if not (text.isascii() and text.isdigit() and len(text) < 10):
+            raise InputError(f"{noun} is a number, not {text[:80]!r}.")
+        return int(text)
+
     @property
     def job(self) -> int:
-        id = self.values["id"]
-        if not (id.isascii() and id.isdigit() and len(id) < 10):
-            raise InputError(f"a job's id is a number, not {id[:80]!r}.")
-        return int(id)
+        return self.number("id", "a job's id")
 
 
 Perform = Callable[[ApiCall], Awaitable[Any]]
@@ -333,6 +336,31 @@ async def kill_job(call: ApiCall) -> object:
     """Kill a job."""
     async with call.sandbox() as sandbox:
         await sandbox.box.kill_job(call.job)
+    return {}
+
+
+@_operation(f"GET {_SANDBOX}/ports", schemas.PortsBody)
+async def list_ports(call: ApiCall) -> object:
+    """The published ports."""
+    async with call.sandbox() as sandbox:
+        return {
+            "ports": [{"port": port, "host_port": outer} for port, outer in sandbox.box.published.items()]
+        }
+
+
+@_operation(f"PUT {_SANDBOX}/ports/{{port}}", schemas.PortBody)
+async def publish(call: ApiCall) -> object:
+    """Open a port of the sandbox on the loopback of the service's machine: the same port, if it is free."""
+    port = call.number("port", "a port")
+    async with call.sandbox() as sandbox:
+        return {"port": port, "host_port": await sandbox.box.publish(port)}
+
+
+@_operation(f"DELETE {_SANDBOX}/ports/{{port}}", schemas.DoneBody)
+async def unpublish(call: ApiCall) -> object:
+    """Close a published port, and its connections."""
+    async with call.sandbox() as sandbox:
+        await sandbox.box.unpublish(call.number("port", "a port"))
     return {}
 
 

@@ -142,6 +142,15 @@ class SandboxesBody(WireModel):
     sandboxes: list[SandboxBody]
 
 
+class PortBody(WireModel):
+    port: int = Field(description="In the sandbox.")
+    host_port: int = Field(description="On the loopback of the service's machine.")
+
+
+class PortsBody(WireModel):
+    ports: list[PortBody]
+
+
 class ChangeBody(WireModel):
     path: str
     kind: ChangeKind

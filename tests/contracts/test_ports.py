@@ -78,7 +78,7 @@ def checks(result):
     return {check.name: check.observed for check in result.verification.checks}
 
 
-@pytest.mark.parametrize("address", ["127.0.0.1", "::1", "0.0.0.0"])
+@pytest.mark.parametrize("address", ["127.0.0.1", pytest.param("::1", marks=pytest.mark.local), "0.0.0.0"])
 def test_a_server_is_published_after_it_has_started(box, address):
     port = free_port()
     assert start_echo(box, port, address).contained
@@ -190,7 +190,9 @@ def test_a_server_that_is_not_published_is_told_of_once(box):
     assert stopped.outcome == "timed_out" and "--publish 3001" in told(stopped)
 
 
-CLIENT = "import socket\nfor address in ('127.0.0.1', '::1', 'localhost'):\n"
+# Some engines give a sandbox no IPv6.
+CLIENT = "import socket\nv6 = '::1' if open('/proc/net/if_inet6').read() else 'localhost'\n"
+CLIENT += "for address in ('127.0.0.1', v6, 'localhost'):\n"
 CLIENT += "    print(socket.create_connection((address, {})).recv(5).decode())\n"
 
 

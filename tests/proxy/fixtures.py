@@ -11,16 +11,28 @@ from tests.proxy.servers import COMPANY, TOKEN, Server
 
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path):
-    """A scratch home, whose pip and npm name a folder, so that the shipped policy lists no real index."""
+    """A scratch home whose pip and npm name a folder, and no other client, so that no real index is listed."""
     for name in os.environ:
         if name.lower().startswith(
-            ("pip_", "npm_config_", "uv_", "aws_", "xdg_config")
+            (
+                "pip_",
+                "npm_config_",
+                "uv_",
+                "aws_",
+                "xdg_config",
+                "cargo_",
+                "goproxy",
+                "conda",
+                "mamba",
+                "yarn_",
+            )
         ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     home = tmp_path / "home"
     home.mkdir()
     (home / "pip.conf").write_text("[install]\nindex-url = file:///none\nextra-index-url =\n")
     (home / ".npmrc").write_text("registry=file:///none\n")
+    monkeypatch.setattr("executor.proxy.registries._has", lambda roots, *names: False)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("PIP_CONFIG_FILE", str(home / "pip.conf"))
     monkeypatch.setenv("API_TOKEN", TOKEN)
