@@ -20,6 +20,8 @@ class GuestChannel:
         self._waiting: list[list[bytes]] = []
         self.on_network_message: Callable[..., None] = lambda *fields: None
         self.on_terminal_message: Callable[..., None] = lambda *fields: None
+        # Answers a request that the host makes while a command runs.
+        self.on_aside: Callable[[list[bytes]], list[bytes]] = lambda fields: []
         self.on_saved: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
 
@@ -64,6 +66,8 @@ class GuestChannel:
                 self._waiting.append(message)
 
     def next(self) -> list[bytes] | None:
+        while self._waiting and self._waiting[0][0] == b"aside":
+            self.send(b"aside", *self.on_aside(self._waiting.pop(0)[1:]))
         return self._waiting.pop(0) if self._waiting else None
 
     def receive(self) -> list[bytes]:

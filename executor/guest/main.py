@@ -79,6 +79,7 @@ class Server:
 
     def serve(self) -> None:
         self._channel.never_block()
+        self._channel.on_aside = lambda fields: _inspect(fields[0], fields[1:])
         while True:
             message = self._channel.next()
             if message is None:

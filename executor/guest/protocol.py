@@ -1,6 +1,7 @@
 """The frames that host and guest exchange: a length, then length-prefixed byte fields.
 
-The first field names the message. The host sends one request at a time, and may follow it with `cancel`.
+The first field names the message. The host sends one request at a time, and may follow it with `cancel`,
+or with an `aside`: a second request that runs no sandboxed code, and is answered under that name.
 The guest may say `idle`, `quiet` or `save` at any time, and the host answers the last with `saved`.
 """
 

@@ -103,6 +103,9 @@ class GuestLink:
         self.went_quiet = False
         # The paths that calls are waiting to change, until the host has `saved` what is there.
         self.unsaved: list[bytes] = []
+        # While `stream` attends: where output goes, and the reply, if it came during an aside.
+        self._on_chunk: Callable[[bytes, bytes], None] | None = None
+        self._early_reply: list[bytes] | None = None
 
     def reroute(self, through: Callable[[Stream, Decoder], Rerouted]) -> Rerouted:
         """Call between requests. `through` wraps the old stream, and takes over what has been read so far."""
@@ -162,8 +165,23 @@ class GuestLink:
             raise SandboxLost("the sandbox broke the protocol: it spoke out of turn")
 
     def request(self, *fields: bytes, patience: float = _PATIENCE) -> list[bytes]:
+        if self._on_chunk:
+            return self._aside(fields, self._on_chunk, time.monotonic() + patience)
         self._stream.send(frame(*fields))
         return self._reply(self._next(time.monotonic() + patience))
+
+    def _aside(
+        self, fields: tuple[bytes, ...], on_chunk: Callable[[bytes, bytes], None], deadline: float
+    ) -> list[bytes]:
+        self._stream.send(frame(b"aside", *fields))
+        while (message := self._next(deadline)) and time.monotonic() < deadline:
+            if message[0] == b"aside":
+                return message[1:]
+            if len(message) == 2 and message[0] in (b"out", b"err"):
+                on_chunk(*message)
+            else:
+                self._early_reply, self.went_idle = self._reply(message), False
+        return self._reply(None)
 
     @staticmethod
     def _reply(message: list[bytes] | None) -> list[bytes]:
@@ -184,7 +202,8 @@ class GuestLink:
     ) -> list[bytes]:
         """A request with output. It is cancelled when an alarm goes off, or `attend` gives False.
 
-        That is called after the guest's news, and now and then. While `hold_back` says so, no more output is read,
+        That is called after the guest's news, and now and then, and may make requests.
+        While `hold_back` says so, no more output is read,
         which ends with the timeout or with a cancellation.
         """
         self._stream.send(frame(*fields))
@@ -195,7 +214,13 @@ class GuestLink:
         while True:
             goes_on = message is not _ALARM
             if self.unsaved or self.went_quiet or now >= tick_at:
-                goes_on = attend() and goes_on
+                self._on_chunk, self._early_reply = on_chunk, None
+                try:
+                    goes_on = attend() and goes_on
+                finally:
+                    self._on_chunk = None
+                if self._early_reply is not None:
+                    return self._early_reply
                 tick_at = time.monotonic() + _TICK_SECONDS
                 deadline += time.monotonic() - now
             if not (goes_on or is_cancelled):

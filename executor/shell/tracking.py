@@ -17,6 +17,7 @@ from executor.shell import notices
 from executor.shell.execution import Ending, Execution, GuestEvent
 from executor.shell.exposure import SecretWatch
 from executor.shell.host_mounts import HostMounts
+from executor.shell.live_exchange import LiveExchange
 from executor.shell.mounts import keeping_covers_of, plan_mounts
 from executor.shell.notices import Outbox
 from executor.shell.persistent import PersistentShell
@@ -47,6 +48,7 @@ class ReadOnlyWorkspace:
             tuple(root for tree in hider.trees for root in (tree.root, *tree.extra_roots))
         )
         self._secrets = SecretWatch(hider, shell)
+        self._exchange = LiveExchange(hider, shell, self._take_written)
         self.coverage = Coverage()
 
     def close(self) -> None:
@@ -89,6 +91,7 @@ class ReadOnlyWorkspace:
 
     def attend(self) -> str | None:
         """While a command runs. A sentence stops it, and says why."""
+        self._exchange.when_due(lambda: None)
         return self._secrets.in_command(lambda path: False, self._take_written)
 
     def mount_plan(self, plan: Plan | None) -> MountPlan:
@@ -114,6 +117,7 @@ class ReadOnlyWorkspace:
         """While an action runs unlocked: put its changes into the history, unless the workspace is in use."""
 
     def _with_copy_taken(self, execution: Execution) -> Execution:
+        self._exchange.command_ended()
         if GuestEvent.COPY_UNCHANGED in execution.events and not self._shell.may_write_unseen:
             return execution
         loss = self._take_from_copy()
@@ -221,6 +225,7 @@ class WritableWorkspace(ReadOnlyWorkspace):
 
     def attend(self) -> str | None:
         self._writes.answer_guest()
+        self._exchange.when_due(self._take_from_copy)
         return self._secrets.in_command(self._journal.is_claimed, self._take_written)
 
     def _take_from_copy(self) -> SandboxLost | None:

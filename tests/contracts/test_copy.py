@@ -2,11 +2,25 @@
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import executor
-from tests.support import await_jobs, eventually, marker, ok, repository, sleepers, snapshot, told, write
+from executor.shell import live_exchange
+from tests.support import (
+    await_jobs,
+    eventually,
+    guest_of,
+    marker,
+    ok,
+    repository,
+    sleepers,
+    snapshot,
+    told,
+    write,
+)
 
 
 def test_a_secret_never_leaves_this_machine_and_costs_no_job_its_life(box, project):
@@ -132,3 +146,59 @@ def test_the_copy_has_a_limit_each_way(open_box, project):
     (project / "more").write_bytes(bytes(32 << 20))
     with pytest.raises(executor.WorkspaceError, match=r"limits\.copy_bytes"):
         open_box(settings=settings)
+
+
+@pytest.fixture
+def soon(monkeypatch):
+    monkeypatch.setattr(live_exchange, "FIRST_AFTER_SECONDS", 0)
+
+
+@pytest.mark.parametrize("language", ["shell", "python"])
+def test_a_long_command_and_the_person_see_each_others_writes(soon, open_box, project, language):
+    write(project, {"a": "before"})
+    box = open_box()
+
+    def answer():
+        eventually(lambda: (project / "asked").exists())
+        write(project, {".env": "TOKEN=s3cret", "answer": "person"})
+
+    script = "echo 1 > a; touch asked; until [ -e answer ]; do echo tick; sleep 0.01; done; echo 2 > a; cat .env answer"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(answer)
+        result = (
+            box.run(script)
+            if language == "shell"
+            else box.run_python(f"import os; os.system({script!r}); None")
+        )
+    assert result.stdout.endswith("person")
+    assert "s3cret" not in result.stdout
+    assert ({change.path for change in result.changes}, (project / "a").read_text()) == (
+        {"a", "asked"},
+        "2\n",
+    )
+    box.undo(result.id)
+    assert ok(box, "ls; cat a") == "a\nanswer\nbefore"
+
+
+def test_no_output_and_no_write_is_lost_to_an_exchange(soon, monkeypatch, box, project):
+    monkeypatch.setattr(live_exchange, "_SHORTEST_PAUSE_SECONDS", 0)
+    for turn in range(8):
+        script = f"for n in $(seq 12); do echo $n | tee -a log{turn}; sleep 0.0{turn + 1}; done"
+        assert (
+            ok(box, script) == (project / f"log{turn}").read_text() == "".join(f"{n}\n" for n in range(1, 13))
+        )
+
+
+def test_a_lost_sandbox_leaves_what_its_long_command_had_written(soon, box, project):
+    guest = psutil.Process(guest_of(box))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: (eventually((project / "made").exists), guest.kill()))
+        result = box.run("touch made; sleep 60")
+    assert (result.outcome, [change.path for change in result.changes]) == ("lost", ["made"])
+
+
+def test_a_key_that_a_long_command_makes_is_no_secret_from_it(soon, box, project):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: (eventually((project / ".env").exists), (project / "seen").touch()))
+        script = "echo TOKEN=its-own-4f9a8b7c > .env; until [ -e seen ]; do sleep 0.01; done; cat .env"
+        assert ok(box, script) == ok(box, "cat .env") == "TOKEN=its-own-4f9a8b7c\n"
