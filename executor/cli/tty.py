@@ -149,6 +149,8 @@ class HostConsole:
 
     def show(self, stream: int, data: bytes) -> None:
         with self._screen:
+            with suppress(OSError):
+                progress.clear()
             if stream in self._filters:
                 data = self._filter.feed(data)
             try:
@@ -183,13 +185,12 @@ class HostConsole:
 
     def tell(self, *messages: str) -> None:
         if any(messages):
+            self._say(progress.clear)
             self._say(lambda: tell(*messages))
 
     def tell_progress(self, line: str) -> None:
-        if self._is_raw:
-            self.tell(line)
-        else:
-            progress.show(line)
+        if not self._filter.is_full_screen:
+            self._say(lambda: progress.show(line))
 
     def tell_result(self, result: Result) -> None:
         self.tell(*wording.remarks(result))
@@ -206,14 +207,16 @@ class HostConsole:
             stack.callback(
                 signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
             )
+            was_raw = self._is_raw
             self._cook()
             try:
                 self._is_asking = True
                 yield
             finally:
                 self._is_asking = False
-                with suppress(termios.error):
-                    self._make_raw()
+                if was_raw:
+                    with suppress(termios.error):
+                        self._make_raw()
                 self._to_screen(self._filter.redoing())
                 self._redraw()
 

@@ -64,8 +64,8 @@ __executor_arm() {{
     HISTCONTROL= HISTIGNORE= HISTSIZE=10000 PS0='$({{ __executor_line $?; }} 2>/dev/null)'
     \builtin trap - INT; \builtin trap '\builtin . {_SCRIPT}' URG
 }}
-__executor_at_prompt='{{ __executor_next=$(__executor_prompt $?); __executor_arm; }} 2>/dev/null'
-__executor_at_prompt+='; \builtin eval "$__executor_next"'
+__executor_at_prompt='{{ __executor_next=$(__executor_prompt $?); __executor_arm; [[ ! $__executor_next ]]; }}'
+__executor_at_prompt+=' 2>/dev/null || \builtin eval "$__executor_next"'
 \builtin declare -r PROMPT_COMMAND="$__executor_at_prompt"
 """
 _COMFORTS = r"""

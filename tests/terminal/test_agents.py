@@ -158,3 +158,28 @@ def test_a_policy_can_say_where_the_key_is(open_agent, outside, serve):  # noqa:
 @pytest.mark.parametrize("given", ["", "[]", "7", '{"prompt": 7}', "[" * 100_000])
 def test_a_hook_input_without_a_prompt_gives_none(given):
     assert prompt_in(given) == ""
+
+
+@on_one_runtime
+def test_prompts_stay_in_the_history_while_a_restart_is_put_off(open_agent, project):
+    (project / ".env").write_text("API_KEY=f81d4fae7dec11d0a76500a0c91e6bf6\n")
+    window = open_agent()
+    say(window, "touch a")
+    window.expect("agent> ")
+    replace_file(project / ".env", "API_KEY=e91d4fae7dec11d0a76500a0c91e6bf6\n")
+    window.answer(r"Go on without a restart\? \[y/n\] ", "y")
+    window.type("touch b; exit\r")
+    assert window.wait() == 0
+    assert [change["path"] for change in records()[-1]["changes"]] == ["a", "b"]
+
+
+@on_one_runtime
+def test_a_file_that_undo_cannot_cover_is_protected_from_the_next_prompt_on(open_agent, project):
+    window = open_agent(settings="[limits]\njournal_file_bytes = 4500")
+    window.expect("agent> ")
+    (project / "large").write_bytes(bytes(5000))
+    window.type("echo > large\r")
+    window.answer(r"Go on without a restart\? \[y/n\] ", "n")
+    say(window, "echo > large")
+    window.expect("Read-only file system")
+    assert (project / "large").stat().st_size == 5000

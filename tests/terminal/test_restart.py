@@ -128,3 +128,15 @@ def test_a_program_that_is_hung_up_ends_with_the_cause(open_window, project):
     window.answer(PAUSED, "n")
     assert window.wait() == 125
     assert "stopped, because .env had to be hidden" in window.text
+
+
+@on_one_runtime
+def test_a_hidden_files_new_keys_show_and_a_paste_that_is_cut_short_is_named(open_window, project):
+    (project / ".env").write_text(SECRET)
+    window = open_window()
+    with open(project / ".env", "a") as file:
+        file.write("PORT=4000\n")
+    window.type("\x1b[200~cat .env\rtouch later\x1b[201~\r")
+    assert "PORT=4000" in window.expect("pasted after this one did not run")
+    window.await_prompt()
+    assert not (project / "later").exists()

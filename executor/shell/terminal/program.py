@@ -44,7 +44,7 @@ class Program:
         self.words = tuple(words)
         self.text = shlex.join(words) or _SHELL_TEXT
         self.agent = agent_named(words[0]) if words else None
-        self.state_name = self.agent.name if self.agent else "shell"
+        self.name = self.agent.name if self.agent else "shell"
         self._model_urls: tuple[str, ...] = ()
         # An empty one is unset.
         self.variables = {name: os.environ.get(name, "") for name in _PASSED_VARIABLES}

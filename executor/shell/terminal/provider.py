@@ -35,7 +35,10 @@ _LOOK_SECONDS = 0.02
 
 
 class TerminalProvider(ShellProvider):
-    """`wait` gives the event that ends the running action, and is called with no lock held."""
+    """`take_over` is called before the first action starts.
+
+    `wait` gives the event that ends the running action, and is called with no lock held.
+    """
 
     def __init__(
         self,
@@ -46,13 +49,15 @@ class TerminalProvider(ShellProvider):
         progress: Progress,
         program: Program,
         console: Console,
+        take_over: Callable[[], None],
         wait: Callable[[], Event],
     ) -> None:
         self._program = program
         self._console = console
+        self._take_over = take_over
         self._wait = wait
         # What a read-only sandbox leaves here must not come to run in one that can write.
-        name = program.state_name + ("-read-only" if policy.workspace.read_only else "")
+        name = program.name + ("-read-only" if policy.workspace.read_only else "")
         self._kept_folder = os.path.join(workspace_state(root), "terminal", name)
         self._held = ExitStack()
         self._network_access = NO_NETWORK
@@ -95,7 +100,16 @@ class TerminalProvider(ShellProvider):
         if shell.is_remote:
             return None
         is_different = self._is_unpinned or self.workspace.mount_plan(plan) != shell.mount_plan
-        return NEW_MOUNTS if is_different or shell.lost_mounts() else None
+        if is_different or shell.lost_mounts():
+            return NEW_MOUNTS
+        # A hidden file's new keys can wait until they cost no job its life.
+        is_stale = shell.mount_plan and shell.mount_plan.covers != self.hider.covers
+        return "a hidden file has changed" if is_stale and not self.look().processes else None
+
+    def lacks_protection(self) -> bool:
+        """Whether a path that the running sandbox can write should be read-only by now. Needs the watcher's lock."""
+        in_use = None if self.shell.is_remote else self.shell.mount_plan
+        return in_use is not None and not self.workspace.mount_plan(None).read_only <= in_use.read_only
 
     def verify(
         self, classified: Classified, plan: Plan, permits: Sequence[Permit], call: SessionCall
@@ -169,6 +183,8 @@ class TerminalProvider(ShellProvider):
             shell.sandbox.send_changes()
             self.attachment.begin(action.id, command.network)
             return
+        if self.attachment is None:
+            self._take_over()
         self.attachment = shell.terminal = Attachment(shell.sandbox, self._console, self.keys)
         shell.sandbox.send_changes()
         self.attachment.begin(action.id, command.network, action.text if action.step is Step.LINE else "")

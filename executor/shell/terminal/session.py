@@ -74,7 +74,15 @@ class Terminal(Session[Result]):
         self._program = Program(words, has_terminal=bool(console.size()))
         super().__init__(self._program.extend(load_policy(policy, self._root)), approver, progress, task_id)
         self._provider = TerminalProvider(
-            self._root, self._policy, runtime, image, self._progress, self._program, console, self._wait
+            self._root,
+            self._policy,
+            runtime,
+            image,
+            self._progress,
+            self._program,
+            console,
+            self._take_over,
+            self._wait,
         )
         # The lines that the person has typed, and that the shell has not reported yet.
         self._typed: list[str] = []
@@ -86,7 +94,6 @@ class Terminal(Session[Result]):
 
     def run(self) -> int:
         """Until the shell or the program ends. Gives its exit status, or the executor's own."""
-        self._console.start(self._on_keys, self._pass_on)
         try:
             status = self._begin(self._action(self._program.text, Step.START), NO_CONSENT)
             while status is None:
@@ -95,6 +102,10 @@ class Terminal(Session[Result]):
         finally:
             self._provider.hang_up("it was closed")
             self._tell_untold()
+
+    def _take_over(self) -> None:
+        """Until now the terminal was as usual, so that Ctrl-C could stop a slow start."""
+        self._console.start(self._on_keys, self._pass_on)
 
     def _on_keys(self, keys: bytes) -> None:
         # The shell drops a line that still waits for the workspace, so we must too.
@@ -130,10 +141,16 @@ class Terminal(Session[Result]):
             if isinstance(event, Paused):
                 self._attachment.take()
                 self._settle_pause()
+            elif self._is_prompt(event) and not self._can_begin_prompt():
+                self._attachment.take()
+                self._provider.ask(partial(Attachment.answer, goes_on=True))
             elif event is not None:
                 return event
             else:
                 self._provider.keep_up()
+
+    def _is_prompt(self, event: Event | None) -> bool:
+        return bool(self._program.agent) and isinstance(event, Report) and event.kind is ReportKind.AGENT
 
     def _handle(self, event: Event) -> int | None:
         """Gives the exit status once there is one."""
@@ -149,8 +166,8 @@ class Terminal(Session[Result]):
             self._provider.shell.state = event.state
             keys = self._provider.keys.note_read(event.keys_read)
             self._attachment.is_between_lines = not self._program.words
-        if event.kind is ReportKind.AGENT and self._program.agent:
-            text = f"{self._program.agent.name}: {prompt_in(event.text)[:_MOST_PROMPT_CHARACTERS]}"
+        if self._is_prompt(event):
+            text = f"{self._program.name}: {prompt_in(event.text)[:_MOST_PROMPT_CHARACTERS]}"
             return self._go_on_as_approved(self._action(text, Step.PROMPT))
         if self._program.words or event.kind is ReportKind.AGENT:
             self._provider.ask(partial(Attachment.answer, goes_on=False))
@@ -202,19 +219,17 @@ class Terminal(Session[Result]):
         """For a further part of what the gate let start."""
         plan, _ = self._plan(action)
         known = [fact for fact in plan.questions() if fact.rule in (Rule.UNKNOWN_CODE, Rule.EXTERNAL_READ)]
-        if action.step is Step.PROMPT and not self._may_go_on():
-            return None
         return self._begin(action, Consent(approved=frozenset(map(digest, known)), dry_run_passed=True))
 
-    def _may_go_on(self) -> bool:
-        """Whether an agent's prompt can be an action. It cannot while a restart is put off: that is not verified."""
-        with self._provider.watcher.lock:
-            if self._provider.shell.lost_mounts() and not self._attachment.put_off:
-                self._provider.shell.must_restart(NEW_MOUNTS)
+    def _can_begin_prompt(self) -> bool:
+        """Not in a sandbox that has lost a mount, which fails verification. There the last action goes on."""
+        provider = self._provider
+        with provider.watcher.lock:
+            has_lost_mounts = bool(provider.shell.lost_mounts())
+            if (has_lost_mounts or provider.lacks_protection()) and not self._attachment.put_off:
+                provider.shell.must_restart(NEW_MOUNTS)
         self._settle_pause()
-        if self._attachment.put_off:
-            self._provider.ask(partial(Attachment.answer, goes_on=True))
-        return self._attachment.is_open and not self._attachment.put_off
+        return self._attachment.is_open and not has_lost_mounts
 
     def _at_prompt(self) -> None:
         self._tell_untold()
@@ -258,7 +273,12 @@ class Terminal(Session[Result]):
                 return False
             self._provider.hang_up(why)
             self._provider.tell_restart(why)
-        return self._run(action, consent).outcome not in (Outcome.HELD, Outcome.DENIED)
+        result = self._run(action, consent)
+        if attachment is not self._attachment and was_typed and any(self._typed):
+            self._console.tell(
+                "The lines that were pasted after this one did not run, because of the restart."
+            )
+        return result.outcome not in (Outcome.HELD, Outcome.DENIED)
 
     def _take_typed(self, text: str) -> bool:
         lines = text.split("\n")
