@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.runtimes.oci import policy_text
 from tests.terminal.window import Window
 
 
@@ -12,6 +13,8 @@ def open_window(project, runtime, outside, policy_file):
     with ExitStack() as stack:
 
         def open_(*words, policy="default", settings=None, variables=None, prompt=None):
+            if settings is None and policy == "default":
+                settings = policy_text()
             policy = policy if settings is None else policy_file(settings)
             options = ["--runtime", runtime, "--policy", str(policy)]
             window = Window(project, outside / "home", [*options, "--", *words], variables or {})
