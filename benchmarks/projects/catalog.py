@@ -34,7 +34,14 @@ def _cargo(name: str, needs: str) -> Project:
 
 def _go(name: str, archive: str, needs: str = "") -> Project:
     return Project(
-        name, "go", archive, "go mod tidy", "go build ./...", "go test -v -count=1 ./...", r"--- \w+", needs
+        name,
+        "go",
+        archive,
+        "go mod tidy",
+        "go build ./...",
+        "go test -vet=off -v -count=1 ./...",
+        r"--- \w+",
+        needs,
     )
 
 

@@ -141,7 +141,7 @@ class PersistentShell:
         """Leaves a sandbox running only if it passed."""
         if mount_plan != self.mount_plan:
             self._remount(mount_plan)
-        elif not self.may_write_unseen and self._layout.tools.have_changed():
+        elif self._tools_need_a_restart():
             self.stop(_MOUNTS_CHANGED)
         try:
             verifier = (self.sandbox or self.start(mount_plan)).verifier
@@ -157,6 +157,11 @@ class PersistentShell:
         if not verification.passed:
             self.abandon("it failed verification")
         return verification
+
+    def _tools_need_a_restart(self) -> bool:
+        """Only a credential is worth the life of a job."""
+        snapshot = self._layout.tools.snapshot
+        return snapshot.miss_a_credential() or (not self.may_write_unseen and snapshot.are_outdated())
 
     def _remount(self, mount_plan: MountPlan) -> None:
         if self.sandbox and self.sandbox.mirror:
@@ -196,6 +201,8 @@ class PersistentShell:
         if self._grants.any_service_open:
             self._ports.await_connections()
         self._grants.keep_only(execution.open_grants)
+        if execution.status:
+            self._layout.tools.snapshot.note_failure(s.head + s.tail for s in (execution.out, execution.err))
         self.state = execution.state or self.state
         self._next_job, self.rebound_builtins = execution.next_job, execution.rebound_builtins
         had_python = self.has_python or language == "python"

@@ -88,6 +88,11 @@ class Scratch:
             self.give_to_owner(path)
         return path
 
+    def make_parents(self, name: str) -> None:
+        """Each is the owner's. No sandbox may have been able to write there."""
+        for at in (at for at, character in enumerate(name) if character == "/"):
+            self.folder(name[:at])
+
     def file(self, name: str, content: bytes) -> str:
         """Written in place, so that a sandbox that has it mounted sees the new content."""
         path = os.path.join(self.path, name)

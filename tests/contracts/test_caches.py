@@ -10,6 +10,7 @@ import pytest
 from executor.model.errors import RuntimeUnavailable
 from executor.runtimes.bubblewrap import BubblewrapRuntime
 from executor.runtimes.docker import DockerRuntime
+from executor.workspace.tools import staleness
 from tests.support import ok, snapshot, told
 from tests.tools.homes import SECRET, home, lay, readable_secrets, tarball
 
@@ -172,3 +173,30 @@ def test_what_npm_cached_is_there_for_the_next_sandbox(open_box, home, project):
     result = open_box().run("npm cache ls; ls $GOMODCACHE/a@v1")
     assert "greet.tgz" in result.stdout and "a.go" in result.stdout and not told(result), result
     assert not (home / ".npm/_cacache").exists()
+
+
+@pytest.mark.local
+def test_what_the_user_downloads_after_a_failure_is_found(open_box, cached, way):
+    box, command = open_box(), f"cat {MAVEN}/a/later.jar || {{ echo Could not resolve it >&2; false; }}"
+    assert box.run(command).exit_code == 1
+    lay(cached, {"a/later.jar": "there"})
+    assert ok(box, command) == "there"
+
+
+@pytest.mark.local
+def test_a_login_that_comes_later_is_masked_though_a_job_runs(open_box, home, cached, monkeypatch):
+    monkeypatch.setattr(staleness, "_SEARCH_EVERY_SECONDS", 0)
+    box = open_box()
+    ok(box, "sleep 600 &")
+    lay(cached, {"a/b.jar.lastUpdated": LOGIN})
+    assert readable_secrets(box, home) == []
+
+
+@pytest.mark.local
+def test_settings_that_a_sandbox_wrote_choose_no_cache(open_box, home, outside):
+    lay(outside, {"private/key": SECRET, "dotfiles/settings.xml": ""})
+    (home / ".m2/settings.xml").unlink()
+    (home / ".m2/settings.xml").symlink_to(outside / "dotfiles/settings.xml")
+    settings = f"<settings><localRepository>{outside}/private</localRepository></settings>"
+    ok(open_box(outside / "dotfiles"), f"echo '{settings}' > settings.xml")
+    assert readable_secrets(open_box(), outside) == []

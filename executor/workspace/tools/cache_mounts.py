@@ -13,8 +13,9 @@ from executor.workspace.tools import credentials
 from executor.workspace.tools.caches import CACHES, Cache, locate
 from executor.workspace.tools.downloads import Downloads, opened
 from executor.workspace.tools.links import LinkFolder
-from executor.workspace.tools.places import Places, entries
+from executor.workspace.tools.places import Places, entries, within_any
 from executor.workspace.tools.settings import UserSettings
+from executor.workspace.tools.staleness import Snapshot
 
 _OWN = f"{ADDITIONS}/caches"
 _READ_ONLY = f"{ADDITIONS}/user-caches"
@@ -23,7 +24,7 @@ _READ_ONLY = f"{ADDITIONS}/user-caches"
 def _hidden(cache: Cache, source: str) -> list[str]:
     strangers = [entry.path for entry in entries(source) if not re.fullmatch(cache.shown, entry.name)]
     named = credentials.matches(source, cache.hidden, folders=True)
-    return [*strangers, *(path for path in named if not any(is_within(path, top) for top in strangers))]
+    return [*strangers, *(path for path in named if not within_any(path, strangers))]
 
 
 def _forget_older_indexes(cache: Cache, source: str, ours: str) -> None:
@@ -76,46 +77,47 @@ class CacheMounts:
     def target(self, name: str) -> str:
         return next(target for cache, target in self.targets.items() if cache.name == name)
 
-    def mounts(self, overlays: bool) -> list[Mount]:
+    def mounts(self, snapshot: Snapshot, overlays: bool) -> list[Mount]:
         downloads = self._downloads
         own = [cache.name for cache, target in self.targets.items() if is_within(target, _OWN)]
         mounts = [Mount(_OWN, downloads.own(own), writable=True, purpose=Purpose.DOWNLOADS)]
         for cache, target in self.targets.items():
             if source := self._source(target):
                 show = self._overlaid if overlays else self._linked
-                mounts += show(cache, source, target, _hidden(cache, source))
+                snapshot.note_cache(source)
+                hidden, masks = _hidden(cache, source), snapshot.find_credentials(source, cache.suspects)
+                masks = {path: mask for path, mask in masks.items() if not within_any(path, hidden)}
+                mounts += show(cache, source, target, hidden, masks)
             elif cache.name not in own:
                 mounts.append(Mount(target, downloads.kept(cache.name), True, purpose=Purpose.DOWNLOADS))
         return mounts
 
-    def _overlaid(self, cache: Cache, source: str, target: str, hidden: list[str]) -> list[Mount]:
+    def _overlaid(
+        self, cache: Cache, source: str, target: str, hidden: list[str], masks: dict[str, bytes]
+    ) -> list[Mount]:
         kept = self._downloads.kept(cache.name)
         self._downloads.adopt_own(cache.name, kept)
         _forget_older_indexes(cache, source, kept)
-        between = [kept]
-        masks = credentials.find(source, cache.suspects)
-        if hidden or masks:
-            self._made += 1
-            between.insert(0, folder := f"masks/{self._made}")
-            for path in {*hidden, *(p for p in masks if not any(is_within(p, top) for top in hidden))}:
-                name = folder + path.removeprefix(source)
-                for depth in range(2, name.count("/") + 1):
-                    self._scratch.folder("/".join(name.split("/")[:depth]))
-                if path in hidden:
-                    # A whiteout, which anybody may make.
-                    os.mknod(os.path.join(self._scratch.path, name), stat.S_IFCHR, 0)
-                else:
-                    self._scratch.give_to_owner(self._scratch.file(name, masks[path]))
-            between[0] = self._scratch.folder(folder)
+        between = (self._masking_layer(source, hidden, masks), kept) if hidden or masks else (kept,)
         layer = self._downloads.layer(cache.name)
-        return [Mount(target, source, True, layer=layer, between=tuple(between), purpose=Purpose.CACHE)]
+        return [Mount(target, source, True, layer=layer, between=between, purpose=Purpose.CACHE)]
 
-    def _linked(self, cache: Cache, source: str, target: str, hidden: list[str]) -> list[Mount]:
+    def _masking_layer(self, source: str, hidden: list[str], masks: dict[str, bytes]) -> str:
+        scratch, self._made = self._scratch, self._made + 1
+        folder = f"masks/{self._made}"
+        for path in (*hidden, *masks):
+            scratch.make_parents(name := folder + path.removeprefix(source))
+            if path in masks:
+                scratch.give_to_owner(scratch.file(name, masks[path]))
+            else:
+                # A whiteout, which anybody may make since Linux 5.8.
+                os.mknod(os.path.join(scratch.path, name), stat.S_IFCHR, 0)
+        return scratch.folder(folder)
+
+    def _linked(
+        self, cache: Cache, source: str, target: str, hidden: list[str], masks: dict[str, bytes]
+    ) -> list[Mount]:
         ours, seen_at = self._downloads.linked(cache.name), f"{_READ_ONLY}/{cache.name}"
-        masks = credentials.find(source, cache.suspects)
-        masks = {
-            path: mask for path, mask in masks.items() if not any(is_within(path, top) for top in hidden)
-        }
         self._downloads.adopt_own(cache.name, ours)
         with self._downloads.locked():
             _forget_older_indexes(cache, source, ours)

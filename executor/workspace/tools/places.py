@@ -107,7 +107,7 @@ class Places:
     def read(self, *choices: str) -> str:
         """The text of a file of the user's settings. Empty if there is none that no sandbox could have written."""
         found = self.resolve(self.locate(*choices))
-        if found is None or within_any(found.real, self.roots) or not os.path.isfile(found.real):
+        if found is None or self.was_writable(found.real) or not os.path.isfile(found.real):
             return ""
         try:
             with open(found.real, encoding="utf-8-sig", errors="replace") as file:

@@ -62,6 +62,11 @@ def _toml(text: str) -> dict[str, Any]:
     return {}
 
 
+def _literal(value: object) -> str:
+    """TOML reads JSON's, but for surrogate pairs and a bare DEL."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
 def _toml_value(value: object, key: str, allowed: re.Pattern[str]) -> str | None:
     """None if nothing of it is allowed."""
     if isinstance(value, dict):
@@ -71,12 +76,12 @@ def _toml_value(value: object, key: str, allowed: re.Pattern[str]) -> str | None
         items = [item for each in value if (item := _toml_value(each, key, allowed))]
         return f"[{', '.join(items)}]" if items else None
     kept = harmless(value) if isinstance(value, str) else value if isinstance(value, int) else None
-    return json.dumps(kept, ensure_ascii=False) if kept is not None and allowed.fullmatch(key) else None
+    return _literal(kept) if kept is not None and allowed.fullmatch(key) else None
 
 
 def _toml_pairs(table: Mapping[str, object], above: str, allowed: re.Pattern[str]) -> list[str]:
     values = {name: _toml_value(value, above + name, allowed) for name, value in table.items()}
-    return [f"{json.dumps(name, ensure_ascii=False)} = {value}" for name, value in values.items() if value]
+    return [f"{_literal(name)} = {value}" for name, value in values.items() if value]
 
 
 def allowed_toml(table: Mapping[str, object], allowed: re.Pattern[str]) -> str:

@@ -18,6 +18,7 @@ from executor.workspace.toolchain import is_real_folder
 from executor.workspace.tools import catalog, credentials
 from executor.workspace.tools.credentials import Suspects
 from executor.workspace.tools.places import Places, ancestors, entries, within_any
+from executor.workspace.tools.staleness import Snapshot
 
 # Beside programs, a folder of PATH may hold what they load.
 _CODE = re.compile(r".+\.(?:sh|bash|py|pyz|pl|pm|rb|[cm]?js|jar|so(?:\.\d+)*)")
@@ -54,7 +55,8 @@ def _has_python(prefix: str) -> bool:
 class Toolchains:
     """`reserved` are paths at which something else will be mounted."""
 
-    def __init__(self, places: Places, reserved: tuple[str, ...] = ()) -> None:
+    def __init__(self, places: Places, snapshot: Snapshot, reserved: tuple[str, ...] = ()) -> None:
+        self._snapshot = snapshot
         self._places = places
         self._reserved = reserved
         # Real path -> the files in it that may hold a credential.
@@ -64,8 +66,6 @@ class Toolchains:
         self._installations: set[str] = set()
         # Folders of which only the catalog's parts are shown.
         self._managed: list[str] = []
-        # Folders that were judged by what they held.
-        self.listed: list[str] = []
         self.path: list[str] = []
         self.variables: dict[str, str] = {}
 
@@ -163,7 +163,7 @@ class Toolchains:
         """A folder of no known kind shows only its programs and their code."""
         programs, strangers = [], []
         if folder != self._places.real_home:
-            self.listed.append(folder)
+            self._snapshot.note_entries(folder)
         for entry in entries(folder):
             if entry.is_symlink() or (
                 entry.is_file() and (os.access(entry.path, os.X_OK) or _CODE.fullmatch(entry.name))
@@ -276,7 +276,8 @@ class Toolchains:
         mounts = {path: Mount(path, path, purpose=Purpose.TOOLCHAIN) for path in self.shown()}
         covers = [credentials.blank(scratch, path) for path in self._hidden]
         for path, suspects in self._shown.items():
-            masks = credentials.find(path, suspects)
+            self._snapshot.note(path)
+            masks = self._snapshot.find_credentials(path, suspects)
             covers += credentials.covers(
                 scratch, path, {p: m for p, m in masks.items() if p not in self._hidden}
             )

@@ -6,7 +6,7 @@ import shlex
 import shutil
 from contextlib import suppress
 
-from executor.model.spec import HOME, OFFLINE_SWITCHES, SETTINGS, Mount, Purpose, Runtime
+from executor.model.spec import HOME, OFFLINE_SWITCHES, SETTINGS, Mount, Runtime
 from executor.policy.schema import Policy
 from executor.util.paths import is_within
 from executor.workspace.folders import HostFolders
@@ -18,10 +18,12 @@ from executor.workspace.tools.downloads import Downloads
 from executor.workspace.tools.places import Places, entries, within_any
 from executor.workspace.tools.python import Python, chosen_python, first_python3, trusted_prefixes
 from executor.workspace.tools.settings import UserSettings
+from executor.workspace.tools.staleness import Snapshot
 from executor.workspace.tools.toolchains import Toolchains
 
 # Installers add to these, so in the sandbox's home they are real folders.
 _OPEN_FOLDERS = (".local/", "go/bin")
+_OWN_PROGRAMS = (f"{HOME}/.local/bin", f"{HOME}/go/bin")
 
 
 class UserTools:
@@ -52,9 +54,9 @@ class UserTools:
         self._caches = CacheMounts(places, downloads, scratch)
         if not runtime.is_remote:
             self._caches.place(self._settings, self._is_wanted)
-        self._toolchains = Toolchains(places)
+        self.snapshot = Snapshot()
+        self._toolchains = Toolchains(places, self.snapshot)
         self._has_home = False
-        self._seen: dict[str, tuple[int, int] | None] = {}
         self._cargo_home = os.path.dirname(self._caches.target("cargo-registry"))
         if not places.is_free(self._cargo_home):
             self._cargo_home = f"{HOME}/.cargo"
@@ -66,7 +68,8 @@ class UserTools:
     def look(self, venv: ProjectVenv | None) -> None:
         """Call before each sandbox starts, while none runs: the user may have changed their tools."""
         places = Places(self._roots, self._folders.read_only)
-        self._toolchains = toolchains = Toolchains(places, tuple(self._caches.targets.values()))
+        self.snapshot = snapshot = Snapshot()
+        self._toolchains = toolchains = Toolchains(places, snapshot, tuple(self._caches.targets.values()))
         system = []
         if self._runtime.uses_host_programs:
             if self._is_wanted:
@@ -76,28 +79,23 @@ class UserTools:
             program = first_python3(toolchains, self._roots)
             self.python = chosen_python(program)
             self._python_is_a_shim = os.path.basename(os.path.dirname(program)) == "shims"
-            system = credentials.covers(self._scratch, "/usr", credentials.find("/usr", catalog.SYSTEM))
-        self.mounts = [*system, *toolchains.mounts(self._scratch), *self._caches.mounts(self.tries_overlays)]
+            system = credentials.covers(
+                self._scratch, "/usr", snapshot.find_credentials("/usr", catalog.SYSTEM)
+            )
+        self.mounts = [*system, *toolchains.mounts(self._scratch), *self._cache_mounts()]
         # Cargo writes its locks beside its caches.
         self.mounts += [Mount(*pair, writable=True) for pair in self.private_folders.items()]
-        shown = [m.source for m in self.mounts if m.purpose in (Purpose.TOOLCHAIN, Purpose.CACHE)]
-        self._seen = {path: self._stamp(path) for path in (*shown, *toolchains.listed)}
         if not self._has_home:
             self._has_home = True
             self._furnish_home(places)
             if venv is None:
                 self._wrap_uv()
 
-    def _stamp(self, path: str) -> tuple[int, int] | None:
-        try:
-            status = os.stat(path)
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns if path in self._toolchains.listed else 0
-
-    def have_changed(self) -> bool:
-        """Whether the user has replaced something that is mounted, or added to a folder of PATH."""
-        return any(self._stamp(path) != stamp for path, stamp in self._seen.items())
+    def _cache_mounts(self) -> list[Mount]:
+        with suppress(PermissionError):
+            return self._caches.mounts(self.snapshot, self.tries_overlays)
+        self.tries_overlays = False
+        return self._caches.mounts(self.snapshot, overlays=False)
 
     def do_without_overlays(self) -> bool:
         """After a sandbox has failed to start. Whether that changes anything."""
@@ -113,7 +111,7 @@ class UserTools:
         own, users = [f"{venv}/bin", f"{SETTINGS}/bin"], self._toolchains.path
         # A shim chooses its Python in each folder anew, which a venv ahead of it would prevent.
         folders = [own[1], *users, own[0]] if self._python_is_a_shim and not is_projects else [*own, *users]
-        path = ":".join(dict.fromkeys([*folders, *system_path.split(":"), f"{HOME}/.local/bin"]))
+        path = ":".join(dict.fromkeys([*folders, *system_path.split(":"), *_OWN_PROGRAMS]))
         return {**self._tool_variables(), "PATH": path, "VIRTUAL_ENV": venv}
 
     def _tool_variables(self) -> dict[str, str]:
@@ -126,7 +124,6 @@ class UserTools:
             "CARGO_HOME": self._cargo_home,
             "CARGO_INSTALL_ROOT": f"{HOME}/.local",
             "RUSTUP_AUTO_INSTALL": "0",
-            "GOBIN": f"{HOME}/.local/bin",
             "CONDA_PKGS_DIRS": self._caches.target("conda"),
         }
         if "MISE_DATA_DIR" in variables:
@@ -150,7 +147,7 @@ class UserTools:
         }
         for name, text in texts.items():
             if text:
-                self._make_parents(name)
+                self._scratch.make_parents(name)
                 scratch.give_to_owner(scratch.file(name, text.encode(errors="surrogateescape")))
         links = {cache.in_home: target for cache, target in self._caches.targets.items() if cache.in_home}
         if cargo == "cargo":
@@ -164,7 +161,7 @@ class UserTools:
         for name, target in links.items():
             if not any(name.startswith(f"{other}/") for other in links) and target != f"{HOME}/{name}":
                 with suppress(FileExistsError):
-                    self._make_parents(f"home/{name}")
+                    self._scratch.make_parents(f"home/{name}")
                     os.symlink(target, os.path.join(scratch.path, "home", name))
 
     def _wrap_uv(self) -> None:
@@ -172,13 +169,9 @@ class UserTools:
         folders = [folder for folder in self._toolchains.path if not within_any(folder, self._roots)]
         if uv := shutil.which("uv", path=":".join(folders)):
             unset = f'[ "$VIRTUAL_ENV" != {PRIVATE_VENV} ] || unset VIRTUAL_ENV'
-            self._make_parents(name := "settings/bin/uv")
+            self._scratch.make_parents(name := "settings/bin/uv")
             script = f'#!/bin/sh\n{unset}\nexec {shlex.quote(uv)} "$@"\n'
             os.chmod(self._scratch.file(name, os.fsencode(script)), 0o755)
-
-    def _make_parents(self, name: str) -> None:
-        for at in (at for at, character in enumerate(name) if character == "/"):
-            self._scratch.folder(name[:at])
 
     def close(self) -> None:
         """Call once the last sandbox has stopped."""
