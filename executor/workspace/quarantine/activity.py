@@ -43,6 +43,7 @@ class ActivityMarker:
         self._folder = folder
         self._this_boot = f"{_PREFIX}{boot_id()}-"
         self._name = self._this_boot + os.urandom(4).hex()
+        self.path = os.path.join(folder, self._name)
         self._file: LockFile | None = None
         self._heartbeat: threading.Thread | None = None
         self._closing = threading.Event()
@@ -54,7 +55,7 @@ class ActivityMarker:
 
     def arm(self) -> None:
         if self._file is None:
-            self._file = LockFile(os.path.join(self._folder, self._name))
+            self._file = LockFile(self.path)
             self._file.acquire()
             sync_folder(self._folder)
             self._closing.clear()
@@ -125,6 +126,17 @@ class ActivityMarker:
         for name in names:
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._folder, name))
+
+
+def is_at_work(folder: str, but: str) -> bool:
+    """Whether a marker there, other than the one named, is armed and has a live owner."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.startswith(_PREFIX) and name != but:
+                with suppress(OSError), LockFile(os.path.realpath(f"{folder}/{name}"), os.O_RDONLY) as marker:
+                    if not marker.try_acquire(shared=True) and marker.read() != _DISARMED:
+                        return True
+    return False
 
 
 def _ctime_ns(location: bytes) -> int | None:

@@ -17,6 +17,7 @@ from executor.workspace.quarantine.authorship import CouldHaveWritten, SandboxWr
 from executor.workspace.quarantine.checker import ChangeChecker, Violation, same_file
 from executor.workspace.quarantine.files import FileSnapshot, snapshot_of
 from executor.workspace.quarantine.holding import Reverter
+from executor.workspace.quarantine.neighbours import Neighbours
 from executor.workspace.quarantine.observer import Observer
 from executor.workspace.quarantine.store import Quarantined, QuarantineStore
 from executor.workspace.quarantine.trust import MOST_ROUNDS, TrustedState
@@ -36,6 +37,7 @@ class Quarantine:
         with self._os_errors_reported():
             os.makedirs(self._store.folder, 0o700, exist_ok=True)
         self._activity = ActivityMarker(self._store.folder)
+        self._neighbours = Neighbours(tree, self._activity)
         self._state = TrustedState(tree, self._store, extra_paths)
         self._files = self._state.files
         self._observer = Observer(self._state, self._activity)
@@ -54,6 +56,7 @@ class Quarantine:
                     self._reconcile(None)
                 self._observer.start()
             self._activity.arm()
+            self._neighbours.announce()
         if len(self._store.trusted) <= _MOST_FILES_AT_START:
             self.observe()
 
@@ -64,6 +67,7 @@ class Quarantine:
 
     def close(self) -> None:
         self._activity.close()
+        self._neighbours.close()
 
     def accept_outside_edits(self) -> tuple[Quarantined, ...]:
         """Trust the workspace as it is. If any sandbox may have written to it unswept, sweep instead."""
@@ -78,6 +82,8 @@ class Quarantine:
             # A look that fails only leaves the next change with a longer span.
             with suppress(OSError, WorkspaceError):
                 self._observer.look()
+                if not self._state.watchlist:
+                    self._neighbours.look()
 
     def sweep(
         self,
@@ -215,14 +221,16 @@ class Quarantine:
         checker = None
         # What an agent's file tool wrote on the host is no more a person's than what its command wrote.
         edited = {} if self._store.is_new else self._edits.written(surely=False)
-        timed = timed and timed.and_paths(set(edited))
+        shared = set() if self._store.is_new else self._neighbours.take_busy_roots()
+        timed = timed and timed.and_paths({*edited, *shared})
 
         def checker_for(path: bytes) -> ChangeChecker | None:
-            return checker if suspect or self._follows_from(path, edited) else None
+            is_shared = self._tree.root_of(path) in shared
+            return checker if suspect or is_shared or self._follows_from(path, edited) else None
 
         for number in range(MOST_ROUNDS):
             watchlist = self._observer.survey(writes, others)
-            if suspect or edited:
+            if suspect or edited or shared:
                 checker = checker or self._observer.checker()
                 if timed and self._observer.trust_persons_edits(watchlist, timed, checker):
                     checker, watchlist = self._observer.checker(), self._state.scan()

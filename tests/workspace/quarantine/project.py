@@ -17,11 +17,12 @@ put() { mkdir -p "$(dirname "$1")"; echo "$2" >"$1"; }
 
 
 class Project:
-    def __init__(self, root, extra_paths=()):
+    def __init__(self, root, extra_paths=(), also=()):
         root.mkdir(exist_ok=True)
         self.root = root
         self.ran = root.parent / "ran"
         self.extra_paths = extra_paths
+        self.also = list(map(str, also))
         self.tree = self.quarantine = None
 
     def shell(self, script, check=True):
@@ -46,7 +47,7 @@ class Project:
 
     def open(self):
         if self.quarantine is None:
-            self.tree = Tree(str(self.root), host_folders(str(self.root)).git)
+            self.tree = Tree(str(self.root), host_folders(str(self.root), self.also).writable[1:])
             self.quarantine = Quarantine(self.tree, workspace_state(str(self.root)), self.extra_paths)
         return self.quarantine
 

@@ -317,3 +317,22 @@ def test_after_the_owner_died_a_persons_edits_stand_and_its_plants_do_not(projec
     )
     held = sorted(item.path for item in project.open().accept_outside_edits())
     assert held == [".git/config", ".mcp.json", ".vscode/tasks.json", "executor.toml", "mise.toml"]
+
+
+@pytest.mark.parametrize("planter_adds_it", [True, False])
+def test_a_plant_in_a_shared_folder_passes_with_neither_workspace(project, tmp_path, planter_adds_it):
+    project.shell("put .envrc mine")
+    visitor = Project(tmp_path / "visitor", also=[project.root])
+    assert project.agent("true") == visitor.agent("true") == []
+    planter, other = (visitor, project) if planter_adds_it else (project, visitor)
+    planter.begin()
+    planter.shell(f"put {project.root}/.envrc evil")
+    if other is visitor:
+        visitor.shell("put .envrc own")
+    held = [*other.quarantine.accept_outside_edits()]
+    other.quarantine.arm()
+    held += [*planter.quarantine.sweep(), *other.quarantine.sweep()]
+    assert [os.path.basename(item.path) for item in held] == [".envrc"]
+    assert project.read(".envrc") == "mine\n"
+    assert other is project or visitor.read(".envrc") == "own\n"
+    visitor.close()
