@@ -4,6 +4,11 @@ import os
 import unicodedata
 from contextlib import suppress
 
+from executor.util.system import HOLD_ONLY, file_system_type
+
+# Where Linux itself compares the names, all spellings share what is mounted on one: ext4, F2FS, XFS and tmpfs.
+_FOLDED_BY_THE_KERNEL = (0xEF53, 0xF2F52010, 0x58465342, 0x01021994)
+
 
 def folded(path: bytes) -> bytes:
     """One spelling for all that some file system may take for the same name."""
@@ -29,3 +34,16 @@ def folds_names(folder: str) -> bool:
                 return os.path.lexists(os.path.join(folder, name.swapcase()))
     # With no name to try, the folder above it on the same disk tells.
     return not os.path.ismount(folder) and folder != "/" and folds_names(os.path.dirname(folder))
+
+
+def can_be_covered(path: str) -> bool:
+    """Whether a mount on `path` hides it under every spelling. On FUSE or a WSL2 drive, it hides only the one."""
+    with suppress(OSError):
+        descriptor = os.open(os.path.dirname(path), HOLD_ONLY)
+        try:
+            return file_system_type(descriptor) in _FOLDED_BY_THE_KERNEL or not folds_names(
+                os.path.dirname(path)
+            )
+        finally:
+            os.close(descriptor)
+    return True

@@ -34,6 +34,7 @@ else:
     _GET_LOCK, _ANY_LOCK, _LOCK_TYPE_AT = 92, struct.pack("qqihh", 0, 0, 0, fcntl.F_WRLCK, 0), 20
 
 _NO_LOCK = struct.pack("h", fcntl.F_UNLCK)
+_FS_IOC_GETFLAGS, _CASEFOLD = 0x80006601 | struct.calcsize("l") << 16, 0x40000000
 _FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16
 # Linux's, on both x86-64 and Arm.
 SO_PASSCRED, SCM_CREDENTIALS = 16, 2
@@ -171,6 +172,16 @@ def generation(descriptor: int) -> float:
         return int(struct.unpack_from("I", fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8)))[0])
     except OSError:
         return 0
+
+
+def has_casefold(folder: int) -> bool:
+    """Whether Linux has been told to ignore case in this folder, with `chattr +F`."""
+    try:
+        return IS_LINUX and bool(
+            struct.unpack_from("I", fcntl.ioctl(folder, _FS_IOC_GETFLAGS, bytes(8)))[0] & _CASEFOLD
+        )
+    except OSError:
+        return False
 
 
 def file_system_type(descriptor: int) -> int | None:

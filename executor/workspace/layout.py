@@ -10,6 +10,7 @@ from executor.model.errors import WorkspaceError
 from executor.model.spec import HOME, SETTINGS, Mount, Runtime, hosts_file
 from executor.policy.schema import Policy
 from executor.util.paths import is_within
+from executor.util.spelling import can_be_covered
 from executor.workspace import toolchain
 from executor.workspace.folders import HostFolders
 from executor.workspace.hiding import Cover, Hider
@@ -192,7 +193,13 @@ class Layout:
                 )
                 if not is_folder:
                     os.chmod(sources[cover], cover.mode)
-            yield Mount(os.path.normpath(os.path.join(self.workspace, os.fsdecode(path))), sources[cover])
+            target = os.path.normpath(os.path.join(self.workspace, os.fsdecode(path)))
+            if not (self._runtime.is_remote or can_be_covered(target)):
+                raise WorkspaceError(
+                    f"cannot hide {target}: its disk ignores letter case, and would show it under another "
+                    "spelling. Use Docker, which works on a copy there, or move the workspace to a Linux disk."
+                )
+            yield Mount(target, sources[cover])
             # Otherwise `git add -A` would commit the placeholder.
             ignored.append(ignore_pattern(hider.in_repository(path)))
 

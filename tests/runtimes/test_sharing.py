@@ -8,9 +8,10 @@ from contextlib import closing
 import pytest
 
 import executor
-from executor.runtimes import engine, images
+from executor.runtimes import engine, images, sharing
 from executor.runtimes.sharing import CopyReason, reason_to_copy
 from executor.util.paths import PACKAGE
+from tests.folding_disk import folding_disk
 from tests.runtimes.remote import ENGINE_SOCKET, relay_in_front_of_the_engine
 from tests.support import ok
 
@@ -45,7 +46,7 @@ def test_behind_a_relay_a_secret_that_is_saved_by_rename_stays_hidden(project, m
 
 
 def test_off_linux_the_engine_is_in_a_virtual_machine(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(sharing, "IS_LINUX", False)
     assert reason_to_copy() is CopyReason.VIRTUAL_MACHINE
 
 
@@ -93,3 +94,12 @@ def test_a_caller_in_a_container_works_on_its_own_files(project, options, reason
     output = output_of(*run, *options, *mounts, image, sys.executable, "-c", IN_A_CONTAINER, project, image)
     assert output == f"{reason} True True\nFalse ['.env', 'b']\na\n"
     assert (project / "a").read_text() == "the engine's"
+
+
+def test_bubblewrap_refuses_a_disk_on_which_another_spelling_passes_a_cover(monkeypatch):
+    monkeypatch.delenv("EXECUTOR_TEST_CASEFOLD", raising=False)
+    with folding_disk() as project, executor.Sandbox(project, runtime="bubblewrap") as box:
+        ok(box, "touch a")
+        (project / ".env").write_text(SECRET)
+        with pytest.raises(executor.WorkspaceError, match=r"cannot hide .*Use Docker"):
+            box.run("cat .ENV")

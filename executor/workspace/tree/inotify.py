@@ -12,7 +12,7 @@ import os
 import struct
 import threading
 
-from executor.util.system import IS_LINUX, file_system_type, libc
+from executor.util.system import IS_LINUX, file_system_type, has_casefold, libc
 from executor.workspace.tree.entry import child_of
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
@@ -79,7 +79,8 @@ class Inotify:
         device = os.fstat(folder).st_dev
         if device not in self._local_devices:
             self._local_devices[device] = file_system_type(folder) in _LOCAL_FILE_SYSTEMS
-        return self._local_devices[device]
+        # Where case is ignored, `lstat` finds a name that an event says is gone. Only a listing tells.
+        return self._local_devices[device] and not has_casefold(folder)
 
     def add(self, location: bytes, path: bytes, events: int) -> int:
         if len(self._paths) >= self._budget:
