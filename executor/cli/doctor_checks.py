@@ -234,8 +234,11 @@ def run_checks(folder: str, policy: str, options: Mapping[str, Any]) -> Iterator
             yield _attempt("proxy", _proxy, box, arrived)
             yield from (check for check in box.verify().checks if check.name == "Landlock")
     with sandbox(_LIMITS) as box:
-        unenforced = {
-            check.name: check for check in box.verify().checks if check.status is Status.NOT_ENFORCED
+        # gVisor's clock counts the time that the host holds it back, so its CPU limit is read and not tried.
+        untried = {
+            check.name: check
+            for check in box.verify().checks
+            if check.status is Status.NOT_ENFORCED or (check.view, check.name) == ("sentry", "CPU limit")
         }
         for name, trial in _UNDER_LIMITS.items():
-            yield unenforced.get(name) or _attempt(name, trial, box)
+            yield untried.get(name) or _attempt(name, trial, box)

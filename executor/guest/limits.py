@@ -104,6 +104,11 @@ class LimitWatch:
             sizes[pid] = own * 1024 if rollup else process.resident_pages * _PAGE
             mapped += _number_after(b"\nPss_Shmem:", rollup) * 1024
         # A file in memory that is also mapped has been counted already.
-        if sum(sizes.values()) - min(mapped, self._in_files) > allowance:
+        used = sum(sizes.values()) - min(mapped, self._in_files)
+        if os.getuid() != os.geteuid():
+            # gVisor has no proportional sizes, but its totals are those of this sandbox alone.
+            totals = files.read_or_empty("/proc/meminfo")
+            used = (_number_after(b"AnonPages:", totals) - _number_after(b"Shmem:", totals)) * 1024
+        if used > allowance:
             processes.send(max(sizes, key=sizes.__getitem__), signal.SIGKILL)
             self._hit.add(b"memory")
