@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from binascii import a2b_base64, b2a_base64
 
@@ -14,7 +15,7 @@ from executor.service.client import SETTINGS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Sequence
     from typing import Any
 
 _FAILED, _INTERRUPTED, _BROKEN_PIPE, _BLOCK = 125, 130, 141, 2
@@ -44,6 +45,22 @@ def _parse(
         else:
             return None
     return options, operands
+
+
+def command_of(words: Sequence[str], line: Sequence[str]) -> str:
+    """One word is a shell's text. Several are a program and its arguments. `line` has the options too."""
+    if len(words) == 1:
+        return words[0]
+    if list(line[-len(words) - 1 :]) != ["--", *words]:
+        # Otherwise a program's own --yes or --dry-run would be taken for ours.
+        raise InputError("put -- before a program and its arguments, or give the command as one quoted word.")
+    import shlex
+
+    program, *arguments = map(shlex.quote, words)
+    # Left bare, the first would be taken for an assignment or one of the shell's own words.
+    if program == words[0] and re.search("=|^(case|coproc|for|function|if|select|until|while)$", program):
+        program = f"'{program}'"
+    return " ".join((program, *arguments))
 
 
 def _tell(message: str) -> None:
@@ -160,7 +177,7 @@ def answer_hook(agent: str, settings: dict[str, str], allow: bool) -> int:
 def _dispatch(words: list[str]) -> int | None:
     if words[0] == "run":
         options, operands = _parse(words[1:], _RUN_OPTIONS, _RUN_FLAGS) or ({}, [])
-        return _run_named(operands[0], options) if "name" in options and len(operands) == 1 else None
+        return _run_named(command_of(operands, words), options) if "name" in options and operands else None
     if words[1:2] == ["run"]:
         options, operands = _parse(words[2:], _AGENT_RUN_OPTIONS) or ({}, [])
         complete = len(operands) == 1 and {"session", "state", "workspace"} <= options.keys()

@@ -11,12 +11,12 @@ from executor import History
 from executor.cli.console import explaining_delay, print_diff
 from executor.cli.options import combined, json_option, limit_option
 from executor.model import wording
-from executor.model.changes import EntryKind
+from executor.model.changes import Change, ChangeKind, EntryKind
 from executor.model.text import printable
 from executor.sql.ledger import find_record
 from executor.workspace.journal.log import RANGE_MARK
 
-_CHANGES_SHOWN = 20
+_CHANGES_SHOWN, _SHOWN_IN_A_FOLDER = 20, 3
 
 _common_options = combined(
     click.option(
@@ -37,6 +37,27 @@ def _history(workspace: str | None) -> History:
             return History(".")
         folder = os.path.dirname(folder)
     return History(folder)
+
+
+def _overview(changes: tuple[Change, ...]) -> list[str]:
+    """A folder that came or went with much in it is one line, and so is `.git`: they would bury the source files."""
+    whole = {change.path: change for change in changes if change.is_folder and change.kind != ChangeKind.MODE}
+    groups: dict[str, list[Change]] = {}
+    for change in changes:
+        names = change.path.split("/")
+        folders = ("/".join(names[:end]) for end in range(1, len(names)))
+        top = next(
+            (each for each in folders if each in whole or os.path.basename(each) == ".git"), change.path
+        )
+        groups.setdefault(top, []).append(change)
+    lines: list[str] = []
+    for top, group in groups.items():
+        if len(group) <= _SHOWN_IN_A_FOLDER or not all(change.undoable for change in group):
+            lines += map(wording.change_line, group)
+        else:
+            folder = whole.get(top) or Change(top, ChangeKind.MODIFIED, is_folder=True)
+            lines.append(f"{wording.change_line(folder)}  ({len(group):,} paths)")
+    return lines
 
 
 @click.group(invoke_without_command=True)
@@ -206,10 +227,11 @@ def undo_command(
         click.echo(json.dumps(asdict(entry)))
         return
     click.echo(wording.undo_summary(entry))
-    for change in entry.changes[:_CHANGES_SHOWN]:
-        click.echo("  " + wording.change_line(change))
-    if len(entry.changes) > _CHANGES_SHOWN:
-        rest = wording.more(len(entry.changes) - _CHANGES_SHOWN, "change")
+    lines = _overview(entry.changes)
+    for line in lines[:_CHANGES_SHOWN]:
+        click.echo(f"  {line}")
+    if len(lines) > _CHANGES_SHOWN:
+        rest = wording.more(len(lines) - _CHANGES_SHOWN, "change")
         click.echo(f"  {rest}: executor diff {entry.id} --stat")
     for note in entry.notes:
         click.echo(f"note: {wording.one_line(note)}")

@@ -9,7 +9,15 @@ import click
 
 from executor import ExecutorError
 from executor.cli.fast_path import answer_hook
-from executor.cli.options import RUNTIME_CHOICES, combined, image_option, json_option, need_extra, print_json
+from executor.cli.options import (
+    POLICY_HELP,
+    RUNTIME_CHOICES,
+    combined,
+    image_option,
+    json_option,
+    need_extra,
+    print_json,
+)
 from executor.model.text import printable
 from executor.service import installer
 from executor.service.agents import AGENTS
@@ -22,7 +30,7 @@ _user_option = click.option("--user", is_flag=True, help="For every project, not
 
 _hook_options = combined(
     click.option("--workspace", metavar="DIR", help="Default: the folder that the agent was started in."),
-    click.option("--policy", metavar="P", help="default, networked, strict, read-only, or a file."),
+    click.option("--policy", metavar="P", help=POLICY_HELP),
     click.option("--runtime", type=click.Choice(RUNTIME_CHOICES, case_sensitive=False)),
     image_option,
     click.option("--no-prompts", is_flag=True, help="Have Claude Code skip its own permission prompt."),

@@ -1,7 +1,6 @@
 """`executor init`: a commented policy to start from, which lists the repository's remotes."""
 
 import os
-import shlex
 
 import click
 
@@ -74,4 +73,4 @@ def init_command(workspace: str, as_json: bool) -> None:
         return
     listed = ", ".join(host.url for host in hosts) or "no host yet"
     click.echo(printable(f"Wrote {path}, which lists {listed}."))
-    click.echo(printable(f"Use it with: executor run --policy {shlex.quote(path)} 'CMD'"))
+    click.echo("Commands in this project use it from now on. To add a host: executor policy allow URL")

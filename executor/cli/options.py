@@ -15,6 +15,7 @@ from executor.model.spec import RUNTIMES
 F = TypeVar("F", bound=Callable[..., object])
 
 RUNTIME_CHOICES = ("auto", *RUNTIMES)
+POLICY_HELP = "default, networked, strict, read-only, or a file. Default: the trusted executor.toml, if any."
 _EXTRAS = {"serve": ("starlette", "uvicorn"), "mcp": ("mcp", "starlette", "uvicorn")}
 
 
@@ -40,9 +41,7 @@ runtime_option = click.option(
 image_option = click.option("--image", metavar="IMAGE", help="A container image to run on.")
 sandbox_options = combined(
     click.option("--workspace", default=".", metavar="DIR", help="The project's folder. Default: this one."),
-    click.option(
-        "--policy", default="default", metavar="P", help="default, networked, strict, read-only, or a file."
-    ),
+    click.option("--policy", default="auto", metavar="P", help=POLICY_HELP),
     runtime_option,
     image_option,
     json_option,
@@ -95,6 +94,10 @@ def open_sandbox(options: Mapping[str, Any], **more: Any) -> Iterator["executor.
 @contextmanager
 def open_database(url: str, options: Mapping[str, Any], **more: Any) -> Iterator["executor.Database"]:
     settings = {name: options[name] for name in ("policy", "runtime") if name in options}
+    if settings.get("policy") == "auto" and "workspace" in options:
+        from executor.policy.load import WorkspacePolicy
+
+        settings["policy"] = WorkspacePolicy(os.path.expanduser(options["workspace"]))
     with showing_progress() as progress, executor.Database(url, **settings, progress=progress, **more) as db:
         yield db
 

@@ -12,6 +12,9 @@ from executor.model.text import printable
 
 if TYPE_CHECKING:
     from executor.model.plan import Fact
+    from executor.policy.schema import Policy
+
+_OWN_FILE = "executor.toml"
 
 
 @click.group("policy")
@@ -20,10 +23,10 @@ def policy_command() -> None:
 
 
 @policy_command.command("show")
-@click.argument("policy", default="default")
+@click.argument("policy", default="auto")
 @json_option
 def show(policy: str, as_json: bool) -> None:
-    """Check POLICY, a shipped name or a file, and print every setting in force."""
+    """Check POLICY, a shipped name or a file, and print every setting in force. Default: this folder's."""
     from executor.policy.load import load_policy
     from executor.policy.table import EVERY_KEY
 
@@ -40,10 +43,10 @@ def show(policy: str, as_json: bool) -> None:
 
 
 @policy_command.command("trust")
-@click.argument("file")
+@click.argument("file", default=_OWN_FILE)
 @json_option
 def trust(file: str, as_json: bool) -> None:
-    """Allow FILE, as it reads now, to be a policy for the workspace that it lies in."""
+    """Allow FILE, as it reads now, to be a policy for the workspace that it lies in. Default: executor.toml."""
     from executor.policy.load import trust_policy
 
     path = trust_policy(file).name
@@ -54,9 +57,15 @@ def trust(file: str, as_json: bool) -> None:
 
 
 @policy_command.command("allow")
-@click.argument("url")
+@click.argument("url", required=False)
 @click.option(
-    "--policy", "file", default="executor.toml", show_default=True, metavar="FILE", help="The file to add to."
+    "--service", type=click.IntRange(1, 65535), metavar="PORT", help="Open a port of this machine inside."
+)
+@click.option(
+    "--publish", type=click.IntRange(1, 65535), metavar="PORT", help="Open a sandbox's port on this machine."
+)
+@click.option(
+    "--policy", "file", default=_OWN_FILE, show_default=True, metavar="FILE", help="The file to add to."
 )
 @click.option(
     "--extends", default="networked", show_default=True, metavar="P", help="What a new file extends."
@@ -70,30 +79,60 @@ def trust(file: str, as_json: bool) -> None:
 @click.option("--private", is_flag=True, help="The name may resolve to a private address.")
 @click.option("--ca-file", metavar="FILE", help="A private certificate authority.")
 @json_option
-def allow(url: str, file: str, extends: str, profile: str, as_json: bool, **options: Any) -> None:
-    """List URL in a policy file, which is made if need be. It may end in a path prefix."""
-    from executor.policy.edit import allow_host
+def allow(
+    url: str | None,
+    service: int | None,
+    publish: int | None,
+    file: str,
+    extends: str,
+    profile: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """List URL, a service or a port in a policy file, which is made if need be. Live sandboxes take it at once.
 
-    variable, ca_file = options.pop("credential_env"), options.pop("ca_file")
-    options |= {"credential": variable and {"env": variable}, "ca_file": ca_file and os.path.abspath(ca_file)}
-    url = url if "://" in url else f"https://{url}"
-    edit = allow_host(file, profile, {"url": url, **{k: v for k, v in options.items() if v}}, extends)
+    URL may end in a path prefix.
+    """
+    from executor.policy import edit as edits
+
+    if [url, service, publish].count(None) != 2:
+        raise click.UsageError("give one of URL, --service PORT and --publish PORT")
+    if url is None and any(options.values()):
+        raise click.UsageError("--preset, --credential-env, --address, --private and --ca-file go with a URL")
+    about: dict[str, object]
+    if publish is not None:
+        edit, about = edits.allow_publishing(file, publish, extends), {"publish": publish}
+        what = f"port {publish} as published"
+    elif service is not None:
+        edit, about = edits.allow_service(file, profile, service, extends), {"service": service}
+        what = f"the service at port {service}"
+    else:
+        variable, ca_file = options.pop("credential_env"), options.pop("ca_file")
+        options |= {
+            "credential": variable and {"env": variable},
+            "ca_file": ca_file and os.path.abspath(ca_file),
+        }
+        what = str(url) if "://" in str(url) else f"https://{url}"
+        settings = {"url": what, **{key: value for key, value in options.items() if value}}
+        edit, about = edits.allow_host(file, profile, settings, extends), {"url": what}
     if as_json:
         print_json(
-            {"policy": os.path.abspath(file), "url": url, "changed": edit.changed, "trusted": edit.trusted}
+            {"policy": os.path.abspath(file), **about, "changed": edit.changed, "trusted": edit.trusted}
         )
         return
     quoted = shlex.quote(file)
-    lines = [
-        f"{'Listed' if edit.changed else 'Already listed:'} {url} in {file}. Use it with: --policy {quoted}"
-    ]
+    lines = [f"{'Listed' if edit.changed else 'Already listed:'} {what} in {file}."]
+    if os.path.basename(file) != _OWN_FILE:
+        lines[0] += f" Use it with: --policy {quoted}"
     if not edit.trusted and not os.path.relpath(file).startswith("../"):
         lines.append(f"The file is not trusted yet. Read it, then run: executor policy trust {quoted}")
-    if (
-        edit.policy.profiles.by_name()[profile].external_read or edit.policy.gate.external_read
-    ) == "isolated":
+    if publish is None and _isolates_reads(edit.policy, profile):
         lines.append('It still runs every read isolated. To change that, let it extend "networked".')
     click.echo(printable("\n".join(lines)))
+
+
+def _isolates_reads(policy: "Policy", profile: str) -> bool:
+    return (policy.profiles.by_name()[profile].external_read or policy.gate.external_read) == "isolated"
 
 
 @policy_command.command("explain")

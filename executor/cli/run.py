@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 
 import executor
 from executor.cli.console import pass_through, print_changes, tell
+from executor.cli.fast_path import command_of
 from executor.cli.options import (
     id_options,
     open_sandbox,
@@ -21,9 +23,13 @@ from executor.cli.options import (
 )
 from executor.model import wording
 
+_LINE = "executor.run.line"
+
 
 def _perform(act: "Callable[[executor.Sandbox], Callable[..., executor.Result]]", **options: Any) -> int:
     from executor.cli.prompt import choose_approver
+    from executor.shell.notices import StandingNotice
+    from executor.shell.told import without_repeats
 
     listener = None if options["as_json"] else pass_through
     with open_sandbox(options, task_id=options["task_id"], approver=choose_approver(options["yes"])) as box:
@@ -31,16 +37,35 @@ def _perform(act: "Callable[[executor.Sandbox], Callable[..., executor.Result]]"
             result = act(box)(options["timeout"], on_output=listener, request_id=options["request_id"])
         except executor.Interrupted as interruption:
             result = interruption.result
+        # The policy's state may be why it was refused, and a refused action has no notices of its own.
+        urgent = (each for each in box.notices if isinstance(each, StandingNotice) and each.is_urgent)
+        notices = tuple(dict.fromkeys([*urgent, *result.notices]))
     if options["as_json"]:
         print_json(result.to_dict())
     else:
-        tell(*wording.remarks(result))
+        tell(
+            *wording.remarks(
+                without_repeats(replace(result, notices=notices), box.workspace, options["task_id"] or "")
+            )
+        )
         print_changes(result, options["workspace"])
     return result.status
 
 
-@click.command("run")
-@click.argument("command", required=False)
+class _RunCommand(click.Command):
+    """It keeps the words as they were typed, since click does not say where `--` stood."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_LINE] = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            hint = "If it is the program's own, put -- first: executor run -- ls -la"
+            raise click.UsageError(f"{error.format_message()} {hint}", ctx) from None
+
+
+@click.command("run", cls=_RunCommand)
+@click.argument("words", nargs=-1, metavar="[COMMAND | -- PROGRAM ARG...]")
 @sandbox_options
 @timeout_option
 @click.option("--dry-run", is_flag=True, help="Run it on a throwaway layer, and show the diff.")
@@ -53,7 +78,7 @@ def _perform(act: "Callable[[executor.Sandbox], Callable[..., executor.Result]]"
 @click.option("--out", "-o", metavar="FILE", help="For the dry run of a plan. Default: dry-run.json.")
 @plan_database_option
 def run_command(
-    command: str | None,
+    words: tuple[str, ...],
     dry_run: bool,
     feed: bool,
     plan: str | None,
@@ -63,9 +88,12 @@ def run_command(
 ) -> int:
     """Run a shell COMMAND, given as one quoted argument, in a verified sandbox.
 
+    Several words are a program and its arguments, which no shell splits or expands: executor run -- ls -la
+
     Its output and exit status pass through. The executor's own statuses are 124 timed out, 125 the executor
     failed, 126 denied and 75 held.
     """
+    command = command_of(words, click.get_current_context().meta[_LINE]) if words else None
     if options["name"] is not None:
         # The fast path has run every call that is well formed.
         raise click.UsageError(

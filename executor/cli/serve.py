@@ -52,7 +52,7 @@ def _serve(options: dict[str, Any], stack: ExitStack) -> None:
     )
     if options["warm"]:
         config = stack.enter_context(config.warmed(options["warm"]))
-    databases = NamedDatabases(options["databases"], config.policies[0], config.runtime)
+    databases = NamedDatabases(options["databases"], config.shared_policy, config.runtime)
     BearerTokens.load()
     if options["http"]:
         listener = Listener.on_tcp(options["http"], options["hosts"])
@@ -86,7 +86,7 @@ def _serve(options: dict[str, Any], stack: ExitStack) -> None:
     "policies",
     multiple=True,
     metavar="P",
-    help="A policy that callers may pick. Repeatable; the first is their default.",
+    help="A policy that callers may pick. Repeatable; the first is their default. Default: auto and default.",
 )
 @runtime_option
 @image_option
@@ -201,7 +201,7 @@ def mcp_command(workspace: str, policy: str, runtime: str, image: str | None, **
     from executor.service.pool import NamedDatabases
 
     config = ServiceConfig.checked([workspace], [], [policy], runtime, image)
-    databases = NamedDatabases(options["databases"], config.policies[0], runtime)
+    databases = NamedDatabases(options["databases"], config.shared_policy, runtime)
     server = McpServer(config, databases, options["approval"] == "elicit")
     if not options["http"]:
         asyncio.run(serve_stdio(server))

@@ -12,6 +12,7 @@ import executor
 from executor import InputError
 from executor.cli.console import progress, tell
 from executor.cli.options import (
+    POLICY_HELP,
     combined,
     id_options,
     json_option,
@@ -54,7 +55,7 @@ def sql_command() -> None:
 
 _database_argument = click.argument("database", envvar=_VARIABLE)
 _connection_options = combined(
-    click.option("--policy", default="default", metavar="P", help="default, strict, read-only, or a file."),
+    click.option("--policy", default="auto", metavar="P", help=POLICY_HELP),
     runtime_option,
     json_option,
 )

@@ -30,7 +30,11 @@ class Planner:
     def __init__(self, provider: Provider[Any, Any], policy: Policy, look_up: LookUp) -> None:
         self._provider = provider
         self._look_up = look_up
-        self.gate = CapabilityGate(policy, provider.touches)
+        self.use(policy)
+
+    def use(self, policy: Policy) -> None:
+        """For each plan from now on. An approval given under another policy no longer fits."""
+        self.gate = CapabilityGate(policy, self._provider.touches)
         # Whether a write touches a tag depends on the files as well.
         self._facts_decide = not policy.tags
         self._last: tuple[Sequence[Fact], Actor, Plan] | None = None

@@ -45,16 +45,19 @@ class Recorder:
         self.fields = RecordFields(
             self.writer.redactor, StoredInFull(settings.output, settings.payloads, settings.parameters)
         )
-        self.shared: Fields = {
-            "session": new_id(),
-            "policy": {"name": policy.name, "digest": planner.policy_digest},
-        }
+        self.shared: Fields = {"session": new_id()}
         self._planner = planner
         self._target = next(iter(provider.identities.values())).target
         self._actors: dict[tuple[object, str], str] = {}
         self._verification: tuple[Verification, str, Attachment] | None = None
         # The session, and each action that has no record yet. One may wait for a person past the session's end.
         self._users = 1
+        self.note_policy(policy)
+
+    def note_policy(self, policy: Policy) -> None:
+        """The one that the planner uses now."""
+        self.shared = {**self.shared, "policy": {"name": policy.name, "digest": self._planner.policy_digest}}
+        self._actors = {}
 
     def release(self) -> None:
         """The last user closes the writer."""

@@ -1,10 +1,10 @@
 """Reading a policy file and those that it extends."""
 
 import difflib
-import hashlib
 import os
 import re
 import tomllib
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar, get_args
 
@@ -15,11 +15,13 @@ from executor.model.errors import InputError, PolicyError
 from executor.model.text import printable
 from executor.policy.capabilities import policy_objection
 from executor.policy.domains import Narrowing
-from executor.policy.network import Profile, Profiles
+from executor.policy.network import POLICY_FILE, Profile, Profiles
 from executor.policy.schema import FORMAT_VERSION, Policy
-from executor.util.files import parse_json, read_capped, write_atomically
-from executor.util.paths import is_within, make_state_folder, passes_through, shipped, state_home
+from executor.policy.trust import forget_latest, is_trusted, last_trusted, trust
+from executor.util.files import parse_json, read_capped
+from executor.util.paths import is_within, passes_through, shipped
 
+AUTO = "auto"
 SHIPPED = ("default", "networked", "strict", "read-only")
 _MAX_MEBIBYTES = 1
 _MAX_DEPTH = 16
@@ -32,27 +34,6 @@ def read_policy(path: str) -> bytes:
         names = ", ".join(SHIPPED)
         raise PolicyError(f"policy {path} is neither a file nor one of the shipped policies ({names}).")
     return read_capped(path, _MAX_MEBIBYTES, PolicyError)
-
-
-def _trust_marker(path: str, content: bytes) -> str:
-    digest = hashlib.sha256(os.fsencode(os.path.realpath(path)) + b"\0" + content).hexdigest()
-    return os.path.join(state_home(), "trusted-policies", f"v1-{digest}")
-
-
-def is_trusted(path: str, content: bytes) -> bool:
-    return os.path.exists(_trust_marker(path, content))
-
-
-def trust(path: str, content: bytes) -> None:
-    marker = _trust_marker(path, content)
-    try:
-        make_state_folder(os.path.dirname(marker))
-        write_atomically(marker, os.fsencode(path))
-    except OSError as error:
-        raise PolicyError(
-            f"cannot note the trust in {marker}: {error.strerror}. Move away what is in the way, or restore "
-            "its permissions."
-        ) from error
 
 
 def _quoted_line(content: bytes, message: str) -> str:
@@ -151,8 +132,15 @@ def _enforceable(policy: Policy) -> Policy:
 
 
 class _Loader:
-    def __init__(self, workspace: str | None) -> None:
+    def __init__(
+        self, workspace: str | None, uses_copies: bool = False, in_force: dict[str, bytes] | None = None
+    ) -> None:
         self._workspace = workspace
+        self._uses_copies = uses_copies or in_force is not None
+        self._in_force = in_force
+        self._extending: list[str] = []
+        # Those that are not shipped.
+        self.own_files: list[str] = []
         self.files: dict[str, bytes] = {}
 
     def load(self, name: str, folder: str) -> tuple[Policy, dict[str, Any]]:
@@ -162,8 +150,9 @@ class _Loader:
             path = os.path.join(shipped("policies"), f"{name}.toml")
         else:
             name = path = os.path.join(folder, os.path.expanduser(name))
-        if path in self.files or len(self.files) > _MAX_DEPTH:
+        if path in self._extending or len(self._extending) > _MAX_DEPTH:
             raise PolicyError(f"{path}: extends: the policies extend each other in a circle. Break it.")
+        self._extending.append(path)
         content = self.files[path] = read_policy(path) if is_shipped else self._read_trusted(path)
         if path.lower().endswith(".json"):
             table: dict[str, Any] = {"narrow": [_narrowing(path, content)]}
@@ -178,9 +167,17 @@ class _Loader:
         return _enforceable(validated(Policy, path, {**table, "name": name})), table
 
     def _read_trusted(self, path: str) -> bytes:
-        content = read_policy(path)
+        self.own_files.append(path)
+        content = self.files[path] = self._trusted_content(path)
+        return content
+
+    def _trusted_content(self, path: str) -> bytes:
         exposed = self._workspace and passes_through(path, self._workspace)
-        if exposed and not is_trusted(path, content):
+        if exposed and self._uses_copies and (copy := (self._in_force or {}).get(path) or last_trusted(path)):
+            return copy
+        content = read_policy(path)
+        # A live sandbox could put back a version that was trusted once.
+        if exposed and (self._in_force is not None or not is_trusted(path, content)):
             raise PolicyError(
                 f"{path}: lies in the workspace, where the sandbox can write, and its content is not trusted. "
                 f"Read it, then run: executor policy trust {path}"
@@ -210,15 +207,62 @@ def _load_shipped(name: str) -> Policy:
     return _Loader(None).load(name, "/")[0]
 
 
-def load_policy(name: str | os.PathLike[str], workspace: str | None = None) -> Policy:
-    """A shipped policy by name, or a file. One that the sandbox could have written must be trusted first."""
+class WorkspacePolicy(os.PathLike[str]):
+    """The policy "auto" of one workspace, for a session that has no workspace of its own."""
+
+    def __init__(self, workspace: str) -> None:
+        self.workspace = workspace
+
+    def __fspath__(self) -> str:
+        return os.path.join(self.workspace, POLICY_FILE)
+
+
+def is_auto(name: object) -> bool:
+    return isinstance(name, str) and name.lower() == AUTO
+
+
+def _own_policy(workspace: str, in_force: dict[str, bytes] | None) -> str:
+    """The workspace's own file if some version of it is trusted, and else the default."""
+    path = os.path.join(workspace, POLICY_FILE)
+    if in_force is None and not os.path.lexists(path):
+        # Or a sandbox could bring a deleted policy back, by making any file of that name.
+        forget_latest(path)
+    if path in (in_force or ()) or last_trusted(path) is not None:
+        return path
+    if in_force is None and not os.path.islink(path):
+        with suppress(PolicyError):
+            return path if is_trusted(path, read_policy(path)) else "default"
+    return "default"
+
+
+def read_with_files(
+    name: str | os.PathLike[str], workspace: str | None, in_force: dict[str, bytes] | None = None
+) -> tuple[Policy, dict[str, bytes]]:
+    """A policy, and the content of each file of the user's that it was made from.
+
+    `in_force` is for a session that loads its policy again: the files that it has, less those trusted anew.
+    """
+    if isinstance(name, WorkspacePolicy):
+        return read_with_files(AUTO, name.workspace, in_force)
+    if uses_copies := is_auto(name):
+        workspace = os.path.realpath(workspace or ".")
+        name = _own_policy(workspace, in_force)
     if isinstance(name, str) and name in SHIPPED:
-        return _load_shipped(name)
-    loader = _Loader(workspace)
-    policy, _ = loader.load(name if isinstance(name, str) else os.path.abspath(name), os.getcwd())
+        return _load_shipped(name), {}
+    loader = _Loader(workspace, uses_copies, in_force)
+    name = name if isinstance(name, str) else os.path.abspath(name)
+    policy, _ = loader.load(name, "/" if os.path.isabs(name) else os.getcwd())
     if workspace:
         _refuse_if_writable(policy, list(loader.files), workspace)
-    return policy
+    return policy, {path: loader.files[path] for path in loader.own_files}
+
+
+def load_policy(name: str | os.PathLike[str], workspace: str | None = None) -> Policy:
+    """A shipped policy by name, a file, or "auto". One that the sandbox could have written must be trusted first.
+
+    "auto" is the workspace's executor.toml as it was last trusted, and without one the default policy.
+    """
+    return read_with_files(name, workspace)[0]
 
 
 def _refuse_if_writable(policy: Policy, files: list[str], workspace: str) -> None:

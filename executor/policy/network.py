@@ -221,4 +221,4 @@ def allow_line(url: str, policy: str, option: str = "") -> str:
     if "/" in policy:
         return f"The user can list it with: {line} --policy {shlex.quote(policy)}"
     extends = " --extends strict" if policy == "strict" else ""
-    return f"The user can list it in {POLICY_FILE}, and use that with --policy: {line}{extends}"
+    return f"The user can list it in {POLICY_FILE} with: {line}{extends}"

@@ -204,8 +204,8 @@ def opening_for(options: dict[str, Any]) -> dict[str, str]:
         opening["workspace"] = os.path.abspath(os.path.expanduser(opening["workspace"]))
     else:
         opening["workspace_if_new"] = os.path.abspath(".")
-    policy = opening.get("policy")
-    if policy and f"{policy.lower()}.toml" not in os.listdir(shipped("policies")):
+    policy = opening.get("policy", "auto")
+    if policy.lower() != "auto" and f"{policy.lower()}.toml" not in os.listdir(shipped("policies")):
         opening["policy"] = os.path.abspath(os.path.expanduser(policy))
     if "runtime" in opening:
         opening["runtime"] = opening["runtime"].lower()

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from executor import ExecutorError, InputError, PodPool
-from executor.policy.load import SHIPPED, load_policy
+from executor.policy.load import AUTO, SHIPPED, WorkspacePolicy, load_policy
 from executor.service.schemas import OpeningBody
 from executor.util.paths import is_within
 from executor.workspace.root import resolve_workspace
@@ -20,7 +20,9 @@ class Forbidden(ExecutorError):
 
 
 def policy_name(policy: str) -> str:
-    return policy.lower() if policy.lower() in SHIPPED else os.path.abspath(os.path.expanduser(policy))
+    return (
+        policy.lower() if policy.lower() in (AUTO, *SHIPPED) else os.path.abspath(os.path.expanduser(policy))
+    )
 
 
 def real_folder(path: str) -> str:
@@ -49,7 +51,7 @@ class ServiceConfig:
         config = cls(
             tuple(map(resolve_workspace, workspaces or ([] if roots else ["."]))),
             tuple(os.path.realpath(os.path.expanduser(root)) for root in roots),
-            tuple(map(policy_name, policies or ["default"])),
+            tuple(map(policy_name, policies or [AUTO, "default"])),
             runtime,
             image,
         )
@@ -58,7 +60,7 @@ class ServiceConfig:
                 raise InputError(f"the root {root} is not a folder.")
         several = config.roots or len(config.workspaces) > 1
         for policy in config.policies:
-            if several and policy not in SHIPPED and config.exposes(policy):
+            if several and policy not in (AUTO, *SHIPPED) and config.exposes(policy):
                 raise InputError(
                     f"{policy}: one sandbox could rewrite this policy for the others. Keep it outside the workspaces."
                 )
@@ -71,14 +73,23 @@ class ServiceConfig:
         if self.runtime != "kubernetes":
             raise InputError("--warm keeps pods ready, so it needs --runtime kubernetes.")
         under = os.path.commonpath([*self.workspaces, *self.roots])
-        with PodPool(size, under, self.policies[0], image=self.image) as pool:
+        with PodPool(size, under, self.shared_policy, image=self.image) as pool:
             yield replace(self, warm_pods=pool)
 
     def runtime_for(self, policy: str) -> str | PodPool:
         return self.warm_pods if self.warm_pods and policy == self.policies[0] else self.runtime
 
+    @property
+    def shared_policy(self) -> str | WorkspacePolicy:
+        """The first policy, for what belongs to no one workspace."""
+        if self.policies[0] != AUTO:
+            return self.policies[0]
+        return (
+            WorkspacePolicy(self.workspaces[0]) if len(self.workspaces) == 1 and not self.roots else "default"
+        )
+
     def check_trust(self, policy: str) -> None:
-        for place in (*self.workspaces, *self.roots):
+        for place in () if policy == AUTO else (*self.workspaces, *self.roots):
             load_policy(policy, place)
 
     def exposes(self, path: str) -> bool:

@@ -6,6 +6,7 @@ import stat
 from typing import Any
 
 from executor import InputError
+from executor.guest.terminal_shell import FOLDER as TERMINAL_FOLDER
 from executor.model.errors import explained
 from executor.service.agents import AGENTS, Moment, quote
 from executor.service.client import LAUNCHER
@@ -29,7 +30,9 @@ def settings_path(agent: str, project: str | None) -> str:
 
 
 def hook_line(agent: str, options: list[str]) -> str:
-    return " ".join(map(quote, [*LAUNCHER, "hook", agent, *options])) + _OR_BLOCK
+    # Under `executor shell` the whole agent is in the sandbox already, and the hook could not run there.
+    call = " ".join(map(quote, [*LAUNCHER, "hook", agent, *options]))
+    return f"[ -d {TERMINAL_FOLDER} ] || {call}{_OR_BLOCK}"
 
 
 def _read(path: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from executor.service.background import run_in_background
 from executor.service.pool import ActiveCalls, NamedDatabases, NamedSandbox, SandboxPool
 from executor.service.replies import EventStream
 from executor.shell.sandbox import StreamOptions
+from executor.shell.told import without_repeats
 
 BYTES, METRICS = "application/octet-stream", "text/plain; version=0.0.4"
 _SANDBOX, _DATABASE = "/v1/sandboxes/{name}", "/v1/databases/{name}"
@@ -66,11 +67,10 @@ class ApiCall:
         pool, name = self.service.pool, self.values["name"]
         sandbox = pool.find(name) if opening is None else pool.ensure(name, opening)
         with sandbox.calls.admit():
-            is_new = not sandbox.opened.done()
             async with sandbox.ready(self.events.progress):
-                if is_new:
-                    start = (opening and opening.folder) or sandbox.workspace
-                    self.events.progress(f"opened a sandbox, with a new shell in {start}")
+                if sandbox.new_shell_in and isinstance(self.body, schemas.ActionBody):
+                    self.events.progress(f"opened a sandbox, with a new shell in {sandbox.new_shell_in}")
+                    sandbox.new_shell_in = None
                 yield sandbox
 
     @asynccontextmanager
@@ -184,8 +184,12 @@ def _options(call: ApiCall, sandbox: NamedSandbox, stdin: str | bytes | None = N
 
 
 def _answer(call: ApiCall, sandbox: NamedSandbox, result: Result, lost_reason: str = "") -> object:
+    sandbox.policy_in_force = result.plan.policy
     if not call.body.stream:
         return call.service.report(result)
+    if call.body.open and call.body.open.caller:
+        # A command line of ours, whose sandbox may have been closed and opened since it last heard.
+        result = without_repeats(result, sandbox.workspace, sandbox.name)
     # The events had all of it.
     result = replace(result, out=Output(size=result.out.size), err=Output(size=result.err.size))
     report = {**call.service.report(result), "stdout": "", "stderr": "", "truncated": False}

@@ -1,6 +1,7 @@
 """Named sandboxes and databases: opened once, and shared by their callers. All of it runs on the event loop."""
 
 import asyncio
+import os
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
@@ -92,6 +93,9 @@ class NamedSandbox:
         self.name, self.workspace, self.policy = name, workspace, policy
         self.calls = ActiveCalls(f"sandbox {name}", max_calls)
         self.runtime: str | None = None
+        self.policy_in_force = policy
+        # Where its shell starts, until a caller has been told that the shell is new.
+        self.new_shell_in: str | None = folder or workspace
         self._config = config
         self._listeners: list[ProgressListener] = []
         self._turn = asyncio.Lock()
@@ -109,7 +113,8 @@ class NamedSandbox:
     async def _open(self, folder: str | None) -> float:
         """Gives the longest timeout that the policy allows."""
         self._config.check_trust(self.policy)
-        longest_timeout = load_policy(self.policy, self.workspace).limits.seconds
+        policy = load_policy(self.policy, self.workspace)
+        self.policy_in_force = policy.name
         try:
             await self.box.open()
             # A link may have been swapped since the path was judged.
@@ -120,7 +125,7 @@ class NamedSandbox:
             await self.box.close()
             raise
         self.runtime = self.box.sync.runtime
-        return longest_timeout
+        return policy.limits.seconds
 
     @property
     def longest_timeout(self) -> float:
@@ -170,7 +175,9 @@ class NamedSandbox:
         await self.box.close()
 
     def describe(self) -> dict[str, object]:
-        about = {name: getattr(self, name) for name in ("name", "workspace", "policy", "runtime")}
+        about = {name: getattr(self, name) for name in ("name", "workspace", "runtime")} | {
+            "policy": self.policy_in_force
+        }
         return {**about, "calls": len(self.calls.tasks), "idle_seconds": round(self.calls.idle_seconds, 1)}
 
 
@@ -197,9 +204,9 @@ class SandboxPool:
         if sandbox := self.sandboxes.get(checked_name(name)):
             workspace = real_folder(opening.workspace or sandbox.workspace)
             policy = policy_name(opening.policy or sandbox.policy)
-            if (workspace, policy) != (sandbox.workspace, sandbox.policy):
+            if workspace != sandbox.workspace or policy not in (sandbox.policy, sandbox.policy_in_force):
                 raise Conflict(
-                    f"sandbox {name} is open on {sandbox.workspace} under policy {sandbox.policy}. "
+                    f"sandbox {name} is open on {sandbox.workspace} under policy {sandbox.policy_in_force}. "
                     f"Use another name, or close it: executor serve close {name}"
                 )
             self.config.check_opening(opening, workspace)
@@ -250,7 +257,7 @@ class NamedDatabases:
     Each of `settings` is NAME=URL, or a URL, which is then called `main`. Each connects at its first use.
     """
 
-    def __init__(self, settings: Iterable[str], policy: str, runtime: str) -> None:
+    def __init__(self, settings: Iterable[str], policy: str | os.PathLike[str], runtime: str) -> None:
         self._databases: dict[str, AsyncDatabase] = {}
         self.dialects: dict[str, str] = {}
         self._opened: set[str] = set()

@@ -1,8 +1,10 @@
 """What an agent is told besides its command's output, so that it can act on it."""
 
 import os
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 
 from executor.model.changes import Coverage
 from executor.model.plan import Plan, Rule
@@ -14,6 +16,8 @@ from executor.workspace.mirror import original
 from executor.workspace.quarantine import Quarantined
 
 _NAMES_SHOWN = 8
+_BYTES_SEARCHED = 16 << 10
+_SEARCHES_FOLDERS = re.compile(r"\brg\s|grep\s[^|;&\n]{0,200}?(?<!\S)-(?:[A-Za-z]{0,9}[rR]|-recursive)")
 
 WAITING = "Waiting for another executor, which is running a command in this workspace."
 MOUNT_LOST = "A hidden or protected file was replaced on the host, so the command was stopped. Run it again."
@@ -32,6 +36,40 @@ def listed(names: Collection[str]) -> str:
     return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
 
 
+class StandingNotice(str):
+    """About how things are, and not what a command did. So it is said once, with the first command that it matters to.
+
+    `paths` are the files that it is about. One that `is_urgent` matters to every command.
+    """
+
+    paths: Collection[str] = ()
+    is_urgent = False
+
+    def __new__(cls, text: str, paths: Collection[str] = (), is_urgent: bool = False) -> "StandingNotice":
+        notice = super().__new__(cls, text)
+        notice.paths, notice.is_urgent = paths, is_urgent
+        return notice
+
+
+def matters(notice: str, plan: Plan, execution: Execution) -> bool:
+    """Whether the command may have met what the notice is about."""
+    if not isinstance(notice, StandingNotice) or notice.is_urgent or plan.facts_under(Rule.UNKNOWN_CODE):
+        return True
+    if not notice.paths:
+        return bool(execution.status)
+    if _SEARCHES_FOLDERS.search(plan.classification.text[:_BYTES_SEARCHED]):
+        return True
+    names = {os.path.basename(path) for path in notice.paths}
+    globs = [os.path.basename(each.target or "") for each in plan.classification.effects if each.pattern]
+    if any(fnmatch(name, glob) and (name[0] != "." or glob[:1] == ".") for glob in globs for name in names):
+        return True
+    streams = (os.fsdecode(stream.head[:_BYTES_SEARCHED]) for stream in (execution.out, execution.err))
+    text = "\n".join((plan.classification.text[:_BYTES_SEARCHED], *streams))
+    return any(name in text for name in names) or (
+        bool(execution.status) and "git" in text and "config" in names
+    )
+
+
 @dataclass(slots=True)
 class Outbox:
     """What has happened since the last result, perhaps between commands, for the next one to tell."""
@@ -40,6 +78,9 @@ class Outbox:
     quarantined: list[Quarantined] = field(default_factory=list)
     # (why, path) for each change in a remote sandbox that the workspace did not take as it was.
     not_taken: set[tuple[str, str]] = field(default_factory=set)
+
+    def add_standing(self, text: str) -> None:
+        self.notices.append(StandingNotice(text))
 
     def take(self) -> "Outbox":
         taken = Outbox(self.notices, self.quarantined, self.not_taken)
@@ -77,9 +118,13 @@ def about_workspace(hider: Hider, coverage: Coverage) -> list[str]:
     ]
     tracked = [os.fsdecode(path) for path in hider.tracked]
     groups.append(("These look like secrets, but git tracks them, so they cannot be hidden: {}.", tracked))
-    gaps = [] if coverage.full else [str(gap) for gap in coverage.uncovered]
-    groups.append(("Read-only until a write is approved, because undo cannot cover them: {}.", gaps))
-    return [sentence.format(listed(names)) for sentence, names in groups if names]
+    told: list[str] = [
+        StandingNotice(sentence.format(listed(paths)), paths) for sentence, paths in groups if paths
+    ]
+    if gaps := () if coverage.full else coverage.uncovered:
+        text = f"Read-only until a write is approved, because undo cannot cover them: {listed(list(map(str, gaps)))}."
+        told.append(StandingNotice(text, [gap.path for gap in gaps]))
+    return told
 
 
 def about_copy(not_taken: Iterable[tuple[str, str]]) -> list[str]:

@@ -1,7 +1,7 @@
 """The lifecycle's steps for shell commands, Python and files: a workspace, and the shell that works on it."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -76,6 +76,9 @@ class ShellProvider:
         self._veto = veto
         self._context: tuple[object, ShellContext] | None = None
         self._told: set[str] = set()
+        # The session's part: it takes in a change of the policy, and says what is amiss with its files.
+        self.follow_policy: Callable[[], None] = lambda: None
+        self.policy_notices: list[str] = []
         self.outbox = notices.Outbox()
         self.watcher = JobWatcher(lambda: self.shell.busy, self._check_jobs)
         with ExitStack() as stack, explained("open the sandbox"):
@@ -84,7 +87,7 @@ class ShellProvider:
             distrust_programs_in(roots[1:])
             self.network = network = Network(policy, root, roots[1:])
             stack.callback(network.close)
-            devcontainer = Devcontainer(root, policy.workspace.hide, self.outbox.notices.append)
+            devcontainer = Devcontainer(root, policy.workspace.hide, self.outbox.add_standing)
             image = image or policy.sandbox.image
             needs = Needs(shown, policy, image, network.host_names, progress, devcontainer)
             self.runtime = opened = open_runtime(runtime, needs)
@@ -173,6 +176,7 @@ class ShellProvider:
                     self._progress(notices.WAITING)
                 time.sleep(seconds)
 
+        self.follow_policy()
         with self.watcher.lock, self.workspace.locked(sleep):
             yield
 
@@ -309,13 +313,15 @@ class ShellProvider:
     def standing_notices(self) -> list[str]:
         """It needs no lock: each thing that it reads is replaced whole."""
         setup = self._setup
-        return [*setup.layout.notices(), *notices.about_workspace(setup.hider, self.workspace.coverage)]
+        about_workspace = notices.about_workspace(setup.hider, self.workspace.coverage)
+        return [*self.policy_notices, *map(notices.StandingNotice, setup.layout.notices()), *about_workspace]
 
     def _notices(
         self, plan: Plan, execution: Execution, requests: tuple[Request, ...], news: notices.Outbox
     ) -> tuple[str, ...]:
         policy, failed = self._setup.policy, bool(execution.status or execution.err.size)
         told = [notice for notice in self.standing_notices() if notice not in self._told]
+        told = [notice for notice in told if notices.matters(notice, plan, execution)]
         self._told.update(told)
         told += news.notices
         if execution.events or execution.stopped_because:

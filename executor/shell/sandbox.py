@@ -18,9 +18,10 @@ from executor.model.plan import Plan
 from executor.model.result import Action, Approver, Job, OutputListener, Result, Veto
 from executor.model.spec import Progress
 from executor.model.verification import Verification
-from executor.policy.load import load_policy
+from executor.policy.source import PolicySource
 from executor.runtimes import RuntimeSource
 from executor.shell import transfer
+from executor.shell.policy_updates import PolicyUpdates
 from executor.shell.provider import ShellProvider
 from executor.shell.running import RunningSandbox
 from executor.workspace.journal.selection import Paths
@@ -50,7 +51,8 @@ def _close(provider: ShellProvider, recorder: Recorder | None) -> None:
 class Sandbox(Session[Result]):
     """A persistent shell on one workspace, verified before every action. Use it in a `with` statement.
 
-    `policy` is a shipped policy's name or a path, and `runtime` a runtime's name or a `PodPool`.
+    `policy` is a shipped policy's name, a path, or "auto" for the workspace's trusted executor.toml.
+    `runtime` is a runtime's name or a `PodPool`.
     `approver` is asked whatever the gate would hold, and only `True` or an approving `Answer` lets it run.
     With none, the action waits in the queue. `progress` is told of slow steps, such as building the image.
     `task_id` goes into the evidence of actions that name no other.
@@ -74,9 +76,11 @@ class Sandbox(Session[Result]):
         veto: Veto | None = None,
     ) -> None:
         self._root = resolve_workspace(workspace)
-        super().__init__(load_policy(policy, self._root), approver, progress, task_id)
+        source = PolicySource(policy, self._root)
+        super().__init__(source.policy, approver, progress, task_id)
         self._provider = ShellProvider(self._root, self._policy, runtime, image, self._progress, veto)
         self._start(self._provider, Result, Registry().look_up, partial(_close, self._provider))
+        self._provider.follow_policy = PolicyUpdates(source, self._provider, self._lifecycle).take_in
 
     @property
     def workspace(self) -> str:

@@ -92,3 +92,12 @@ def test_checkpoints_by_name(root):
     executor(root, "undo", "checkpoint-1")
     executor(root, "undo", "--back-to", "start", "--path", "b")
     assert shell(root, "ls; cat a") == "a\nsub\none\n"
+
+
+def test_an_undo_lists_a_whole_folder_in_one_line(root):
+    with Session(root) as session:
+        session.run("mkdir -p build/x; touch build/x/{1..30} source")
+    assert executor(root, "undo").splitlines()[1:-1] == [
+        "  deleted   build/  (32 paths)",
+        "  deleted   source",
+    ]

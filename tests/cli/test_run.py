@@ -181,3 +181,19 @@ def test_the_demo_is_computed_live(cli, runtime):
 
 def test_help_lists_every_command(cli):
     assert all(name in cli("--help").stdout for name in (b"run", b"undo", b"classify"))
+
+
+def test_words_after_two_dashes_stay_words(cli):
+    words = ["two words", "$HOME", "*", "", "a'b;c", "--json", "~", "\n"]
+    assert cli("run", "--", "printf", r"%s\0", *words).stdout.decode().split("\0")[:-1] == words
+    assert cli("run", "--", "A=1", "true").returncode == 127
+    for stolen in (["echo", "a", "--yes"], ["ls", "-la"]):
+        done = cli("run", *stolen)
+        assert done.returncode == 125 and b"put --" in done.stderr
+
+
+def test_a_notice_is_said_once_and_when_it_matters(cli, project):
+    (project / ".env").write_text("API_TOKEN=q8Zr2LmX9vTb4NcW7yHs\n")
+    said = [b"Hidden" in cli("run", text).stderr for text in ("ls", "ls absent", "cat .env", "cat .env")]
+    assert said == [False, False, True, False]
+    assert b"Hidden" in cli("run", "--task-id", "another", "cat .e*").stderr
