@@ -49,7 +49,7 @@ def _maven(name: str, archive: str, needs: str) -> Project:
     plugins = "libmaven-compiler-plugin-java libmaven-resources-plugin-java libmaven-jar-plugin-java libsurefire-java"
     counts = r"(?m)Tests run: \d+, Failures: \d+, Errors: \d+, Skipped: \d+$"
     steps = ("mvn -B -q validate", "mvn -B -q -DskipTests package", "mvn -B test")
-    return Project(name, "maven", archive, *steps, counts, f"{plugins} {needs}")
+    return Project(name, "maven", archive, *steps, counts, f"{plugins} junit5 {needs}")
 
 
 _TAP = r"# (?:tests|pass|fail) +\d+"
@@ -81,8 +81,8 @@ PROJECTS = (
         "walkdir", "librust-same-file-dev librust-doc-comment-dev librust-winapi-util-dev librust-winapi-dev"
     ),
     _cargo("aho-corasick", "librust-memchr-dev"),
-    _go("gorilla/handlers", "golang-github-gorilla-handlers", "golang-github-gorilla-handlers-dev"),
-    _go("spf13/pflag", "golang-github-spf13-pflag"),
+    _go("go-runewidth", "golang-github-mattn-go-runewidth", "golang-github-rivo-uniseg-dev"),
+    _go("pflag", "golang-github-spf13-pflag"),
     _maven("commons-cli", "libcommons-cli-java", "junit4"),
     _maven("argparse4j", "argparse4j", "junit4"),
 )

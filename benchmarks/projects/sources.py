@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 from benchmarks.projects.catalog import Project
 
-_LIBRARY = re.compile(r"librust-.*|golang-.*-dev|lib.*-java|junit4?")
+_LIBRARY = re.compile(r"librust-.*|golang-.*-dev|lib.*-java|junit[45]?")
 _PLUGINS = ("compiler", "resources", "jar", "surefire")
 
 
@@ -137,9 +137,8 @@ class Sources:
         old = ElementTree.parse(project / "pom.xml").getroot()
         plugins = ""
         for name in (f"maven-{name}-plugin" for name in _PLUGINS):
-            version = max(
-                path.name for path in (self.maven_repository / "org/apache/maven/plugins" / name).iterdir()
-            )
+            jars = (self.maven_repository / "org/apache/maven/plugins" / name).glob("*/*.jar")
+            version = next(jars).parent.name
             plugins += f"<plugin><artifactId>{name}</artifactId><version>{version}</version></plugin>"
         (project / "pom.xml").write_text(
             f"<project><modelVersion>4.0.0</modelVersion><groupId>benchmark</groupId>"
