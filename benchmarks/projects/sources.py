@@ -123,7 +123,7 @@ class Sources:
             source = self.debian / "usr/share/gocode/src" / module
             (folder := site / module / "@v").mkdir(parents=True, exist_ok=True)
             (folder / f"{version}.info").write_text(json.dumps({"Version": version}))
-            (folder / f"{version}.mod").write_text(f"module {module}\n")
+            shutil.copy(source / "go.mod", folder / f"{version}.mod")
             with zipfile.ZipFile(folder / f"{version}.zip", "w") as archive:
                 for path in filter(Path.is_file, source.rglob("*")):
                     archive.write(path, f"{module}@{version}/{path.relative_to(source)}")

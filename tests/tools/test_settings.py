@@ -105,7 +105,14 @@ def test_a_login_is_masked_among_any_bytes_and_the_length_stays(form, secret, be
 
 
 @pytest.mark.parametrize(
-    "url", [b"https://registry.example/@scope/a", b"ssh://git@a.example/b", b"Basic understanding"]
+    "url",
+    [
+        b"https://registry.example/@scope/a",
+        b"ssh://git@a.example/b",
+        b"Basic understanding",
+        b"https://$USER:$TOKEN@a.example",
+        b"f(token=self.settings.api_token)",
+    ],
 )
 def test_text_without_a_login_is_left_alone(url):
     assert without_logins(url) == url

@@ -68,7 +68,11 @@ class CacheMounts:
     def _source(self, place: str) -> str:
         """Empty unless the user has a cache there, which the sandbox's user could add to."""
         found = self._places.resolve(place) if self._shows_users and not is_within(place, _OWN) else None
-        if found is None or not self._places.is_free(found.real) or self._places.was_writable(found.real):
+        if (
+            found is None
+            or not self._places.may_be_a_cache(found.real)
+            or self._places.was_writable(found.real)
+        ):
             return ""
         status = os.stat(found.real)
         is_usable = stat.S_ISDIR(status.st_mode) and status.st_uid == self._scratch.owner[0]

@@ -93,13 +93,14 @@ CACHES = (
         "",
         r"v\d+",
         ("v*/index.db*", "v*/*+*/integrity*.json"),
-        hidden=("v*/projects", "v*/tmp", "v*/*%40*"),
+        hidden=("v*/projects", "v*/tmp", "v*/http*[!+]@*"),
+        indexes=("v*/index.db",),
         is_pinned=True,
     ),
     Cache("pnpm", _xdg("pnpm"), ".cache/pnpm", r"metadata.*|v\d+", indexes=("metadata*/**/*",)),
     Cache(
         "yarn",
-        ("$YARN_CACHE_FOLDER", *_xdg("yarn")),
+        ("$YARN_CACHE_FOLDER", "$XDG_CACHE_HOME/yarn", "@yarn", "~/.cache/yarn"),
         ".cache/yarn",
         r"v\d+",
         ("v*/*/node_modules/*/.yarn-metadata.json", "v*/*/node_modules/@*/*/.yarn-metadata.json"),
@@ -188,6 +189,7 @@ CACHES = (
         ".conda/pkgs",
         r"cache|urls(?:\.txt)?|https?|.+-.+-.+",
         ("urls", "urls.txt", "cache/*.*.json", "*/info/repodata_record.json"),
+        hidden=("http*/*/t",),
         finished=("*-*-*",),
     ),
     Cache(
@@ -212,4 +214,5 @@ def locate(cache: Cache, places: Places, settings: UserSettings) -> str:
         for choice in cache.choices
     )
     place = places.locate(*choices)
-    return place if place and places.is_free(place) and places.is_free(os.path.realpath(place)) else ""
+    is_possible = place and places.may_be_a_cache(place) and places.may_be_a_cache(os.path.realpath(place))
+    return place if is_possible else ""

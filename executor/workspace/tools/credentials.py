@@ -33,10 +33,12 @@ _CREDENTIALS = [
         rb"//(?<=ssh://)[\w.-]+:([\w.~%!$&*+,;=:-]{1,2048})@",
         rb"/t/([a-zA-Z0-9-]{16,200})/",
         rb"(?:fury\.io|dl\.cloudsmith\.io|packagecloud\.io/priv)/([\w-]{16,200})/",
-        rb"(?:oken|api_?key|assword|ignature|redential|[?&]sig|[?&]key)=([\w.~%+/-]{16,2048})",
+        rb"[?&](?i:[\w-]{0,32}(?:token|key|password|signature|credential)|sig)=([\w.~%+/-]{16,2048})",
         rb"(?:Bearer|Basic) ((?=[\w.~+/-]*[0-9=])[\w.~+/=-]{12,4096})",
     )
 ]
+# A script's variable, which is part of its code.
+_REFERENCE = re.compile(rb"(?:[^:]*:)?(?:\$[A-Z_]+|\$[a-z_]+|%s)")
 _LARGEST_BYTES = 32 << 20
 _LARGEST_TEXT_BYTES = 1 << 20
 # A search that looks at more names than this is not made again for a while.
@@ -65,13 +67,17 @@ class Suspects(NamedTuple):
         )
 
 
+def _crossed_out(found: re.Match[bytes]) -> bytes:
+    if _REFERENCE.fullmatch(found[1]):
+        return found[0]
+    start, end = (at - found.start() for at in found.span(1))
+    return found[0][:start] + b"x" * (end - start) + found[0][end:]
+
+
 def without_logins(content: bytes) -> bytes:
     """Of the same length, so that a binary record stays valid."""
     for pattern in _CREDENTIALS:
-        content = pattern.sub(
-            lambda m: m[0][: m.start(1) - m.start()] + b"x" * len(m[1]) + m[0][m.end(1) - m.start() :],
-            content,
-        )
+        content = pattern.sub(_crossed_out, content)
     return content
 
 

@@ -13,6 +13,8 @@ from executor.workspace.state import all_workspace_states, state_name
 # The sandbox has its own of each.
 _RESERVED = (*SYSTEM_FOLDERS, "/proc", "/sys", "/dev", "/etc", "/run", ADDITIONS)
 _MOST_LINKS = 40
+# For root, Yarn 1 takes /usr/local/share for the home folder.
+ROOTS_YARN_CACHE = "/usr/local/share/.cache/yarn"
 
 
 class Resolved(NamedTuple):
@@ -103,6 +105,9 @@ class Places:
     def is_free(self, path: str) -> bool:
         """Whether a mount at `path` would cover nothing, and show nothing, that the sandbox must not lose or see."""
         return path not in self._above_taken and not f"{path}/".startswith(self._closed)
+
+    def may_be_a_cache(self, path: str) -> bool:
+        return path == ROOTS_YARN_CACHE or self.is_free(path)
 
     def read(self, *choices: str) -> str:
         """The text of a file of the user's settings. Empty if there is none that no sandbox could have written."""

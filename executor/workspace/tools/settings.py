@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 from executor.secrets.detection import variable_holds_secret
 from executor.secrets.values import looks_generated
 from executor.workspace.tools.credentials import without_logins
-from executor.workspace.tools.places import Places, ancestors
+from executor.workspace.tools.places import ROOTS_YARN_CACHE, Places, ancestors
 
 _NPM_REGISTRY = re.compile(r"(?:@[\w.-]+:)?registry")
 _NPM = re.compile(
@@ -162,6 +162,7 @@ class UserSettings:
         self.files[".npmrc"] = _allowed_pairs(pairs, _NPM)
         on_the_web = {key: value for key, value in pairs.items() if value.startswith("http")}
         self.npm_registries = _allowed_pairs(on_the_web, _NPM_REGISTRY)
+        self.places["yarn"] = "" if os.geteuid() else ROOTS_YARN_CACHE
         self.places["npm"] = pairs.get("cache", "")
         newer = re.search(r"(?m)^storeDir: *[\"']?([^\"'\r\n]+)", places.read(*_config("pnpm/config.yaml")))
         self.places["pnpm"] = pairs.get("store-dir") or (newer[1] if newer else self._pnpm_store())

@@ -143,6 +143,7 @@ class UserTools:
             # node_modules names its store, and pnpm refuses to work with any other.
             "home/.config/pnpm/rc": f"store-dir={store}\n",
             "home/.config/pnpm/config.yaml": f"storeDir: {json.dumps(store)}\n",
+            "home/.yarnrc": f"cache-folder {json.dumps(self._caches.target('yarn'))}\n",
             "home/.yarnrc.yml": f"globalFolder: {json.dumps(self._caches.target('yarn-berry'))}\n",
         }
         for name, text in texts.items():
@@ -155,7 +156,9 @@ class UserTools:
         for path in self._toolchains.shown():
             name = os.path.relpath(path, places.real_home)
             if name.startswith(_OPEN_FOLDERS) and os.path.isdir(path):
-                links |= {f"{name}/{entry.name}": entry.path for entry in entries(path)}
+                links |= {
+                    f"{name}/{entry.name}": entry.path for entry in entries(path) if entry.name != ".lock"
+                }
             elif not name.startswith("../"):
                 links[name] = path
         for name, target in links.items():
