@@ -59,7 +59,6 @@ __executor_prompt() {{
     [[ $__executor_answer != script ]] || \builtin echo '\builtin . {_SCRIPT}'
 }}
 __executor_arm() {{
-    [[ -o history ]] || \builtin set -o history
     \builtin shopt -s cmdhist lithist promptvars; \builtin history -a
     HISTCONTROL= HISTIGNORE= HISTSIZE=10000 PS0='$({{ __executor_line $?; }} 2>/dev/null)'
     \builtin trap - INT; \builtin trap '\builtin . {_SCRIPT}' URG
@@ -116,7 +115,7 @@ class ShellReports:
     def __init__(self) -> None:
         os.makedirs(FOLDER, exist_ok=True)
         self.fd, self._answers = self._pipe(_REPORTS), self._pipe(_ANSWERS)
-        self._unread = b""
+        self._unread = self._last_entry = b""
         # The number of the report that waits for its answer.
         self.waiting: bytes | None = None
         files.write(PROMPT_HOOK, f"{_REPORT}cat >{_TEXT} && __executor_report agent 0\nexit 0\n".encode())
@@ -135,13 +134,14 @@ class ShellReports:
             if len(words := line.split()) == 3:
                 self.waiting, kind, status = words
                 text = b"" if kind == b"prompt" else files.read_or_empty(_TEXT, _MOST_TEXT + 16)
-                # `history` puts a number, a mark and a space before the command.
-                return (
-                    kind,
-                    status,
-                    text.lstrip(b" ").lstrip(b"0123456789")[2:-1] if kind == b"line" else text,
-                )
+                return kind, status, self._line_in(text) if kind == b"line" else text
         return None
+
+    def _line_in(self, entry: bytes) -> bytes:
+        """Empty if the shell has kept the line out of its history, whose last entry is then an earlier one."""
+        earlier, self._last_entry = self._last_entry, entry
+        # `history` puts a number, a mark and a space before the command.
+        return b"" if entry == earlier else entry.lstrip(b" ").lstrip(b"0123456789")[2:-1]
 
     def answer(self, word: bytes, script: bytes = b"") -> None:
         number, self.waiting = self.waiting, None

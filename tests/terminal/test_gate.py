@@ -1,9 +1,14 @@
 """Lines come to the gate, and what the shell reports gains it nothing."""
 
+import http.client
+import socket
+from contextlib import closing
+
 import pytest
 
 import executor
 from executor.guest.terminal_shell import FOLDER
+from executor.shell.terminal.program import UNKNOWN_LINE
 from tests.proxy.fixtures import serve  # noqa: F401
 from tests.proxy.servers import TOKEN
 from tests.support import write
@@ -148,3 +153,28 @@ def test_a_forged_line_gets_no_credential_unasked(open_window, project, serve): 
     window.answer(r"Is it yours\? \[y/n\] ", "y")
     window.await_prompt()
     assert server.seen == ["GET /again"] * 2
+
+
+def test_a_line_that_is_kept_out_of_the_history_is_unknown_code(window, project):
+    for line in ("set +o history", "touch a", "set -o history", "echo >> b", "echo >> b"):
+        window.run(line)
+    assert [entry.text for entry in history(project)] == [UNKNOWN_LINE, "echo >> b", "echo >> b"]
+
+
+def test_a_published_port_and_a_service_work_across_a_restart(open_window, project, serve):  # noqa: F811
+    service = serve()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = (
+        f"sandbox.publish = [{port}]\n[[profiles.networked.services]]\nport = {service.server_address[1]}"
+    )
+    window = open_window(settings=settings)
+    write(project, {"page": "served", ".env": "API_KEY=f81d4fae7dec11d0a76500a0c91e6bf6"})
+    window.expect("The sandbox restarts")
+    window.await_prompt()
+    assert window.run(f"curl -s http://{service.address}/").startswith("fine")
+    window.type(f"python3 -m http.server {port}\r")
+    window.expect("Serving HTTP")
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("GET", "/page")
+        assert connection.getresponse().read() == b"served"

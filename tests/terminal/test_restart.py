@@ -140,3 +140,34 @@ def test_a_hidden_files_new_keys_show_and_a_paste_that_is_cut_short_is_named(ope
     assert "PORT=4000" in window.expect("pasted after this one did not run")
     window.await_prompt()
     assert not (project / "later").exists()
+
+
+WAKES_ITSELF = """
+import ctypes, signal, struct
+libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
+signal.signal(signal.SIGCONT, lambda *_: None)
+libc.timer_create(1, struct.pack("Pii48x", 0, signal.SIGCONT, 0), ctypes.byref(timer))
+libc.timer_settime(timer, 0, struct.pack("4l", 0, 10**7, 0, 10**7), None)
+open("/tmp/armed", "w").close()
+while True:
+    signal.pause()
+"""
+
+
+@on_one_runtime
+def test_a_process_that_will_not_stay_paused_is_killed(window, project):
+    duration = marker()
+    (project / "wake.py").write_text(WAKES_ITSELF)
+    window.run(f"python3 wake.py & sleep {duration} & until [ -e /tmp/armed ]; do sleep .05; done")
+    eventually(lambda: sleepers(duration))
+    replace_file(project / ".env", SECRET)
+    eventually(lambda: not sleepers(duration))
+
+
+@on_one_runtime
+def test_a_file_that_is_planted_again_pauses_the_terminal(window, project):
+    window.type("for i in 1 2; do echo $i > .envrc; while [ -e .envrc ]; do sleep .05; done; done; read\r")
+    assert "kept rewriting .envrc" in window.answer(PAUSED, "y")
+    window.type("\r")
+    assert "quarantine" in window.await_prompt()
+    assert not (project / ".envrc").exists()

@@ -15,6 +15,7 @@ from executor.shell.terminal.agents import KEPT_FOLDER as KEPT_FOLDER
 from executor.shell.terminal.agents import MODEL_PROFILE, agent_named
 
 _SHELL_TEXT = "executor shell"
+UNKNOWN_LINE = "(a line that is not in the shell's history)"
 _PASSED_VARIABLES = ("COLORTERM", "NO_COLOR", "TERM_PROGRAM")
 _SHELL_REASON = "open a shell, whose lines come to the gate only as long as the shell itself reports them"
 _PROGRAM_REASON = "run a whole program, whose own commands and edits do not come to the gate"
@@ -35,6 +36,8 @@ class Step(Enum):
 @dataclass(frozen=True, slots=True)
 class TerminalAction(Action):
     step: Step = Step.LINE
+    # Whether the text is a command that the shell is about to run, and not only a name for the action.
+    is_command: bool = False
 
 
 class Program:

@@ -82,7 +82,7 @@ class TerminalProvider(ShellProvider):
 
     def classify(self, action: Action, call: SessionCall) -> Classified:
         assert isinstance(action, TerminalAction)
-        if action.step is Step.LINE:
+        if action.is_command:
             return super().classify(action, call)
         context = self.shell_context()
         told = self.effects_of(action, context) if action.step is Step.START and self._program.words else None
@@ -187,7 +187,7 @@ class TerminalProvider(ShellProvider):
             self._take_over()
         self.attachment = shell.terminal = Attachment(shell.sandbox, self._console, self.keys)
         shell.sandbox.send_changes()
-        self.attachment.begin(action.id, command.network, action.text if action.step is Step.LINE else "")
+        self.attachment.begin(action.id, command.network, action.text if action.is_command else "")
         script = self._program.script(again=action.step is not Step.START)
         self.attachment.open(script, f"{KEPT_FOLDER}/history", self._program.variables)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from executor.core.call import SessionCall
@@ -26,7 +26,7 @@ from executor.shell.terminal.attachment import Activity, Attachment
 from executor.shell.terminal.console import Console
 from executor.shell.terminal.events import Ended, Event, Exited, Paused, Report, ReportKind
 from executor.shell.terminal.keys import typed_lines
-from executor.shell.terminal.program import Program, Step, TerminalAction
+from executor.shell.terminal.program import UNKNOWN_LINE, Program, Step, TerminalAction
 from executor.shell.terminal.provider import NEW_MOUNTS, TerminalProvider
 from executor.shell.terminal.trust import needs_the_persons_word
 from executor.workspace.root import resolve_workspace
@@ -248,7 +248,8 @@ class Terminal(Session[Result]):
             self._provider.ask(partial(Attachment.answer, goes_on=False))
 
     def _run_line(self, text: str) -> bool:
-        action, attachment, consent = self._action(text, Step.LINE), self._attachment, NO_CONSENT
+        action = replace(self._action(text or UNKNOWN_LINE, Step.LINE), is_command=bool(text))
+        attachment, consent = self._attachment, NO_CONSENT
         was_typed = self._take_typed(text)
         self._is_planning_line = True
         try:
