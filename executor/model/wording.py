@@ -281,6 +281,8 @@ def record_execution(record: Record) -> str:
         return "It ran."
     if record.get("contained"):
         return "It ran, verified and contained."
+    if record.get("profile") == "isolated":
+        return "It ran, verified but not contained: a port was published, or a job had a network grant."
     return f"It ran, verified but not contained (profile {record.get('profile')})."
 
 

@@ -21,6 +21,7 @@ from executor.policy.schema import Policy
 if TYPE_CHECKING:
     from executor.proxy.credentials import CredentialStore
     from executor.proxy.permits import PermitStore
+    from executor.proxy.reach import ReachResolver
     from executor.proxy.route_table import RouteTable
     from executor.proxy.server import ProxyServer
 
@@ -112,36 +113,47 @@ class Network:
     ) -> list[Fact]:
         """Say of each fact which entries it needs, and for a write exactly what an approval would cover."""
         refined: list[Fact] = []
-        resolver, profiles = None, self._policy.profiles
-        networked = profiles.networked
+        resolver = None
+        networked = self._policy.profiles.networked
         has_network = bool(networked.hosts) or networked.package_indexes
         for fact in facts:
             effect = fact.effect
             if fact.rule is Rule.UNKNOWN_CODE and self._for_unknown_code:
                 refined.append(replace(fact, reach=self._for_unknown_code))
-            elif effect.kind not in _ON_THE_NETWORK or fact.rule is Rule.UNCOVERED_CHANGE:
+                continue
+            if effect.kind not in _ON_THE_NETWORK or fact.rule is Rule.UNCOVERED_CHANGE:
                 refined.append(fact)
-            elif effect.target is None and effect in classification.erasures and not has_network:
-                from executor.proxy.services import as_local, service_facts
-
-                refined += list(service_facts(fact, classification, profiles)) or [as_local(fact)]
+                continue
+            services = self._service_facts(fact, classification)
+            refined += services
+            erases_own_database = effect.target is None and effect in classification.erasures
+            if erases_own_database and services:
+                continue
+            if erases_own_database and not has_network:
+                # No server is in reach, so the database is a file, which the journal covers.
+                local = effect._replace(kind=EffectKind.OVERWRITE)
+                refined.append(replace(fact, effect=local, rule=Rule.UNDOABLE_CHANGE))
             elif effect.external or self.enabled:
-                if resolver is None:
-                    from executor.proxy.predict import RequestPredictor
-                    from executor.proxy.reach import ReachResolver
-
-                    predictor = RequestPredictor(classification, context, self._roots)
-                    resolver = ReachResolver(
-                        self._policy, self._route_table, predictor, self._permits.open_to(None)
-                    )
+                resolver = resolver or self._resolver(context, classification)
                 refined += resolver.resolve(fact)
-                if profiles.service_ports and (effect.target is None or not effect.external):
-                    from executor.proxy.services import service_facts
-
-                    refined += service_facts(fact, classification, profiles)
             else:
                 refined.append(fact)
         return refined
+
+    def _service_facts(self, fact: Fact, classification: Classification) -> list[Fact]:
+        profiles = self._policy.profiles
+        if not profiles.service_ports or (fact.effect.external and fact.effect.target):
+            return []
+        from executor.proxy.services import service_facts
+
+        return list(service_facts(fact, classification, profiles))
+
+    def _resolver(self, context: ShellContext, classification: Classification) -> "ReachResolver":
+        from executor.proxy.predict import RequestPredictor
+        from executor.proxy.reach import ReachResolver
+
+        predictor = RequestPredictor(classification, context, self._roots)
+        return ReachResolver(self._policy, self._route_table, predictor, self._permits.open_to(None))
 
     def grant(self, plan: Plan) -> Grant:
         """For a plan that the gate has let through. Raises PolicyError if a credential or CA cannot be had."""

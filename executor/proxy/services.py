@@ -1,11 +1,10 @@
-"""Which of the host's services each effect gets, and how the gate sees a command that erases a database.
+"""Which of the host's services each effect gets.
 
 A service is granted by the policy's listing it. Only what is known to destroy data there is put to the gate.
 """
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.network import Reach, split_url
@@ -14,11 +13,6 @@ from executor.policy.network import DEFAULT_PORTS, NETWORKED, Profiles
 
 _NUMBER = re.compile(r"(?<![\w.])\d{2,5}(?![\w.])")
 _MAX_TEXT = 4096
-
-
-def as_local(fact: Fact) -> Fact:
-    """An erasure that can reach no server. The project's database is then a file, which the journal covers."""
-    return replace(fact, effect=fact.effect._replace(kind=EffectKind.OVERWRITE), rule=Rule.UNDOABLE_CHANGE)
 
 
 def _ports_named(effect: Effect, classification: Classification) -> tuple[set[int], bool]:

@@ -33,7 +33,14 @@ from executor.service import schemas
 from executor.service.access import Authenticator
 from executor.service.config import ServiceConfig
 from executor.service.listening import Listener, on_ending_signals, serve_http
-from executor.service.mcp_tools import ToolContext, present_refusal, present_result, tools
+from executor.service.mcp_tools import (
+    Question,
+    ToolContext,
+    ToolOutcome,
+    present_refusal,
+    present_result,
+    tools,
+)
 from executor.service.operations import package_version
 from executor.service.pool import ActiveCalls, Capacity, NamedDatabases, NamedSandbox, SandboxPool
 
@@ -105,12 +112,17 @@ def _question(result: Result) -> str:
     return "\n".join([heading, *wording.question(ticket.text, ticket.given, ticket.reason)])
 
 
+def _is_yes(answer: object) -> bool:
+    accepted = isinstance(answer, types.ElicitResult) and answer.action == "accept" and answer.content
+    return bool(accepted and accepted.get("approve") is True)
+
+
 def _settle(result: Result, answer: object) -> types.CallToolResult | None:
     """Put the person's answer in the queue. None means that the action should be sent again."""
     if not isinstance(answer, types.ElicitResult) or answer.action == "cancel":
         return present_result(result)
     queue = Approvals()
-    approved = answer.action == "accept" and (answer.content or {}).get("approve") is True
+    approved = _is_yes(answer)
     (queue.approve if approved else queue.reject)(result.approval_id or "", note="answered in the MCP client")
     if result.outcome is Outcome.HELD:
         return None if approved else present_refusal(result)
@@ -127,7 +139,7 @@ class McpServer:
         self._pool, self._databases, self._elicit = SandboxPool(config, Capacity()), databases, elicit
         self._calls = ActiveCalls("the server", self._pool.capacity.calls)
         # The state given to a client -> the call that it belongs to, and that call's result.
-        self._asked: dict[str, tuple[object, Result]] = {}
+        self._asked: dict[str, tuple[object, Result | Question]] = {}
         workspace = config.workspaces[0]
         policy = load_policy(config.policies[0], workspace)
         with closing(Network(policy, workspace)) as network:
@@ -154,8 +166,8 @@ class McpServer:
         return types.ListToolsResult(tools=[tool.listing for tool in self._tools.values()])
 
     async def _perform(
-        self, context: Context, params: types.CallToolRequestParams
-    ) -> Result | types.CallToolResult:
+        self, context: Context, params: types.CallToolRequestParams, is_approved: bool
+    ) -> ToolOutcome:
         tool, progress = self._tools[params.name], _CallProgress()
         try:
             given = tool.takes.model_validate(params.arguments or {})
@@ -167,27 +179,39 @@ class McpServer:
             await stack.enter_async_context(sandbox.ready(progress.on_progress))
             return sandbox
 
-        async def work() -> Result | types.CallToolResult:
+        async def work() -> ToolOutcome:
             with self._calls.admit():
                 async with AsyncExitStack() as stack:
-                    available = ToolContext(partial(open_sandbox, stack), self._databases, progress.on_output)
+                    available = ToolContext(
+                        partial(open_sandbox, stack), self._databases, progress.on_output, is_approved
+                    )
                     return await tool.perform(available, given)
 
         return await _with_progress(context, work, progress)
 
     async def _resume(
-        self, context: Context, params: types.CallToolRequestParams, result: Result, answer: object
+        self, context: Context, params: types.CallToolRequestParams, result: Result | Question, answer: object
     ) -> Reply:
+        if isinstance(result, Question):
+            return await self._attempt(context, params, True) if _is_yes(answer) else result.otherwise
         settled = await asyncio.to_thread(_settle, result, answer)
         return settled or await self._attempt(context, params)
 
-    async def _attempt(self, context: Context, params: types.CallToolRequestParams) -> Reply:
-        result = await self._perform(context, params)
-        if not isinstance(result, Result):
+    async def _attempt(
+        self, context: Context, params: types.CallToolRequestParams, is_approved: bool = False
+    ) -> Reply:
+        result = await self._perform(context, params, is_approved)
+        if isinstance(result, types.CallToolResult):
             return result
-        if not (result.approval_id and self._elicit and _can_ask(context)):
+        can_ask = self._elicit and _can_ask(context)
+        if isinstance(result, Question):
+            if not can_ask:
+                return result.otherwise
+            question = result.text
+        elif result.approval_id and can_ask:
+            question = await asyncio.to_thread(_question, result)
+        else:
             return present_result(result)
-        question = await asyncio.to_thread(_question, result)
         if not is_version_at_least(context.protocol_version, _ASKS_BY_ANSWERING):
             answer = None
             with suppress(MCPError):

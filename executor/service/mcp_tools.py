@@ -55,7 +55,7 @@ class JobArguments(StrictModel):
 
 
 class PublishArguments(StrictModel):
-    port: int = Field(description="The port that the server listens on in the sandbox.")
+    port: int = Field(ge=1, le=65535, description="The port that the server listens on in the sandbox.")
     close: bool = Field(False, description="Stop publishing it.")
 
 
@@ -181,13 +181,24 @@ class ToolContext:
     sandbox: Callable[[], Awaitable[NamedSandbox]]
     databases: NamedDatabases
     on_output: OutputListener
+    # Whether the user has just said yes to this call's `Question`.
+    is_approved: bool = False
 
     async def box(self) -> AsyncSandbox:
         return (await self.sandbox()).box
 
 
+@dataclass(frozen=True, slots=True)
+class Question:
+    """For a tool that does nothing without the user's yes. `otherwise` is its answer when there is none."""
+
+    text: str
+    otherwise: types.CallToolResult
+
+
 # A result stays as it is, since the server may have to ask about it first.
-Handler = Callable[[ToolContext, Any], Awaitable[Result | types.CallToolResult]]
+ToolOutcome = Result | Question | types.CallToolResult
+Handler = Callable[[ToolContext, Any], Awaitable[ToolOutcome]]
 
 
 async def shell(context: ToolContext, given: ShellArguments) -> Result:
@@ -241,12 +252,22 @@ async def job(context: ToolContext, given: JobArguments) -> types.CallToolResult
     return _present_text(f"Killed job {given.id}.")
 
 
-async def publish(context: ToolContext, given: PublishArguments) -> types.CallToolResult:
-    """Let the user's browser reach a server in the sandbox, at localhost."""
+async def publish(context: ToolContext, given: PublishArguments) -> Question | types.CallToolResult:
+    """Let the user's browser reach a server in the sandbox, at localhost. The user is asked first."""
     box = await context.box()
     if given.close:
         await box.unpublish(given.port)
         return _present_text(f"Closed port {given.port}.")
+    if not (context.is_approved or given.port in box.published):
+        question = (
+            f"Open port {given.port} of the sandbox in {wording.one_line(box.workspace)} on this machine's "
+            "localhost? Its commands are not contained while it is open."
+        )
+        refusal = (
+            "The port was not published, as the user did not approve that. "
+            f"They can do it with: executor policy allow --publish {given.port}"
+        )
+        return Question(question, _answer(refusal, {"text": refusal}, failed=True))
     return _present_text(f"Port {given.port} is at localhost:{await box.publish(given.port)} for the user.")
 
 

@@ -1,7 +1,6 @@
-# Real package managers, Redis and Vite, for tests/clients. They are kept apart from the machine's own.
+# Real package managers, Redis and Vite, for tests/clients. Maven and Cargo come from toolchains.sh.
 
 need_clients() {
-    need_programs mvn:maven cargo:cargo
     local folder
     folder=$(conda_folder clients go-nocgo gradle conda redis-server aiohttp) || exit
     if [[ ! -e $folder/node/installed ]]; then

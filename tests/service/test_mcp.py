@@ -261,7 +261,7 @@ def test_a_question_shows_the_parameters_and_a_no_changes_nothing(project):
 def test_annotations_follow_the_policy_and_no_tool_approves(project, policy, open_world):
     async def scenario(client):
         hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
-        assert set(hints) == {"shell", "python", "dry_run", "diff", "checkpoint", "undo", "job"}
+        assert set(hints) == {"shell", "python", "dry_run", "diff", "checkpoint", "undo", "job", "publish"}
         assert {name for name, hint in hints.items() if hint.read_only_hint} == {"dry_run", "diff"}
         assert hints["shell"].destructive_hint == (policy != "read-only")
         assert (hints["shell"].open_world_hint, hints["dry_run"].open_world_hint) == (open_world, False)

@@ -1,13 +1,16 @@
 """Publishing a port from the command line, over HTTP and over MCP."""
 
 import json
+import shlex
 
 import pytest
+from mcp import types
 
 import executor
+from executor.util.ports import in_use
 from tests.contracts.test_ports import ECHO, connect, echoed, free_port, service
-from tests.service.helper import BUBBLEWRAP, cli, started
-from tests.service.test_mcp import call, in_process, mcp_server
+from tests.service.helper import BUBBLEWRAP, EXECUTOR, cli, started
+from tests.service.test_mcp import YES, call, in_process, mcp_server
 from tests.support import eventually, write
 
 
@@ -38,13 +41,31 @@ def test_the_services_own_port_is_no_service(project, policy_file):
             executor.Sandbox(project, policy, "bubblewrap")
 
 
-def test_the_mcp_tool(project):
-    port = free_port()
+@pytest.mark.parametrize("answer", [YES, types.ElicitResult(action="decline"), None])
+def test_a_model_publishes_only_what_the_user_approves(project, answer):
+    port, questions = free_port(), []
+
+    async def ask(context, params):
+        questions.append(params.message)
+        return answer
 
     async def scenario(client):
-        assert f"localhost:{port}" in (await call(client, "publish", port=port))["text"]
-        assert not (await call(client, "shell", command="true"))["contained"]
-        await call(client, "publish", port=port, close=True)
-        assert (await call(client, "shell", command="true"))["contained"]
+        said = (await call(client, "publish", port=port))["text"]
+        assert (f"localhost:{port}" if answer is YES else f"policy allow --publish {port}") in said
+        assert (await call(client, "shell", command="true"))["contained"] == (answer is not YES)
+        assert in_use([port]) == ({port} if answer is YES else set())
+        if answer is YES:
+            await call(client, "publish", port=port, close=True)
+            assert (await call(client, "shell", command="true"))["contained"]
 
-    in_process(mcp_server(project), scenario)
+    in_process(mcp_server(project), scenario, **({"elicitation_callback": ask} if answer else {}))
+    assert [f"port {port}" in question for question in questions] == ([True] if answer else [])
+
+
+def test_a_command_inside_can_neither_publish_nor_allow(project):
+    port = free_port()
+    cli("run", "--name", "inner", *BUBBLEWRAP, "true", cwd=project)
+    for words in (f"publish {port} --name inner", f"policy allow --publish {port}"):
+        cli("run", "--name", "inner", shlex.join(EXECUTOR) + f" {words}", cwd=project)
+    cli("run", "--name", "inner", "true", cwd=project)
+    assert cli("publish", "--name", "inner").stdout == "No port is published.\n"
