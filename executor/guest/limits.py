@@ -6,7 +6,7 @@ import os
 import signal
 import time
 
-from executor.guest import files, processes
+from executor.guest import files, lockdown, processes
 from executor.guest.protocol import RUN_FOLDER
 from executor.guest.view import LIMIT_FILES, cgroup_file
 
@@ -105,7 +105,7 @@ class LimitWatch:
             mapped += _number_after(b"\nPss_Shmem:", rollup) * 1024
         # A file in memory that is also mapped has been counted already.
         used = sum(sizes.values()) - min(mapped, self._in_files)
-        if os.getuid() != os.geteuid():
+        if lockdown.is_on_gvisor():
             # gVisor has no proportional sizes, but its totals are those of this sandbox alone.
             totals = files.read_or_empty("/proc/meminfo")
             used = (_number_after(b"AnonPages:", totals) - _number_after(b"Shmem:", totals)) * 1024

@@ -207,11 +207,16 @@ def hide_from_commands() -> None:
     _prctl(_PR_SET_DUMPABLE, 0, _GUEST_ONLY)
 
 
+def is_on_gvisor() -> bool:
+    """Only there does the guest have a user of its own."""
+    return os.getuid() != os.geteuid()
+
+
 def fill_memory_file(descriptor: int, data: bytes) -> None:
     files.write_all(descriptor, data)
     os.lseek(descriptor, 0, os.SEEK_SET)
     # On gVisor no Landlock keeps a job from putting its own text in the place of a command that has a grant.
-    if os.getuid() != os.geteuid() and (
+    if is_on_gvisor() and (
         _libc.fcntl(descriptor, _F_ADD_SEALS, _ALL_SEALS) or os.pread(descriptor, len(data) + 1, 0) != data
     ):
         raise SystemExit("a background job tampered with a command's text")

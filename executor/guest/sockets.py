@@ -6,7 +6,7 @@ import _socket as socket
 import os
 import sys
 
-from executor.guest import files
+from executor.guest import files, lockdown
 
 _LISTENING = b"0A"
 
@@ -84,4 +84,8 @@ def failed_connections() -> int:
     rows = [
         line.split() for line in files.read_or_empty("/proc/net/snmp").splitlines() if line[:4] == b"Tcp:"
     ]
-    return int(dict(zip(*rows)).get(b"AttemptFails", 0)) if len(rows) == 2 else 0
+    counts = dict(zip(*rows)) if len(rows) == 2 else {}
+    if lockdown.is_on_gvisor():
+        # It does not count them.
+        return int(counts.get(b"ActiveOpens", 0)) - int(counts.get(b"PassiveOpens", 0))
+    return int(counts.get(b"AttemptFails", 0))

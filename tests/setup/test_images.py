@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from executor.model.errors import ImageError
-from executor.runtimes import images
+from executor.runtimes import image_choice, images
 from executor.runtimes.engine import connect
 from executor.secrets.detection import variable_holds_secret
+from executor.workspace.devcontainer import read_project_image
 
 
 @pytest.fixture
@@ -179,6 +180,24 @@ def test_adapting_adds_what_is_missing_and_drops_secrets_and_volumes(api, reposi
     assert report["left_out"] == ["secret variable API_TOKEN", "volume /data"]
     assert output_of(api, report["image"], 'python3; echo "$PROMPT|$API_TOKEN"') == 'python\na $b "c"|\n'
     assert not api.inspect_image(report["image"])["Config"].get("Volumes")
+
+
+def test_the_projects_image_is_adapted_if_it_has_a_volume(api, repository, tmp_path, monkeypatch):
+    source = small_image(api, repository, {"/bin/python3": "true", "/bin/bash": "true"}, ["VOLUME /data"])
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/.devcontainer.json").write_text(json.dumps({"image": source}))
+    monkeypatch.chdir(tmp_path / "project")
+    project = read_project_image(os.getcwd())
+    with pytest.raises(ImageError, match="has the volume /data"):
+        image_choice._find(api, project)
+    report = json.loads(executor("image", "build", "--devcontainer", "--json").stdout)
+    try:
+        assert (report["left_out"], report["id"]) == (
+            ["volume /data"],
+            image_choice._find(api, project)["Id"],
+        )
+    finally:
+        api.remove_image(images.adapted_tag(source))
 
 
 def test_adapting_an_image_with_no_package_manager_says_what_it_lacks(api, repository):
