@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import executor
 from executor import runtimes
+from executor.runtimes import engine
 from executor.workspace.scratch import remove_tree
 from tests import callers, support
 from tests.runtimes.oci import use_oci_runtime
@@ -27,6 +28,19 @@ def state_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("EXECUTOR_HOME", str(home))
     return home
+
+
+@pytest.fixture(autouse=True)
+def patient_with_the_engine(monkeypatch):
+    sound = engine.connect
+
+    def connect(*arguments):
+        api = sound(*arguments)
+        api.timeout *= support.SLOWNESS
+        return api
+
+    if support.SLOWNESS != 1:
+        monkeypatch.setattr(engine, "connect", connect)
 
 
 def pytest_addoption(parser):

@@ -14,6 +14,7 @@ import click
 import executor
 from executor import ExecutorError, VerificationError
 from executor.cli import doctor_advice as advice
+from executor.cli.console import showing_progress
 from executor.cli.options import RUNTIME_CHOICES, json_option, open_sandbox, print_json
 from executor.guest import files
 from executor.model.text import printable
@@ -117,7 +118,8 @@ def _full_trial(subject: _Subject, setup: _TrialSetup) -> Iterator[_Diagnosis]:
 
     # Of the user's policy only what starts the sandbox counts, since its gate may hold what is tried here.
     policy = _toml("extends", "default") + _toml("sandbox.oci_runtime", setup.oci_runtime) + setup.cluster
-    with _scratch_state() as folder:
+    with _scratch_state() as folder, showing_progress() as progress:
+        progress(f"Trying {subject.name}")
         for check in run_checks(folder, policy, {"runtime": subject.runtime, "image": setup.image}):
             if check.status is Status.NOT_ENFORCED:
                 yield _warning(subject, check)
@@ -145,15 +147,16 @@ def _docker(setup: _TrialSetup) -> Iterator[_Diagnosis]:
             yield _Diagnosis(_Level.NOTE, "docker", silence, advice.for_silent_engine())
             return
         from executor.runtimes import gvisor, host_image, podman, sharing
+        from executor.runtimes.engine_traits import EngineTraits
         from executor.runtimes.images import default_tag
 
         with closing(engine.connect()) as api:
             is_podman = podman.is_podman(api)
-            needs_none = not sharing.reason_to_copy() and host_image.is_possible(api)
-            has_image = bool(setup.image or needs_none or api.images(default_tag(), quiet=True))
             # Podman lists runtimes that are not installed.
-            others = api.info().get("Runtimes") or () if setup.is_full and not is_podman else ()
-        copy_reason = sharing.reason_to_copy()
+            info = {} if is_podman else api.info()
+            is_built = bool(setup.image or api.images(default_tag(), quiet=True))
+            can_do_without = host_image.is_possible(api)
+        copy_reason = EngineTraits.read(info, None).copy_reason or sharing.reason_to_copy()
     except (ExecutorError, OSError) as error:
         yield _Diagnosis(
             _Level.PROBLEM, "docker", str(error), "correct or unset DOCKER_HOST, or pass --runtime bubblewrap"
@@ -166,19 +169,22 @@ def _docker(setup: _TrialSetup) -> Iterator[_Diagnosis]:
         # The engine's own words name the cause.
         lambda error: "",
     )
-    if not has_image:
-        observed = "the engine answers, and the image is not built yet"
-        yield _Diagnosis(_Level.WARNING, subject.name, observed, "executor image build")
-        return
-    yield from _trial(subject, setup)
+
+    def trial(subject: _Subject, setup: _TrialSetup) -> Iterator[_Diagnosis]:
+        """It builds no image, which would take minutes and a network."""
+        if is_built or (can_do_without and not copy_reason and not gvisor.is_named(setup.oci_runtime)):
+            yield from _trial(subject, setup)
+        else:
+            observed = "the engine answers, and the image is not built yet"
+            yield _Diagnosis(_Level.WARNING, subject.name, observed, "executor image build")
+
+    yield from trial(subject, setup)
     if copy_reason:
-        yield _Diagnosis(
-            _Level.OK, subject.name, f"the sandbox gets a copy of the workspace, since {copy_reason}"
-        )
-    if not setup.oci_runtime and (runsc := min(filter(gvisor.is_named, others), default=None)):
-        yield from _as_notes(
-            _trial(subject._replace(name="gvisor"), setup._replace(oci_runtime=runsc)), setup
-        )
+        observed = f"the sandbox gets a copy of the workspace, since {copy_reason}"
+        yield _Diagnosis(_Level.OK, subject.name, observed)
+    runsc = min(filter(gvisor.is_named, info.get("Runtimes") or ()), default=None)
+    if setup.is_full and runsc and not setup.oci_runtime:
+        yield from _as_notes(trial(subject._replace(name="gvisor"), setup._replace(oci_runtime=runsc)), setup)
 
 
 def _as_notes(findings: Iterable[_Diagnosis], setup: _TrialSetup) -> list[_Diagnosis]:

@@ -21,19 +21,8 @@ _APPARMOR_SWITCH = "kernel/apparmor_restrict_unprivileged_userns"
 _NAMESPACE_SWITCHES = {"kernel/unprivileged_userns_clone": 1, "user/max_user_namespaces": 15000}
 # The first with `--perms`.
 _OLDEST_BUBBLEWRAP = (0, 5)
+_DELEGATION = "/etc/systemd/system/user@.service.d/executor.conf"
 _CONTROLLERS = {"memory limit": "memory", "process limit": "pids", "CPU limit": "cpu"}
-# Words in a cluster's refusal -> the step.
-_CLUSTER_STEPS = {
-    "autogke-default-linux-capabilities": (
-        "GKE Autopilot forbids NET_ADMIN, without which a pod's network cannot be removed. Allow it: "
-        "gcloud container clusters update CLUSTER --workload-policies=allow-net-admin"
-    ),
-    "autogke-": "GKE Autopilot forbids what a sandbox needs, and no step helps there. Use a Standard cluster",
-    "violates PodSecurity": (
-        "the namespace's Pod Security level forbids NET_ADMIN, without which a pod's network cannot be removed. "
-        "Use the namespace that deploy/kubernetes/rbac.yaml makes"
-    ),
-}
 
 
 def output_of(*command: str) -> str | None:
@@ -138,22 +127,28 @@ def for_failed_pod_check(check: Check) -> str:
 
 
 def for_cluster(error: str) -> str:
-    usual = (
+    if "NET_ADMIN" in error:
+        # The error gives the step.
+        return ""
+    if "autogke-" in error:
+        return "GKE Autopilot forbids what a sandbox needs, and no step helps there. Use a Standard cluster"
+    return (
         "check KUBECONFIG, --image and the policy's [kubernetes] table. "
         "deploy/kubernetes/rbac.yaml makes a namespace and a role that fit."
     )
-    return next((step for words, step in _CLUSTER_STEPS.items() if words in error), usual)
 
 
 def _delegation_step(controller: str) -> str:
-    given = output_of("systemctl", "show", "--value", "-p", "DelegateControllers", systemd.users_service())
-    if controller in (given or "").split():
-        return f"systemd will give you the {controller} controller once it restarts for you. Reboot"
-    folder = "/etc/systemd/system/user@.service.d"
+    """A user's systemd learns of its controllers only when it starts."""
+    if os.path.exists(_DELEGATION):
+        is_pending = os.stat(_DELEGATION).st_mtime > systemd.manager_started()
+        return f"{_DELEGATION} takes effect when you reboot" if is_pending else NO_STEP
+    if controller not in cgroups.undelegated():
+        return NO_STEP
     return (
-        f"systemd keeps the {controller} controller from users: sudo mkdir -p {folder} && "
-        f"printf '[Service]\\nDelegate=cpu memory pids\\n' | sudo tee {folder}/delegate.conf && "
-        "sudo systemctl daemon-reload"
+        f"systemd keeps the {controller} controller from users. Reboot after: "
+        f"sudo mkdir -p {os.path.dirname(_DELEGATION)} && "
+        f"printf '[Service]\\nDelegate=cpu memory pids\\n' | sudo tee {_DELEGATION}"
     )
 
 
@@ -172,7 +167,7 @@ def _for_users_limit(check: Check) -> str:
         return (
             "no systemd runs for this user, as after `su` or in a cron job: sudo loginctl enable-linger $USER"
         )
-    return _delegation_step(controller) if controller in cgroups.undelegated() else NO_STEP
+    return _delegation_step(controller)
 
 
 def for_unenforced(check: Check, runtime: str) -> str:

@@ -340,6 +340,8 @@ class DockerRuntime:
 
     def _is_rootless(self) -> bool:
         """A rootless engine maps its own user to the container's root."""
+        if self._is_podman and podman.is_users_own():
+            return True
         path = engine.socket_path()
         if path not in _rootless_engines:
             options = () if os.stat(path).st_uid == 0 else self._api.info().get("SecurityOptions") or ()

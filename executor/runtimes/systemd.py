@@ -28,6 +28,10 @@ def has_manager() -> bool:
     return os.path.exists(f"{_runtime_folder()}/systemd/private")
 
 
+def manager_started() -> float:
+    return os.stat(f"{_runtime_folder()}/systemd/private").st_mtime
+
+
 def users_service() -> str:
     return f"user@{os.geteuid()}.service"
 

@@ -1,12 +1,12 @@
 """`doctor --full` can fail and can be sent, and its advice follows the machine's state."""
 
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 
-import pytest
 from click.testing import CliRunner
 
 from executor.cli import doctor_advice as advice
@@ -55,25 +55,25 @@ def test_system_paths_stay_in_a_report():
     assert not [word for word in ("client", "builder", "usrs", "team") if word in hidden]
 
 
-def test_the_step_for_a_limit_is_never_one_that_was_taken(monkeypatch):
-    machine = {"manager": False, "undelegated": ["cpu"], "configured": "memory pids"}
+def test_the_step_for_a_limit_is_never_one_that_was_taken(outside, monkeypatch):
+    def step():
+        return advice.for_unenforced(Check("kernel", "CPU limit", Status.NOT_ENFORCED, ""), "bubblewrap")
+
     monkeypatch.setattr(advice, "in_container", lambda: False)
-    monkeypatch.setattr(advice, "output_of", lambda *_: machine["configured"])
+    monkeypatch.setattr(advice, "_DELEGATION", str(outside / "drop-in"))
     monkeypatch.setattr(cgroups, "is_version_2", lambda: True)
     monkeypatch.setattr(cgroups, "of_the_kernel", lambda: ["cpu"])
-    monkeypatch.setattr(cgroups, "undelegated", lambda: machine["undelegated"])
+    monkeypatch.setattr(cgroups, "undelegated", lambda: ["cpu"])
     monkeypatch.setattr(systemd, "is_running", lambda: True)
-    monkeypatch.setattr(systemd, "has_manager", lambda: machine["manager"])
-    for words, effect in [
-        ("enable-linger", {"manager": True}),
-        ("Delegate=cpu", {"configured": "cpu memory pids"}),
-        ("Reboot", {"undelegated": []}),
-        ("no step", {}),
-    ]:
-        assert words in advice.for_unenforced(
-            Check("kernel", "CPU limit", Status.NOT_ENFORCED, ""), "bubblewrap"
-        )
-        machine |= effect
+    monkeypatch.setattr(systemd, "has_manager", lambda: False)
+    monkeypatch.setattr(systemd, "manager_started", lambda: 0)
+    assert "enable-linger" in step()
+    monkeypatch.setattr(systemd, "has_manager", lambda: True)
+    assert "Delegate=cpu" in step()
+    (outside / "drop-in").touch()
+    assert "when you reboot" in step()
+    monkeypatch.setattr(systemd, "manager_started", lambda: math.inf)
+    assert step() == advice.NO_STEP
 
 
 def test_apparmor_is_blamed_only_while_it_is_the_cause(outside, monkeypatch):
@@ -88,16 +88,8 @@ def test_apparmor_is_blamed_only_while_it_is_the_cause(outside, monkeypatch):
         assert words in advice.for_bubblewrap(str(refused))
 
 
-@pytest.mark.parametrize(
-    ("refusal", "words"),
-    [
-        ("[denied by autogke-default-linux-capabilities]: linux capability 'NET_ADMIN'", "allow-net-admin"),
-        ("[denied by autogke-pod-limit-constraints]", "no step helps"),
-        ('pods "x" is forbidden: violates PodSecurity "baseline:latest"', "rbac.yaml"),
-    ],
-)
-def test_a_clusters_refusal_gets_its_step(refusal, words):
-    assert words in advice.for_cluster(refusal)
+def test_where_no_step_helps_the_doctor_says_so():
+    assert "no step helps" in advice.for_cluster("[denied by autogke-pod-limit-constraints]")
 
 
 def test_podman_is_not_sent_to_dockers_settings():

@@ -108,7 +108,8 @@ class Machine:
 
     def command(self, script: str) -> list[str]:
         """Runs `script` in the login session of an ordinary user."""
-        setting = "export PATH=/opt/venv/bin:$PATH:/usr/sbin LANG=C.UTF-8; cd checkout 2>/dev/null; set -e\n"
+        setting = "export PATH=/opt/venv/bin:$PATH:/usr/sbin LANG=C.UTF-8 EXECUTOR_IMAGE_BASE=bootstrap\n"
+        setting += "cd checkout 2>/dev/null; set -e\n"
         # Should the machine be gone, ssh must not look for a host of that name.
         return [*self._ssh, "-oProxyCommand=false", "tester@vm", setting + script]
 
