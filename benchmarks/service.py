@@ -128,9 +128,34 @@ def processes(root, runtime, rounds):
 
     hook = process("sh", "-c", hook_line("claude-code", ["--runtime", runtime, "--workspace", workspace]))
     rewritten = json.loads(hook())["hookSpecificOutput"]["updatedInput"]["command"]
+
+    def for_files(*events):
+        line, path = (
+            hook_line("claude-code", ["--runtime", runtime, "--workspace", workspace]),
+            Path(workspace, "edited"),
+        )
+
+        def calls():
+            arguments = {"file_path": str(path), "content": os.urandom(8).hex()}
+            for name, tool in events:
+                if name != "PreToolUse" or not path.exists():
+                    path.write_text(arguments["content"])
+                text = json.dumps(
+                    {**event, "hook_event_name": name, "tool_name": tool, "tool_input": arguments}
+                )
+                assert (
+                    subprocess.run(line, shell=True, input=text, capture_output=True, text=True).stdout
+                    == "{}\n"
+                )
+
+        return calls
+
     contenders = {
         "bare Python": process(sys.executable, "-c", "print('hello')"),
         "the installed hook": hook,
+        "the hook, for a Read": for_files(("PreToolUse", "Read")),
+        "both hooks of a Write": for_files(("PreToolUse", "Write"), ("PostToolUse", "Write")),
+        "the hook, for a prompt": for_files(("UserPromptSubmit", None)),
         "the command that it writes": process(*shlex.split(rewritten)),
         "executor run --name": process(EXECUTOR, "run", "--name", "warm", COMMAND),
     }

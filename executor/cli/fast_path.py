@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import signal
 import sys
 from binascii import a2b_base64, b2a_base64
 
@@ -155,9 +156,16 @@ def _run_for_agent(command: str, options: dict[str, Any]) -> int:
     return int(result["status"])
 
 
+def _give_up(*_: object) -> None:
+    raise ExecutorError("the hook took too long over this call.")
+
+
 def answer_hook(agent: str, settings: dict[str, str], allow: bool) -> int:
     """Before a call, most agents take any status but 2 for leave to go ahead, so every failure there is 2."""
     called = None
+    # An agent takes a hook that it has to kill for one that had no objection.
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.alarm(agents.HOOK_SECONDS - 30)
     try:
         called = hook.Hook(agent, json.loads(sys.stdin.buffer.read()), settings, allow)
         print(json.dumps(called.answer()), flush=True)
@@ -171,6 +179,8 @@ def answer_hook(agent: str, settings: dict[str, str], allow: bool) -> int:
             return 0
         _tell(reason)
         return _BLOCK
+    finally:
+        signal.alarm(0)
     return 0
 
 

@@ -105,7 +105,11 @@ def _alternatives(glob: str) -> list[str] | None:
 def may_match(glob: str, relative: str) -> bool:
     """False only if no kind of glob would take the file in: it cannot match its name, or a folder's above it."""
     alternatives = _alternatives(glob)
-    if alternatives is None or re.search(r"[\[\\(!:\s]|\.\.", glob):
+    if (
+        alternatives is None
+        or re.search(r"[\[\\(!:\s]|\.\.", glob)
+        or any("," in each for each in alternatives)
+    ):
         return True
     names = relative.casefold().split("/")
     endings = (os.path.basename(pattern.casefold().rstrip("/")) for pattern in alternatives)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from itertools import islice
 
 from executor.model.errors import InputError
 from executor.service import agent_files, agent_rules, client
@@ -27,6 +28,7 @@ IDLE_SECONDS = 4 * 3600
 _MAX_LINE_BYTES = 100_000
 _PROMPT_SECONDS, _BEFORE_SECONDS, _AFTER_SECONDS = 10, 120, HOOK_SECONDS - 60
 _SECRET_BYTES = 64 << 10
+_NAMES_LOOKED_AT = 5000
 
 
 def service_key(settings: Table) -> str:
@@ -166,29 +168,35 @@ class Hook:
             if not agent_files.below(project, path) and _is_secret_by_name(path):
                 raise InputError(f"{path} holds a secret, and is outside the workspace.")
 
+    def _refuse_outside_folder(self, folder: str) -> None:
+        """No list of hidden files covers it. Only the first of its names are looked at."""
+        if agent_files.below(folder, os.path.realpath(state_home())):
+            raise InputError(
+                "this search would take in the executor's copies of secret files. Search a project."
+            )
+        project = os.path.realpath(self._project)
+        if not agent_files.below(project, folder):
+            paths = (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
+            for path in islice(paths, _NAMES_LOOKED_AT):
+                if os.path.isfile(path) and not is_within(path, project) and _is_secret_by_name(path):
+                    raise InputError(f"this search would take in {path}, which holds a secret.")
+
     def _check_search(self, tool: str, arguments: Table) -> Table:
         """A search leaves the hidden files out, or is refused. What it looks for has no say: that would tell."""
         agent, hidden = self._agent, self._hidden()
         places = self._resolve(agent_files.named_paths(arguments) or ["."])
         self._refuse_secrets(places, hidden)
+        for place in places:
+            self._refuse_outside_folder(place)
+        globs = [arguments.get(agent.glob_argument) or arguments.get("include") or "*"]
         if tool == "read_many_files":
-            globs = arguments.get("include") or ["*"]
+            # Its globs are paths too, and may lead anywhere.
+            globs, places = arguments.get("include") or ["*"], ["/"]
             self._refuse_secrets(self._resolve(globs), hidden)
-            places = ["/"]
-        else:
-            globs = [arguments.get(agent.glob_argument) or arguments.get("include") or "*"]
-        reachable = (agent_files.below(place, path) for place in places for path in hidden)
+        reachable = {path for place in places for each in hidden if (path := agent_files.below(place, each))}
         exposed = sorted(
-            {path for path in reachable if path and any(agent_files.may_match(g, path) for g in globs)}
+            path for path in reachable if any(agent_files.may_match(glob, path) for glob in globs)
         )
-        if any(
-            agent_files.below(place, os.path.realpath(state_home()))
-            for place in places
-            if tool != "read_many_files"
-        ):
-            raise InputError(
-                "this search would take in the executor's copies of secret files. Search a project."
-            )
         if not exposed:
             return {}
         exclusions, own = list(map(agent_files.exclusion, exposed)), arguments.get(agent.glob_argument)

@@ -1,10 +1,17 @@
 """What a hook asks of the service that it started. They name files of the host's, so no other service has them."""
 
 import asyncio
+from contextlib import suppress
 
+from executor import ExecutorError
 from executor.service import schemas
 from executor.service.operations import ApiCall, ApiOperation
+from executor.service.pool import NamedSandbox
 from executor.workspace.edits import FileEdit, Replacement
+
+_POLL_SECONDS = 0.1
+# The event loop keeps only weak references to its tasks.
+_watching: set[asyncio.Task[None]] = set()
 
 
 class HookBody(schemas.StrictModel):
@@ -55,8 +62,25 @@ async def begin_edit(call: ApiCall) -> object:
     body: CallBody = call.body
     # In the sandbox's turn, so that a hook which has given up on the wait leaves nothing behind.
     async with call.sandbox(body.open) as sandbox, sandbox.turn():
-        begin = sandbox.box.file_tools.begin_edit
-        return (await asyncio.to_thread(begin, body.call, body.file_edits, body.must_be_inside))._asdict()
+        tools = sandbox.box.file_tools
+        ruling = await asyncio.to_thread(tools.begin_edit, body.call, body.file_edits, body.must_be_inside)
+    _watching.add(task := asyncio.create_task(_keep_persons_saves(sandbox, body.call)))
+    task.add_done_callback(_watching.discard)
+    return ruling._asdict()
+
+
+async def _keep_persons_saves(sandbox: NamedSandbox, call: str) -> None:
+    """The agent may wait long for permission. A save counts once it has stood still, so none is taken half written."""
+    seen: dict[str, object] = {}
+    saved = seen
+    # That is raised once the sandbox has closed.
+    with suppress(ExecutorError):
+        while (now := sandbox.box.file_tools.unexpected_changes(call, seen)) is not None:
+            if now and now == seen != saved:
+                await asyncio.to_thread(sandbox.box.file_tools.save_files)
+                saved = now
+            seen = now
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def end_edit(call: ApiCall) -> object:

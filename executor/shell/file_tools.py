@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from executor.core.call import SessionCall
 from executor.core.lifecycle import Lifecycle
 from executor.evidence.writer import new_id
+from executor.model.changes import LogEntry
 from executor.model.plan import Decision
 from executor.model.result import Action
 from executor.shell import transfer
@@ -105,12 +106,40 @@ class FileTools:
             with provider.locked(turn):
                 held, provider.outbox.quarantined = provider.outbox.quarantined, []
                 put_back = {os.fsencode(item.path) for item in held}
-                workspace.journal.adopt(text, inside, note.position, put_back)
+                entry = workspace.journal.adopt(text, inside, note.position, put_back)
                 self._notes.forget(call)
+                self._record(entry, put_back)
                 return list(dict.fromkeys(item.notice for item in held))
 
         notices: list[str] = self._in_turn(finish)
         return notices
+
+    def _record(self, entry: LogEntry, put_back: set[bytes]) -> None:
+        recorder = self._lifecycle.recorder
+        about = {
+            "target": self._tree.root,
+            "text": entry.text,
+            "quarantined": sorted(map(os.fsdecode, put_back)),
+        }
+        fields = {
+            **recorder.redactor().value(about),
+            "executed": True,
+            **recorder.fields.changes(entry.changes),
+        }
+        recorder.note("edit", fields, entry.id)
+
+    def unexpected_changes(self, call: str, known: dict[str, object]) -> dict[str, object] | None:
+        """While a call waits for permission: the stamps of its files that someone else has saved. None once it is over."""
+        return self._notes.unexpected(call, known)
+
+    def save_files(self) -> None:
+        """Take in the workspace as it is now, so that an edit which overwrites a person's save loses nothing."""
+
+        def save(turn: SessionCall) -> None:
+            with self._provider.locked(turn):
+                pass
+
+        self._in_turn(save)
 
     def abandon_edit(self, call: str) -> None:
         """For a call that failed. Whatever changed meanwhile is not put down to it."""

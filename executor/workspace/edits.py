@@ -182,6 +182,21 @@ class EditNotes:
                     os.unlink(path)
         return notes
 
+    def unexpected(self, call: str, known: dict[str, object]) -> dict[str, object] | None:
+        """The stamps of a waiting call's files that have changed, and not as it says. None once it is over.
+
+        `known` is an earlier answer, which spares reading those files again.
+        """
+        note = _read(self._path(call))
+        if note is None or note.is_done or time.time_ns() - note.began_ns > _NOTE_NS:
+            return None
+        found: dict[str, object] = {}
+        for path, (stamp, outcome) in note.files.items():
+            now = _stamp(location := os.path.join(self._root, path))
+            if now != stamp and (known.get(path, ()) == now or outcome != fingerprint(_content(location))):
+                found[path] = now
+        return found
+
     def named(self) -> set[bytes]:
         """The paths that calls in progress may change."""
         return {os.fsencode(path) for note in self._all() for path in note.files}

@@ -7,12 +7,13 @@ import subprocess
 
 import pytest
 
-from executor import History, UndoConflict
+from executor import Evidence, History, UndoConflict
 from executor.service import agent_files
 from executor.service.agents import Moment
 from executor.workspace.edits import FileEdit
 from tests.service.helper import cli
 from tests.service.test_hooks import Agent
+from tests.support import eventually
 from tests.workspace.journal.harness import shell, snapshot
 
 SECRET = "q8Zr2LmX9vTb4NcW7yHs"
@@ -86,8 +87,20 @@ def test_a_call_that_fails_or_never_ends_claims_nothing(claude, work, ending, ty
     assert [change.path for change in History(work).undo("prompt").changes] == ["made"]
 
 
-def test_a_persons_save_during_the_call_makes_a_conflict(claude, work):
-    perform(claude, work, "Edit", edit("one", "1"), "echo mine >> a; sed -i s/one/1/ a")
+def test_what_a_person_saves_while_the_call_waits_comes_back(claude, work):
+    arguments = {"file_path": "a", "content": "all new"}
+    claude.event(Moment.BEFORE, "Write", arguments)
+    (work / "a").write_text("mine")
+    eventually(lambda: History(work).log(1)[0].kind == "outside")
+    (work / "a").write_text("all new")
+    claude.event(Moment.AFTER, "Write", arguments)
+    (undone,) = History(work).undo("prompt").undoes
+    assert (work / "a").read_text() == "mine"
+    assert [record["text"] for record in Evidence().records() if record["id"] == undone] == ["Write a"]
+
+
+def test_a_change_that_is_part_the_persons_makes_a_conflict(claude, work):
+    perform(claude, work, "Edit", edit("one", "1"), "sed -i 's/one/1/; $a mine' a")
     with pytest.raises(UndoConflict):
         History(work).undo("prompt")
     assert (work / "a").read_text() == "1\ntwo\nmine\n"
@@ -144,6 +157,7 @@ def test_no_spelling_opens_a_hidden_secret(claude, work, ground, state_home):
         *("~/.aws/credentials", f"{state_home}/workspaces"),
     ):
         assert "secret" in claude.event(Moment.BEFORE, "Read", {"file_path": path}), path
+    assert "secret" in claude.event(Moment.BEFORE, "Grep", {"pattern": "=", "path": "~/.aws"})
     assert "hidden" in claude.event(Moment.BEFORE, "Edit", {**edit("A", "B"), "file_path": "link"})
     (work / ".env.late").write_text(f"API_TOKEN={SECRET}y\n")
     assert "hidden" in claude.event(Moment.BEFORE, "Read", {"file_path": ".env.late"})
@@ -162,10 +176,13 @@ def test_a_read_does_not_wait_for_a_running_command(claude, work):
         (work / "go").touch()
 
 
-@pytest.mark.parametrize("arguments", [{}, {"glob": "*"}, {"glob": "*.{py,env}"}, {"path": "in"}])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"glob": "*"}, {"glob": "*.{py,env}"}, {"glob": "*.py,*.env"}, {"path": "in"}]
+)
 def test_a_search_leaves_hidden_files_out(claude, work, arguments):
     def found(given):
-        globs = [f"--glob={glob}" for glob in given.get("glob", "").split()]
+        words = given.get("glob", "").split()
+        globs = [f"--glob={glob}" for word in words for glob in ([word] if "{" in word else word.split(","))]
         command = ["rg", "--hidden", "=", *globs, given.get("path", ".")]
         return subprocess.run(command, cwd=work, capture_output=True, text=True).stdout
 

@@ -19,10 +19,10 @@ def adopt(
     edits: dict[bytes, FileEdit],
     after: int,
     put_back: Collection[bytes],
-) -> None:
+) -> list[Delta]:
     """Inside a transaction. Each change keeps its place in the log, since a command may have built on it.
 
-    `after` is where the log ended when the call began. The quarantine has had its say in `put_back`.
+    Gives the action's changes. `after` is where the log ended when the call began. The quarantine has had its say in `put_back`.
     """
     outside = {
         position: entry
@@ -49,6 +49,7 @@ def adopt(
         gone = {delta.path for delta in taken} - shared
         if rest := [delta for delta in deltas if delta.path not in gone]:
             store.save_entry(outside[position], rest)
+    return [delta for deltas in own.values() for delta in deltas]
 
 
 def _explains(store: JournalStore, edit: FileEdit, delta: Delta) -> bool:

@@ -212,12 +212,17 @@ class Journal:
         """Where the log ends, as of the last `sync`."""
         return self._baseline.last_position
 
-    def adopt(self, text: str, edits: list[FileEdit], after: int, put_back: Collection[bytes] = ()) -> None:
+    def adopt(
+        self, text: str, edits: list[FileEdit], after: int, put_back: Collection[bytes] = ()
+    ) -> LogEntry:
         """After a `sync`: log as an action what an agent's file tool has changed since that position."""
         self._require_lock()
         action = LogEntry(new_entry_id(), EntryKind.ACTION, time.time(), text)
         with using(self._store), self._baseline.writing():
-            adopt(self._store, action, {os.fsencode(edit.path): edit for edit in edits}, after, put_back)
+            deltas = adopt(
+                self._store, action, {os.fsencode(edit.path): edit for edit in edits}, after, put_back
+            )
+        return replace(action, changes=changes_of(deltas))
 
     def take_written(self) -> set[bytes]:
         """The paths that changed since the last call, and are as a sandbox or its agent left them. It needs no lock."""
