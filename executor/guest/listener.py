@@ -67,6 +67,8 @@ class FileListener:
         self._targets = system_calls.targets_by_number(column)
         self._channel = channel
         self._claims: SandboxClaims | None = None
+        # For a copy, in place of claims.
+        self.on_call: Callable[..., None] | None = None
         self._lock = _thread.allocate_lock()
         # Thread -> its last call, until that is known to be over.
         self._in_progress: dict[int, _Call] = {}
@@ -104,6 +106,11 @@ class FileListener:
                 # Its process was killed, or a signal took the call back.
                 continue
             id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
+            if self.on_call and thread != 1:
+                try:  # noqa: SIM105 - a call that cannot be read goes to the action in hand
+                    self.on_call(thread, self._targets[number], tuple(arguments))
+                except Exception:
+                    pass
             claims = self._claims
             if (
                 thread == 1

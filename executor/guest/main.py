@@ -64,7 +64,9 @@ class Server:
         # The connections of verification's probes are no command's.
         proxy_ports.report()
         self._listener = listener
-        if listener:
+        if listener and _REPLICA in sys.modules:
+            listener.on_call = sys.modules[_REPLICA].follow_writers(listener.owners)
+        elif listener:
             listener.follow(settings[b"claims"], split_pairs(settings[b"roots"]), settings[b"venv"])
         self._supervisor.prepare_shell()
         if settings[b"venv"]:

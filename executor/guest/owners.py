@@ -87,6 +87,11 @@ class ProcessOwners:
             self._last_with_jobs = action
         self._replace(sessions, self._last_with_jobs)
 
+    @property
+    def is_only_one(self) -> bool:
+        """Whether every process is of one action."""
+        return self._only is not None and not self.of_terminal
+
     def of(self, thread: int) -> bytes:
         if self.of_terminal:
             return self.of_terminal.of(thread)

@@ -29,6 +29,7 @@ _SERVER = _modules("guest", "relay sockets proxy_ports terminal_shell terminal s
 _REPLICA = (
     "model/errors",
     "util/system",
+    "guest/copy_writers",
     *_modules("workspace/tree", "entry folders inotify index __init__ open_files permissions writer"),
     *_modules("workspace/mirror", "records inventory leftovers sqlite_files git_files sending end replica"),
 )

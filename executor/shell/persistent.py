@@ -19,7 +19,7 @@ from executor.shell.ports import Ports
 from executor.shell.running import Attend, NetworkAccess, RunningSandbox, SandboxSetup
 from executor.workspace.journal.claims import ClaimFile
 from executor.workspace.layout import MountPlan
-from executor.workspace.mirror import Mirror
+from executor.workspace.mirror import BeforeChange, Mirror
 
 _MOUNTS_CHANGED = "its mounts had to change"
 
@@ -76,12 +76,13 @@ class PersistentShell:
         layout = self._layout
         layout.look_for_tools()
         with self._lent_claims() as claims:
-            self.sandbox = self._launch(mount_plan, while_booting, bool(claims))
+            listens = bool(claims or (self.claims and self.is_remote))
+            self.sandbox = self._launch(mount_plan, while_booting, listens)
             try:
                 if not layout.venv_is_private and not self.sandbox.can_run(layout.venv):
                     self.sandbox.stop()
                     self.sandbox, layout.venv_is_covered = None, True
-                    self.sandbox = self._launch(mount_plan, while_booting, bool(claims))
+                    self.sandbox = self._launch(mount_plan, while_booting, listens)
                 if not self.variables:
                     self._reset_state()
                 self.sandbox.seal(self.state, self._next_job, claims)
@@ -226,7 +227,7 @@ class PersistentShell:
         return None
 
     def take_changes(
-        self, at_rest: bool = False, before_change: Callable[[bytes], None] = lambda path: None
+        self, at_rest: bool = False, before_change: BeforeChange = lambda path, writer: None
     ) -> SandboxLost | None:
         """Put a remote sandbox's changes into the workspace. With `at_rest`, its processes end first."""
 

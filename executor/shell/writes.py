@@ -1,7 +1,7 @@
 """Telling the journal and the quarantine what a sandbox wrote, in whichever way that can be known.
 
-A guest that listens makes its own claims. For a copy, the host claims each path as it takes it back. With neither,
-only the paths that a command names are certain.
+A guest that listens makes its own claims. For a copy, the host claims each path as it takes it back, for
+the action that the guest heard. With neither, only the paths that a command names are certain.
 """
 
 import os
@@ -37,6 +37,8 @@ class WriteAttribution:
         # Who answers for what no guest has claimed: the running action, or else the last that started a job.
         self._running: str | None = None
         self._last_with_jobs = ""
+        # The actions that may have left a process behind. A copy's guest can name no other.
+        self._with_jobs: set[str] = set()
         # What came back from a copy since the last sweep.
         self._taken: set[bytes] = set()
         self._could_hear = True
@@ -60,6 +62,9 @@ class WriteAttribution:
             yield
         finally:
             self._running = None
+            self._with_jobs.add(action_id)
+            if not shell.busy:
+                self._with_jobs.clear()
             if shell.busy and not (earlier_jobs and earlier_jobs >= {job.id for job in shell.running_jobs}):
                 self._last_with_jobs = action_id
             self._claims.read()
@@ -95,18 +100,20 @@ class WriteAttribution:
         if not self._shell.has_copy:
             return None
         self._journal.save((), self.live_jobs())
-        owner, paths = self._running or self._last_with_jobs, set()
+        in_hand = self._running or self._last_with_jobs
+        owners: dict[bytes, str] = {}
 
-        def claim(path: bytes) -> None:
-            if path not in paths:
-                paths.add(path)
-                self._claims.claim(owner, [path])
+        def claim(path: bytes, writer: str) -> None:
+            if path not in owners:
+                owners[path] = writer if writer in self._with_jobs else in_hand
+                self._claims.claim(owners[path], [path])
 
         try:
             return self._shell.take_changes(at_rest, claim)
         finally:
-            self._taken.update(map(folded, paths))
-            self._claims.settle(owner, paths, self._tree)
+            self._taken.update(map(folded, owners))
+            for owner in {in_hand, *owners.values()}:
+                self._claims.settle(owner, [path for path in owners if owners[path] == owner], self._tree)
 
     def sweep(self) -> tuple[Quarantined, ...]:
         """What the quarantine puts back goes with the change that it takes away."""
@@ -141,7 +148,7 @@ class WriteAttribution:
         """Call once the journal is up to date."""
         if self.are_many:
             sandbox = self._shell.sandbox
-            if not (sandbox and sandbox.is_listening):
+            if self._shell.is_remote or not (sandbox and sandbox.is_listening):
                 self._claims.clear()
                 return
             try:

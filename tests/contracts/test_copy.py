@@ -202,3 +202,18 @@ def test_a_key_that_a_long_command_makes_is_no_secret_from_it(soon, box, project
         pool.submit(lambda: (eventually((project / ".env").exists), (project / "seen").touch()))
         script = "echo TOKEN=its-own-4f9a8b7c > .env; until [ -e seen ]; do sleep 0.01; done; cat .env"
         assert ok(box, script) == ok(box, "cat .env") == "TOKEN=its-own-4f9a8b7c\n"
+
+
+@pytest.mark.parametrize("runtime", ["copy"], indirect=True)
+def test_what_a_job_writes_during_a_command_belongs_to_the_action_that_started_it(box, project):
+    """gVisor reports no calls, so it is left out."""
+    wait = "until [ -e /tmp/go ]; do sleep 0.01; done"
+    first = box.run(f"({wait}; mkdir built; echo 1 > built/a; touch /tmp/1) &")
+    second = box.run(f"({wait}; echo held; touch /tmp/2; sleep 60) > log &")
+    command = box.run("touch own /tmp/go; until [ -e /tmp/1 -a -e /tmp/2 ]; do sleep 0.01; done")
+    assert [change.path for change in command.changes] == ["own"]
+    box.undo(first.id)
+    assert (sorted(os.listdir(project)), (project / "log").read_text()) == (["log", "own"], "held\n")
+    box.restart()
+    box.undo(second.id)
+    assert os.listdir(project) == ["own"]

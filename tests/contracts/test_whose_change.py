@@ -348,7 +348,6 @@ def test_two_jobs_a_daemon_and_a_command_each_answer_for_their_own(box, project)
         assert kinds(box.undo(action.id)) == {name: "deleted"}
 
 
-@local
 def test_a_log_that_a_job_holds_open_is_the_jobs_and_blocks_no_undo(box, project):
     server = box.run("while :; do echo line; sleep 0.002; done > log &")
     for _ in range(5):

@@ -5,5 +5,6 @@
 
 from executor.workspace.mirror.kept import KeptVolumes
 from executor.workspace.mirror.mirror import Mirror
+from executor.workspace.mirror.original import BeforeChange
 
-__all__ = ["KeptVolumes", "Mirror"]
+__all__ = ["BeforeChange", "KeptVolumes", "Mirror"]

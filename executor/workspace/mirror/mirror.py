@@ -1,7 +1,7 @@
 """Copies in place of mounts, for a sandbox that shares no file system with the host."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from executor.guest.protocol import join, split
@@ -11,7 +11,7 @@ from executor.util.paths import is_within
 from executor.workspace.hiding import Cover, Hider
 from executor.workspace.mirror.inventory import DIGEST_BYTES
 from executor.workspace.mirror.kept import KeptVolumes
-from executor.workspace.mirror.original import HostEnd
+from executor.workspace.mirror.original import BeforeChange, HostEnd
 from executor.workspace.mirror.records import batches, decode, flag
 from executor.workspace.scratch import Scratch
 from executor.workspace.state import workspace_state
@@ -191,11 +191,12 @@ class Mirror:
                     return
 
     def pull(
-        self, reread: bool = False, before_change: Callable[[bytes], None] = lambda path: None
+        self, reread: bool = False, before_change: BeforeChange = lambda path, writer: None
     ) -> list[tuple[str, str]]:
         """Take back what changed in the sandbox. Gives (why, path) for each change that was not taken as it is.
 
-        `before_change` is told of each path of the workspace that is about to change.
+        `before_change` is told of each path of the workspace that is about to change, and of the action that the
+        guest says wrote it, if it knows.
         """
         for end in self._ends.values():
             if end.tree is self._tree:

@@ -19,7 +19,7 @@ from executor.workspace.mirror.end import ChangedMeanwhile, MirrorEnd
 from executor.workspace.mirror.git_files import Role, name_in
 from executor.workspace.mirror.git_host import LockedRepository, content_of
 from executor.workspace.mirror.git_merge import GitMerge
-from executor.workspace.mirror.records import DIGEST_BYTES, FILE, FOLDER, GONE, LINK, SAME, Record
+from executor.workspace.mirror.records import DIGEST_BYTES, FILE, FOLDER, GONE, LINK, SAME, WRITER, Record
 from executor.workspace.mirror.sending import is_below
 from executor.workspace.mirror.sqlite_files import LOG, Outcome
 from executor.workspace.tree import Entry, Folders, Tree, child_of, parent_of
@@ -42,7 +42,9 @@ _MAX_NAME_BYTES = 255
 # What a merge needs the agreed content of. A new repository's files are known by name alone.
 _MERGED = re.compile(rb"(?:^|/)(?:(index|packed-refs|reftable/[^/]+)$|HEAD$|refs/)")
 _LONGEST_REF_FILE = 1024
+_LONGEST_ACTION_ID = 64
 
+BeforeChange = Callable[[bytes, str], None]
 # The agreed stamps, and the paths whose content a merge needs.
 Inventory = tuple[dict[bytes, bytes], list[bytes]]
 
@@ -66,7 +68,10 @@ class HostEnd(MirrorEnd):
         self._closed: set[bytes] = set()
         # Whether a path, with this stamp, may hold a secret that has not been looked at yet.
         self.is_unjudged: Callable[[bytes, bytes], bool] = lambda path, stamp: False
-        self.before_change: Callable[[bytes], None] = lambda path: None
+        self.before_change: BeforeChange = lambda path, writer: None
+        # The guest's word on who wrote each path of this exchange, and on the change in hand.
+        self._writers: dict[bytes, str] = {}
+        self._writer_in_hand = ""
         # (why, path), to be told.
         self.refusals: list[tuple[str, bytes]] = []
         # Path -> where the sandbox's version is kept, until the sandbox has taken the workspace's.
@@ -221,10 +226,14 @@ class HostEnd(MirrorEnd):
     def apply(self, record: Record) -> None:
         if not self._is_inside(record.path) or (record.kind == LINK and b"\0" in record.data):
             raise ValueError(f"it named the path {os.fsdecode(record.path[:200])!r}")
-        super().apply(record)
+        if record.kind == WRITER:
+            self._writers[record.path] = record.data[:_LONGEST_ACTION_ID].decode(errors="replace")
+        else:
+            super().apply(record)
 
     def _take(self, record: Record) -> None:
         path = record.path
+        self._writer_in_hand = self._writers.get(path, "")
         if record.kind == GONE and not self._aliases.is_exact(path):
             # What it finds is another's. If the path was set aside, that copy stays.
             self._forget(path)
@@ -249,7 +258,7 @@ class HostEnd(MirrorEnd):
             super()._apply(record)
 
     def _before_change(self, path: bytes) -> None:
-        self.before_change(path)
+        self.before_change(path, self._writer_in_hand)
 
     def _beside(self, path: bytes) -> bytes:
         """A job that goes on writing before it has the workspace's version fills no folder with copies."""
@@ -297,7 +306,7 @@ class HostEnd(MirrorEnd):
             self._drop_draft()
             self._settle_aliases()
         finally:
-            self._aliases = Aliases(self.tree, self._writer.folders, self._beside)
+            self._aliases, self._writers = Aliases(self.tree, self._writer.folders, self._beside), {}
             super().settle()
 
     def _settle_aliases(self) -> None:
@@ -318,7 +327,7 @@ class HostEnd(MirrorEnd):
 
     def _rename(self, substitute: bytes, wanted: bytes, moves: Mapping[bytes, bytes]) -> None:
         for path in moves.values():
-            self.before_change(path)
+            self.before_change(path, self._writers.get(path, ""))
         self._writer.move(substitute, wanted)
         self._writer.close()
         del self._set_aside[wanted]

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from executor.guest.protocol import join, split
 
 # A file is its PARTs, if it is long or has holes, and then a FILE. SAME names a file that the other end has.
-GONE, FOLDER, LINK, PIPE, PART, FILE, SAME = KINDS = tuple(range(7))
+# WRITER comes before a path's records, and names the action that changed it.
+GONE, FOLDER, LINK, PIPE, PART, FILE, SAME, WRITER = KINDS = tuple(range(8))
 
 DIGEST_BYTES = 32
 _PART_BYTES = 1 << 20

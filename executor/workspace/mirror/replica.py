@@ -6,10 +6,12 @@ import os
 import select
 import stat
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 
 from executor.guest import processes
+from executor.guest.copy_writers import CopyWriters
+from executor.guest.owners import ProcessOwners
 from executor.guest.protocol import RUN_FOLDER, join, join_pairs, split
 from executor.model.errors import WorkspaceError
 from executor.util.system import file_system_type, remove_attributes
@@ -17,7 +19,7 @@ from executor.workspace.mirror.end import ChangedMeanwhile, MirrorEnd
 from executor.workspace.mirror.git_files import GitFolders, GitLocks, Role, name_in
 from executor.workspace.mirror.inventory import packed, unpacked
 from executor.workspace.mirror.leftovers import clear_around, make_folder, remove
-from executor.workspace.mirror.records import GONE, Record, batches, decode, flag
+from executor.workspace.mirror.records import GONE, WRITER, Record, batches, decode, flag
 from executor.workspace.mirror.sending import is_below
 from executor.workspace.mirror.sqlite_files import Outcome, read_image, write_image
 from executor.workspace.tree import ROOT, Entry, Tree
@@ -145,13 +147,16 @@ class SandboxEnd(MirrorEnd):
         while opened := [path for path in tree.unreadable if self._permissions.loosen(path, stat.S_IRWXU)]:
             tree.refresh(opened)
 
-    def changes(self, reread: bool) -> Iterator[Record]:
+    def changes(self, reread: bool, writers: CopyWriters | None = None) -> Iterator[Record]:
         """With `reread`, also in files that a process has mapped, which change with no event."""
         mapped = mapped_files(self.tree, processes.pids()) if reread else set()
         try:
             self._refresh(mapped)
             self._in_doubt |= mapped
-            yield from self.outgoing()
+            for record in self.outgoing():
+                if writers and not record.offset and (writer := writers.of(self._location(record.path))):
+                    yield Record(WRITER, self.number, record.path, data=writer)
+                yield record
             self._in_doubt |= mapped
         finally:
             self.settle()
@@ -233,6 +238,7 @@ class SandboxEnd(MirrorEnd):
 _copies: list[SandboxEnd] = []
 # Those whose changes the host fetches after every action.
 _followed: list[SandboxEnd] = []
+_writers: CopyWriters | None = None
 _indexed: dict[bytes, Tree] = {}
 _leaving: Iterator[tuple[list[bytes], bool]] = iter(())
 
@@ -311,11 +317,22 @@ def _answer(name: bytes, arguments: list[bytes]) -> list[bytes]:
         return _put(arguments[0], arguments[1:])
     if name == b"changes":
         numbers, reread, *wanted = arguments
+        if _writers and not wanted:
+            _writers.begin_exchange()
         for item in wanted:
             _copies[item[0]].resend.add(item[1:])
-        _leaving = batches(record for number in numbers for record in _copies[number].changes(bool(reread)))
+        _leaving = batches(
+            record for number in numbers for record in _copies[number].changes(bool(reread), _writers)
+        )
     batch, more = next(_leaving)
     return [flag(b"more", more), *batch]
+
+
+def follow_writers(owners: ProcessOwners) -> Callable[..., None]:
+    """Gives what the listener must tell of each call."""
+    global _writers
+    _writers = CopyWriters(owners)
+    return _writers.hear
 
 
 def is_unchanged() -> bool:
