@@ -32,15 +32,15 @@ def take_own_user(guest_uid: int, uid: int, gid: int) -> None:
     for capability in range(64):
         _prctl(_PR_CAPBSET_DROP, capability)
     os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(guest_uid, uid, guest_uid)
+    os.setresgid(gid, gid, gid)  # type: ignore[attr-defined, unused-ignore]
+    os.setresuid(guest_uid, uid, guest_uid)  # type: ignore[attr-defined, unused-ignore]
     _libc.capset(ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0)), bytes(24))
     # A change of user closes a process's files in /proc, and verification has yet to read them.
     _prctl(_PR_SET_DUMPABLE, 1)
 
     def leave_the_guests_user() -> None:
         try:
-            os.setresuid(uid, uid, uid)
+            os.setresuid(uid, uid, uid)  # type: ignore[attr-defined, unused-ignore]
         except BaseException:
             # Python would print the error, and go on.
             os._exit(127)

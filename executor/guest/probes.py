@@ -61,7 +61,7 @@ def _attempt(kind: bytes, target: bytes) -> None:
     elif kind == b"streams":
         _open_any_stream(target or b"self")
     elif kind == b"user":
-        os.setresuid(*[int(target or os.geteuid())] * 3)
+        os.setresuid(*[int(target or os.geteuid())] * 3)  # type: ignore[attr-defined, unused-ignore]
     else:
         raise ValueError(kind)
 

@@ -129,7 +129,7 @@ class FileTools:
         recorder.note("edit", fields, entry.id)
 
     def unexpected_changes(self, call: str, known: dict[str, object]) -> dict[str, object] | None:
-        """While a call waits for permission: the stamps of its files that someone else has saved. None once it is over."""
+        """The stamps of a waiting call's files that someone else has saved. None once the call is over."""
         return self._notes.unexpected(call, known)
 
     def save_files(self) -> None:

@@ -22,7 +22,8 @@ def adopt(
 ) -> list[Delta]:
     """Inside a transaction. Each change keeps its place in the log, since a command may have built on it.
 
-    Gives the action's changes. `after` is where the log ended when the call began. The quarantine has had its say in `put_back`.
+    Gives the action's changes. `after` is where the log ended when the call began. `put_back` are the
+    paths that the quarantine has restored.
     """
     outside = {
         position: entry
