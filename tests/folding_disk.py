@@ -17,7 +17,12 @@ def folding_disk():
         if real:
             yield Path(top)
             return
+        import pytest
+
         from tests.support import eventually
+
+        if os.geteuid() and not os.access("/dev/fuse", os.W_OK):
+            pytest.skip("this machine keeps FUSE for root")
 
         store, disk = Path(top, "store"), Path(top, "disk")
         store.mkdir()

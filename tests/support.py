@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.runtimes.oci import sleepers_on_gvisor
 
@@ -78,6 +79,11 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def needs_root(why):
+    """Marks a test that only the run as root has."""
+    return pytest.mark.skipif(os.geteuid() != 0, reason=f"it {why}")
 
 
 def marker():

@@ -9,7 +9,7 @@ import time
 
 from executor.guest import files, job_builtins, processes
 from executor.guest.protocol import split_pairs
-from executor.guest.shell import CONTROL_FD, Shell, exit_trap_guard
+from executor.guest.shell import CONTROL_FD, Shell, exit_trap_guard, take_late_job_status
 from executor.guest.state import DUMP_PATH, ShellState, parse_dump, quote
 from executor.guest.supervisor import Supervisor
 
@@ -173,6 +173,8 @@ class Runner:
         supervisor.preload = self.state.inert_variables()
         self._note_limits(b"")
         backlog = jobs.new_backlog()
+        if listing or last_job:
+            last_job = take_late_job_status() or last_job
         if ending == EXITED and (listing or last_job):
             jobs.adopt(listing, last_job, shell.pid, backlog, supervisor.exits)
         if busy := self.is_busy():

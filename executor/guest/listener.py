@@ -29,6 +29,8 @@ _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _CONTINUE = _SYNC_WAKE_UP = 1
 # How soon after a call it is looked at again, and how seldom once nothing new has come.
 _FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.01, 0.5
+# Looks take at most a quarter of the time, but this much may be spent ahead, so a short burst is never put off.
+_ADVANCE_SECONDS = 0.05
 # The lock is let go after this many paths, since calls wait for it.
 _BATCH = 16
 
@@ -229,7 +231,7 @@ class FileListener:
 
     def before_output(self) -> None:
         """Whoever acts on a command's output finds the stamps of all that it wrote before."""
-        if self._has_news and time.monotonic() >= self._rested_at:
+        if self._has_news and time.monotonic() + _ADVANCE_SECONDS >= self._rested_at:
             for _ in range(4):
                 if self._look_and_tell():
                     break
@@ -242,7 +244,7 @@ class FileListener:
             self._channel.send(b"quiet")
         now = time.monotonic()
         self._pause = min(max(2 * self._pause, _FIRST_LOOK_SECONDS), _LAST_LOOK_SECONDS)
-        self._rested_at = now + 3 * (time.thread_time() - worked)
+        self._rested_at = max(now, self._rested_at) + 3 * (time.thread_time() - worked)
         self._next_look = max(now + self._pause, self._rested_at)
         return is_quiet
 

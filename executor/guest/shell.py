@@ -9,21 +9,24 @@ import _socket as socket
 import os
 import signal
 
-from executor.guest import files, lockdown
+from executor.guest import files, lockdown, processes
 from executor.guest.protocol import RUN_FOLDER
 from executor.guest.state import SAVE_FUNCTION, ShellState, quote
 
 CONTROL_FD, _TEXT_FD, _STDIN_FD = 60, 61, 62
 _STATUS_PATH = f"{RUN_FOLDER}/status"
+_JOB_STATUS_PATH = f"{RUN_FOLDER}/job-status"
 
 # So that bash loads its locale while it waits, and looks up no account.
 _ENVIRONMENT = {"LANG": "C.UTF-8", "SHELL": "/bin/bash"}
 _SAVE = r"[[ ${__executor_saved+set} ]] || __executor_save"
 # Taking a process apart is half of a short command's time. So a shell with nothing left to do leaves its status
-# and stops, and is killed once the host has its answer. One that has started jobs exits, and hands them over.
+# and stops, and is killed once the host has its answer. Stopped, it reaps no job, so the guest gets their statuses.
+# If it has reaped its last job already, it is continued, and tells that one's.
 _PARK = (
-    r"[[ ! ${__executor_ended+set} || $! ]] || "
-    rf'! \builtin echo "$$ $__executor_ended" >|{_STATUS_PATH} || \builtin kill -STOP "$$"'
+    r"[[ ! ${__executor_ended+set} ]] || "
+    rf'! \builtin echo "$$ $__executor_ended ${{!-}}" >|{_STATUS_PATH} || {{ \builtin kill -STOP "$$"; '
+    rf'[[ ! ${{!-}} || -e /proc/$! ]] || {{ \builtin wait $!; \builtin echo "$! $?" >|{_JOB_STATUS_PATH}; }}; }}'
 )
 _PROGRAM = "; ".join(
     [
@@ -62,6 +65,14 @@ def exit_trap_guard(command: bytes) -> bytes:
     sets_exit_trap = b"trap" in command and b"EXIT" in command
     others = any(name in command for name in (b"RETURN", b"DEBUG", b"ERR"))
     return _CHAINING_TRAP.encode() if sets_exit_trap and not others else b""
+
+
+def take_late_job_status() -> bytes:
+    """The process id and status of a last job that ended after its shell had listed it as running."""
+    told = files.read_or_empty(_JOB_STATUS_PATH, 32).strip()
+    if told:
+        files.remove(_JOB_STATUS_PATH)
+    return told
 
 
 def find_bash() -> str:
@@ -138,10 +149,15 @@ class Shell:
         os.close(self._stdin)
 
     def parting_status(self) -> int | None:
-        """Of a shell that has stopped. None if it was stopped in the middle of its command."""
-        pid, _, status = files.read_or_empty(_STATUS_PATH, 32).strip().partition(b" ")
+        """Of a shell that has stopped. None if it was in the middle of its command, or has more to tell."""
+        words = files.read_or_empty(_STATUS_PATH, 48).split()
         files.remove(_STATUS_PATH)
-        return int(status) if pid == b"%d" % self.pid and status.isdigit() else None
+        if len(words) < 2 or words[0] != b"%d" % self.pid or not words[1].isdigit():
+            return None
+        if len(words) > 2 and not os.path.exists(b"/proc/" + words[2]):
+            processes.send(self.pid, signal.SIGCONT)
+            return None
+        return int(words[1])
 
     def discard(self) -> None:
         """Closing the control socket ends a shell that was never started."""

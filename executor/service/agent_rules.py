@@ -8,10 +8,10 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
 
 from executor.model.errors import InputError, explained
 from executor.service.agents import AGENTS
+from executor.util.system import IS_LINUX
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 ALLOW, ASK, DENY = range(3)
-_IS_MAC = sys.platform == "darwin"
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _WORD_ENDS = r"(\s.*)?"
 _GEMINI_SHELL = ("run_shell_command", "ShellTool", "Shell")
@@ -155,7 +154,7 @@ def _path_pattern(text: str, project: str, base: str) -> str:
 
 
 def _claude_code(project: str) -> Iterator[AgentRule]:
-    managed = "/Library/Application Support/ClaudeCode" if _IS_MAC else "/etc/claude-code"
+    managed = "/etc/claude-code" if IS_LINUX else "/Library/Application Support/ClaudeCode"
     user = AGENTS["claude-code"].user_folder()
     files = {f"{user}/settings.json": user, f"{managed}/managed-settings.json": project}
     files |= dict.fromkeys(_files_in(f"{managed}/managed-settings.d", ".json"), project)
@@ -181,7 +180,7 @@ def _claude_code(project: str) -> Iterator[AgentRule]:
 
 
 def _gemini(project: str) -> Iterator[AgentRule]:
-    system = "/Library/Application Support/GeminiCli" if _IS_MAC else "/etc/gemini-cli"
+    system = "/etc/gemini-cli" if IS_LINUX else "/Library/Application Support/GeminiCli"
     user, own = AGENTS["gemini"].user_folder(), f"{project}/.gemini"
     policies = dict.fromkeys(_files_in(f"{user}/policies", ".toml"), 4)
     policies |= dict.fromkeys(_files_in(f"{system}/policies", ".toml"), 5)

@@ -3,6 +3,7 @@
 # A failed check does not stop the later ones.
 set -euo pipefail
 source "${BASH_SOURCE[0]%/*}/setup.sh"
+source "$root/scripts/lib/git.sh"
 
 ORDINARY_UID=54321
 # More than the cores of a small machine: many tests wait for a timeout or for the engine.
@@ -15,7 +16,8 @@ kubernetes=$1 coverage=$2
 shift 2
 
 export PATH=$venv/bin:$PATH:/usr/sbin:/sbin
-scratch=$(mktemp -d /tmp/executor-test.XXXXXX)
+# Not under /tmp, for which a sandbox has a private one.
+scratch=$(mktemp -d /var/tmp/executor-test.XXXXXX)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
 trap 'exit 130' INT
 trap 'exit 143' TERM
@@ -46,12 +48,14 @@ pytest_as_ordinary_user() {
     "${become[@]}" env "$python" -I -c '' 2>/dev/null || python=$(first_python /usr/local/bin/python3 /usr/bin/python3) ||
         fail "an ordinary user needs a Python 3.11 or newer outside root's home folder."
     umask 022
-    mkdir "$copy" "$scratch/home" "$scratch/tmp"
+    mkdir -p "$copy" "$scratch/home/.cache" "$scratch/tmp"
     quietly cp -R "$root"/* "$copy"
     quietly "$python" -I -m venv --without-pip "$copy/.venv"
     # Links would hand the user the files of uv's cache.
     UV_LINK_MODE=copy uv_install "$copy/.venv" "${copy}[dev]"
     quietly chown -hR $ORDINARY_UID:$ORDINARY_UID "$scratch"
+    # These stay root's, since they are links into conda's cache.
+    XDG_CACHE_HOME=$scratch/home/.cache need_git
 
     cd "$copy"
     "${become[@]}" env -i PATH="$copy/.venv/bin:$SYSTEM_PATH" HOME="$scratch/home" TMPDIR="$scratch/tmp" \

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 import executor
 from tests.proxy.fixtures import NETWORKED, company_ca, entry, names, own_settings, serve  # noqa: F401
@@ -28,6 +29,7 @@ def client_box(project, outside, policy_file, monkeypatch):
     for name, script in _SCRIPTS.items():
         (MODULES / script).chmod(0o755)
         (outside / "bin" / name).symlink_to(MODULES / script)
+    (outside / "bin/uv").symlink_to(find_uv_bin())
     monkeypatch.setenv("PATH", f"{outside}/bin:{CLIENTS}/bin:{os.environ['PATH']}")
     monkeypatch.setenv("JAVA_HOME", f"{CLIENTS}/lib/jvm")
     monkeypatch.setenv("RUSTUP_HOME", _RUSTUP_HOME)

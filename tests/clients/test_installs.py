@@ -100,7 +100,7 @@ def test_uv_uses_its_own_index(client_box, serve, monkeypatch, company_ca, proje
     write(project, {"pyproject.toml": '[project]\nname = "app"\nversion = "1"\n'})
     box = client_box(f'[profiles.networked]\nca_file = "{company_ca}"\n')
     assert "hunter2" not in installed(
-        box, "uv add --python /usr/bin/python3 alpha && uv run python -c 'import alpha'; env"
+        box, "uv add --python /usr/bin/python3 alpha && uv run python -c 'import alpha' && env"
     )
     assert "https://uv.test/files/alpha" in (project / "uv.lock").read_text()
 

@@ -14,6 +14,7 @@ from tests.support import (
     eventually,
     guest_of,
     marker,
+    needs_root,
     ok,
     repository,
     sleepers,
@@ -21,6 +22,8 @@ from tests.support import (
     told,
     write,
 )
+
+signals_inside = needs_root("signals a process of the sandbox, whose user is `nobody`")
 
 
 def test_a_secret_never_leaves_this_machine_and_costs_no_job_its_life(box, project):
@@ -37,6 +40,7 @@ def test_a_secret_never_leaves_this_machine_and_costs_no_job_its_life(box, proje
     assert sleepers(duration)
 
 
+@signals_inside
 def test_a_persons_edit_during_a_command_is_kept_beside_the_commands(box, project):
     write(project, {"both": "start", "deleted": "start"})
     duration = marker()
@@ -70,6 +74,7 @@ def test_no_link_leads_out_of_the_workspace(box, project, outside):
     assert sorted(os.listdir(project / "own")) == ["kept", "new"]
 
 
+@signals_inside
 def test_a_jobs_last_writes_come_back_at_a_restart_and_at_close(box, project):
     for name, end in (("first", box.restart), ("second", box.close)):
         duration = marker()
@@ -105,6 +110,8 @@ def test_large_sparse_and_closed_files_arrive_whole(box, project):
         "mkdir -p shut/deep; cp in shut/deep/out; truncate -s 900M holes; echo end >> holes; chmod -R 0 shut; true",
     )
     assert (project / "shut").stat().st_mode & 0o777 == 0
+    for path in ("shut", "shut/deep", "shut/deep/out"):
+        (project / path).chmod(0o700)
     assert (project / "shut/deep/out").read_bytes() == content
     assert ((project / "holes").stat().st_size, (project / "holes").stat().st_blocks < 9000) == (
         (900 << 20) + 4,
@@ -127,6 +134,7 @@ def test_git_finds_the_copy_clean_without_reading_it(open_box, project):
     assert ok(open_box(), "git diff-files --name-only") == ""
 
 
+@needs_root("gives the workspace to another user")
 def test_what_the_workspaces_owner_cannot_read_is_not_copied(open_box, project):
     write(project, {"roots": "s3cret", "locked/inside": "s3cret", "open": "public"})
     (project / "roots").chmod(0o600)
@@ -189,6 +197,7 @@ def test_no_output_and_no_write_is_lost_to_an_exchange(soon, monkeypatch, box, p
         )
 
 
+@signals_inside
 def test_a_lost_sandbox_leaves_what_its_long_command_had_written(soon, box, project):
     guest = psutil.Process(guest_of(box))
     with ThreadPoolExecutor() as pool:

@@ -1,6 +1,7 @@
 """A commit in the sandbox is made as the person's own would be: their identity, filters and hooks, less their keys."""
 
 import os
+import pwd
 import subprocess
 
 import pytest
@@ -159,6 +160,9 @@ def test_hooks_that_the_sandbox_lacks_are_not_skipped_in_silence(open_box, proje
     assert result.exit_code == 1
 
 
+@pytest.mark.skipif(
+    os.geteuid() not in {each.pw_uid for each in pwd.getpwall()}, reason="ssh-keygen needs an account"
+)
 @pytest.mark.parametrize("scope", ["--global", "--local"])
 def test_the_result_says_once_how_to_sign_and_that_works(open_box, project, host, scope):
     repository(project, {"a": "1"})

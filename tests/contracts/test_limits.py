@@ -6,7 +6,7 @@ import pytest
 
 from executor.guest import lockdown
 from executor.runtimes import bubblewrap, cgroups
-from tests.support import ok, told
+from tests.support import eventually, ok, told
 
 SMALL = '[limits]\nmemory_bytes = "200 MiB"\nprocesses = 64\ncpus = 0.5'
 LISTED = "profiles.networked.hosts = [{ url = 'http://listed.test', address = '127.0.0.1:1' }]"
@@ -62,7 +62,10 @@ def test_a_bubblewrap_that_sets_no_size_is_watched(no_cgroup, open_box, monkeypa
     writer = "for n in $(seq 60); do head -c 10M /dev/zero >> /dev/shm/big || exit; sleep 0.05; done"
     result = box.run(writer)
     assert (result.exit_code, "Out of memory" in told(result)) == (137, True)
-    assert int(ok(box, "stat -c %s /dev/shm/big; rm /dev/shm/big")) < 600 << 20
+    # The last `head` outlives its shell, and what it still adds counts against the next command.
+    size = eventually(lambda: box.run("stat -c %s /dev/shm/big").stdout)
+    assert int(size) < 600 << 20
+    eventually(lambda: box.run("rm -f /dev/shm/big").exit_code == 0)
 
 
 @on_bubblewrap

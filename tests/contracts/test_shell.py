@@ -245,6 +245,12 @@ def test_wait_never_lies(box):
     assert ok(box, "declare -F | grep -v __executor_save | wc -l") == "0\n"
 
 
+def test_a_job_that_ends_just_as_its_command_does_keeps_its_status(box):
+    for spins in range(0, 400, 4):
+        ok(box, f"(for ((n = 0; n < {spins}; n++)); do :; done; exit 5) &")
+        assert box.run("wait $!").exit_code == 5, spins
+
+
 def test_a_chatty_job_does_not_reach_later_commands(box):
     ok(box, "(sleep 0.1; exec yes) &")
     assert [ok(box, "sleep 0.05; echo hi") for _ in range(6)] == ["hi\n"] * 6

@@ -75,4 +75,4 @@ def test_a_sqlite_file_stays_on_this_machine(project, use, tls_engine):
     (project / "a.db").touch()
     with executor.Database(f"sqlite:///{project}/a.db") as db:
         result = db.run("SELECT 1")
-    assert (result.outcome, result.verification.runtime) == ("completed", "process")
+    assert (result.outcome, result.verification.runtime) == ("completed", "bubblewrap")

@@ -14,6 +14,7 @@ from openapi_spec_validator import validate
 
 from executor import InputError
 from executor.service.config import ServiceConfig
+from tests.contracts.test_ports import free_port
 from tests.service.helper import cli, started
 from tests.support import eventually, marker, sleepers
 
@@ -37,6 +38,8 @@ def workspace(server, ground):
     """That of the sandbox `box`, which stays open."""
     (ground / "projects/shared").mkdir()
     server.ok("PUT", BOX, {"workspace": str(ground / "projects/shared")})
+    # The first command is told that its shell is new.
+    server.run("box", "true")
     return ground / "projects/shared"
 
 
@@ -50,7 +53,7 @@ def test_every_operation_answers_as_the_schema_says(server, workspace):
     unused = {(method.upper(), path) for path, methods in schema["paths"].items() for method in methods}
 
     def call(method, route, body=None, query="", name="box", id="", headers=None):
-        answer = server.ok(method, route.format(name=name, id=id) + query, body, headers)
+        answer = server.ok(method, route.format(name=name, id=id, port=id) + query, body, headers)
         unused.discard((method, route))
         content = schema["paths"][route][method.lower()]["responses"]["200"]["content"]
         if not isinstance(answer, bytes):
@@ -81,6 +84,10 @@ def test_every_operation_answers_as_the_schema_says(server, workspace):
     job = call("GET", f"{box}/jobs")["jobs"][-1]["id"]
     assert call("POST", box + "/jobs/{id}/read", id=job) == {"text": ""}
     call("DELETE", box + "/jobs/{id}", id=job)
+    port = free_port()
+    call("PUT", box + "/ports/{port}", id=port)
+    assert str(port) in json.dumps(call("GET", f"{box}/ports"))
+    call("DELETE", box + "/ports/{port}", id=port)
     call("POST", f"{box}/interrupt")
     call("POST", f"{box}/restart")
     assert "TABLE t" in call("GET", f"{database}/schema", name="shop")["text"]

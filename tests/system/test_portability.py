@@ -9,8 +9,8 @@ from pathlib import Path
 from executor.util import system
 from executor.util.paths import PACKAGE
 
-# The first runs before anything that Windows lacks is imported, and the other is sent alone to a worker.
-MAY_ASK = {"__init__.py", "guest/worker.py", "util/system.py"}
+# The first runs before anything that Windows lacks is imported. The next two run alone, as programs.
+MAY_ASK = {"__init__.py", "guest/worker.py", "workspace/mirror/sqlite_files.py", "util/system.py"}
 PORTABLE_IN_SYSTEM = r"sys\.platform|platform\.system|os\.fsync|os\.pidfd_|signal\.pidfd_|os\.memfd_create\("
 
 

@@ -8,8 +8,8 @@ import pytest
 import executor
 from executor.shell.terminal.agents import prompt_in
 from tests.proxy.fixtures import serve  # noqa: F401
-from tests.support import replace_file, write
-from tests.terminal.window import history, records
+from tests.support import write
+from tests.terminal.window import history, records, save_at_once
 
 KEY = "made-up-0123456789abcdef0123456789"
 on_one_runtime = pytest.mark.parametrize("runtime", ["bubblewrap"], indirect=True)
@@ -105,7 +105,7 @@ def test_its_own_files_last_and_the_persons_stay_apart(open_agent, outside):
 def test_a_restart_takes_up_the_conversation(open_agent, project):
     window = open_agent("--model", "some", "a first prompt")
     window.expect(r"started with \[--model some a first prompt\]")
-    replace_file(project / ".env", "API_KEY=f81d4fae7dec11d0a76500a0c91e6bf6\n")
+    save_at_once(project / ".env", "API_KEY=f81d4fae7dec11d0a76500a0c91e6bf6\n")
     window.answer(r"Go on without a restart\? \[y/n\] ", "n")
     window.expect(r"started with \[--model some --continue\]")
     say(window, "cat .env; ask /v1/messages")
@@ -166,7 +166,7 @@ def test_prompts_stay_in_the_history_while_a_restart_is_put_off(open_agent, proj
     window = open_agent()
     say(window, "touch a")
     window.expect("agent> ")
-    replace_file(project / ".env", "API_KEY=e91d4fae7dec11d0a76500a0c91e6bf6\n")
+    save_at_once(project / ".env", "API_KEY=e91d4fae7dec11d0a76500a0c91e6bf6\n")
     window.answer(r"Go on without a restart\? \[y/n\] ", "y")
     window.type("touch b; exit\r")
     assert window.wait() == 0

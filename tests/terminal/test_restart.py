@@ -6,8 +6,8 @@ import signal
 import psutil
 import pytest
 
-from tests.support import eventually, marker, replace_file, repository, sleepers
-from tests.terminal.window import records
+from tests.support import eventually, marker, repository, sleepers
+from tests.terminal.window import records, save_at_once
 
 pytestmark = pytest.mark.local
 on_one_runtime = pytest.mark.parametrize("runtime", ["bubblewrap"], indirect=True)
@@ -28,7 +28,7 @@ def test_an_idle_shell_restarts_with_its_state_and_the_keys_typed(open_window, p
     window.run("cd sub; kept='a b'; alias hi='echo hello'; f() { echo in f; }")
     window.type("cat ../.env; hi $kept")
     window.expect(r"hi \$kept")
-    replace_file(project / ".env", SECRET)
+    save_at_once(project / ".env", SECRET)
     window.expect("The sandbox restarts, because .env had to be hidden")
     window.await_prompt()
     assert "executor-placeholder\nhello a b\nin f\n" in window.run("; f")
@@ -37,7 +37,7 @@ def test_an_idle_shell_restarts_with_its_state_and_the_keys_typed(open_window, p
 @on_one_runtime
 def test_a_line_that_races_with_a_new_secret_runs_once_and_hidden(window, project):
     for number in range(3):
-        replace_file(project / f".env.{number}", SECRET)
+        save_at_once(project / f".env.{number}", SECRET)
         window.type(f"cat .env.{number} >> seen; echo done$?\r")
         window.expect("done0")
         window.await_prompt()
@@ -47,7 +47,7 @@ def test_a_line_that_races_with_a_new_secret_runs_once_and_hidden(window, projec
 @on_one_runtime
 def test_an_editor_is_paused_and_can_save_first(window, project):
     open_editor(window)
-    replace_file(project / ".env", SECRET)
+    save_at_once(project / ".env", SECRET)
     assert "vim -u NONE" in window.answer(PAUSED, "some words that were meant for the editor")
     window.answer(PAUSED, "y")
     window.expect("unsaved work")
@@ -66,7 +66,7 @@ def test_an_editor_that_is_hung_up_keeps_its_work(window, project):
     duration = marker()
     window.run(f"nohup sleep {duration} >/dev/null 2>&1 &")
     open_editor(window)
-    replace_file(project / ".env", SECRET)
+    save_at_once(project / ".env", SECRET)
     window.expect(PAUSED)
     assert sleepers(duration)[0].status() == psutil.STATUS_STOPPED
     window.type("n\r")
@@ -80,7 +80,7 @@ def test_a_suspended_editor_can_be_brought_back_while_a_restart_waits(window, pr
     open_editor(window)
     window.type("\x1a")
     window.await_prompt()
-    replace_file(project / ".env", SECRET)
+    save_at_once(project / ".env", SECRET)
     window.answer(PAUSED, "y")
     window.type("cat .env\r")
     window.answer(r"Restart it, and run the line\? \[y/n\] ", "n")
@@ -124,7 +124,7 @@ def test_a_sandbox_that_dies_is_replaced_and_said_so(window):
 def test_a_program_that_is_hung_up_ends_with_the_cause(open_window, project):
     window = open_window("sh", "-c", "echo ready; read line")
     window.expect("ready")
-    replace_file(project / ".env", SECRET)
+    save_at_once(project / ".env", SECRET)
     window.answer(PAUSED, "n")
     assert window.wait() == 125
     assert "stopped, because .env had to be hidden" in window.text
@@ -160,7 +160,7 @@ def test_a_process_that_will_not_stay_paused_is_killed(window, project):
     (project / "wake.py").write_text(WAKES_ITSELF)
     window.run(f"python3 wake.py & sleep {duration} & until [ -e /tmp/armed ]; do sleep .05; done")
     eventually(lambda: sleepers(duration))
-    replace_file(project / ".env", SECRET)
+    save_at_once(project / ".env", SECRET)
     eventually(lambda: not sleepers(duration))
 
 

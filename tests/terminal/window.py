@@ -120,3 +120,10 @@ class Window:
             for fd in (self.fd, self.device):
                 if fd >= 0:
                     os.close(fd)
+
+
+def save_at_once(path, content):
+    """For a file at the top of the workspace. A draft beside it could be seen, and cause a restart of its own."""
+    draft = path.parent.with_name("draft")
+    draft.write_text(content)
+    draft.replace(path)

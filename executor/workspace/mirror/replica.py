@@ -126,10 +126,13 @@ class SandboxEnd(MirrorEnd):
         super()._forget(path)
         self._unconfirmed.discard(path)
 
+    @property
+    def _is_polled(self) -> bool:
+        return self.tree.fileno() is None or bool(self.tree.polled)
+
     def may_have_changed(self) -> bool:
-        tree = self.tree
-        events = tree.fileno()
-        if events is None or tree.polled or self._cursor.pending or self.resend:
+        events = self.tree.fileno()
+        if events is None or self._is_polled or self._cursor.pending or self.resend:
             return True
         poller = select.poll()
         poller.register(events, select.POLLIN)
@@ -151,13 +154,16 @@ class SandboxEnd(MirrorEnd):
         """With `reread`, also in files that a process has mapped, which change with no event."""
         mapped = mapped_files(self.tree, processes.pids()) if reread else set()
         try:
-            self._refresh(mapped)
+            # Without inotify, as on gVisor, nothing tells that a mapping has been written and closed.
+            self._refresh(mapped | self._in_doubt if self._is_polled else mapped)
             self._in_doubt |= mapped
             for record in self.outgoing():
                 if writers and not record.offset and (writer := writers.of(self._location(record.path))):
                     yield Record(WRITER, self.number, record.path, data=writer)
                 yield record
-            self._in_doubt |= mapped
+            if reread:
+                # A process may have mapped a file since the first look.
+                self._in_doubt |= mapped | mapped_files(self.tree, processes.pids())
         finally:
             self.settle()
 

@@ -79,7 +79,7 @@ def test_a_weakened_sandbox_is_denied_there(open_box, store, ids, project, monke
     # The next sandbox shares the host's IPC namespace. Unsealed, it takes no command.
     sound = bubblewrap.arguments
     monkeypatch.setattr(
-        bubblewrap, "arguments", lambda spec: [w for w in sound(spec) if w != "--unshare-ipc"]
+        bubblewrap, "arguments", lambda *given: [w for w in sound(*given) if w != "--unshare-ipc"]
     )
     monkeypatch.setattr(
         RunningSandbox, "seal", lambda *_: pytest.fail("a weakened sandbox passed verification")
