@@ -38,6 +38,7 @@ fill() {
         >"$tree/etc/dpkg/dpkg.cfg.d/vm"
     echo 'path-include=/usr/lib/modules/*/kernel/drivers/net/[tv][ue][nt]*.ko*' >>"$tree/etc/dpkg/dpkg.cfg.d/vm"
     install "${MACHINE[@]}"
+    [[ $size != full ]] || chroot "$tree" semodule --noreload --install /etc/ssh/ssh-on-port.cil
     cp -R "$python_packages" "$tree/opt/packages"
     chroot "$tree" bash /usr/local/sbin/prepare-machine
 }
