@@ -63,11 +63,12 @@ spec:
       expression: >-
         variables.all.all(c, c.?securityContext.?seccompProfile.?type
         .orValue(variables.pod.?seccompProfile.?type.orValue('')) == 'RuntimeDefault')
-    - message: a sandbox keeps the node's defaults for AppArmor, SELinux, /proc and sysctls
+    - message: a sandbox keeps the node's defaults for AppArmor, SELinux, /proc and all sysctls but its lowest port
       expression: >-
         variables.contexts.all(s, s.?appArmorProfile.?type.orValue('RuntimeDefault') == 'RuntimeDefault'
         && s.?procMount.orValue('Default') == 'Default'
-        && !has(s.seLinuxOptions) && !has(s.sysctls) && !has(s.windowsOptions))
+        && !has(s.seLinuxOptions) && !has(s.windowsOptions))
+        && variables.pod.?sysctls.orValue([]).all(s, s.name == 'net.ipv4.ip_unprivileged_port_start')
         && object.metadata.?annotations.orValue({}).all(name, !name.startsWith('container.apparmor.')
         || object.metadata.annotations[name] == 'runtime/default')
     # The kubelet would make their requests, from the node's network.

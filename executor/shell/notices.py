@@ -51,12 +51,12 @@ class StandingNotice(str):
         return notice
 
 
-def matters(notice: str, plan: Plan, execution: Execution) -> bool:
+def matters(notice: str, plan: Plan, execution: Execution, lost_changes: bool) -> bool:
     """Whether the command may have met what the notice is about."""
     if not isinstance(notice, StandingNotice) or notice.is_urgent or plan.facts_under(Rule.UNKNOWN_CODE):
         return True
     if not notice.paths:
-        return bool(execution.status)
+        return bool(execution.status) or lost_changes
     if _SEARCHES_FOLDERS.search(plan.classification.text[:_BYTES_SEARCHED]):
         return True
     names = {os.path.basename(path) for path in notice.paths}

@@ -321,7 +321,7 @@ class ShellProvider:
     ) -> tuple[str, ...]:
         policy, failed = self._setup.policy, bool(execution.status or execution.err.size)
         told = [notice for notice in self.standing_notices() if notice not in self._told]
-        told = [notice for notice in told if notices.matters(notice, plan, execution)]
+        told = [notice for notice in told if notices.matters(notice, plan, execution, bool(news.not_taken))]
         self._told.update(told)
         told += news.notices
         if execution.events or execution.stopped_because:

@@ -51,10 +51,13 @@ await() {
 tag=$("$(dirname "$(command -v executor)")/python" -c 'import executor.runtimes.images as i; print(i.default_tag())')
 export EXECUTOR_TEST_IMAGE=docker.io/library/$tag
 executor image build </dev/null >&2 {owner}>&-
-export EXECUTOR_TEST_PACKAGES=$folder/packages
-version=$(docker run --rm --pull=never --network=none "$tag" python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-uv_pip_install --python-version "$version" --target "$EXECUTOR_TEST_PACKAGES/lib/python$version/dist-packages" \
-    --requirements "$root/pyproject.toml" --extra kubernetes --extra serve hatchling
+# A cluster that is started inside another's network cannot reach an index, and shares that one's packages.
+if [[ -z ${EXECUTOR_TEST_PACKAGES:-} ]]; then
+    export EXECUTOR_TEST_PACKAGES=$folder/packages
+    version=$(docker run --rm --pull=never --network=none "$tag" python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+    uv_pip_install --python-version "$version" --target "$EXECUTOR_TEST_PACKAGES/lib/python$version/dist-packages" \
+        --requirements "$root/pyproject.toml" --extra kubernetes --extra serve hatchling
+fi
 await takes-images
 docker save "$tag" {owner}>&- | ctr images import - >/dev/null {owner}>&-
 await ready

@@ -191,6 +191,8 @@ def test_the_role_can_create_no_pod_that_is_more_than_a_sandbox(account):
     assert refusal(account, sandbox_pod(runtime_class="not-gvisor")) == ""
     for name, (change, words) in UNFIT.items():
         unfit = sandbox_pod()
+        # With it, the API server refuses the node's network before the policy is asked.
+        del unfit["spec"]["securityContext"]["sysctls"]
         change(unfit["spec"])
         objection = refusal(account, unfit)
         assert "ValidatingAdmissionPolicy" in objection and words in objection, (name, objection)

@@ -132,6 +132,8 @@ def pod_manifest(template: PodTemplate, name: str, uid: int) -> Json:
             "runAsGroup": NOGROUP,
             "runAsNonRoot": True,
             "seccompProfile": {"type": "RuntimeDefault"},
+            # For the proxy's resolver and https, on the pod's own loopback. Every kubelet counts it as safe.
+            "sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}],
         },
         "volumes": [
             {"name": mount["name"], "emptyDir": in_memory if target in _IN_MEMORY else {}}
@@ -165,7 +167,9 @@ def _additions(spec: Json, asked: Json) -> Iterator[str]:
             ):
                 yield f"the privileges or mounts of the container {name}"
     pod = spec.get("securityContext", {})
-    yield from (key for key in ("supplementalGroups", "sysctls") if pod.get(key))
+    for key in ("supplementalGroups", "sysctls"):
+        if pod.get(key) and pod[key] != asked["securityContext"].get(key):
+            yield key
     if spec.get("automountServiceAccountToken") is not False:
         yield "a service account's token"
     if spec.get("enableServiceLinks") is not False:
