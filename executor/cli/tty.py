@@ -210,15 +210,24 @@ class HostConsole:
             was_raw = self._is_raw
             self._cook()
             try:
-                self._is_asking = True
                 yield
             finally:
-                self._is_asking = False
                 if was_raw:
                     with suppress(termios.error):
                         self._make_raw()
                 self._to_screen(self._filter.redoing())
                 self._redraw()
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """A signal to leave raises KeyboardInterrupt, also one that came while the keyboard was being taken."""
+        try:
+            self._is_asking = True
+            if self.leaving_with is not None:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._is_asking = False
 
     def _drop_keys(self) -> None:
         with suppress(OSError):
@@ -238,8 +247,8 @@ class HostConsole:
         if not self.is_terminal or self.leaving_with is not None:
             return False
         with self._alone():
-            self._to_screen(f"executor: {printable(about)}\n".encode(errors="replace"))
-            with suppress(KeyboardInterrupt, OSError, termios.error):
+            with suppress(KeyboardInterrupt, OSError, termios.error), self._asking():
+                self._to_screen(f"executor: {printable(about)}\n".encode(errors="replace"))
                 # The question may come while the person types something else, which must decide nothing.
                 while True:
                     self._to_screen(f"{question} [y/n] ".encode())
@@ -258,7 +267,8 @@ class HostConsole:
             assert approver
             with self._alone():
                 try:
-                    return approver(request)
+                    with self._asking():
+                        return approver(request)
                 except (KeyboardInterrupt, OSError):
                     self._to_screen(b"\n")
                     return Answer(False, via="terminal")

@@ -17,6 +17,8 @@ def conda_programs():
 def use_new_git(monkeypatch, **variables):
     """For the tests' own commands on the host. New repositories then keep their refs in a reftable."""
     variables |= {"PATH": f"{conda_programs()}:{os.environ['PATH']}", "GIT_DEFAULT_REF_FORMAT": "reftable"}
+    # After a commit it would repack in the background, under the test's next command.
+    variables["GIT_CONFIG_PARAMETERS"] = "'maintenance.autoDetach=false'"
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
         monkeypatch.setitem(GIT_ENVIRONMENT, name, value)

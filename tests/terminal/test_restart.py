@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -162,6 +163,25 @@ def test_a_process_that_will_not_stay_paused_is_killed(window, project):
     eventually(lambda: sleepers(duration))
     save_at_once(project / ".env", SECRET)
     eventually(lambda: not sleepers(duration))
+
+
+@on_one_runtime
+def test_a_signal_just_before_a_question_ends_the_shell(window, project):
+    def type_on():
+        # The question waits until the keyboard is quiet.
+        for _ in range(30):
+            window.type(" ")
+            time.sleep(0.01)
+
+    duration = marker()
+    window.type(f"sleep {duration}\r")
+    (sleeper,) = eventually(lambda: sleepers(duration))
+    save_at_once(project / ".env", SECRET)
+    eventually(lambda: type_on() or sleeper.status() == psutil.STATUS_STOPPED)
+    type_on()
+    window.process.terminate()
+    type_on()
+    assert window.wait() == 128 + signal.SIGTERM
 
 
 @on_one_runtime
