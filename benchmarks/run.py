@@ -6,7 +6,8 @@
 It needs Linux, root, a Docker engine and a quiet machine, and takes over an hour with the corpora. --quick takes
 minutes, and shows that everything runs: its figures are of small inputs, and are not those of the docs.
 Each script says with --help where its data and its peers come from; without them it runs on a small sample.
-pods.py needs a cluster, and secret_search.py and cpython_tests.py need inputs of yours: run those by themselves.
+Run these by themselves: pods.py needs a cluster, projects/ needs six toolchains, and secret_search.py and
+cpython_tests.py need inputs of yours.
 """
 
 import argparse
@@ -34,6 +35,8 @@ BENCHMARKS = {
     "sandbox": Benchmark("--peers", "--rounds 1 --commands 3"),
     "journal": Benchmark("", "--files 500 --rounds 2"),
     "reopening": Benchmark("", "--files 2000", is_module=True),
+    "terminal": Benchmark("", "--rounds 10"),
+    "ports": Benchmark(),
     "classify": Benchmark("--data", "--every 10"),
     "classify_parsers": Benchmark("--data"),
     "classify_truth": Benchmark("--data", "--every 20"),
