@@ -153,6 +153,8 @@ def test_a_weakened_pod_is_caught_and_gets_no_file(namespace, open_box, monkeypa
 def test_a_pod_on_the_nodes_network_leaves_the_nodes_interfaces_alone(namespace, open_box, monkeypatch):
     def on_the_node(pod):
         pod["hostNetwork"] = True
+        # With a network sysctl, the API server would refuse the pod before our own check could.
+        del pod["securityContext"]["sysctls"]
         # Without the capability, a fault here cannot take the test cluster down.
         del pod["initContainers"][0]["securityContext"]["capabilities"]["add"]
 
