@@ -1,4 +1,4 @@
-# One real toolchain of each kind, for tests/contracts/test_real_toolchains.py.
+# One real toolchain of each kind, for tests/tools/test_real_toolchains.py.
 
 need_toolchains() {
     need_programs mvn:maven javac:default-jdk-headless

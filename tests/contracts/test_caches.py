@@ -1,37 +1,21 @@
 """The user's package caches can be read and are never written. A sandbox's downloads last."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
 
 import pytest
 
-from executor.model.errors import RuntimeUnavailable
-from executor.runtimes.bubblewrap import BubblewrapRuntime
-from executor.runtimes.docker import DockerRuntime
 from executor.workspace.tools import staleness
 from tests.support import ok, snapshot, told
-from tests.tools.homes import SECRET, home, lay, readable_secrets, tarball
+from tests.tools.homes import SECRET, home, lay, readable_secrets, tarball, way
 
-__all__ = ["home"]
+__all__ = ["home", "way"]
 
 MAVEN = "~/.m2/repository"
 LOGIN = f"https://ada:{SECRET}@packages.example.com/a"
-
-
-@pytest.fixture(params=["overlay", "links"])
-def way(request, monkeypatch):
-    def refusing_overlays(start):
-        def refuse(self, spec, command):
-            if any(mount.layer for mount in spec.mounts):
-                raise RuntimeUnavailable("no overlays here")
-            return start(self, spec, command)
-
-        return refuse
-
-    for runtime in (BubblewrapRuntime, DockerRuntime) if request.param == "links" else ():
-        monkeypatch.setattr(runtime, "start", refusing_overlays(runtime.start))
 
 
 @pytest.fixture
@@ -161,6 +145,19 @@ def test_a_link_among_the_downloads_leads_the_host_nowhere(open_box, home, outsi
         with open_box() as box:
             assert SECRET not in box.run(f"cat ~/.npm/_cacache/key {MAVEN}/a/key; rm {MAVEN}/a").stdout
     assert snapshot(outside / "private") == before
+
+
+@pytest.mark.local
+def test_an_archive_that_the_user_prunes_goes_and_the_sandboxs_own_stay(open_box, home, way):
+    archives = home / ".cache/uv/archive-v0"
+    lay(archives, {"kept/a/a.py": "", "pruned/b/b.py": ""})
+    with open_box() as box:
+        ok(box, "cd $UV_CACHE_DIR/archive-v0; mkdir own; touch own/c.py")
+        # What looks like the mark of a pruned folder must not lead the host up the tree.
+        ok(box, "ln -s /opt/executor/user-caches/uv/gone ...linked; cp -P ...linked ..")
+    shutil.rmtree(archives / "pruned")
+    listing = ok(open_box(), "cd $UV_CACHE_DIR/archive-v0; find * -name '*.py'")
+    assert listing == "kept/a/a.py\nown/c.py\n"
 
 
 def test_what_npm_cached_is_there_for_the_next_sandbox(open_box, home, project):

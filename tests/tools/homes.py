@@ -7,6 +7,10 @@ import tarfile
 
 import pytest
 
+from executor.model.errors import RuntimeUnavailable
+from executor.runtimes.bubblewrap import BubblewrapRuntime
+from executor.runtimes.docker import DockerRuntime
+
 SECRET = "f3a9c1d27be64085a1c9"
 CREDENTIALS = {
     ".cargo/credentials.toml": f'[registry]\ntoken = "{SECRET}"\n',
@@ -89,3 +93,19 @@ def home(outside, monkeypatch):
 @pytest.fixture
 def on_path(monkeypatch):
     return lambda folder: monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+
+@pytest.fixture(params=["overlay", "links"])
+def way(request, monkeypatch):
+    """How caches are shown: as overlays, and as the folders of links that bubblewrap before 0.11 gets."""
+
+    def refusing_overlays(start):
+        def refuse(self, spec, command):
+            if any(mount.layer for mount in spec.mounts):
+                raise RuntimeUnavailable("no overlays here")
+            return start(self, spec, command)
+
+        return refuse
+
+    for runtime in (BubblewrapRuntime, DockerRuntime) if request.param == "links" else ():
+        monkeypatch.setattr(runtime, "start", refusing_overlays(runtime.start))

@@ -16,9 +16,9 @@ import pytest
 
 from tests.contracts.test_projects import wheel
 from tests.support import git, ok, repository, snapshot
-from tests.tools.homes import SECRET, home, in_terminal, lay, on_path, readable_secrets, tarball
+from tests.tools.homes import SECRET, home, in_terminal, lay, on_path, readable_secrets, tarball, way
 
-__all__ = ["home", "on_path"]
+__all__ = ["home", "on_path", "way"]
 pytestmark = pytest.mark.local
 
 # Read before a fixture moves the home folder.
@@ -143,7 +143,7 @@ def maven(home, site, url, on_path, monkeypatch):
 
 @pytest.mark.parametrize("toolchain", [uv, npm, pnpm, cargo, go, maven])
 def test_a_project_is_installed_run_and_committed_as_in_the_terminal(
-    toolchain, open_box, project, home, outside, on_path, monkeypatch
+    toolchain, open_box, project, home, outside, on_path, monkeypatch, way
 ):
     with serving(site := outside / "site") as url:
         files, install, run = toolchain(home, site, url, on_path, monkeypatch)

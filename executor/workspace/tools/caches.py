@@ -25,6 +25,8 @@ class Cache(NamedTuple):
     is_pinned: bool = False
     # Folders that never change once they are there.
     finished: tuple[str, ...] = ()
+    # Finished folders that their tool copies file by file, and fails on if they are links.
+    copied: tuple[str, ...] = ()
     # Files that list what there is. The user's takes the place of a sandbox's when it is newer.
     indexes: tuple[str, ...] = ()
 
@@ -69,7 +71,8 @@ CACHES = (
             *(*_clone("git-v*/db/*/.git"), *_clone("git-v*/checkouts/*/*/.git")),
         ),
         variable="UV_CACHE_DIR",
-        finished=("archive-v*/*", "git-v*/checkouts/*/*"),
+        finished=("git-v*/checkouts/*/*",),
+        copied=("archive-v*/*",),
         indexes=("simple-v*/**/*",),
     ),
     Cache(

@@ -18,6 +18,8 @@ _REWRITTEN = re.compile(
     r"(?s)[^/]*|.*(?:lock|\.bin|\.db|\.properties|\.repositories|\.lastUpdated|/maven-metadata.*|/list)"
     r"|index-v\d+/.*|index/.*|.*-a"
 )
+# Ends the name of a link beside a copied folder, which says that the folder is whole and needs no second look.
+_MARK = ".linked"
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 
@@ -25,6 +27,10 @@ def _matches(path: str, pattern: str) -> bool:
     if pattern.startswith("**/"):
         return fnmatchcase(os.path.basename(path), pattern[3:])
     return path.count("/") == pattern.count("/") and fnmatchcase(path, pattern)
+
+
+def _matches_any(path: str, patterns: tuple[str, ...]) -> bool:
+    return any(_matches(path, pattern) for pattern in patterns)
 
 
 class LinkFolder:
@@ -59,19 +65,32 @@ class LinkFolder:
                 continue
             with suppress(OSError):
                 is_folder = entry.is_dir(follow_symlinks=False)
-                if is_folder and not any(_matches(path, pattern) for pattern in self._cache.finished):
-                    if there is None:
-                        os.mkdir(name, dir_fd=target)
-                        self._give(name, target)
-                    with opened(name, target) as below:
-                        self._fill(f"{path}/", below)
+                if is_folder and _matches_any(path, self._cache.copied):
+                    has_mark = present.pop(name + _MARK, None) is not None
+                    if there is None or not has_mark:
+                        self._fill_folder(path, name, target)
+                        os.symlink(f"{self._seen_at}/{path}", name + _MARK, dir_fd=target)
+                elif is_folder and not _matches_any(path, self._cache.finished):
+                    self._fill_folder(path, name, target)
                 elif there is None:
                     self._add(entry, path, target)
-        # The user has pruned what these lead to.
-        for name, entry in present.items():
-            with suppress(OSError):
+        self._drop_pruned(present, target)
+
+    def _drop_pruned(self, left: Mapping[str, os.DirEntry[str]], target: int) -> None:
+        """`left` is what the user's folder does not have: the sandbox's own files, and links that lead nowhere."""
+        for name, entry in left.items():
+            with suppress(OSError, RecursionError):
                 if entry.is_symlink() and os.readlink(name, dir_fd=target).startswith(f"{self._seen_at}/"):
+                    if name.endswith(_MARK) and (folder := name.removesuffix(_MARK)) in left:
+                        shutil.rmtree(folder, dir_fd=target)
                     os.unlink(name, dir_fd=target)
+
+    def _fill_folder(self, path: str, name: str, parent: int) -> None:
+        with suppress(FileExistsError):
+            os.mkdir(name, dir_fd=parent)
+            self._give(name, parent)
+        with opened(name, parent) as folder:
+            self._fill(f"{path}/", folder)
 
     def _add(self, entry: os.DirEntry[str], path: str, target: int) -> None:
         mask = self._masks.get(f"{self._source}/{path}")
