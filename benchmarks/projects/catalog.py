@@ -84,5 +84,5 @@ PROJECTS = (
     _go("go-runewidth", "golang-github-mattn-go-runewidth", "golang-github-rivo-uniseg-dev"),
     _go("pflag", "golang-github-spf13-pflag"),
     _maven("commons-cli", "libcommons-cli-java", "junit4"),
-    _maven("argparse4j", "argparse4j", "junit4"),
+    _maven("jsemver", "libsemver-java", "junit4"),
 )
