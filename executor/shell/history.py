@@ -7,8 +7,9 @@ from functools import partial
 from executor.model.changes import LogEntry
 from executor.util.paths import outermost
 from executor.workspace.journal import JournalHistory
+from executor.workspace.journal.disk_space import spend_reserve_if_full
 from executor.workspace.journal.selection import Paths
-from executor.workspace.journal.store import JournalStore, spend_reserve_if_full
+from executor.workspace.journal.store import JournalStore
 from executor.workspace.state import workspace_state
 
 

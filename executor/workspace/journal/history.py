@@ -11,11 +11,12 @@ from executor.model.errors import InputError, JournalError, WorkspaceError
 from executor.workspace.hiding import hidden_paths
 from executor.workspace.journal.checkpoints import add_checkpoint, check_name
 from executor.workspace.journal.diff import unified_diff
+from executor.workspace.journal.disk_space import spend_reserve_if_full
 from executor.workspace.journal.journal import LOCK_SECONDS, Journal
 from executor.workspace.journal.lock import WorkspaceBusy, WorkspaceLock
 from executor.workspace.journal.log import RANGE_MARK, EntryLog, is_quiet
 from executor.workspace.journal.selection import Paths
-from executor.workspace.journal.store import JournalStore, LoggedEntry, spend_reserve_if_full, using
+from executor.workspace.journal.store import JournalStore, LoggedEntry, using
 from executor.workspace.journal.version import changes_of, merged, net
 from executor.workspace.root import resolve_workspace
 from executor.workspace.state import workspace_state

@@ -24,19 +24,14 @@ from executor.workspace.journal.baseline import Baseline
 from executor.workspace.journal.capture import Progress
 from executor.workspace.journal.checkpoints import add_checkpoint, check_name
 from executor.workspace.journal.claims import Claim, ClaimFile, ClaimState, WorkspaceClaims
+from executor.workspace.journal.disk_space import disk_is_full, spend_reserve_if_full
 from executor.workspace.journal.entries import ChangeLogger
 from executor.workspace.journal.lock import PendingAction, Sleep, WorkspaceLock
 from executor.workspace.journal.log import new_entry_id
 from executor.workspace.journal.ongoing import OngoingActions
 from executor.workspace.journal.retention import Retention
 from executor.workspace.journal.selection import Paths
-from executor.workspace.journal.store import (
-    JournalStore,
-    LoggedEntry,
-    disk_is_full,
-    spend_reserve_if_full,
-    using,
-)
+from executor.workspace.journal.store import JournalStore, LoggedEntry, using
 from executor.workspace.journal.undo import Undoer
 from executor.workspace.journal.version import Delta, changes_of, net
 from executor.workspace.state import workspace_state

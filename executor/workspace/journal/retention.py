@@ -7,8 +7,9 @@ from itertools import takewhile
 from executor.model.changes import Gap, JournalLimits, Pruned
 from executor.util import clock
 from executor.workspace.journal.baseline import Baseline
+from executor.workspace.journal.disk_space import disk_is_full, keep_reserve
 from executor.workspace.journal.lock import WorkspaceLock
-from executor.workspace.journal.store import JournalStore, disk_is_full, keep_reserve
+from executor.workspace.journal.store import JournalStore
 from executor.workspace.journal.version import Delta, Version
 
 _MAINTENANCE_SECONDS = 3600

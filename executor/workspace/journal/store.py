@@ -26,10 +26,9 @@ from typing import Any
 from executor.model.changes import EntryKind, Gap, LogEntry
 from executor.model.errors import JournalError
 from executor.util.clock import Moment, moment
-from executor.util.files import private_opener
 from executor.util.forks import before_fork, no_fork
 from executor.util.locks import LockFile
-from executor.util.system import allocate
+from executor.workspace.journal.disk_space import disk_is_full
 from executor.workspace.journal.inserts import BatchedInserts, in_background
 from executor.workspace.journal.version import CHUNK_BYTES, Delta, Version, decode
 from executor.workspace.state import hold_state
@@ -48,9 +47,6 @@ _MOMENT_AT = 7
 # SQLite's default: what a transaction may have yet to write to the log.
 _CACHE_BYTES = 2 * 1024 * 1024
 _MOST_CHUNKS_DROPPED = 4096
-_LEAST_FREE_BYTES = 1024 * 1024
-# Even pruning needs a little room on the disk, so this much is set aside for it.
-_RESERVE_BYTES = 2 * 1024 * 1024
 
 _CONNECTION_SETTINGS = """
 PRAGMA synchronous = NORMAL;
@@ -518,28 +514,6 @@ class JournalStore:
 def chunk_sizes(version: Version) -> dict[bytes, int]:
     size = version.entry.size
     return {digest: min(CHUNK_BYTES, size - at * CHUNK_BYTES) for at, digest in enumerate(version.digests())}
-
-
-def disk_is_full(folder: str, after_writing: int = 0) -> bool:
-    """Whether the disk lacks the room to log an action."""
-    disk = os.statvfs(folder)
-    return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES + after_writing
-
-
-def keep_reserve(folder: str, quota: int) -> None:
-    size = min(_RESERVE_BYTES, quota // 64)
-    with suppress(OSError), open(_reserve(folder), "xb", opener=private_opener) as reserve:
-        allocate(reserve.fileno(), size)
-
-
-def spend_reserve_if_full(folder: str) -> None:
-    if disk_is_full(folder):
-        with suppress(FileNotFoundError):
-            os.unlink(_reserve(folder))
-
-
-def _reserve(folder: str) -> str:
-    return os.path.join(folder, "journal.reserve")
 
 
 def _connect(path: str) -> sqlite3.Connection:
