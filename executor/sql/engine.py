@@ -2,7 +2,7 @@
 
 import select
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -31,6 +31,10 @@ class StatementFailed(Exception):
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
         self.code = code
+
+
+class Contended(StatementFailed):
+    """It lost to another transaction, as in a deadlock. The same statements may well pass in a new one."""
 
 
 class TimedOut(Exception):
@@ -143,33 +147,60 @@ class CatalogueFindings:
     gap: str = ""
     lasting: str = ""
     advances_sequences: bool = False
+    # The one statement commits by itself, and yet `Engine.write` takes it: the transaction only counts and captures
+    # what it would do, and its `commit` runs it.
+    runs_at_commit: bool = False
 
 
 class Transaction(Protocol):
-    """Rolled back on leaving, unless it was committed."""
+    """Rolled back on leaving, unless it was committed. It may last for several calls, each after a `refresh`.
 
-    # What `Engine.committed` needs to tell, after a crash, how it ended.
-    token: str
+    After StatementFailed it is of use again only once it is rolled back to a savepoint, and if that fails too, it has
+    ended. After any other error it has ended. Nothing that was meant for it ever runs outside it.
+    """
 
-    def run(self, query: Query, rows: Rows) -> None: ...
+    @property
+    def token(self) -> str:
+        """What `Engine.committed` needs to tell, after a crash, how it ended."""
 
-    def run_together(self, queries: Sequence[Query]) -> None:
-        """Run statements that return no rows, in one round trip if the engine can. The first error ends it."""
+    def run(self, queries: Sequence[Query], rows: Rows) -> None:
+        """One statement that defines something, or any number that do not. They have been surveyed."""
 
-    def count(self) -> tuple[TableCount, ...]:
-        """Call once, after the last statement. Deferred constraints and triggers run first."""
+    def read(self, queries: Sequence[Query], rows: Rows) -> None:
+        """Run queries that see what the transaction wrote, and that are kept from writing."""
+
+    def savepoint(self) -> int: ...
+
+    def roll_back_to(self, savepoint: int) -> None:
+        """Counts and captured rows go back too. This savepoint stays, and later ones go."""
+
+    def release(self, savepoint: int) -> None:
+        """This savepoint and later ones go."""
+
+    def idle(self, seconds: float) -> None:
+        """No call comes for now. If none has come after this long, the engine ends it, even if we are paused."""
+
+    def finish(self) -> None:
+        """No statement follows. Deferred constraints and triggers run."""
+
+    def counts(self) -> tuple[TableCount, ...]:
+        """All that was written so far. A table or other object that was only defined has a count of no rows."""
 
     def size(self, table: str, at_most: int) -> int:
         """How many rows a counted table has now."""
 
     def capture(self) -> None:
-        """Complete the recorder, or raise NotCaptured."""
+        """After `finish`: complete the recorder, or raise NotCaptured."""
 
     def commit(self) -> None: ...
 
 
 class Engine(Protocol):
-    """A lost or abandoned connection is opened anew by the next `refresh`."""
+    """A lost or abandoned connection is opened anew by the next `refresh`.
+
+    `refresh`, `use`, `verify`, `survey`, `check_syntax` and `schema` also work while a transaction is open. They see
+    what it has defined, and leave it as it was.
+    """
 
     # How to write the placeholder of parameter number {}.
     placeholder: str
@@ -177,14 +208,22 @@ class Engine(Protocol):
     place: str
 
     def refresh(self, deadline: Deadline) -> None:
-        """Begin an action: connect if need be, and forget what may have changed."""
+        """Begin a call: connect if need be, and forget what may have changed."""
+
+    def use(self, settings: Mapping[str, str]) -> None:
+        """Survey and run statements under these settings from now on, and under no others. Undo ignores them.
+
+        Each is a harmless setting's name, with its value as SQL. A value that the engine refuses raises
+        StatementFailed, here or from the next statement. No setting lifts the deadline or the limit on lock waits.
+        """
 
     def verify(self) -> Verification: ...
 
     @property
     def confined(self) -> bool: ...
 
-    def survey(self, statements: Sequence[Statement]) -> CatalogueFindings: ...
+    def survey(self, statements: Sequence[Statement]) -> CatalogueFindings:
+        """A statement that follows a definition is surveyed again, inside the transaction, just before it runs."""
 
     def check_syntax(self, text: str) -> None:
         """Raise StatementFailed if the engine cannot parse this. Runs nothing."""
@@ -193,14 +232,18 @@ class Engine(Protocol):
         """Run in a read-only transaction, and roll it back."""
 
     def write(
-        self, queries: Sequence[Query], recorder: EntryWriter | None
-    ) -> AbstractContextManager[Transaction]: ...
+        self, queries: Sequence[Query] | None, recorder: EntryWriter | None, isolation: str | None = None
+    ) -> AbstractContextManager[Transaction]:
+        """`queries` are all that it will run, or None if they come over several calls.
+
+        `isolation` is a level that the caller asked for, such as "SERIALIZABLE".
+        """
 
     def run_alone(self, query: Query, rows: Rows) -> None:
         """Run a statement that no transaction can hold."""
 
     def reset(self) -> None:
-        """Drop whatever state a statement may have left on the connection."""
+        """Drop whatever state a statement may have left on the connection. No transaction is open."""
 
     def committed(self, token: str) -> bool | None:
         """Whether the transaction that left this token committed. None if its undo can tell from the rows."""

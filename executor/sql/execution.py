@@ -33,7 +33,7 @@ from executor.sql.engine import (
 from executor.sql.facts import Placement, found_in_transaction
 from executor.sql.ledger import EntryWriter, Ledger, OverQuota
 from executor.sql.parameters import bind
-from executor.sql.script import RunnableScript, run_in
+from executor.sql.script import RunnableScript, in_steps
 
 _STOPS = (*ENGINE_STOPS, DatabaseUnavailable)
 _SEQUENCES = (
@@ -114,7 +114,8 @@ class SqlRunner:
                 if classified.script.alone:
                     return self._write_alone(verified, queries[0], rows, entry), rows
                 with self._engine.write(queries, entry if plan.undoable else None) as transaction:
-                    run_in(transaction, queries, rows)
+                    for step in in_steps(queries):
+                        transaction.run(step, rows)
                     end = self._gate_and_commit(verified, transaction, entry, second_gate, is_dry_run)
             return end, rows
         except _STOPS as stop:
@@ -144,7 +145,8 @@ class SqlRunner:
         is_dry_run: bool,
     ) -> _TransactionEnd:
         classified, plan = verified.classified, verified.plan
-        counts, gap = transaction.count(), ""
+        transaction.finish()
+        counts, gap = transaction.counts(), ""
         try:
             if plan.undoable:
                 transaction.capture()

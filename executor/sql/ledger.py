@@ -26,7 +26,7 @@ from executor.util.forks import drop_on_fork, no_fork
 from executor.util.locks import LockFile
 from executor.util.paths import is_within, make_state_folder, state_home
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PENDING, DONE, UNDOING, UNDONE = "pending", "done", "undoing", "undone"
 _STATES = (PENDING, DONE, UNDOING, UNDONE)
 _RECOUNT_SECONDS = 60
@@ -85,7 +85,10 @@ def _chunks(file: BinaryIO, section: Section) -> Iterator[bytes]:
 
 
 class LedgerEntry:
-    """One action. `manifest` is the engine's own account of the chunks, and `token` names its transaction."""
+    """One action. `manifest` is the engine's own account of the chunks, in the form that `version` had.
+
+    `token` names its transaction.
+    """
 
     def __init__(self, path: str) -> None:
         self._stem, _, self.state = path.rpartition(".")
@@ -93,9 +96,10 @@ class LedgerEntry:
         with _reporting(f"read the record of {self.id}"), open(path, "rb") as file:
             try:
                 trailer = _trailer(file)
-                if (version := trailer["version"]) != FORMAT_VERSION:
+                self.version: int = trailer["version"]
+                if self.version not in range(1, FORMAT_VERSION + 1):
                     raise JournalError(
-                        f"{path} has format {version}, and this version reads {FORMAT_VERSION}. "
+                        f"{path} has format {self.version}, and this version reads up to {FORMAT_VERSION}. "
                         "Use the version that wrote it, or delete it."
                     )
                 self.url: str = trailer["url"]

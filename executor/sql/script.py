@@ -1,6 +1,6 @@
 """A script as one action: what of it runs, and whether one transaction can hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from executor.classify.sql import analyze_sql
 from executor.model.effects import Classification, Effect, EffectKind
 from executor.model.plan import Fact, Rule
 from executor.model.sql import Statement, StatementKind
-from executor.sql.engine import Query, Rows, Transaction
+from executor.sql.engine import ROW_WRITES, Query
 
 _CACHED_LENGTH = 10_000
 _MOST_TOGETHER = 100
@@ -76,13 +76,25 @@ def _only_adds_values(query: Query) -> bool:
     return all(call.pure for call in statement.calls) and "select" not in text and "returning" not in text
 
 
-def run_in(transaction: Transaction, queries: Sequence[Query], rows: Rows) -> None:
-    """Long scripts are mostly inserts, which go in batches. No other statement does, since a server that is
+def in_batches(queries: Sequence[Query]) -> Iterator[list[Query]]:
+    """What may be sent in one round trip. A batch of several returns no rows.
+
+    Long scripts are mostly inserts, which go in batches. No other statement does, since a server that is
     interrupted between two may still run all that it was sent."""
     for are_quick, run in groupby(queries, _only_adds_values):
-        if are_quick:
-            while batch := list(islice(run, _MOST_TOGETHER)):
-                transaction.run_together(batch)
+        while batch := list(islice(run, _MOST_TOGETHER if are_quick else 1)):
+            yield batch
+
+
+def defines(statement: Statement) -> bool:
+    """Whether it may change what later statements mean."""
+    return statement.kind is not StatementKind.READ and statement.kind not in ROW_WRITES
+
+
+def in_steps(queries: Sequence[Query]) -> Iterator[list[Query]]:
+    """Each definition by itself, and the runs of other statements between them."""
+    for are_definitions, run in groupby(queries, lambda query: defines(query.statement)):
+        if are_definitions:
+            yield from ([query] for query in run)
         else:
-            for query in run:
-                transaction.run(query, rows)
+            yield list(run)

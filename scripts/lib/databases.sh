@@ -1,8 +1,23 @@
 # The database servers' programs, for the tests to start in scratch folders. No system service is made.
 
+need_pgbouncer() {
+    local unit=/etc/systemd/system/pgbouncer.service
+    ! has pgbouncer || return 0
+    has apt-get || fail "install pgbouncer, with the program on PATH, then try again."
+    need_root "install pgbouncer, with its service masked" "To do it yourself: sudo apt-get install pgbouncer"
+    $sudo mkdir -p "${unit%/*}"
+    $sudo ln -sf /dev/null $unit
+    install_packages pgbouncer
+}
+
 need_databases() {
     # The -core packages hold no service.
     need_programs mariadb-install-db:mariadb-server-core my_print_defaults:mariadb-client-core
+    need_pgbouncer
+    # Under root the servers run as `nobody`, who cannot enter root's home.
+    ((EUID)) || local XDG_CACHE_HOME=/var/cache
+    conda_folder postgres 'postgresql=18' pgvector >/dev/null
+    conda_folder mysql 'mysql-server>=9' >/dev/null
     if has initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null; then
         return 0
     fi

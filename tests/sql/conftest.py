@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 import executor
-from tests.sql.servers import mariadb_server, postgres_server
+from tests.sql.servers import mariadb_server, mysql_server, postgres_server
 from tests.sql.stores import SHOP, MysqlStore, PostgresStore, SqliteStore
 
 
@@ -16,6 +16,18 @@ def postgres_cluster():
 @pytest.fixture(scope="session")
 def mariadb_instance():
     with mariadb_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres18_cluster():
+    with postgres_server(newest=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mysql9_instance():
+    with mysql_server() as server:
         yield server
 
 
@@ -38,6 +50,31 @@ def mysql(mariadb_instance):
     store = MysqlStore(mariadb_instance)
     with closing(store.own):
         yield store
+
+
+@pytest.fixture
+def postgres18(postgres18_cluster):
+    store = PostgresStore(postgres18_cluster)
+    with closing(store.own):
+        yield store
+
+
+@pytest.fixture
+def mysql9(mysql9_instance):
+    store = MysqlStore(mysql9_instance)
+    with closing(store.own):
+        yield store
+
+
+@pytest.fixture(params=["postgres", "postgres18"])
+def each_postgres(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["mysql", "mysql9"])
+def each_mysql(request):
+    """MariaDB, and MySQL itself."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=["sqlite", "postgres", "mysql"])

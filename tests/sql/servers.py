@@ -1,4 +1,4 @@
-"""Throwaway PostgreSQL and MariaDB servers, each on a unix socket in a scratch folder."""
+"""Throwaway PostgreSQL, pgbouncer, MariaDB and MySQL servers, each on a unix socket in a scratch folder."""
 
 import glob
 import os
@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psycopg
 import pymysql
@@ -17,17 +18,22 @@ from pymysql.constants import CLIENT
 _SYSTEM_PATH = os.pathsep.join(
     [os.environ["PATH"], "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)]
 )
+# Where scripts/lib/databases.sh puts conda-forge's servers. They run as `nobody`, who cannot enter root's home.
+_CACHE = Path(
+    "/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache",
+    "contained-executor",
+)
 
 
-def program(name):
-    path = shutil.which(name, path=_SYSTEM_PATH)
+def program(name, folder=None):
+    path = shutil.which(name, path=folder or _SYSTEM_PATH)
     assert path, f"{name} is not installed; scripts/test installs it"
     return path
 
 
 @contextmanager
 def _scratch():
-    """A folder, and how to start programs as its owner. Neither server runs as root."""
+    """A folder, and how to start programs as its owner. No server runs as root."""
     folder = tempfile.mkdtemp(prefix="executor-sql-", dir="/var/tmp")
     identity = {}
     if os.geteuid() == 0:
@@ -63,8 +69,10 @@ def _serving(command, options, connect, stop_signal):
 
 
 class PostgresServer:
-    def __init__(self, folder):
-        self.folder = folder
+    """`programs` is the folder of its pg_dump, psql and pgbench."""
+
+    def __init__(self, folder, programs):
+        self.folder, self.programs = folder, programs
 
     def url(self, user, database, password=""):
         return f"postgresql://{user}{password and ':'}{password}@/{database}?host={self.folder}"
@@ -73,7 +81,7 @@ class PostgresServer:
         return psycopg.connect(self.url(user, database), autocommit=True)
 
 
-class MariadbServer:
+class MysqlServer:
     def __init__(self, folder):
         self.folder = folder
 
@@ -91,29 +99,53 @@ class MariadbServer:
 
 
 @contextmanager
-def postgres_server(durable=False):
-    """Its superuser is `su`. Only roles whose names start with `agent` need their password."""
+def postgres_server(durable=False, newest=False):
+    """The system's PostgreSQL, or version 18 with pgvector.
+
+    Its superuser is `su`. Only roles whose names start with `agent` need their password.
+    """
+    programs = Path(program("initdb", _CACHE / "postgres/bin" if newest else None)).resolve().parent
     with _scratch() as (folder, options):
-        initdb = [
-            program("initdb"),
-            "-D",
-            "data",
-            "-U",
-            "su",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--no-locale",
-            "-N",
-        ]
+        initdb = [programs / "initdb", "-Ddata", "-Usu", "-Atrust", "-EUTF8", "--no-locale", "-N"]
         subprocess.run(initdb, check=True, capture_output=True, **options)
         with open(f"{folder}/data/pg_hba.conf", "w") as rules:
             rules.write("local all agent_reader,agent_writer scram-sha-256\nlocal all all trust\n")
         settings = ["listen_addresses=", "max_prepared_transactions=2", f"fsync={'on' if durable else 'off'}"]
-        command = [program("postgres"), "-D", "data", "-k", folder, *(f"--{setting}" for setting in settings)]
-        server = PostgresServer(folder)
+        command = [programs / "postgres", "-Ddata", "-k", folder, *(f"--{setting}" for setting in settings)]
+        server = PostgresServer(folder, programs)
         with _serving(command, options, server.connect, signal.SIGQUIT):
+            yield server
+
+
+@contextmanager
+def pgbouncer(server, database, user="owner"):
+    """The URL of a database through a pool that hands out connections by transaction."""
+    with _scratch() as (folder, options):
+        Path(folder, "users").write_text(f'"{user}" ""\n')
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\n{database} = host={server.folder}\n"
+            f"[pgbouncer]\nlisten_addr =\nlisten_port = 6432\nunix_socket_dir = {folder}\n"
+            "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
+        )
+        for name in ("users", "pgbouncer.ini"):
+            Path(folder, name).chmod(0o644)
+        url = f"postgresql://{user}@/{database}?host={folder}&port=6432"
+        command = [program("pgbouncer"), "pgbouncer.ini"]
+        with _serving(command, options, lambda: psycopg.connect(url), signal.SIGKILL):
+            yield url
+
+
+@contextmanager
+def mysql_server():
+    mysqld = program("mysqld", _CACHE / "mysql/bin")
+    with _scratch() as (folder, options):
+        common = [mysqld, "--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}", "--skip-log-bin"]
+        common += ["--innodb-flush-method=nosync", "--innodb-flush-log-at-trx-commit=0", "--loose-mysqlx=OFF"]
+        common += ["--innodb-doublewrite=OFF", "--innodb-redo-log-capacity=8M", "--performance-schema=OFF"]
+        subprocess.run([*common, "--initialize-insecure"], check=True, capture_output=True, **options)
+        server = MysqlServer(folder)
+        command = [*common, "--skip-networking", f"--socket={folder}/socket"]
+        with _serving(command, options, server.connect, signal.SIGKILL):
             yield server
 
 
@@ -135,6 +167,6 @@ def mariadb_server():
         ]
         subprocess.run(install, check=True, capture_output=True, **options)
         command = [program("mariadbd"), *common, "--skip-networking", f"--socket={folder}/socket"]
-        server = MariadbServer(folder)
+        server = MysqlServer(folder)
         with _serving(command, options, server.connect, signal.SIGKILL):
             yield server

@@ -1,7 +1,9 @@
 """A fresh database on each engine, with a connection of the test's own beside the executor's."""
 
 import itertools
+import re
 import sqlite3
+import subprocess
 
 _numbers = itertools.count()
 
@@ -103,6 +105,20 @@ class PostgresStore(Store):
         return relations, {
             name: sorted(self.rows(f"SELECT ROW(t.*)::text FROM ONLY {name} t")) for name in tables
         }
+
+    def pg_dump(self):
+        """The lines of pg_dump, with each table's rows sorted, and without the positions of sequences."""
+        command = [self.server.programs / "pg_dump", "--no-sync", self.admin_url]
+        lines, rows = [], None
+        for line in subprocess.run(command, check=True, capture_output=True, text=True).stdout.split("\n"):
+            if rows is not None and line != "\\.":
+                rows.append(line)
+            elif rows is not None:
+                lines, rows = lines + sorted(rows), None
+            elif line and not re.match(r"--|\\(un)?restrict |SELECT pg_catalog\.setval\(", line):
+                lines.append(line)
+                rows = [] if re.match(r"COPY .* FROM stdin;$", line) else None
+        return lines
 
 
 class MysqlStore(Store):

@@ -10,7 +10,7 @@ import pytest
 
 from executor import AsyncDatabase, Evidence, ExecutorError, Interrupted, Sandbox, Stages, Step, Workflow
 from executor.sql import execution
-from executor.sql.script import run_in
+from executor.sql.script import in_steps
 from tests.callers import PATIENCE, Blocker, linger, on_a_thread, press_ctrl_c
 from tests.support import eventually
 
@@ -90,12 +90,12 @@ def test_a_write_that_stalls_before_its_commit_frees_its_rows_and_commits_nothin
     if shop.dialect == "sqlite":
         shop.script("PRAGMA busy_timeout = 20000")
 
-    def run_and_stall(*arguments):
-        run_in(*arguments)
+    def run_and_stall(queries):
+        yield from in_steps(queries)
         shop.script("UPDATE orders SET total = total + 5 WHERE id = 1")
 
     with monkeypatch.context() as patch:
-        patch.setattr(execution, "run_in", run_and_stall)
+        patch.setattr(execution, "in_steps", run_and_stall)
         assert db.run(WRITE, timeout=1).state != "committed"
     assert shop.value(TOTAL) == 15
     assert db.run(WRITE).state == "committed"

@@ -27,6 +27,7 @@ from executor.sql.mysql.counting import RowDigests, size
 from executor.sql.mysql.reach import MysqlReach, TableName, trace
 from executor.sql.mysql.role import sees_triggers, verify_role
 from executor.sql.mysql.session import MysqlSession
+from executor.sql.script import in_batches
 from executor.sql.server import lasting_reason
 
 _SYNTAX_ERROR = "1064"
@@ -79,7 +80,17 @@ class MysqlTransaction:
         self._digests = {table: RowDigests(session, table) for table in sorted(compared)}
         self._counts: dict[TableName, list[int]] = {}
 
-    def run(self, query: Query, rows: Rows) -> None:
+    def run(self, queries: Sequence[Query], rows: Rows) -> None:
+        for batch in in_batches(queries):
+            if len(batch) == 1:
+                self._run_one(batch[0], rows)
+            else:
+                self._run_together(batch)
+
+    def finish(self) -> None:
+        pass
+
+    def _run_one(self, query: Query, rows: Rows) -> None:
         with self._session.within_deadline():
             affected = self._session.run(query, rows, to_the_end=True)
         statement, table = query.statement, self._targets.get(query.text)
@@ -89,14 +100,14 @@ class MysqlTransaction:
         if table:
             self._counts.setdefault(table, [0, 0, 0])[_PLAIN[statement.kind]] += affected
 
-    def run_together(self, queries: Sequence[Query]) -> None:
+    def _run_together(self, queries: Sequence[Query]) -> None:
         for query in queries:
-            self.run(query, Rows(0))
+            self._run_one(query, Rows(0))
 
     def _label(self, table: TableName) -> str:
         return table[1] if table[0] == self._database else ".".join(table)
 
-    def count(self) -> tuple[TableCount, ...]:
+    def counts(self) -> tuple[TableCount, ...]:
         with self._session.within_deadline():
             for table, digests in self._digests.items():
                 seen, told = digests.changes(), self._counts.get(table, [0, 0, 0])

@@ -22,6 +22,7 @@ from executor.sql.postgres.relations import (
 )
 from executor.sql.postgres.restore import restore, updates_in_place
 from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
+from executor.sql.script import in_batches
 
 # Below this, scanning a table costs less than avoiding the scan.
 LARGE_TABLE_PAGES = 500
@@ -123,10 +124,20 @@ class PostgresTransaction:
             if self._session.open:
                 self._session.send("ROLLBACK TO executor_copy", "RELEASE executor_copy")
 
-    def run(self, query: Query, rows: Rows) -> None:
+    def run(self, queries: Sequence[Query], rows: Rows) -> None:
+        for batch in in_batches(queries):
+            if len(batch) == 1:
+                self._run_one(batch[0], rows)
+            else:
+                self._run_together(batch)
+
+    def finish(self) -> None:
+        pass
+
+    def _run_one(self, query: Query, rows: Rows) -> None:
         self._session.send(self._session.streamed(query, rows, to_the_end=True))
 
-    def run_together(self, queries: Sequence[Query]) -> None:
+    def _run_together(self, queries: Sequence[Query]) -> None:
         self._session.send(*(self._session.streamed(query, Rows(0), to_the_end=True) for query in queries))
 
     def _compare_relations(self) -> None:
@@ -140,7 +151,7 @@ class PostgresTransaction:
         if not set(self._created.values()) <= _KINDS.keys():
             self._gap = self._gap or "undo removes only plain tables, indexes and views"
 
-    def count(self) -> tuple[TableCount, ...]:
+    def counts(self) -> tuple[TableCount, ...]:
         self._written = written(self._session, "SET CONSTRAINTS ALL IMMEDIATE", PLAN_ONCE, since=self._before)
         if self._scope.defines:
             self._compare_relations()

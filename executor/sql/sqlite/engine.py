@@ -33,6 +33,7 @@ from executor.sql.engine import (
     TimedOut,
 )
 from executor.sql.ledger import DONE, EntryWriter, LedgerEntry
+from executor.sql.script import in_batches
 from executor.sql.sqlite.process import WorkerProcess
 from executor.sql.sqlite.worker.authorizer import ALONE, READ, WRITE
 from executor.sql.sqlite.worker.codec import decode, encode
@@ -273,15 +274,25 @@ class SqliteTransaction:
     def __init__(self, engine: SqliteEngine, recorder: EntryWriter | None) -> None:
         self._engine, self._recorder = engine, recorder
 
-    def run(self, query: Query, rows: Rows) -> None:
+    def run(self, queries: Sequence[Query], rows: Rows) -> None:
+        for batch in in_batches(queries):
+            if len(batch) == 1:
+                self._run_one(batch[0], rows)
+            else:
+                self._run_together(batch)
+
+    def finish(self) -> None:
+        pass
+
+    def _run_one(self, query: Query, rows: Rows) -> None:
         self._engine.execute(query, rows, WRITE)
 
-    def run_together(self, queries: Sequence[Query]) -> None:
+    def _run_together(self, queries: Sequence[Query]) -> None:
         self._engine.ask(
             "write_rows", [(query.text, list(map(_storable, query.values))) for query in queries]
         )
 
-    def count(self) -> tuple[TableCount, ...]:
+    def counts(self) -> tuple[TableCount, ...]:
         return tuple(TableCount(*count) for count in self._engine.ask("counts"))
 
     def size(self, table: str, at_most: int) -> int:
