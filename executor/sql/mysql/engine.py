@@ -1,6 +1,6 @@
 """MySQL and MariaDB, behind the interface that all engines share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby
 
@@ -137,6 +137,7 @@ class MysqlEngine:
         self.place = self._session.place
         self._reaches: dict[tuple[Mentions, StatementKind], MysqlReach] = {}
         self._verification: Verification | None = None
+        self._settings: dict[str, str] = {}
 
     def refresh(self, deadline: Deadline) -> None:
         self._reaches, self._verification = {}, None
@@ -145,6 +146,7 @@ class MysqlEngine:
         except DatabaseUnavailable:
             self._session = MysqlSession(self._address, self._lock_seconds)
             self._limit(deadline)
+            self._session.use(self._settings)
 
     def _limit(self, deadline: Deadline) -> None:
         # The client's deadline comes first. The server's is for when the client has died or is paused.
@@ -157,6 +159,10 @@ class MysqlEngine:
         )
         self._session.deadline = deadline
         self._session.rows(f"SET {limit}")
+
+    def use(self, settings: Mapping[str, str]) -> None:
+        self._settings = dict(settings)
+        self._session.use(settings)
 
     def verify(self) -> Verification:
         self._verification = self._verification or verify_role(self._session, self._address.database)
@@ -222,7 +228,11 @@ class MysqlEngine:
                 session.run(query, rows, to_the_end=query is not queries[-1])
 
     @contextmanager
-    def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator[MysqlTransaction]:
+    def write(
+        self, queries: Sequence[Query] | None, recorder: EntryWriter | None, isolation: str | None = None
+    ) -> Iterator[MysqlTransaction]:
+        if queries is None:
+            raise StatementFailed("on MySQL and MariaDB, a transaction cannot span calls")
         statements = [query.statement for query in queries]
         reaches = [self._reach(statement) for statement in statements]
         with self._transaction("READ WRITE", statements) as session:

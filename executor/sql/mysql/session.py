@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -102,6 +102,7 @@ class MysqlSession:
             raise DatabaseUnavailable(f"cannot connect to {address.url}: {message}") from None
         self._owner = os.getpid()
         self.open = True
+        self._in_use: dict[str, str] = {}
         self.deadline = Deadline(CONNECT_SECONDS)
         ((version, modes, self._id),) = self.rows("SELECT version(), @@sql_mode, connection_id()")
         self.is_mariadb = "MariaDB" in version
@@ -111,6 +112,12 @@ class MysqlSession:
             "SET sql_mode = %s, innodb_lock_wait_timeout = %s, lock_wait_timeout = %s", kept, wait, wait
         )
         self.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+
+    def use(self, settings: Mapping[str, str]) -> None:
+        if settings != self._in_use:
+            changes = {**dict.fromkeys(self._in_use, "DEFAULT"), **settings}
+            self.rows("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in changes.items()))
+            self._in_use = dict(settings)
 
     def close(self) -> None:
         self.open = False
