@@ -5,7 +5,7 @@ This process never opens the file: closing it would drop the locks of every othe
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, datetime
 from datetime import time as time_of_day
@@ -160,6 +160,9 @@ class SqliteEngine:
         except (DatabaseUnavailable, StatementFailed):
             self.close()
 
+    def use(self, settings: Mapping[str, str]) -> None:
+        self.ask("use", dict(settings))
+
     def verify(self) -> Verification:
         assert self._worker
         try:
@@ -215,7 +218,9 @@ class SqliteEngine:
             self._clean_up("end")
 
     @contextmanager
-    def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator["SqliteTransaction"]:
+    def write(
+        self, queries: Sequence[Query] | None, recorder: EntryWriter | None, isolation: str | None = None
+    ) -> Iterator["SqliteTransaction"]:
         try:
             self.ask("begin_write", recorder is not None, self._worker_seconds())
             yield SqliteTransaction(self, recorder)
@@ -280,6 +285,23 @@ class SqliteTransaction:
                 self._run_one(batch[0], rows)
             else:
                 self._run_together(batch)
+
+    def read(self, queries: Sequence[Query], rows: Rows) -> None:
+        self._engine.ask("expire_in", self._engine._worker_seconds())
+        for query in queries:
+            self._engine.execute(query, rows, READ)
+
+    def savepoint(self) -> int:
+        return int(self._engine.ask("savepoint", self._engine._worker_seconds()))
+
+    def roll_back_to(self, savepoint: int) -> None:
+        self._engine.ask("roll_back_to", savepoint, patient=True)
+
+    def release(self, savepoint: int) -> None:
+        self._engine.ask("release", savepoint, patient=True)
+
+    def idle(self, seconds: float) -> None:
+        self._engine.ask("expire_in", seconds, patient=True)
 
     def finish(self) -> None:
         pass

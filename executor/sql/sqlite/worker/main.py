@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import queue
 import sqlite3
@@ -40,6 +41,8 @@ class RequestHandler:
         self._capture: SqliteCapture | None = None
         self._without_orphans: set[str] = set()
         self._data_version = None
+        self._settings: dict[str, str] = {}
+        self._savepoints: list[Any] = []
 
     def _must_stop(self) -> bool:
         return self.stopping or (self.deadline is not None and time.monotonic() >= self.deadline)
@@ -67,6 +70,29 @@ class RequestHandler:
         self._connection = self._connections[mode]
         return self._connection
 
+    def use(self, settings: dict[str, str]) -> None:
+        self._settings = settings
+
+    def savepoint(self, seconds: float) -> int:
+        self.expire_in(seconds)
+        writer = self._use("rw")
+        writer.execute(f"SAVEPOINT s{len(self._savepoints)}")
+        self._savepoints.append(self._copy(self._capture))
+        return len(self._savepoints) - 1
+
+    def _copy(self, capture: Any) -> Any:
+        return copy.deepcopy(capture, {id(self._connection): self._connection})
+
+    def roll_back_to(self, savepoint: int) -> None:
+        self._stop_pending()
+        self._use("rw").execute(f"ROLLBACK TO s{savepoint}")
+        del self._savepoints[savepoint + 1 :]
+        self._capture = self._copy(self._savepoints[savepoint])
+
+    def release(self, savepoint: int) -> None:
+        self._use("rw").execute(f"RELEASE s{savepoint}")
+        del self._savepoints[savepoint:]
+
     def reset(self) -> None:
         self._authorizers.clear()
         while self._connections:
@@ -80,14 +106,16 @@ class RequestHandler:
     def begin_write(self, capturing: bool, seconds: float) -> None:
         self.expire_in(seconds)
         connection = self._use("rw")
+        connection.execute(f"PRAGMA foreign_keys = {self._settings.get('foreign_keys', 'ON')}")
         connection.execute("BEGIN IMMEDIATE")
+        self._savepoints = []
         (version,) = connection.execute("PRAGMA data_version").fetchone()
         if version != self._data_version:
             self._data_version, self._without_orphans = version, set()
         self._capture = SqliteCapture(connection, capturing, self._without_orphans)
 
     def _batches(self, text: str, values: list[Any], mode: str, is_row_write: bool) -> Iterator[Any]:
-        connection = self._use("ro" if mode == READ else "rw")
+        connection = self._use("ro" if mode == READ and not self._capture else "rw")
         authorizer = self._authorizers[connection]
         try:
             around: Any = nullcontext()
