@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from executor.model.governance import Answer as Answer
     from executor.model.governance import Step as Step
     from executor.model.governance import Workflow as Workflow
+    from executor.model.intervals import Interval as Interval
+    from executor.model.json_values import JSON_NULL as JSON_NULL
     from executor.model.network import Permit as Permit
     from executor.model.network import Request as Request
     from executor.model.plan import Decision as Decision
@@ -94,6 +96,8 @@ _HOMES = {
         "WorkspaceError",
     ),
     "model.governance": ("Answer", "Step", "Workflow"),
+    "model.intervals": ("Interval",),
+    "model.json_values": ("JSON_NULL",),
     "model.network": ("Permit", "Request"),
     "model.plan": ("Decision", "Plan"),
     "model.result": ("ApprovalRequest", "Interrupted", "Job", "Launch", "Outcome", "Result"),

@@ -77,6 +77,19 @@ def limit_option(items: str) -> Callable[[F], F]:
     )
 
 
+def json_parameters(text: str | None, url: str | None = None) -> Any:
+    """What `--parameters` gives, for the database at `url`."""
+    from executor.model.json_values import exact_number
+    from executor.model.tagged import unpack_parameters
+    from executor.sql.address import parse_address
+
+    try:
+        packed = [] if text is None else json.loads(text, parse_float=exact_number)
+    except (ValueError, RecursionError) as error:
+        raise executor.InputError(f"--parameters: is not valid JSON: {error}.") from None
+    return unpack_parameters(packed, parse_address(url).dialect if url else "")
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 

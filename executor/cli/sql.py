@@ -16,6 +16,7 @@ from executor.cli.options import (
     combined,
     id_options,
     json_option,
+    json_parameters,
     limit_option,
     open_database,
     print_json,
@@ -80,12 +81,13 @@ def _parameter(text: str) -> object:
 
 
 class _CsvPrinter:
-    def __init__(self) -> None:
+    def __init__(self, verbatim: bool) -> None:
+        self._verbatim = verbatim
         self._columns: tuple[str, ...] | None = None
 
     def __call__(self, columns: tuple[str, ...], rows: Sequence[Row]) -> None:
         progress.clear()
-        text = as_csv(rows if columns == self._columns else [columns, *rows])
+        text = as_csv(rows if columns == self._columns else [columns, *rows], self._verbatim)
         self._columns = columns
         if sys.stdout.isatty():
             text = printable(text.replace("\r\n", "\n"))
@@ -97,9 +99,11 @@ class _CsvPrinter:
 @click.argument("words", metavar="[DATABASE] SQL", nargs=-1, required=True)
 @click.option("--database", envvar=_VARIABLE, show_envvar=True, metavar="URL", help="In place of DATABASE.")
 @click.option("-p", "--param", "values", multiple=True, metavar="VALUE", help="The next placeholder's value.")
+@click.option("--parameters", metavar="JSON", help="All the values instead: a list, or an object for :name.")
 @click.option("--dry-run", is_flag=True, help="Run it, count what it writes, and roll it back.")
 @timeout_option
 @click.option("--csv", "as_csv", is_flag=True, help="Stream every row as CSV.")
+@click.option("--verbatim", is_flag=True, help="With --csv: put no apostrophe before text like a formula.")
 @_connection_options
 @id_options
 @yes_option
@@ -113,6 +117,11 @@ def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...
         raise click.UsageError(f"give the database and one quoted SQL argument, or set ${_VARIABLE}.")
     if options["as_csv"] and options["as_json"]:
         raise click.UsageError("give --csv or --json, not both.")
+    if options["verbatim"] and not options["as_csv"]:
+        raise click.UsageError("--verbatim goes with --csv.")
+    if values and options["parameters"] is not None:
+        raise click.UsageError("give --param or --parameters, not both.")
+    parameters = [*map(_parameter, values)] or json_parameters(options["parameters"], url)
     sql = _script(words[-1])
     with open_database(
         url, options, approver=choose_approver(options["yes"]), task_id=options["task_id"]
@@ -120,9 +129,9 @@ def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...
         try:
             result = (db.dry_run if options["dry_run"] else db.run)(
                 sql,
-                [_parameter(value) for value in values],
+                parameters,
                 timeout=options["timeout"],
-                on_rows=_CsvPrinter() if options["as_csv"] else None,
+                on_rows=_CsvPrinter(options["verbatim"]) if options["as_csv"] else None,
                 request_id=options["request_id"],
             )
         except executor.Interrupted as interruption:

@@ -1,6 +1,5 @@
 """The stages of a run, a command each: `executor plan`, `run --dry-run --plan`, `gate` and `run --plan`."""
 
-import json
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +9,10 @@ import click
 from click.core import ParameterSource
 
 import executor
-from executor import InputError
 from executor.cli.console import pass_through, print_changes, print_diff, print_status, tell
 from executor.cli.options import (
     id_options,
+    json_parameters,
     open_database,
     open_sandbox,
     out_path,
@@ -99,13 +98,6 @@ def _save(document: "Document", path: str, as_json: bool, next_command: str) -> 
             click.echo(printable(f"Next: executor {next_command}"))
 
 
-def _parameters(text: str | None) -> Any:
-    try:
-        return () if text is None else json.loads(text)
-    except ValueError as error:
-        raise InputError(f"--parameters: is not valid JSON: {error}.") from None
-
-
 @click.command("plan")
 @click.argument("command", required=False)
 @click.option("--workflow", metavar="FILE", help="Plan the steps of this JSON file instead, as a whole.")
@@ -131,7 +123,7 @@ def plan_command(command: str | None, workflow: str | None, out: str | None, **o
         work = executor.load_workflow(workflow)
     else:
         provider = options["provider"] or ""
-        parameters = _parameters(options["parameters"])
+        parameters = json_parameters(options["parameters"], *options["databases"][:1])
         step = executor.Step(
             str(command), provider, options["capability"] or None, parameters, options["timeout"]
         )

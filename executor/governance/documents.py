@@ -2,59 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import date, datetime, time
-from decimal import Decimal
 from typing import Any, ClassVar, Self
-from uuid import UUID
 
 from executor.evidence.keys import PublicKey, SigningKey
 from executor.model.errors import InputError
-from executor.model.governance import canonical, digest, timestamp
+from executor.model.governance import digest, timestamp
 from executor.util.files import read_json, write_private
 
 FORMAT_VERSION = 1
-
-# How `canonical` writes the parameters that JSON has no form for.
-_DECODERS: dict[str, Callable[[str], object]] = {
-    "$bytes": bytes.fromhex,
-    "$Decimal": Decimal,
-    "$date": date.fromisoformat,
-    "$datetime": datetime.fromisoformat,
-    "$time": time.fromisoformat,
-    "$UUID": UUID,
-}
-
-
-def _decoded(value: object) -> object:
-    if isinstance(value, dict) and len(value) == 1:
-        ((kind, text),) = value.items()
-        if kind in _DECODERS and isinstance(text, str):
-            return _DECODERS[kind](text)
-    return value
-
-
-def unpack_parameters(packed: Any) -> Any:
-    if isinstance(packed, dict):
-        return {name: _decoded(value) for name, value in packed.items()}
-    return [_decoded(value) for value in packed] or ()
-
-
-def pack_parameters(parameters: object) -> Any:
-    """As JSON, from which `unpack_parameters` gives equal values back."""
-    if not isinstance(parameters, Mapping | list | tuple):
-        raise InputError(f"a step's parameters must be a list or a mapping, not {type(parameters).__name__}.")
-    try:
-        packed = json.loads(canonical(parameters))
-        same = unpack_parameters(packed) == (
-            dict(parameters) if isinstance(parameters, Mapping) else [*parameters] or ()
-        )
-    except (TypeError, ValueError, ArithmeticError):
-        same = False
-    if not same:
-        raise InputError("a plan's parameters can be JSON values, bytes, decimals, dates, times and UUIDs.")
-    return packed
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -10,10 +10,11 @@ from executor.core.consent import Consent
 from executor.core.planner import Planned
 from executor.core.session import SessionParts
 from executor.evidence.record import Fields
-from executor.governance.documents import StagedPlan, pack_parameters, unpack_parameters
+from executor.governance.documents import StagedPlan
 from executor.model.governance import Capability, Identity, Step
 from executor.model.plan import Decision
 from executor.model.result import Action
+from executor.model.tagged import pack_parameters, unpack_parameters
 from executor.model.text import NO_EXPLANATION, Explanation
 from executor.policy.capabilities import within
 
@@ -85,6 +86,8 @@ def plan_step(
         "timeout": step.timeout,
         "declared": step.capabilities,
     }
+    # Later stages have only what the file holds, so that is what is planned.
+    step = replace(step, parameters=unpack_parameters(saved["parameters"]))
     session = _session_of(step.provider, sessions)
     if isinstance(session, str):
         return saved, Explanation.of(session)

@@ -1,67 +1,106 @@
 """Rows as a table, CSV or JSON. A cell is data in each: it drives no terminal and is no formula."""
 
-import csv
-import io
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
-from datetime import date, time
+from datetime import date, time, timedelta
 from decimal import Decimal
 
+from executor.model.intervals import as_interval
+from executor.model.json_values import MAX_SAFE_INTEGER, JsonString, JsonValue, is_portable, repeats_a_key
+from executor.model.tagged import is_tagged
 from executor.model.text import printable
 
 _NUMBERS = (int, float, Decimal)
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+# With any apostrophes before it, so that the one that is added can be told from the text's own.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff1d\uff0b\uff0d\uff20])")
+# How PostgreSQL prints the earliest date and an amount that is owed. Neither can name a cell or a function.
+_HARMLESS = re.compile(r"-infinity|-[$£¥€]?[0-9][0-9., \u00a0\u202f]*[$£¥€]?")
+# A line of only `\.` ends the input of PostgreSQL's COPY.
+_NEEDS_QUOTES = re.compile(r'[",\r\n]|\A(?:\\\.)?\Z')
 # One long cell must not pad every other row to its width.
 _WIDEST_PADDING = 60
 
 
-def as_json_value(value: object) -> object:
-    """Exact numbers, NaN and the infinities become strings, since JSON's numbers would change them."""
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+def _as_json_document(value: JsonValue) -> object:
+    """A string in a JSON column is always JSON's text, which is also how the engine takes it back."""
+    if isinstance(value, JsonString) or not is_portable(value) or is_tagged(value):
+        return value.text
+    return value.text if repeats_a_key(value.text) else value
+
+
+def as_json_value(value: object, largest: float = MAX_SAFE_INTEGER) -> object:
+    """What JSON's own forms would change becomes a string, as does an integer past `largest`."""
+    if value is None or type(value) is str:
         return value
+    if isinstance(value, int):
+        return value if -largest <= value <= largest else str(value)
+    if isinstance(value, JsonValue):
+        return _as_json_document(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, date | time):
+        return value.isoformat()
     if isinstance(value, bytes | bytearray | memoryview):
         return "\\x" + value.hex()
     if isinstance(value, list | tuple):
-        return [as_json_value(item) for item in value]
+        return [as_json_value(item, largest) for item in value]
     if isinstance(value, dict):
-        return {key: as_json_value(item) for key, item in value.items()}
-    if isinstance(value, Decimal):
-        return format(value, "f")
-    return value.isoformat() if isinstance(value, date | time) else str(value)
+        return {key: as_json_value(item, largest) for key, item in value.items()}
+    return str(as_interval(value) if isinstance(value, timedelta) else value)
 
 
 def _text(value: object) -> str:
-    # The commonest cell, for which json would build an encoder each time.
-    if type(value) is int:
+    # The commonest cells, for which json would build an encoder each time.
+    if type(value) in (int, str, float):
         return str(value)
-    plain = as_json_value(value)
+    if isinstance(value, JsonValue):
+        return value.text
+    plain = as_json_value(value, math.inf)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
-def _csv_cell(value: object) -> str:
+def _csv_cell(value: object, verbatim: bool) -> str:
     if value is None:
         return ""
+    if type(value) is int:
+        return str(value)
     text = _text(value)
-    may_run = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
-    return "'" + text if may_run and not isinstance(value, _NUMBERS) else text
+    if not verbatim and type(value) is str and _FORMULA.match(text) and not _HARMLESS.fullmatch(text):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
-def as_csv(rows: Iterable[Sequence[object]]) -> str:
-    """Text that a spreadsheet would run gets a leading apostrophe. Numbers stay as they are."""
-    out = io.StringIO()
-    csv.writer(out).writerows([_csv_cell(value) for value in row] for row in rows)
-    return out.getvalue()
+def as_csv(rows: Iterable[Sequence[object]], verbatim: bool = False) -> str:
+    """NULL is nothing, and the empty string is `""`.
+
+    Unless `verbatim`, text that a spreadsheet would run gets a leading apostrophe.
+    """
+    return "".join([",".join([_csv_cell(value, verbatim) for value in row]) + "\r\n" for row in rows])
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _table_cell(value: object) -> str:
-    return "NULL" if value is None else printable(_text(value)).replace("\n", "\\n").replace("\t", "\\t")
+    """Text that would pass for another value is quoted, and only inside those quotes is a backslash an escape."""
+    if value is None:
+        return "NULL"
+    text = _text(value)
+    looks_quoted = text.startswith("'") and text.endswith("'")
+    if text == "NULL" or looks_quoted or text.endswith(" ") or not text.isprintable():
+        return "'" + _escaped(text.replace("\\", "\\\\")) + "'"
+    return text
 
 
 def as_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     if not columns:
         return ""
-    cells = [[_table_cell(value) for value in row] for row in (columns, *rows)]
+    cells = [[_escaped(name) for name in columns], *([_table_cell(value) for value in row] for row in rows)]
     widths = [min(_WIDEST_PADDING, max(map(len, column))) for column in zip(*cells, strict=True)]
     lines = [
         "  ".join(

@@ -14,6 +14,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import executor
+from executor.model.json_values import exact_number
 from executor.service import schemas
 from executor.service.access import Authenticator
 from executor.service.config import Forbidden, ServiceConfig
@@ -84,9 +85,8 @@ async def _arguments(operation: ApiOperation, request: Request) -> tuple[dict[st
     if not isinstance(operation.takes, type):
         return values, content
     try:
-        return values, operation.takes.model_validate(
-            parse_json("the request", content or b"{}", executor.InputError)
-        )
+        body = parse_json("the request", content or b"{}", executor.InputError, exact_number)
+        return values, operation.takes.model_validate(body)
     except ValidationError as error:
         raise schemas.explain(error) from None
 

@@ -11,6 +11,7 @@ from executor import AsyncSandbox, Change, InputError, LogEntry, Outcome, Result
 from executor.model import wording
 from executor.model.result import OutputListener
 from executor.model.tabular import as_json_value
+from executor.model.tagged import unpack_parameters
 from executor.model.wording import MAX_CHARACTERS, clip, marked
 from executor.service.pool import NamedDatabases, NamedSandbox
 from executor.service.schemas import Parameters, StrictModel, Timeout
@@ -276,7 +277,9 @@ async def sql(context: ToolContext, given: SqlArguments) -> Result:
     approval."""
     database = await context.databases.get(given.database)
     perform = database.dry_run if given.dry_run else database.run
-    return await perform(given.sql, given.parameters, timeout=given.timeout)
+    return await perform(
+        given.sql, unpack_parameters(given.parameters, database.dialect), timeout=given.timeout
+    )
 
 
 async def sql_schema(context: ToolContext, given: OnDatabaseArguments) -> types.CallToolResult:

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from executor import Approvals, AsyncDatabase, FileError, History, InputError, Result
 from executor.model.changes import summarize
 from executor.model.result import Output
+from executor.model.tagged import unpack_parameters
 from executor.service import schemas
 from executor.service.access import APPROVALS, HEALTH
 from executor.service.background import run_in_background
@@ -373,6 +374,7 @@ async def run_sql(call: ApiCall) -> object:
     """Run one statement, or a script as one transaction."""
     arguments = dict(call.body)
     async with call.database() as database:
+        arguments["parameters"] = unpack_parameters(arguments["parameters"], database.dialect)
         perform = database.dry_run if arguments.pop("dry_run") else database.run
         return call.service.report(await perform(**arguments))
 

@@ -31,7 +31,11 @@ def explain(error: ValidationError) -> InputError:
 
 Timeout = Annotated[float | None, Field(description="Seconds. The default is the policy's limit.")]
 Parameters = Annotated[
-    list[Any] | dict[str, Any] | None, Field(description="A list for ? placeholders, an object for :name.")
+    list[Any] | dict[str, Any] | None,
+    Field(
+        description="A list for ? placeholders, an object for :name. Give a long or exact number as a string, "
+        'and bytes as {"$bytes": "HEX"}.'
+    ),
 ]
 
 

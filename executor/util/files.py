@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, BinaryIO
@@ -34,9 +34,11 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def parse_json(path: str, content: bytes, failure: Failure) -> dict[str, Any]:
+def parse_json(
+    path: str, content: bytes, failure: Failure, parse_float: Callable[[str], object] = float
+) -> dict[str, Any]:
     try:
-        document = json.loads(content, object_pairs_hook=without_repeats)
+        document = json.loads(content, object_pairs_hook=without_repeats, parse_float=parse_float)
     except UnicodeDecodeError as error:
         raise failure(f"{path}: is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

@@ -13,14 +13,15 @@ from typing import Any
 
 import psycopg
 from psycopg import pq
-from psycopg.adapt import PyFormat, Transformer
+from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
-from psycopg.types.json import Jsonb
 
-from executor.model.errors import DatabaseUnavailable, InputError
+from executor.model.errors import DatabaseUnavailable
 from executor.model.rows import Row
 from executor.sql.address import Address
 from executor.sql.engine import Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.sql.postgres.arguments import Argument, Arguments
+from executor.sql.postgres.values import RowLoaders
 from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
@@ -34,7 +35,16 @@ _COPYING = frozenset(map(int, (_STATUS.COPY_IN, _STATUS.COPY_OUT, _STATUS.COPY_B
 _WITH_ROWS = frozenset(map(int, (_STATUS.TUPLES_OK, _STATUS.SINGLE_TUPLE, _STATUS.TUPLES_CHUNK)))
 _IDLE = int(pq.TransactionStatus.IDLE)
 _QUERY_CANCELED = "57014"
-_UNLOADABLE = (psycopg.DataError, NotImplementedError, ValueError, OverflowError, RecursionError)
+_MISTAKES = ("42", "22", "0A")
+_PARSE_ALONE = ("BEGIN", "ROLLBACK")
+_PARSE_INSIDE = ("SAVEPOINT executor_parse", "ROLLBACK TO executor_parse", "RELEASE executor_parse")
+_FIRST_USER_OID = 16384
+_BASE_TYPE = """
+WITH RECURSIVE below(oid, depth) AS (
+  SELECT $1::pg_catalog.oid, 0
+  UNION ALL SELECT typbasetype, depth + 1 FROM below JOIN pg_catalog.pg_type USING (oid) WHERE typtype = 'd')
+SELECT oid FROM below ORDER BY depth DESC LIMIT 1
+"""
 
 
 class Prepared(str):
@@ -52,6 +62,7 @@ class Streamed:
     text: str
     values: Sequence[object]
     receive: Receiver
+    arguments: Sequence[Argument] = ()
 
 
 @dataclass(slots=True)
@@ -60,10 +71,15 @@ class Parsed:
 
     text: str
     name: bytes = b""
+    types: Sequence[int] | None = None
+
+
+class Described:
+    """Asks for the types of the parameters of what was just parsed with no name."""
 
 
 # Our own SQL, alone or followed by its parameters as text, or a query whose rows are streamed.
-Command = str | tuple[str, ...] | Streamed | Parsed
+Command = str | tuple[str, ...] | Streamed | Parsed | Described
 
 
 def quote(name: str) -> str:
@@ -107,6 +123,8 @@ class PostgresSession:
         self._wire.enter_pipeline_mode()
         self._socket = self._wire.socket
         self._adapter = Transformer(self._connection)
+        self._arguments = Arguments(self._connection, self._parameter_types)
+        self._loaders = RowLoaders(self._connection)
         self._prepared: dict[str, bytes] = {}
         self.deadline = Deadline(CONNECT_SECONDS)
         self.open = True
@@ -137,11 +155,14 @@ class PostgresSession:
 
     def _queue(self, command: Command) -> None:
         if isinstance(command, Streamed):
-            values, types, formats = self._dump(command.values) if command.values else (None, None, None)
+            values, types, formats = list(zip(*command.arguments, strict=True)) or (None, None, None)
             self._wire.send_query_params(command.text.encode(), values, types, formats)
             return
+        if isinstance(command, Described):
+            self._wire.send_describe_prepared(b"")
+            return
         if isinstance(command, Parsed):
-            self._wire.send_prepare(command.name, command.text.encode())
+            self._wire.send_prepare(command.name, command.text.encode(), command.types)
             return
         if isinstance(command, str):
             text, texts = command, None
@@ -151,14 +172,6 @@ class PostgresSession:
             self._wire.send_query_prepared(name, texts)
         else:
             self._wire.send_query_params(text.encode(), texts)
-
-    def _dump(self, values: Sequence[object]) -> tuple[Any, Any, Any]:
-        adapted = [Jsonb(value) if isinstance(value, dict) else value for value in values]
-        try:
-            dumped = self._adapter.dump_sequence(adapted, [PyFormat.AUTO] * len(adapted))
-        except (psycopg.Error, TypeError, ValueError) as error:
-            raise InputError(f"a parameter cannot be sent to PostgreSQL: {error}") from error
-        return dumped, self._adapter.types, self._adapter.formats
 
     def _flush(self) -> None:
         self._wire.pipeline_sync()
@@ -203,6 +216,19 @@ class PostgresSession:
 
         If a receiver has had enough, the connection is closed, and there are no results.
         """
+        results: list[PGresult] = []
+        for at, command in enumerate(commands):
+            if isinstance(command, Streamed) and command.values:
+                # What comes before it may make its tables, or choose its search path.
+                if at > len(results) and self._arguments.must_ask(command.text, command.values):
+                    results += self._send(commands[len(results) : at])
+                    if not self.open:
+                        return []
+                command.arguments = self._arguments.dump(command.text, command.values)
+        rest = self._send(commands[len(results) :])
+        return rest and results + rest
+
+    def _send(self, commands: Sequence[Command]) -> list[PGresult]:
         if not self.open:
             raise DatabaseUnavailable("the connection to PostgreSQL is closed")
         for command in commands:
@@ -228,26 +254,26 @@ class PostgresSession:
         if failure:
             if failure.code == _QUERY_CANCELED:
                 self.deadline.check()
+            self._arguments.forget()
             raise failure
         return results
 
+    def _parameter_types(self, text: str, known: Sequence[int]) -> Sequence[int]:
+        """What the server takes each parameter for. Nothing, if it cannot tell without the values' own types."""
+        begin, *undo = _PARSE_ALONE if self._wire.transaction_status == _IDLE else _PARSE_INSIDE
+        try:
+            described = self.send(begin, Parsed(text, types=known), Described(), *undo)[2]
+        except StatementFailed as failure:
+            self.send(*undo)
+            if not failure.code.startswith(_MISTAKES):
+                raise
+            return ()
+        types = [described.param_type(at) for at in range(described.nparams)]
+        return [int(self.value(_BASE_TYPE, str(oid))) if oid >= _FIRST_USER_OID else oid for oid in types]
+
     def load(self, result: PGresult) -> list[Row]:
         self._adapter.set_pgresult(result)
-        try:
-            return self._adapter.load_rows(0, result.ntuples, tuple)
-        except _UNLOADABLE:
-            columns = range(result.nfields)
-            return [tuple(self._cell(result, row, at) for at in columns) for row in range(result.ntuples)]
-
-    def _cell(self, result: PGresult, row: int, column: int) -> object:
-        """A value that Python has no room for, such as the date `infinity`, stays text."""
-        data = result.get_value(row, column)
-        if data is None:
-            return None
-        try:
-            return self._adapter.get_loader(result.ftype(column), pq.Format.TEXT).load(data)
-        except _UNLOADABLE:
-            return data.decode(errors="replace")
+        return self._adapter.load_rows(0, result.ntuples, tuple)
 
     def rows(self, text: str, *values: str) -> list[Row]:
         return self.load(self.send((text, *values))[0])
@@ -264,7 +290,7 @@ class PostgresSession:
             if not started:
                 rows.start(tuple([(result.fname(at) or b"").decode() for at in range(result.nfields)]))
             if wanted and (result.ntuples or not started):
-                wanted = rows.add(self.load(result))
+                wanted = rows.add(self._loaders.current().load(result))
             started = True
             return wanted or to_the_end
 
