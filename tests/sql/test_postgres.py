@@ -248,7 +248,7 @@ def test_undoable_is_not_claimed_where_capture_cannot_be_complete(postgres, conn
     postgres.script(f"{SHOP}; GRANT SELECT, DELETE ON ALL TABLES IN SCHEMA public TO clerk")
     held(connect(postgres.server.url("clerk", postgres.name)), "DELETE FROM notes", "undo needs")
     held(connect(postgres.admin_url + "&options=-ctrack_counts%3Doff"), "DELETE FROM notes", "track_counts")
-    monkeypatch.setattr(RowVersions, "_still_there", lambda self, fetched, search: {fetched.get_value(0, 1)})
+    monkeypatch.setattr(RowVersions, "_ended_by_us", lambda self, fetched: [])
     held(connect(postgres.url), "DELETE FROM notes", "the engine's own count")
 
 

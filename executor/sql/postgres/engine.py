@@ -1,8 +1,7 @@
 """PostgreSQL, behind the interface that all engines share."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from executor.model.errors import DatabaseUnavailable, JournalError
 from executor.model.rows import Schema
@@ -21,44 +20,21 @@ from executor.sql.engine import (
 )
 from executor.sql.ledger import EntryWriter, LedgerEntry
 from executor.sql.mentions import Mentions, scan
-from executor.sql.postgres.hints import locate
+from executor.sql.postgres.migration import foresee
 from executor.sql.postgres.reach import PostgresReach, trace
-from executor.sql.postgres.relations import PLAN_ONCE, describe
-from executor.sql.postgres.restore import restore
+from executor.sql.postgres.relations import describe
 from executor.sql.postgres.role import verify_role
-from executor.sql.postgres.session import Command, Parsed, PostgresSession, Prepared, array, quote
-from executor.sql.postgres.transaction import LARGE_TABLE_PAGES, PostgresTransaction, WriteScope
-from executor.sql.server import lasting_reason
+from executor.sql.postgres.session import BEGIN_READ, PLAN_ONCE, Parsed, PostgresSession, Prepared
+from executor.sql.postgres.transaction import PostgresTransaction
+from executor.sql.postgres.undo import undo
+from executor.sql.script import defines
 
 _SYNTAX_ERROR = "42601"
 _REMEMBERED = 1000
-_MOST_MILLISECONDS = 2**31 - 1
-_UNDOABLE_DDL = ("CREATE TABLE", "CREATE INDEX", "CREATE VIEW", "DROP TABLE", "TRUNCATE", "SELECT")
-# Any other statement may make or uncover code that the catalogue does not show yet.
-_SAFE_FOR_DRY_RUN = ("ALTER TABLE", "DROP", "COMMENT", "LOCK", "CREATE SEQUENCE")
 # The same text means that no transaction has ended anywhere, so the catalogue and the role are as they were.
 _SNAPSHOT = Prepared("SELECT pg_current_snapshot()")
-_BEGIN_READ = Prepared("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-# Being a query, it also takes the snapshot, after which the transaction cannot be made writable by SET.
-_LIMIT_READ = Prepared(
-    "SELECT set_config('statement_timeout', $1, true), set_config('lock_timeout', $2, true), "
-    "set_config('standard_conforming_strings', 'on', true)"
-)
 _HAS_WRITTEN = Prepared("SELECT pg_current_xact_id_if_assigned()")
 _ROLLBACK = Prepared("ROLLBACK")
-_EMPTIED = """
-WITH RECURSIVE emptied(oid) AS (
-  SELECT to_regclass(name)::oid FROM unnest($1::text[]) name
-  UNION SELECT next.oid FROM emptied, LATERAL (
-    SELECT inhrelid FROM pg_inherits WHERE inhparent = emptied.oid
-    UNION ALL SELECT conrelid FROM pg_constraint WHERE $2::bool AND confrelid = emptied.oid) AS next(oid))
-SELECT oid, format('%s.%I', relnamespace::regnamespace, relname) FROM emptied JOIN pg_class USING (oid)
-WHERE relkind = 'r' AND oid >= 16384 AND has_table_privilege(oid, 'UPDATE, DELETE, TRUNCATE') ORDER BY oid
-"""
-
-
-def _milliseconds(seconds: float) -> str:
-    return str(min(math.ceil(seconds * 1000), _MOST_MILLISECONDS))
 
 
 def _verbs(statement: Statement) -> frozenset[str]:
@@ -70,33 +46,12 @@ def _verbs(statement: Statement) -> frozenset[str]:
     return verbs | {"truncate" if statement.kind is StatementKind.TRUNCATE else "define"}
 
 
-def _gap(statement: Statement) -> str:
-    if statement.kind in ROW_WRITES and any(write.table.name.startswith("pg_") for write in statement.writes):
-        return "undo does not cover the system catalogue"
-    if statement.kind is StatementKind.READ or statement.kind in ROW_WRITES:
-        return ""
-    words = scan(statement.text, "postgres").words
-    if statement.kind is StatementKind.TRUNCATE and "restart" in words:
-        return "undo does not set sequences back"
-    if statement.command == "CREATE VIEW" and "replace" in words:
-        return "undo does not cover CREATE VIEW with OR REPLACE"
-    if statement.command not in _UNDOABLE_DDL:
-        return f"undo does not cover {statement.command}"
-    return ""
-
-
-def _is_safe_for_dry_run(statement: Statement) -> bool:
-    command = statement.command
-    return statement.kind in ROW_WRITES or command in _UNDOABLE_DDL or command.startswith(_SAFE_FOR_DRY_RUN)
-
-
 class PostgresEngine:
     placeholder = "${}"
 
     def __init__(self, address: Address, lock_seconds: float) -> None:
         self._address = address
-        self._lock_time = _milliseconds(lock_seconds)
-        self._session = PostgresSession(address)
+        self._session = PostgresSession(address, lock_seconds)
         self.place = self._session.place
         self._snapshot: bytes | None = None
         self._reaches: dict[tuple[Mentions, frozenset[str]], PostgresReach] = {}
@@ -104,50 +59,48 @@ class PostgresEngine:
         self._confined = False
 
     def refresh(self, deadline: Deadline) -> None:
+        session = self._session
         try:
-            self._session.deadline = deadline
-            snapshot = self._session.send(_SNAPSHOT)[0].get_value(0, 0)
+            session.deadline = deadline
+            snapshot = session.send(_SNAPSHOT)[0].get_value(0, 0)
         except DatabaseUnavailable:
-            self._session = PostgresSession(self._address)
-            self._session.deadline = deadline
+            self._session = PostgresSession(self._address, session.lock_seconds)
+            self._session.deadline, self._session.settings = deadline, session.settings
             snapshot = None
         if snapshot is None or snapshot != self._snapshot or len(self._reaches) > _REMEMBERED:
-            self._snapshot, self._reaches, self._verification = snapshot, {}, None
+            self._snapshot = snapshot
+            self._forget()
 
-    def _server_timeout(self) -> str:
-        """The client's deadline comes first. The server's is for when the client has died."""
-        return _milliseconds(self._session.deadline.seconds + 1)
+    def _forget(self) -> None:
+        self._reaches, self._verification = {}, None
 
-    def _read_limits(self) -> Command:
-        return _LIMIT_READ, self._server_timeout(), self._lock_time
-
-    def _write_settings(self) -> list[str]:
-        timeout = self._server_timeout()
-        return [
-            f"statement_timeout = {timeout}",
-            f"idle_in_transaction_session_timeout = {timeout}",
-            f"lock_timeout = {self._lock_time}",
-            "standard_conforming_strings = on",
-        ]
-
-    def _begin_write(self, isolation: str = "REPEATABLE READ") -> list[Command]:
-        """None of these takes the snapshot."""
-        return [
-            f"BEGIN ISOLATION LEVEL {isolation}",
-            *(f"SET LOCAL {each}" for each in self._write_settings()),
-        ]
-
-    @contextmanager
-    def _read_only(self, *first: Command) -> Iterator[PostgresSession]:
+    def use(self, settings: Mapping[str, str]) -> None:
+        session = self._session
+        if settings == session.settings:
+            return
+        earlier, session.settings = session.settings, dict(settings)
+        if earlier.get("search_path") != settings.get("search_path"):
+            self._reaches = {}
         try:
-            self._session.send(_BEGIN_READ, self._read_limits(), *first)
-            yield self._session
-        finally:
-            self._session.roll_back()
+            if settings.items() - earlier.items():
+                with session.aside(*session.as_caller()):
+                    pass
+        except BaseException:
+            session.settings = earlier
+            raise
+
+    def _looking(self) -> AbstractContextManager[None]:
+        """For queries on the catalogue, which see the caller's search path and none of their other settings."""
+        session = self._session
+        path = session.settings.get("search_path")
+        if path is None and not session.in_transaction:
+            return nullcontext()
+        return session.aside(*session.defaults(), f"SET LOCAL search_path TO {path or 'DEFAULT'}")
 
     def verify(self) -> Verification:
         if self._verification is None:
-            self._verification = verify_role(self._session)
+            with self._looking():
+                self._verification = verify_role(self._session)
             self._confined = all_passed(self._verification)
         return self._verification
 
@@ -166,14 +119,14 @@ class PostgresEngine:
                 verbs = all_verbs
             key = (scan(statement.text, "postgres"), verbs)
             if key not in self._reaches:
-                self._reaches[key] = trace(self._session, [self._read_limits(), PLAN_ONCE], *key)
+                with self._looking():
+                    self._reaches[key] = trace(self._session, [self._session.limits(), PLAN_ONCE], *key)
             reaches.append(self._reaches[key])
         return reaches
 
     def survey(self, statements: Sequence[Statement]) -> CatalogueFindings:
         survey = CatalogueFindings()
         reaches = self._reach(statements)
-        watched = {oid for reach in reaches if reach.removes_rows for oid in reach.tables}
         for statement, reach in zip(statements, reaches, strict=True):
             risks: dict[str, Risk] = {}
             if reach.advances_sequences:
@@ -181,17 +134,18 @@ class PostgresEngine:
                 if statement.kind is StatementKind.READ:
                     risks["advance a sequence"] = Risk.WRITES
             survey.hazards += reach.hazards(statement, risks, self)
-            if gap := _gap(statement):
-                survey.gap = survey.gap or gap
-                if not _is_safe_for_dry_run(statement):
-                    survey.lasting = lasting_reason(statement)
-            if statement.command == "CREATE INDEX" and watched & reach.tables.keys():
-                survey.gap = "a table cannot be indexed while its rows are being captured"
+            if defines(statement):
+                found = foresee(statement)
+                survey.hazards += found.hazards
+                survey.gap, survey.lasting = survey.gap or found.gap, survey.lasting or found.lasting
+                survey.runs_at_commit |= found.runs_at_commit
+            elif any(write.table.name.startswith("pg_") for write in statement.writes):
+                survey.gap = survey.gap or "undo does not cover the system catalogue"
         return survey
 
     def check_syntax(self, text: str) -> None:
         try:
-            with self._read_only(Parsed(text)):
+            with self._session.aside(self._session.limits(), Parsed(text)):
                 pass
         except StatementFailed as failure:
             if failure.code == _SYNTAX_ERROR:
@@ -200,51 +154,42 @@ class PostgresEngine:
     def read(self, queries: Sequence[Query], rows: Rows) -> None:
         session = self._session
         statements = [session.streamed(query, rows, to_the_end=query is not queries[-1]) for query in queries]
+        begin = [BEGIN_READ, *session.as_caller()]
         try:
-            results = session.send(_BEGIN_READ, self._read_limits(), *statements, _HAS_WRITTEN, _ROLLBACK)
+            # How dates are written is reported only when a round trip ends.
+            if session.settings.keys() & {"datestyle", "timezone", "intervalstyle"}:
+                session.send(*begin)
+                begin = []
+            results = session.send(*begin, *statements, _HAS_WRITTEN, _ROLLBACK)
         finally:
             session.roll_back()
         if results and results[-2].get_value(0, 0) is not None:
             raise StatementFailed("this read began to write, so it was rolled back")
 
-    def _scope(self, queries: Sequence[Query], capturing: bool) -> WriteScope:
-        scope = WriteScope()
-        statements = [query.statement for query in queries]
-        reaches = self._reach(statements)
-        for statement, reach in zip(statements, reaches, strict=True):
-            scope.defines |= statement.kind is not StatementKind.READ and statement.kind not in ROW_WRITES
-            if reach.removes_rows:
-                scope.watched |= reach.tables
-            if statement.command == "DROP TABLE" or statement.kind is StatementKind.TRUNCATE:
-                dropping = statement.kind is StatementKind.DROP
-                names = array(".".join(map(quote, filter(None, write.table))) for write in statement.writes)
-                found = self._session.rows(_EMPTIED, names, str(statement.cascades and not dropping))
-                tables: dict[int, str] = dict(found)
-                scope.emptied |= tables
-                if dropping:
-                    scope.dropped |= tables.keys()
-        large = any(table.pages > LARGE_TABLE_PAGES for table in scope.watched.values())
-        if capturing and large and len(queries) == 1:
-            with self._read_only() as session:
-                scope.hints = locate(session, queries[0], list(scope.watched))
-        return scope
-
     @contextmanager
-    def write(self, queries: Sequence[Query], recorder: EntryWriter | None) -> Iterator[PostgresTransaction]:
-        scope = self._scope(queries, capturing=recorder is not None)
+    def write(
+        self, queries: Sequence[Query] | None, recorder: EntryWriter | None, isolation: str | None = None
+    ) -> Iterator[PostgresTransaction]:
+        session = self._session
+        # Whatever the server's default, a copy of a table must see all that was committed before its lock.
+        if isolation is None and any(defines(query.statement) for query in queries or ()):
+            isolation = "READ COMMITTED"
         try:
-            yield PostgresTransaction(self._session, scope, recorder, self._begin_write())
+            transaction = PostgresTransaction(session, recorder, isolation, self._reach, self._forget)
+            try:
+                yield transaction
+            finally:
+                transaction.close()
         finally:
-            self._session.roll_back()
+            session.roll_back()
 
     def run_alone(self, query: Query, rows: Rows) -> None:
-        session = self._session
-        session.send(*(f"SET {each}" for each in self._write_settings()))
-        session.send(session.streamed(query, rows, to_the_end=True))
+        self._session.run_alone(query, rows)
 
     def reset(self) -> None:
         # Closing alone would free a session's locks only a moment after the action had returned.
-        if self._session.open:
+        # A pool would send this to any of its connections, and the transaction has dealt with its own.
+        if self._session.open and not self._session.pooled:
             self._session.deadline = Deadline(10)
             try:
                 self._session.send("DISCARD ALL")
@@ -260,20 +205,11 @@ class PostgresEngine:
         return bool(status == "committed")
 
     def undo(self, record: LedgerEntry) -> None:
-        session = self._session
-        # A table that is to be dropped must be seen as it is once the lock is ours.
-        isolation = "READ COMMITTED" if record.manifest["created"] else "REPEATABLE READ"
-        try:
-            session.send(*self._begin_write(isolation))
-            restore(session, record.manifest, record.chunks)
-            record.begin_undo(session.value("SELECT pg_current_xact_id()::text"))
-            session.commit()
-        finally:
-            session.roll_back()
+        undo(self._session, record)
 
     def schema(self) -> Schema:
-        with self._read_only() as session:
-            return describe(session)
+        with self._looking(), self._session.aside(self._session.limits()):
+            return describe(self._session)
 
     def close(self) -> None:
         self._session.close()

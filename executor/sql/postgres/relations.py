@@ -4,19 +4,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from executor.model.rows import Column, ForeignKey, Schema, TableSchema
+from executor.sql.postgres.session import EXACT_TEXT as EXACT_TEXT
+from executor.sql.postgres.session import PLAN_ONCE as PLAN_ONCE
 from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 
-# Under these, the text of a value of any built-in type reads back as the same value, in any later session.
-EXACT_TEXT = Prepared("""
-SELECT set_config('extra_float_digits', '3', true), set_config('DateStyle', 'ISO, MDY', true),
-  set_config('IntervalStyle', 'postgres', true), set_config('TimeZone', 'UTC', true),
-  set_config('bytea_output', 'hex', true), set_config('lc_monetary', 'C', true),
-  set_config('xmloption', 'content', true), set_config('array_nulls', 'on', true)
-""")
-# Planning a query on the catalogue takes several times as long as running it.
-PLAN_ONCE = Prepared(
-    "SELECT set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true)"
-)
+FIRST_USER_OID = 16384
 _WRITTEN = Prepared("""
 SELECT * FROM (
   SELECT oid, pg_stat_get_xact_tuples_inserted(oid), pg_stat_get_xact_tuples_updated(oid),
@@ -24,38 +16,48 @@ SELECT * FROM (
   FROM pg_class WHERE relkind IN ('r', 'm') AND relpersistence <> 't') AS counts(oid, inserted, updated, deleted)
 WHERE inserted + updated + deleted > 0
 """)
+# A key is the primary key, or else a unique index that tells every row from every other.
 _SHAPES = Prepared("""
 SELECT c.oid, format('%s.%I', relnamespace::regnamespace, relname), c.oid::regclass::text,
-  ARRAY(SELECT ARRAY[quote_ident(attname), format_type(atttypid, atttypmod), attgenerated::text, attidentity::text]
+  ARRAY(SELECT ARRAY[quote_ident(attname), format_type(atttypid, atttypmod), attgenerated::text, attidentity::text,
+          attnum::text]
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
-  ARRAY(SELECT quote_ident(attname) FROM pg_index JOIN pg_attribute ON attrelid = indrelid
-        WHERE indrelid = c.oid AND indisprimary AND attnum = ANY((indkey::int2[])[0:indnkeyatts - 1])),
-  ARRAY(SELECT ARRAY[quote_ident(tgname), tgenabled::text] FROM pg_trigger
-        WHERE tgrelid = c.oid AND NOT tgisinternal AND tgenabled IN ('O', 'A')),
-  pg_has_role(relowner, 'USAGE'),
+  ARRAY(SELECT ARRAY[quote_ident(attname), (
+          SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname)
+          FROM pg_opclass class JOIN pg_amop ON amopfamily = opcfamily AND amopstrategy = 3
+              AND amoplefttype = opcintype AND amoprighttype = opcintype
+            JOIN pg_operator operator ON operator.oid = amopopr WHERE class.oid = key.indclass[place])]
+        FROM generate_series(0, key.indnkeyatts - 1) place
+          JOIN pg_attribute ON attrelid = c.oid AND attnum = key.indkey[place]),
+  EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal)
+    OR EXISTS (SELECT FROM pg_constraint JOIN pg_trigger ON tgrelid = conrelid
+               WHERE key.referenced AND confrelid = c.oid AND NOT tgisinternal AND tgtype & 1 = 0),
+  EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal AND tgdeferrable),
   has_table_privilege(c.oid, 'SELECT') AND NOT row_security_active(c.oid),
-  has_table_privilege(c.oid, 'INSERT') AND has_table_privilege(c.oid, 'UPDATE')
-    AND has_table_privilege(c.oid, 'DELETE') AND has_database_privilege(current_database(), 'TEMPORARY')
-    AND NOT row_security_active(c.oid),
-  EXISTS (SELECT FROM pg_constraint WHERE confrelid = c.oid),
-  EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND NOT indisprimary AND (indisunique OR indisexclusion)),
-  relhasrules
+  has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.oid, 'INSERT')
+    AND has_table_privilege(c.oid, 'UPDATE') AND has_table_privilege(c.oid, 'DELETE')
+    AND has_database_privilege(current_database(), 'TEMPORARY'),
+  key.referenced,
+  EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indexrelid IS DISTINCT FROM key.indexrelid
+          AND (indisunique OR indisexclusion)),
+  relhasrules OR row_security_active(c.oid)
     OR EXISTS (SELECT FROM pg_constraint WHERE NOT convalidated AND (c.oid IN (conrelid, confrelid) OR contypid <> 0))
     OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgisinternal AND tgenabled <> 'O')
+    OR EXISTS (SELECT FROM pg_event_trigger WHERE evtenabled <> 'D')
     OR EXISTS (SELECT FROM pg_publication)
       AND NOT (relreplident = 'd' AND EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)),
   pg_relation_size(c.oid) / current_setting('block_size')::int
-FROM pg_class c WHERE c.oid = ANY($1::oid[])
+FROM pg_class c, LATERAL (
+  SELECT * FROM (
+    SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgisinternal AND tgtype & 8 <> 0)) r(referenced)
+  LEFT JOIN (
+    SELECT i.* FROM pg_index i JOIN pg_class index ON index.oid = indexrelid AND index.relam = 403
+    WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+      AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND NOT attnotnull
+                      AND attnum = ANY((indkey::int2[])[0:indnkeyatts - 1]))
+    ORDER BY indisprimary DESC, indexrelid LIMIT 1) i ON true OFFSET 0) key
+WHERE c.oid = ANY($1::oid[])
 """)
-# Changes when a relation is altered, or when anything comes to depend on it.
-_FINGERPRINT = """
-SELECT concat(pg_get_viewdef(c.oid), pg_get_indexdef(c.oid),
-  ARRAY(SELECT attname || ' ' || format_type(atttypid, atttypmod) FROM pg_attribute
-        WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
-  ARRAY(SELECT DISTINCT pg_describe_object(classid, objid, 0) FROM pg_depend
-        WHERE refclassid = 'pg_class'::regclass AND refobjid = c.oid AND deptype <> 'i' ORDER BY 1))
-FROM pg_class c WHERE c.oid = to_regclass($1)
-"""
 _ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
 _NAMES = """ARRAY(SELECT quote_ident(attname) FROM unnest({0}) WITH ORDINALITY AS k(number, place)
   JOIN pg_attribute ON attrelid = {1} AND attnum = number ORDER BY place)"""
@@ -79,26 +81,41 @@ ORDER BY 1
 Written = dict[int, tuple[int, int, int]]
 
 
+class TableColumn(NamedTuple):
+    """`name` is quoted. `generated` and `identity` are PostgreSQL's letters."""
+
+    name: str
+    type: str
+    generated: str
+    identity: str
+    number: str
+
+
 class TableShape(NamedTuple):
     oid: int
     name: str
     label: str
-    # Each is a quoted name, a type, and PostgreSQL's letters for a generated and an identity column.
-    columns: list[list[str]]
-    key: list[str]
-    triggers: list[list[str]]
-    owned: bool
+    columns: list[TableColumn]
+    # Each column of the key, with its operator for equality.
+    key: dict[str, str]
+    # A write to it may fire a user's trigger, and may put one off until COMMIT.
+    triggered: bool
+    deferring: bool
+    # Every row of it can be read.
     readable: bool
     restorable: bool
     referenced: bool
     other_unique: bool
-    # It has rules, rows that its own constraints might refuse, or a publication that might refuse a write.
+    # A rule, a policy, a constraint that its rows never passed, an event trigger or a publication may stop an undo.
     irregular: bool
     pages: int
 
 
 def shapes(session: PostgresSession, oids: Iterable[int]) -> dict[int, TableShape]:
-    return {row[0]: TableShape(*row) for row in session.rows(_SHAPES, array(oids))}
+    return {
+        oid: TableShape(oid, name, label, [TableColumn(*column) for column in columns], dict(key), *rest)
+        for oid, name, label, columns, key, *rest in session.rows(_SHAPES, array(oids))
+    }
 
 
 def written(session: PostgresSession, *first: Command, since: Written | None = None) -> Written:
@@ -109,11 +126,6 @@ def written(session: PostgresSession, *first: Command, since: Written | None = N
         if (inserted, updated, deleted) != before:
             counts[oid] = (inserted - before[0], updated - before[1], deleted - before[2])
     return counts
-
-
-def fingerprint(session: PostgresSession, name: str) -> str | None:
-    rows = session.rows(_FINGERPRINT, name)
-    return str(rows[0][0]) if rows else None
 
 
 def describe(session: PostgresSession) -> Schema:

@@ -1,204 +1,292 @@
 """Putting captured rows back, inside a transaction that the caller ends.
 
-Every table is restored by one statement, because foreign keys are checked only when a statement ends: so no
-order of tables is needed, and a cascade finds nothing left to follow. The outcome is then checked twice, by the
-text of the rows written and by the server's own counts.
+Each row is locked and compared, column by column, with what the action left. Then every table is restored by one
+statement, because foreign keys are checked only when a statement ends: so no order of tables is needed, and a cascade
+finds nothing left to follow. The outcome is checked twice, by the text of the rows written and by the server's counts.
 """
 
-import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from executor.model.errors import UndoConflict
 from executor.sql.engine import StatementFailed
 from executor.sql.ledger import Section
-from executor.sql.postgres.definition import statements_of
-from executor.sql.postgres.relations import EXACT_TEXT, PLAN_ONCE, TableShape, fingerprint, shapes, written
-from executor.sql.postgres.session import PostgresSession
+from executor.sql.postgres.relations import FIRST_USER_OID, TableShape, Written, shapes, written
+from executor.sql.postgres.session import PostgresSession, array
+from executor.sql.postgres.staging import (
+    FEW_BYTES,
+    Chunks,
+    Parameters,
+    Reshaping,
+    Staged,
+    altered,
+    stage,
+    temporary,
+)
+from executor.sql.postgres.triggers import (
+    DELETE,
+    INSERT,
+    UPDATE,
+    Trigger,
+    disabled,
+    silenced,
+    stamps,
+    triggers_of,
+)
 
-_IMAGE = 'ROW(t.*)::text COLLATE "C"'
-# A violated constraint, a dependent object, a name that is taken, a concurrent write.
-_CONFLICT_CODES = ("23", "2BP01", "42P07", "42710", "40001")
+# A unique or exclusion constraint, which is checked row by row and so can trip half way.
+_DUPLICATE = ("23505", "23P01")
+_EVENTS = {"delete": DELETE, "update": UPDATE, "insert": INSERT}
+
+
+def table_entry(
+    shape: TableShape,
+    old: list[Section],
+    new: list[Section],
+    *,
+    places: Sequence[bytes] = (),
+    rekeyed: bool = False,
+) -> dict[str, Any]:
+    """A table's part of a manifest. A row that is among both the old and the new was only a stage on the way."""
+    return {
+        "name": shape.name,
+        "label": shape.label,
+        "oid": shape.oid,
+        "columns": [[column.name, column.type, column.number] for column in shape.columns],
+        "old": old,
+        "new": new,
+        "rekeyed": rekeyed,
+        # With no key, these spare the undo a scan for as long as the rows stay where they are.
+        "places": [] if shape.key else [place.decode() for place in places],
+    }
 
 
 def _conflict(table: str, what: str) -> UndoConflict:
     return UndoConflict(f"{table} {what}", (table,))
 
 
-def updates_in_place(shape: TableShape) -> bool:
-    """Otherwise a changed row is deleted and inserted, which no unique index can trip over half way."""
-    return bool(shape.key and _settable(shape)) and (shape.referenced or not shape.other_unique)
+def _text(row: str, columns: Iterable[str]) -> str:
+    """Not every type has an equality, and equal values may be written differently."""
+    return f"""ROW({", ".join(f"{row}.{name}" for name in columns)})::text COLLATE "C" """
 
 
-def _settable(shape: TableShape) -> list[str]:
-    return [name for name, _, generated, identity in shape.columns if not generated and identity != "a"]
+class _TableRestore:
+    """Its work is rows of (verb, place, image), where the verb is one of _EVENTS or "conflict"."""
 
+    def __init__(
+        self,
+        session: PostgresSession,
+        entry: dict[str, Any],
+        shape: TableShape,
+        chunks: Chunks,
+        triggers: list[Trigger],
+    ) -> None:
+        self._session, self._entry, self.shape = session, entry, shape
+        reshaping = Reshaping(session, entry, shape)
+        self._is_small = sum(end - start for start, end in (*entry["old"], *entry["new"])) <= FEW_BYTES
+        self._old, self._new = (
+            stage(session, reshaping.batches(chunks, entry[side]), is_small=self._is_small)
+            for side in ("old", "new")
+        )
+        self._stored = [column.name for column in shape.columns if not column.generated]
+        self._inserted = [name for name in self._stored if name not in reshaping.defaulted]
+        self._settable = [c.name for c in shape.columns if not c.generated and c.identity != "a"]
+        stamped = stamps(triggers)
+        self._judged = [name for name in self._stored if not {name, f'"{name}"'} & stamped]
+        self._work = Staged("", {})
+        self.verbs = Counter[str]()
 
-class _PostgresRestore:
-    def __init__(self, session: PostgresSession, chunks: Callable[[Section], Iterator[bytes]]) -> None:
-        self._session = session
-        self._chunks = chunks
-        self._separator = os.urandom(16).hex()
-        self._staged = 0
+    def _net(self, parameters: Parameters) -> str:
+        old, new = (
+            f'SELECT image COLLATE "C" FROM {each.read(parameters)} s' for each in (self._old, self._new)
+        )
+        typed = f"SELECT image, image::{self.shape.name} AS r"
+        return f"""WITH old AS MATERIALIZED ({typed} FROM ({old} EXCEPT ALL {new}) d),
+            new AS MATERIALIZED ({typed} FROM ({new} EXCEPT ALL {old}) d)"""
 
-    def _temporary(self, query: str) -> str:
-        self._staged += 1
-        name = f"pg_temp.executor_undo_{self._staged}"
-        self._session.send(f"CREATE TEMPORARY TABLE {name} ON COMMIT DROP AS {query}")
-        return name
+    def _by_key(self, parameters: Parameters, replacing: bool) -> str:
+        shape = self.shape
 
-    def _stage(self, section: Section) -> str:
-        name = self._temporary("""SELECT '' COLLATE "C" AS image WHERE false""")
-        for chunk in self._chunks(section):
-            images = chunk.decode().replace("\0", self._separator)
-            self._session.send(
-                (f"INSERT INTO {name} SELECT string_to_table($1, $2)", images, self._separator)
+        def same_key(left: str, right: str) -> str:
+            return " AND ".join(
+                f"{left}.{name} {equals} {right}.{name}" for name, equals in shape.key.items()
             )
-        self._session.send(f"ANALYZE {name}")
-        return name
 
-    def _oid(self, name: str) -> int | None:
-        oid: int | None = self._session.value("SELECT to_regclass($1)::oid", name)
-        return oid
+        def same(left: str, right: str, *names: str) -> str:
+            return f"{_text(f'({left})', names)} = {_text(f'({right})', names)}"
 
-    def remove_created(self, created: list[dict[str, Any]]) -> None:
-        for relation in created:
-            name = relation["name"]
-            if relation["kind"] == "TABLE" and self._oid(name):
-                self._session.send(f"LOCK TABLE {name}")
-            if fingerprint(self._session, name) != relation["fingerprint"]:
-                raise _conflict(
-                    relation["label"], "was altered or dropped later, or something now depends on it"
-                )
-            if relation["kind"] == "TABLE":
-                kept, now = f"TABLE {self._stage(relation['new'])}", f"SELECT {_IMAGE} FROM ONLY {name} t"
-                if self._session.rows(
-                    f"({now} EXCEPT ALL {kept}) UNION ALL ({kept} EXCEPT ALL {now}) LIMIT 1"
-                ):
-                    raise _conflict(relation["label"], "has rows that were changed later")
-        for kind in ("VIEW", "INDEX", "TABLE"):
-            if names := [relation["name"] for relation in created if relation["kind"] == kind]:
-                self._session.send(f"DROP {kind} {', '.join(names)} RESTRICT")
-
-    def define(self, dropped: list[dict[str, Any]], *stages: int) -> None:
-        statements = sorted(s for table in dropped for s in table["statements"] if s[0] in stages)
-        if statements:
-            self._session.send(*(text for _, _, text in statements))
-
-    def check_definitions(self, dropped: list[dict[str, Any]]) -> None:
-        for table in dropped:
-            if statements_of(self._session, self._oid(table["name"]) or 0) != table["statements"]:
-                raise _conflict(table["label"], "would not get the definition and privileges that it had")
-
-    def _work(self, table: dict[str, Any], shape: TableShape) -> str:
-        """A table of (place, image): delete the row at a place, insert an image, or with both, update."""
-        old, new = self._stage(table["old"]), self._stage(table["new"])
-
-        def typed(left: str, right: str) -> str:
-            return f"(SELECT image, image::{shape.name} AS r FROM (TABLE {left} EXCEPT ALL TABLE {right}) d OFFSET 0)"
-
-        if shape.key:
-            same_key = " AND ".join(f"t.{name} = (m.r).{name}" for name in shape.key)
-            found = f"""SELECT t.ctid AS place, m.r FROM {typed(new, old)} m
-                LEFT JOIN ONLY {shape.name} t ON {same_key} AND {_IMAGE} = m.image"""
-        else:
-            numbered = "row_number() OVER (PARTITION BY image) AS n"
-            found = f"""SELECT place FROM (SELECT image, {numbered} FROM {typed(new, old)} m) m LEFT JOIN (
-                SELECT place, image, {numbered}
-                FROM (SELECT ctid AS place, {_IMAGE} AS image FROM ONLY {shape.name} t) t
-                WHERE image IN (TABLE {new})) t USING (image, n)"""
-        pairs = " AND ".join(f"(f.r).{name} = (g.r).{name}" for name in shape.key)
-        if updates_in_place(shape):
-            joined = f"""SELECT place, image, place IS NULL AND f.present AS missing
-                FROM (SELECT *, true AS present FROM ({found}) f) f FULL JOIN {typed(old, new)} g ON {pairs}"""
-        else:
-            joined = f"""SELECT place, NULL COLLATE "C" AS image, place IS NULL AS missing FROM ({found}) f
-                UNION ALL (SELECT NULL, image, false FROM (TABLE {old} EXCEPT ALL TABLE {new}) d)"""
-        work = self._temporary(joined)
-        self._session.send(f"ANALYZE {work}")
-        if missing := self._session.value(f"SELECT count(*) FROM {work} WHERE missing"):
-            raise _conflict(table["label"], f"has rows that were changed or deleted later ({missing:,})")
-        return work
-
-    @staticmethod
-    def _steps(number: int, shape: TableShape, work: str) -> tuple[list[str], str]:
-        """The writing CTEs, and the array that runs them in order: three counts, then the rows that differ."""
-        images = f"(SELECT place, image::{shape.name} AS r FROM {work} WHERE image IS NOT NULL AND place"
-        stored = [name for name, _, generated, _ in shape.columns if not generated]
-        column_list = f"({', '.join(stored)})" if stored else ""
-        assignments = ", ".join(f"{name} = (w.r).{name}" for name in _settable(shape))
-        update = f"""UPDATE ONLY {shape.name} t SET {assignments} FROM {images} IS NOT NULL OFFSET 0) w
-            WHERE t.ctid = w.place RETURNING {_IMAGE}"""
-        nothing = f"SELECT image FROM {work} WHERE false"
-        steps = [
-            f"""deleted{number} AS (DELETE FROM ONLY {shape.name} t USING {work} w
-                WHERE t.ctid = w.place AND w.image IS NULL RETURNING 1)""",
-            f"updated{number} AS ({update if updates_in_place(shape) else nothing})",
-            f"""inserted{number} AS (INSERT INTO {shape.name} AS t {column_list}
-                OVERRIDING SYSTEM VALUE SELECT {", ".join(f"(w.r).{name}" for name in stored)}
-                FROM {images} IS NULL OFFSET 0) w RETURNING {_IMAGE})""",
+        overwritten = [f"NOT ({same('o.r', 'n.r', c)} OR {same('t.r', 'n.r', c)})" for c in self._judged]
+        merged = [
+            f"CASE WHEN {same('t.r', 'n.r', c.name)} THEN (o.r).{c.name} ELSE (t.r).{c.name} END"
+            for c in shape.columns
         ]
-        counts = [f"(SELECT count(*) FROM {verb}{number})" for verb in ("deleted", "updated", "inserted")]
-        differing = f"""(SELECT count(*) FROM (SELECT image FROM {work} WHERE image IS NOT NULL
-            EXCEPT ALL (TABLE updated{number} UNION ALL TABLE inserted{number})) d)"""
-        return steps, f"ARRAY[{', '.join(counts)}, {differing}]"
+        # Where keys were changed, the old row of a key may be another row than the new, so they cannot be merged.
+        whole = "true" if self._entry["rekeyed"] else "o.image IS NULL"
+        fixed = [name for name in self._stored if name not in self._settable]
+        in_place = "false" if replacing or not self._settable else same("o.r", "n.r", *fixed)
+        return f"""{self._net(parameters)}, judged AS MATERIALIZED (
+            SELECT CASE WHEN n.image IS NULL THEN 'insert'
+                WHEN t.place IS NULL THEN 'conflict'
+                WHEN CASE WHEN t.r::text = n.image THEN false
+                  WHEN {whole} THEN NOT {same("t.r", "n.r", *self._judged)}
+                  ELSE {" OR ".join(overwritten) or "false"} END THEN 'conflict'
+                WHEN o.image IS NULL THEN 'delete' WHEN {in_place} THEN 'update' ELSE 'replace' END AS verb,
+              t.place::text,
+              CASE WHEN o.image IS NULL OR t.place IS NULL OR t.r::text = n.image THEN o.image
+                ELSE ROW({", ".join(merged)})::text END AS image
+            FROM old o FULL JOIN new n ON {same_key("(o.r)", "(n.r)")} LEFT JOIN LATERAL (
+              SELECT t.ctid AS place, ROW(t.*)::{shape.name} AS r FROM ONLY {shape.name} t
+              WHERE {same_key("t", "(n.r)")} FOR NO KEY UPDATE) t ON true)
+            SELECT unnest(CASE verb WHEN 'replace' THEN ARRAY['delete', 'insert'] ELSE ARRAY[verb] END) AS verb,
+              place, image FROM judged"""
 
-    def _shape(self, table: dict[str, Any]) -> TableShape:
-        oid = self._oid(table["name"])
-        shape = shapes(self._session, [oid])[oid] if oid else None
-        if shape is None or [column[:2] for column in shape.columns] != table["columns"]:
-            raise _conflict(table["label"], "was altered or dropped later")
-        return shape
+    def _by_value(self, parameters: Parameters, places: list[str]) -> str:
+        name, stored = self.shape.name, _text("t", self._stored)
+        numbered = "row_number() OVER (PARTITION BY image) AS n"
+        there = f"t.ctid = ANY({parameters.add(array(places))}::tid[])" if places else "true"
+        return f"""{self._net(parameters)},
+            wanted AS MATERIALIZED (SELECT {_text("(new.r)", self._stored)} AS image FROM new),
+            present AS (SELECT t.ctid AS place, {stored} AS image FROM ONLY {name} t WHERE {there})
+            SELECT CASE WHEN t.place IS NULL THEN 'conflict' ELSE 'delete' END AS verb, t.place::text, NULL AS image
+            FROM (SELECT image, {numbered} FROM wanted) w
+              LEFT JOIN (SELECT *, {numbered} FROM present
+                         WHERE EXISTS (TABLE wanted) AND image IN (TABLE wanted)) p USING (image, n)
+              LEFT JOIN LATERAL (SELECT t.ctid AS place FROM ONLY {name} t
+                                 WHERE t.ctid = p.place AND {stored} = w.image FOR UPDATE) t ON true
+            UNION ALL SELECT 'insert', NULL, image FROM old"""
 
-    def rows(self, tables: list[dict[str, Any]]) -> None:
+    def _keep(self, query: str, parameters: Parameters) -> None:
         session = self._session
-        found = [self._shape(table) for table in tables]
-        works = [self._work(table, shape) for table, shape in zip(tables, found, strict=True)]
-        # What the triggers did is among the captured rows, so they must not do it again. Only an owner can say so.
-        silenced = [(shape.name, *trigger) for shape in found if shape.owned for trigger in shape.triggers]
-        before = written(
-            session, *(f"ALTER TABLE ONLY {on} DISABLE TRIGGER {name}" for on, name, _ in silenced)
-        )
-        parts = [self._steps(number, *pair) for number, pair in enumerate(zip(found, works, strict=True))]
-        steps = ", ".join(step for own_steps, _ in parts for step in own_steps)
-        results = ", ".join(result for _, result in parts)
-        (outcomes,) = session.rows(f"WITH {steps} SELECT {results}")
-        counted = written(session, "SET CONSTRAINTS ALL IMMEDIATE", since=before)
-        for shape, work, (deleted, updated, inserted, differing) in zip(found, works, outcomes, strict=True):
-            complete = deleted + updated + inserted == session.value(f"SELECT count(*) FROM {work}")
-            if differing or not complete or counted.pop(shape.oid, (0, 0, 0)) != (inserted, updated, deleted):
-                raise _conflict(
-                    shape.label, "would not get its rows back exactly: a trigger or a cascade interferes"
-                )
-        for other in shapes(session, counted).values():
-            raise _conflict(other.label, "would be changed too, by a cascade or a trigger")
-        for on, name, mode in silenced:
-            enable = "ENABLE ALWAYS" if mode == "A" else "ENABLE"
-            session.send(f"ALTER TABLE ONLY {on} {enable} TRIGGER {name}")
+        if self._is_small:
+            rows = session.rows(query, *parameters)
+            columns = (array(row[at] or "" for row in rows) for at in range(3))
+            self._work = Staged("", dict(zip(("verb", "place", "image"), columns, strict=True)))
+            self.verbs = Counter(row[0] for row in rows)
+        else:
+            self._work = temporary(session, query, *parameters)
+            self.verbs = Counter(
+                dict(session.rows(f"SELECT verb, count(*) FROM {self._work.table} GROUP BY 1"))
+            )
+
+    def plan(self, replacing: bool) -> None:
+        """Lock the rows. A row is updated in place where it can be, so that a write which waits for it finds it."""
+        parameters, places = Parameters(), self._entry["places"]
+        if self.shape.key:
+            self._keep(self._by_key(parameters, replacing and not self.shape.referenced), parameters)
+        else:
+            self._keep(self._by_value(parameters, places), parameters)
+            if places and self.verbs["conflict"]:
+                parameters = Parameters()
+                self._keep(self._by_value(parameters, []), parameters)
+        if missing := self.verbs["conflict"]:
+            raise _conflict(
+                self._entry["label"], f"has rows that were changed or deleted later ({missing:,})"
+            )
+
+    def writes(self, number: int, parameters: Parameters) -> list[tuple[str, str]]:
+        """Each is a writing CTE, and the test that runs it. A verb with no rows is left out, triggers and all."""
+        name, work = self.shape.name, self._work.read(parameters)
+        writes = []
+        for verb in filter(self.verbs.__getitem__, _EVENTS):
+            step, of_verb = f"{verb}_{number}", f"FROM {work} w WHERE verb = '{verb}' OFFSET 0"
+            columns = self._inserted if verb == "insert" else self._stored
+            returning = f"RETURNING {_text('t', columns)} AS image"
+            test = f"""(SELECT count(*) FROM {step}) = {self.verbs[verb]} AND NOT EXISTS (TABLE {step} EXCEPT ALL
+                SELECT {_text("(w.r)", columns)} FROM (SELECT image::{name} AS r {of_verb}) w)"""
+            if verb == "delete":
+                text = f"""DELETE FROM ONLY {name} t USING (SELECT place::tid {of_verb}) w
+                    WHERE t.ctid = w.place RETURNING 1"""
+                test = f"(SELECT count(*) FROM {step}) = {self.verbs[verb]}"
+            elif verb == "update":
+                text = f"""UPDATE ONLY {name} t SET {", ".join(f"{c} = (w.r).{c}" for c in self._settable)}
+                    FROM (SELECT place::tid, image::{name} AS r {of_verb}) w WHERE t.ctid = w.place {returning}"""
+            else:
+                text = f"""INSERT INTO {name} AS t {f"({', '.join(columns)})" if columns else ""}
+                    OVERRIDING SYSTEM VALUE SELECT {", ".join(f"(w.r).{c}" for c in columns)}
+                    FROM (SELECT image::{name} AS r {of_verb}) w {returning}"""
+            writes.append((f"{step} AS ({text})", test))
+        return writes
+
+    @property
+    def events(self) -> int:
+        return sum(_EVENTS[verb] for verb in self.verbs)
 
 
-def restore(
-    session: PostgresSession, manifest: dict[str, Any], chunks: Callable[[Section], Iterator[bytes]]
+def _inexact(label: str) -> UndoConflict:
+    return _conflict(label, "would not get its rows back exactly: a trigger or a cascade interferes")
+
+
+def _write(session: PostgresSession, tables: list[_TableRestore]) -> None:
+    parameters = Parameters()
+    writes = [
+        (t, *write) for number, t in enumerate(tables) if t.verbs for write in t.writes(number, parameters)
+    ]
+    if writes:
+        steps, tests = (", ".join(write[at] for write in writes) for at in (1, 2))
+        passed = session.value(f"WITH {steps} SELECT ARRAY[{tests}]", *parameters)
+        for (table, *_), is_exact in zip(writes, passed, strict=True):
+            if not is_exact:
+                raise _inexact(table.shape.label)
+    session.send("SET CONSTRAINTS ALL IMMEDIATE")
+
+
+def _check_counts(session: PostgresSession, tables: list[_TableRestore], counted: Written) -> None:
+    for table in tables:
+        planned = (table.verbs["insert"], table.verbs["update"], table.verbs["delete"])
+        if counted.pop(table.shape.oid, (0, 0, 0)) != planned:
+            raise _inexact(table.shape.label)
+    if others := [oid for oid in counted if oid >= FIRST_USER_OID]:
+        label = shapes(session, others)[others[0]].label
+        raise _conflict(label, "would be changed too, by a cascade or a trigger")
+
+
+def _shapes_of(session: PostgresSession, entries: list[dict[str, Any]]) -> list[TableShape]:
+    names = array(entry["name"] for entry in entries)
+    oids = [oid for (oid,) in session.rows("SELECT to_regclass(unnest($1::text[]))::oid", names)]
+    for entry, oid in zip(entries, oids, strict=True):
+        if oid is None:
+            raise altered(entry)
+    # Any write takes this lock. It keeps the tables from being altered while they are compared.
+    session.send(*(f"LOCK TABLE ONLY {entry['name']} IN ROW EXCLUSIVE MODE" for entry in entries))
+    found = shapes(session, oids)
+    return [found[oid] for oid in oids]
+
+
+def restore_rows(
+    session: PostgresSession, entries: list[dict[str, Any]], chunks: Chunks, *, may_disable: bool = False
 ) -> None:
-    """Raises UndoConflict, or StatementFailed where the role or the server is the obstacle."""
-    if (
-        session.value("SELECT oid FROM pg_database WHERE datname = current_database()")
-        != manifest["database"]
-    ):
-        raise UndoConflict("the database was dropped and made again since")
-    work = _PostgresRestore(session, chunks)
-    try:
-        session.send(
-            EXACT_TEXT, PLAN_ONCE, ("SELECT set_config('search_path', $1, true)", manifest["search_path"])
-        )
-        work.remove_created(manifest["created"])
-        work.define(manifest["dropped"], 1)
-        if manifest["tables"]:
-            work.rows(manifest["tables"])
-        work.define(manifest["dropped"], 2, 3)
-        work.check_definitions(manifest["dropped"])
-    except StatementFailed as failure:
-        if not failure.code.startswith(_CONFLICT_CODES):
-            raise
-        labels = tuple(table["label"] for table in (*manifest["tables"], *manifest["created"]))
-        raise UndoConflict(str(failure).splitlines()[0], labels) from None
+    """Raises UndoConflict or StatementFailed. With `may_disable`, a table is locked if nothing else will do."""
+    found = _shapes_of(session, entries)
+    triggers = triggers_of(session, [shape.oid for shape in found if shape.triggered])
+    before = written(session)
+    tables = [
+        _TableRestore(session, entry, shape, chunks, [each for each in triggers if each.written == shape.oid])
+        for entry, shape in zip(entries, found, strict=True)
+    ]
+    # One that was not there to be tried with the action may do anything, so it is not given the chance.
+    tried = {label for entry in entries for label in entry.get("triggers", ())}
+    replacing = disabling = False
+    session.send("SAVEPOINT executor_restore")
+    while True:
+        for table in tables:
+            table.plan(replacing)
+        events = {table.shape.oid: table.events for table in tables}
+        due = [trigger for trigger in triggers if trigger.fires_on(events[trigger.written])]
+        last_resort = [each for each in due if may_disable and each.table_is_ours and not each.replaceable]
+        off = [each for each in last_resort if disabling or each.label not in tried]
+        try:
+            with silenced(session, [each for each in due if each.replaceable]), disabled(session, off):
+                _write(session, tables)
+            _check_counts(session, tables, written(session, since=before))
+            session.send("RELEASE executor_restore")
+            return
+        except (UndoConflict, StatementFailed) as failure:
+            code = failure.code if isinstance(failure, StatementFailed) else ""
+            if code in _DUPLICATE and not replacing:
+                replacing = True
+            elif off != last_resort and not code.startswith(("55", "40", "57")):
+                disabling = True
+            else:
+                raise
+        before = written(session, "ROLLBACK TO executor_restore")

@@ -6,8 +6,8 @@ and it lets a whole transaction travel in one round trip.
 
 import os
 import select
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,20 +19,25 @@ from psycopg.pq.abc import PGresult
 from executor.model.errors import DatabaseUnavailable
 from executor.model.rows import Row
 from executor.sql.address import Address
-from executor.sql.engine import Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.sql.engine import Contended, Deadline, Query, Rows, StatementFailed, TimedOut
 from executor.sql.postgres.arguments import Argument, Arguments
+from executor.sql.postgres.settings import LIMITS, apply, timeouts
 from executor.sql.postgres.values import RowLoaders
 from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
 _OLDEST_SERVER = 140000
 _COMMIT_SECONDS = 60
+LOCK_NOT_AVAILABLE = "55P03"
+# A serialization failure, and a deadlock.
+_CONTENDED = ("40001", "40P01")
 _CHUNK_ROWS = 500
 _HAS_CHUNKS = psycopg.capabilities.has_stream_chunked()
 _STATUS = pq.ExecStatus
 _FAILED, _SYNC = int(_STATUS.FATAL_ERROR), int(_STATUS.PIPELINE_SYNC)
 _COPYING = frozenset(map(int, (_STATUS.COPY_IN, _STATUS.COPY_OUT, _STATUS.COPY_BOTH)))
 _WITH_ROWS = frozenset(map(int, (_STATUS.TUPLES_OK, _STATUS.SINGLE_TUPLE, _STATUS.TUPLES_CHUNK)))
+_SAVEPOINT = ("SAVEPOINT executor_aside", "ROLLBACK TO executor_aside", "RELEASE executor_aside")
 _IDLE = int(pq.TransactionStatus.IDLE)
 _QUERY_CANCELED = "57014"
 _MISTAKES = ("42", "22", "0A")
@@ -52,6 +57,20 @@ class Prepared(str):
 
     __slots__ = ()
 
+
+_LIMITS = Prepared(LIMITS)
+BEGIN_READ = Prepared("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+# Under these, the text of a value of any built-in type reads back as the same value, in any later session.
+EXACT_TEXT = Prepared("""
+SELECT set_config('extra_float_digits', '3', true), set_config('DateStyle', 'ISO, MDY', true),
+  set_config('IntervalStyle', 'postgres', true), set_config('TimeZone', 'UTC', true),
+  set_config('bytea_output', 'hex', true), set_config('lc_monetary', 'C', true),
+  set_config('xmloption', 'content', true), set_config('array_nulls', 'on', true)
+""")
+# Planning a query on the catalogue takes several times as long as running it.
+PLAN_ONCE = Prepared(
+    "SELECT set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true)"
+)
 
 # Takes each batch of rows as it arrives. False asks for no more.
 Receiver = Callable[[PGresult], bool]
@@ -96,11 +115,12 @@ def _failure(result: PGresult) -> StatementFailed:
     parts = (field.MESSAGE_PRIMARY, field.MESSAGE_DETAIL, field.MESSAGE_HINT)
     message = b"\n".join(filter(None, map(result.error_field, parts))) or result.error_message
     code = result.error_field(field.SQLSTATE) or b""
-    return StatementFailed(message.decode(errors="replace"), code.decode())
+    kind = Contended if code.decode() in _CONTENDED else StatementFailed
+    return kind(message.decode(errors="replace"), code.decode())
 
 
 class PostgresSession:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, lock_seconds: float) -> None:
         options: dict[str, Any] = {"connect_timeout": CONNECT_SECONDS, "application_name": "executor"}
         options = {name: value for name, value in options.items() if name not in address.options}
         options |= address.secrets
@@ -128,6 +148,13 @@ class PostgresSession:
         self._prepared: dict[str, bytes] = {}
         self.deadline = Deadline(CONNECT_SECONDS)
         self.open = True
+        self.lock_seconds = lock_seconds
+        self.settings: Mapping[str, str] = {}
+        # Each name that was ever set, since a savepoint may bring its value back.
+        self._named: set[str] = set()
+        # A pool makes up the process id that it tells a client. Behind one, only a transaction is ours.
+        self.pooled = True
+        self.pooled = self.value("SELECT pg_backend_pid()") != info.backend_pid
 
     def close(self) -> None:
         self.open = False
@@ -140,18 +167,74 @@ class PostgresSession:
                 self._connection.cancel_safe(timeout=CONNECT_SECONDS)
         self.close()
 
-    def roll_back(self) -> None:
-        if self.open and self._wire.transaction_status != _IDLE:
-            of_the_action, self.deadline = self.deadline, Deadline(CONNECT_SECONDS)
+    @property
+    def in_transaction(self) -> bool:
+        return self.open and self._wire.transaction_status != _IDLE
+
+    def limits(self, idle_seconds: float | None = None) -> Command:
+        return _LIMITS, *timeouts(self.deadline.seconds, self.lock_seconds, idle_seconds).values()
+
+    def as_caller(self, idle_seconds: float | None = None) -> list[Command]:
+        """Commands that put the caller's settings in force, within our limits, until the transaction ends."""
+        if not self.in_transaction:
+            self._named.clear()
+        self._named |= self.settings.keys()
+        limits = timeouts(self.deadline.seconds, self.lock_seconds, idle_seconds)
+        return [*self.defaults(), self.limits(idle_seconds), *apply(self.settings, limits)]
+
+    def defaults(self) -> list[Command]:
+        return [f"SET LOCAL {name} TO DEFAULT" for name in sorted(self._named)]
+
+    def tidy(self, *commands: Command) -> None:
+        """Send what must be sent even when the action's time is up."""
+        of_the_action, self.deadline = self.deadline, Deadline(CONNECT_SECONDS)
+        try:
             with suppress(DatabaseUnavailable, TimedOut):
-                self.send("ROLLBACK")
+                self.send(*commands)
+        finally:
             self.deadline = of_the_action
 
-    def commit(self) -> None:
+    @contextmanager
+    def aside(self, *first: Command) -> Iterator[None]:
+        """Nothing that is done inside lasts, nor does a failure. With no transaction open, it can only read."""
+        begin, *end = _SAVEPOINT if self.in_transaction else (BEGIN_READ, "ROLLBACK")
+        try:
+            self.send(begin, *first)
+            yield
+        finally:
+            if self.in_transaction:
+                self.tidy(*end)
+
+    def exactly(self) -> AbstractContextManager[None]:
+        """Aside, with exact text for values and none of the caller's settings."""
+        return self.aside(*self.defaults(), self.limits(), EXACT_TEXT, PLAN_ONCE)
+
+    def roll_back(self) -> None:
+        if self.in_transaction:
+            self.tidy("ROLLBACK")
+
+    def commit(self, *then: Command) -> None:
         """Nothing interrupts a COMMIT, since its outcome would be unknown."""
         self.deadline = Deadline(max(self.deadline.seconds, _COMMIT_SECONDS))
-        if self.send("COMMIT")[0].command_status != b"COMMIT":
+        if self.send("COMMIT", *then)[0].command_status != b"COMMIT":
             raise StatementFailed("the transaction had failed, and was rolled back")
+
+    def run_alone(self, query: Query, rows: Rows) -> None:
+        """Outside a transaction. The settings stay on the connection, so a pool's connection gets none."""
+        if not self.pooled:
+            limits = timeouts(self.deadline.seconds, self.lock_seconds)
+            ours = {**limits, "standard_conforming_strings": "on"}
+            self.send(*apply(ours, {}, local=False), *apply(self.settings, limits, local=False))
+        elif "search_path" in self.settings:
+            raise StatementFailed(
+                f"behind a connection pool, search_path cannot be set for {query.statement.command}, which "
+                "runs outside a transaction. Send RESET search_path, and put the schema before each name."
+            )
+        try:
+            self.send(self.streamed(query, rows, to_the_end=True))
+        finally:
+            if not self.pooled:
+                self.tidy("RESET ALL")
 
     def _queue(self, command: Command) -> None:
         if isinstance(command, Streamed):
@@ -233,7 +316,7 @@ class PostgresSession:
             raise DatabaseUnavailable("the connection to PostgreSQL is closed")
         for command in commands:
             text = command[0] if isinstance(command, tuple) else command
-            if isinstance(text, Prepared) and text not in self._prepared:
+            if isinstance(text, Prepared) and text not in self._prepared and not self.pooled:
                 name = b"executor_%d" % len(self._prepared)
                 self.send(Parsed(text, name))
                 self._prepared[text] = name
@@ -281,16 +364,18 @@ class PostgresSession:
     def value(self, text: str, *values: str) -> Any:
         return self.rows(text, *values)[0][0]
 
-    def streamed(self, query: Query, rows: Rows, *, to_the_end: bool) -> Streamed:
-        """An agent's statement, with its rows going to `rows`."""
+    def streamed(self, query: Query, rows: Rows, *, to_the_end: bool, hidden_columns: int = 0) -> Streamed:
+        """An agent's statement, with its rows going to `rows`, less the last columns if we added them."""
         started, wanted = False, True
 
         def receive(result: PGresult) -> bool:
             nonlocal started, wanted
+            width = result.nfields - hidden_columns
             if not started:
-                rows.start(tuple([(result.fname(at) or b"").decode() for at in range(result.nfields)]))
+                rows.start(tuple([(result.fname(at) or b"").decode() for at in range(width)]))
             if wanted and (result.ntuples or not started):
-                wanted = rows.add(self._loaders.current().load(result))
+                loaded = self._loaders.current().load(result)
+                wanted = rows.add([row[:width] for row in loaded] if hidden_columns else loaded)
             started = True
             return wanted or to_the_end
 

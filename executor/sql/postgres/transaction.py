@@ -1,238 +1,249 @@
-"""A write: counted by the server, captured for undo, and proven restorable where there is doubt."""
+"""A write, over one call or many: a list of steps, each of rows or of definitions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from executor.model.errors import UndoConflict
 from executor.model.rows import TableCount
-from executor.sql.engine import NotCaptured, Query, Rows, StatementFailed
-from executor.sql.ledger import EntryWriter, OverQuota, Section
-from executor.sql.postgres.capture import RowVersions, TransactionIds
-from executor.sql.postgres.definition import require_plain, statements_of
-from executor.sql.postgres.reach import ReachedTable
-from executor.sql.postgres.relations import (
-    EXACT_TEXT,
-    PLAN_ONCE,
-    TableShape,
-    Written,
-    fingerprint,
-    shapes,
-    written,
-)
-from executor.sql.postgres.restore import restore, updates_in_place
-from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
-from executor.sql.script import in_batches
+from executor.model.sql import Statement, StatementKind
+from executor.sql.engine import Contended, NotCaptured, Query, Risk, Rows, StatementFailed
+from executor.sql.ledger import EntryWriter
+from executor.sql.postgres.migration import MigrationCapture, SchemaStep, foresee
+from executor.sql.postgres.reach import PostgresReach
+from executor.sql.postgres.session import PostgresSession, Prepared
+from executor.sql.postgres.undo import row_step, try_undo
+from executor.sql.postgres.writes import RowWrite, RowWriter, Scope
+from executor.sql.script import defines
 
-# Below this, scanning a table costs less than avoiding the scan.
-LARGE_TABLE_PAGES = 500
-_FIRST_USER_OID = 16384
-_KINDS = {"r": "TABLE", "i": "INDEX", "v": "VIEW"}
 _START = Prepared("""
-SELECT pg_current_xact_id()::text, pg_snapshot_xmax(pg_current_snapshot())::text, current_setting('search_path'),
-  (SELECT oid FROM pg_database WHERE datname = current_database()), current_setting('track_counts')::bool,
-  set_config('synchronize_seqscans', 'off', true), set_config('cursor_tuple_fraction', '1', true)
+SELECT current_setting('search_path'), (SELECT oid FROM pg_database WHERE datname = current_database()),
+  current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
 """)
-# A relation's file, and whether it is only a part of another: a table's own index, sequence or TOAST.
-_RELATIONS = """
-SELECT oid, relkind::text, relfilenode, coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = c.oid), 0)
-FROM pg_class c WHERE oid >= 16384 AND relpersistence <> 't' AND relkind NOT IN ('t', 'S')
-  AND relnamespace <> 'pg_toast'::regnamespace
+_CHECK_DEFERRED = "SET CONSTRAINTS ALL IMMEDIATE"
+_COUNTABLE = """
+SELECT oid::regclass::text FROM pg_class
+WHERE oid = to_regclass($1) AND relkind IN ('r', 'm') AND has_any_column_privilege(oid, 'SELECT')
 """
+_DESTROYING = (StatementKind.DROP, StatementKind.TRUNCATE, StatementKind.ALTER)
+_OLD_SNAPSHOT = "above READ COMMITTED, a copy of a table may miss rows that others have committed"
 
 
-@dataclass(slots=True)
-class WriteScope:
-    """What a script may write. `emptied` holds the tables of TRUNCATE and DROP, which are copied whole."""
+class _Progress(NamedTuple):
+    """What a savepoint takes back."""
 
-    watched: dict[int, ReachedTable] = field(default_factory=dict)
-    emptied: dict[int, str] = field(default_factory=dict)
-    dropped: set[int] = field(default_factory=set)
-    defines: bool = False
-    hints: dict[int, list[bytes]] = field(default_factory=dict)
+    parts: int = 0
+    recorded: int = 0
+    counts: tuple[TableCount, ...] = ()
+    gap: str = ""
 
 
-def _undo_may_fail(shape: TableShape, inserted: int, updated: int, deleted: int) -> bool:
-    """Whether something besides later changes could stop the undo."""
-    if shape.irregular or (shape.triggers and not shape.owned):
-        return True
-    fixed = any(identity == "a" and name not in shape.key for name, _, _, identity in shape.columns)
-    tangled = shape.referenced and (shape.other_unique or not updates_in_place(shape))
-    return bool(updated or (inserted and deleted)) and (fixed or tangled)
+def _sum(counts: Iterable[TableCount]) -> tuple[TableCount, ...]:
+    totals: dict[str, TableCount] = {}
+    for count in counts:
+        total = totals.get(count.table, TableCount(count.table))
+        totals[count.table] = replace(
+            total,
+            inserted=total.inserted + count.inserted,
+            updated=total.updated + count.updated,
+            deleted=total.deleted + count.deleted,
+        )
+    return tuple(totals[table] for table in sorted(totals))
 
 
 class PostgresTransaction:
+    """`reach` surveys statements, and `forget` is told when the catalogue may have changed."""
+
     def __init__(
-        self, session: PostgresSession, scope: WriteScope, recorder: EntryWriter | None, begin: list[Command]
+        self,
+        session: PostgresSession,
+        recorder: EntryWriter | None,
+        isolation: str | None,
+        reach: Callable[[Sequence[Statement]], list[PostgresReach]],
+        forget: Callable[[], None],
     ) -> None:
-        self._session, self._scope, self._recorder = session, scope, recorder
-        self._gap = ""
-        # The locks come before the snapshot, so that a copy misses no row.
-        locks = [f"LOCK TABLE ONLY {name}" for name in scope.emptied.values()]
-        (start,) = session.load(session.send(*begin, *locks, _START)[-1])
-        self.token, horizon, self._search_path, self._database, self._counting, *_ = start
-        self._ids = TransactionIds(int(self.token), int(horizon))
-        self._relations = self._list_relations()
-        self._emptied = shapes(session, scope.emptied) if scope.emptied else {}
-        self._sizes = {oid: self._count_rows(shape) for oid, shape in self._emptied.items()}
-        self._copies: dict[int, Section] = {}
-        self._definitions: dict[int, list[list[Any]]] = {}
-        self._versions: dict[int, RowVersions] = {}
-        cursors: list[Command] = []
-        if recorder:
-            try:
-                self._copy_emptied()
-            except (NotCaptured, OverQuota) as reason:
-                self._gap = str(reason)
-            for oid, table in scope.watched.items():
-                if table.readable and oid not in scope.emptied:
-                    self._versions[oid] = self._versions_of(oid, table.name)
-                    cursors += self._versions[oid].watch()
-        self._before = written(session, *cursors)
-        self._written: Written = {}
-        self._shapes: dict[int, TableShape] = {}
-        self._created: dict[int, str] = {}
-        self._gone: set[int] = set()
+        self._session, self._recorder, self._reach, self._forget = session, recorder, reach, forget
+        begin = f"BEGIN ISOLATION LEVEL {isolation}" if isolation else "BEGIN"
+        (start,) = session.load(session.send(begin, session.limits(), _START)[-1])
+        self._search_path, self._database, self._has_one_snapshot = start
+        self._writer = RowWriter(session)
+        self._parts: list[RowWrite | SchemaStep] = []
+        self._progress = _Progress()
+        self._savepoints: list[_Progress] = []
+        self._migration: MigrationCapture | None = None
+        self._runs_at_commit: MigrationCapture | None = None
+        self._reached: set[int] = set()
+        self._has_defined = False
+        # Something has run that may leave state on the connection.
+        self._is_tainted = False
 
-    def _list_relations(self) -> dict[int, tuple[Any, ...]]:
-        return {row[0]: row[1:] for row in self._session.rows(_RELATIONS)} if self._scope.defines else {}
+    @property
+    def token(self) -> str:
+        return str(self._session.value("SELECT pg_current_xact_id()::text"))
 
-    def _count_rows(self, shape: TableShape, at_most: int | None = None) -> int:
-        if not shape.readable:
-            return 0
-        rows = f"SELECT FROM ONLY {shape.name} LIMIT {at_most or 'ALL'}"
-        return int(self._session.value(f"SELECT count(*) FROM ({rows}) t"))
+    @property
+    def _recording(self) -> EntryWriter | None:
+        return None if self._progress.gap else self._recorder
 
-    def _versions_of(self, oid: int, name: str) -> RowVersions:
-        assert self._recorder
-        return RowVersions(self._session, self._recorder, oid, name, self._ids, self._scope.hints.get(oid))
+    def _add(self, part: RowWrite | SchemaStep, counts: Iterable[TableCount]) -> None:
+        self._parts.append(part)
+        recorded, so_far = self._recorder.size if self._recorder else 0, self._progress
+        counts = _sum([*so_far.counts, *counts])
+        self._progress = _Progress(len(self._parts), recorded, counts, so_far.gap or part.gap)
 
-    def _copy_emptied(self) -> None:
-        if not self._emptied:
-            return
-        # The agent's statements must not run under the settings of the copy.
-        self._session.send("SAVEPOINT executor_copy", EXACT_TEXT)
-        try:
-            for oid, shape in self._emptied.items():
-                if not (shape.readable and shape.restorable):
-                    raise NotCaptured(_lacks_rights(shape))
-                if oid in self._scope.dropped:
-                    require_plain(self._session, oid, shape.label, array(self._scope.dropped))
-                    self._definitions[oid] = statements_of(self._session, oid)
-                self._copies[oid], _ = self._versions_of(oid, shape.name).copy()
-        finally:
-            if self._session.open:
-                self._session.send("ROLLBACK TO executor_copy", "RELEASE executor_copy")
+    def _cannot_undo(self, gap: str) -> None:
+        self._progress = self._progress._replace(gap=self._progress.gap or gap)
 
     def run(self, queries: Sequence[Query], rows: Rows) -> None:
-        for batch in in_batches(queries):
-            if len(batch) == 1:
-                self._run_one(batch[0], rows)
-            else:
-                self._run_together(batch)
+        statements = [query.statement for query in queries]
+        if defines(statements[0]):
+            self._define(queries[0], rows)
+            return
+        self._close_migration()
+        reaches = self._reach(statements)
+        is_opaque = any(Risk.OPAQUE in reach.risks.values() for reach in reaches)
+        self._is_tainted |= is_opaque
+        tables = frozenset(oid for reach in reaches for oid in reach.tables)
+        self._reached |= tables
+        self._write(queries, rows, Scope(tables, any(reach.removes_rows for reach in reaches), not is_opaque))
+
+    def _write(self, work: Sequence[Query] | str, rows: Rows, scope: Scope) -> None:
+        writer, recorder = self._writer, self._recording
+        for write in writer.capture(work, rows, scope, recorder) if recorder else [writer.count(work, rows)]:
+            self._add(write, [TableCount(s.label, *write.written[oid]) for oid, s in write.shapes.items()])
+
+    def _define(self, query: Query, rows: Rows) -> None:
+        statement = query.statement
+        if self._migration is None:
+            self._try_last_rows()
+            self._migration = MigrationCapture(self._session, self._recording)
+        findings = foresee(statement)
+        self._has_defined = True
+        self._is_tainted |= bool(findings.gap or findings.lasting)
+        self._changed_catalogue()
+        self._session.send(*self._session.as_caller())
+        self._migration.run(query, rows)
+        if findings.runs_at_commit:
+            self._runs_at_commit = self._migration
+        elif self._has_one_snapshot and statement.kind in _DESTROYING:
+            self._cannot_undo(_OLD_SNAPSHOT)
+
+    def _changed_catalogue(self) -> None:
+        self._writer.forget()
+        self._forget()
+
+    def _close_migration(self) -> None:
+        if migration := self._migration:
+            self._migration = None
+            step = migration.close()
+            self._add(step, step.counts)
+
+    def _try_last_rows(self) -> None:
+        """A step of rows can be tried only while the database is as its undo will find it."""
+        start = len(self._parts)
+        while start and isinstance(self._parts[start - 1], RowWrite):
+            start -= 1
+        writes = [part for part in self._parts[start:] if isinstance(part, RowWrite)]
+        if (recorder := self._recording) and writes:
+            try:
+                try_undo(self._session, writes, recorder, follows_definitions=start > 0)
+            except NotCaptured as reason:
+                self._cannot_undo(str(reason))
+
+    def read(self, queries: Sequence[Query], rows: Rows) -> None:
+        session = self._session
+        # To stop a result early, the connection would have to be given up.
+        statements = [session.streamed(query, rows, to_the_end=True) for query in queries]
+        with session.aside("SET LOCAL transaction_read_only = on", *session.as_caller()):
+            session.send(*statements)
+
+    def savepoint(self) -> int:
+        self._close_migration()
+        self._session.send(f"SAVEPOINT executor_{len(self._savepoints)}")
+        self._savepoints.append(self._progress)
+        return len(self._savepoints) - 1
+
+    def roll_back_to(self, savepoint: int) -> None:
+        self._session.send(f"ROLLBACK TO executor_{savepoint}")
+        del self._savepoints[savepoint + 1 :]
+        self._progress, self._migration = self._savepoints[savepoint], None
+        del self._parts[self._progress.parts :]
+        if self._recorder:
+            self._recorder.rewind(self._progress.recorded)
+        self._changed_catalogue()
+
+    def release(self, savepoint: int) -> None:
+        self._close_migration()
+        self._session.send(f"RELEASE executor_{savepoint}")
+        del self._savepoints[savepoint:]
+
+    def idle(self, seconds: float) -> None:
+        self._session.send(*self._session.as_caller(idle_seconds=seconds))
 
     def finish(self) -> None:
-        pass
-
-    def _run_one(self, query: Query, rows: Rows) -> None:
-        self._session.send(self._session.streamed(query, rows, to_the_end=True))
-
-    def _run_together(self, queries: Sequence[Query]) -> None:
-        self._session.send(*(self._session.streamed(query, Rows(0), to_the_end=True) for query in queries))
-
-    def _compare_relations(self) -> None:
-        before, now = self._relations, self._list_relations()
-        self._gone = {oid for oid in before.keys() - now.keys() if before[oid][0] != "i"}
-        fresh = now.keys() - before.keys()
-        self._created = {oid: now[oid][0] for oid in sorted(fresh) if now[oid][2] not in fresh}
-        rewritten = {oid for oid in now.keys() - fresh if now[oid][0] == "r" and now[oid] != before[oid]}
-        if not self._gone <= self._definitions.keys() or not rewritten <= self._copies.keys():
-            self._gap = self._gap or "a table was emptied or dropped of which no copy was kept"
-        if not set(self._created.values()) <= _KINDS.keys():
-            self._gap = self._gap or "undo removes only plain tables, indexes and views"
+        self._close_migration()
+        writes = [part for part in self._parts if isinstance(part, RowWrite)]
+        if self._has_defined or any(shape.deferring for write in writes for shape in write.shapes.values()):
+            self._write(_CHECK_DEFERRED, Rows(0), Scope(frozenset(self._reached), True, not self._is_tainted))
+        else:
+            self._session.send(self._session.limits(), _CHECK_DEFERRED)
 
     def counts(self) -> tuple[TableCount, ...]:
-        self._written = written(self._session, "SET CONSTRAINTS ALL IMMEDIATE", PLAN_ONCE, since=self._before)
-        if self._scope.defines:
-            self._compare_relations()
-        elif any(oid < _FIRST_USER_OID for oid in self._written):
-            self._gap = "the system catalogue was changed"
-        oids = {oid for oid in self._written if oid >= _FIRST_USER_OID} | {*self._created, *self._emptied}
-        self._shapes = self._emptied | shapes(self._session, oids)
-        counts = []
-        for oid, shape in self._shapes.items():
-            if oid in self._emptied:
-                remaining = 0 if oid in self._gone else self._count_rows(shape)
-                counts.append(TableCount(shape.label, remaining, 0, self._sizes[oid]))
-            else:
-                counts.append(TableCount(shape.label, *self._written.get(oid, ())))
-        return tuple(sorted(counts, key=lambda count: count.table))
+        self._close_migration()
+        return self._progress.counts
 
     def size(self, table: str, at_most: int) -> int:
-        shape = next(shape for shape in self._shapes.values() if shape.label == table)
-        return 0 if shape.oid in self._gone else self._count_rows(shape, at_most)
-
-    def _capture_created(self, shape: TableShape) -> dict[str, Any]:
-        kind = _KINDS[self._created[shape.oid]]
-        entry: dict[str, Any] = {"name": shape.name, "label": shape.label, "kind": kind}
-        if kind == "TABLE":
-            if not shape.restorable:
-                raise NotCaptured(_lacks_rights(shape))
-            entry["new"], _ = self._versions_of(shape.oid, shape.name).copy()
-        return entry | {"fingerprint": fingerprint(self._session, shape.name)}
-
-    def _capture_rows(self, shape: TableShape) -> dict[str, Any]:
-        if not (shape.readable and shape.restorable):
-            raise NotCaptured(_lacks_rights(shape))
-        versions = self._versions.get(shape.oid) or self._versions_of(shape.oid, shape.name)
-        if shape.oid in self._copies:
-            old, new = self._copies[shape.oid], (0, 0) if shape.oid in self._gone else versions.copy()[0]
-        else:
-            inserted, updated, deleted = self._written[shape.oid]
-            # New rows mostly go to the end of a table.
-            tail = max(0, shape.pages - (inserted + updated) // 8 - 64)
-            old, new = versions.changes(shape.label, inserted, updated, deleted, tail)
-        columns = [column[:2] for column in shape.columns]
-        return {"name": shape.name, "label": shape.label, "columns": columns, "old": old, "new": new}
+        session = self._session
+        try:
+            with session.exactly():
+                for (name,) in session.rows(_COUNTABLE, table):
+                    return int(
+                        session.value(f"SELECT count(*) FROM (SELECT FROM ONLY {name} LIMIT {at_most}) t")
+                    )
+        except StatementFailed as failure:
+            # What was defined need not be a table, nor its label a name.
+            if isinstance(failure, Contended) or not failure.code.startswith(("42", "0A")):
+                raise
+        return 0
 
     def capture(self) -> None:
         assert self._recorder
-        if self._gap or not self._counting:
-            raise NotCaptured(self._gap or "the server keeps no counts of rows (track_counts is off)")
-        # A failure here, such as a type that has no text form, must leave the write itself standing.
-        self._session.send("SAVEPOINT executor_capture", EXACT_TEXT)
-        try:
-            self._recorder.manifest = self._manifest()
-            changed = [shape for oid, shape in self._shapes.items() if oid not in self._created]
-            if not (self._scope.defines or any(_undo_may_fail(s, *self._written[s.oid]) for s in changed)):
-                return
-            self._session.send("CLOSE ALL")
-            restore(self._session, self._recorder.manifest, self._recorder.chunks)
-        except (UndoConflict, StatementFailed) as reason:
-            self._session.send("ROLLBACK TO executor_capture")
-            # The server's further lines may quote a row.
-            raise NotCaptured(f"a trial of the undo failed: {str(reason).splitlines()[0]}") from None
-        self._session.send("ROLLBACK TO executor_capture")
-
-    def _manifest(self) -> dict[str, Any]:
-        found = self._shapes
-        return {
+        self._try_last_rows()
+        if self._progress.gap:
+            raise NotCaptured(self._progress.gap)
+        steps: list[dict[str, Any]] = []
+        writes: list[RowWrite] = []
+        for part in [*self._parts, None]:
+            if isinstance(part, RowWrite):
+                writes.append(part)
+                continue
+            if tables := row_step(writes):
+                steps.append({"rows": tables})
+            if part:
+                steps.append({"schema": part.manifest})
+            writes = []
+        self._recorder.manifest = {
             "database": self._database,
             "search_path": self._search_path,
-            "created": [self._capture_created(found[oid]) for oid in self._created],
-            "tables": [self._capture_rows(shape) for oid, shape in found.items() if oid not in self._created],
-            "dropped": [
-                {"name": found[oid].name, "label": found[oid].label, "statements": self._definitions[oid]}
-                for oid in self._gone
-            ],
+            "steps": steps,
         }
 
     def commit(self) -> None:
-        self._session.commit()
+        session = self._session
+        if self._runs_at_commit:
+            session.commit()
+            self._runs_at_commit.commit_alone()
+        elif session.pooled and self._is_tainted:
+            # The pool must not hand the connection on before `close` has dealt with it.
+            session.commit("BEGIN")
+        else:
+            session.commit()
 
-
-def _lacks_rights(shape: TableShape) -> str:
-    return (
-        f"undo needs SELECT, INSERT, UPDATE and DELETE on all of {shape.label}, with no row security, "
-        "and TEMPORARY on the database"
-    )
+    def close(self) -> None:
+        session = self._session
+        if session.pooled and self._is_tainted and session.in_transaction:
+            # A pool drops a connection that its client leaves in the middle of a transaction.
+            session.tidy("ROLLBACK", "BEGIN", "SELECT pg_advisory_unlock_all()")
+            session.close()
+        session.roll_back()
+        if self._has_defined:
+            self._forget()
