@@ -123,6 +123,8 @@ class Rows:
 
 class Risk(Enum):
     STALLS = auto()  # changes nothing, and keeps the connection and its locks
+    HOLDS = auto()  # changes no row, but takes locks or ids, and so runs as a write
+    WRITES_ROWS = auto()  # calls a function that only writes rows, which are captured like any others
     UNTRUSTED = auto()  # only reads, as far as its source shows, but nothing would contain it
     WRITES = auto()  # writes where the text does not say so; a rollback takes it back
     OPAQUE = auto()  # may do what no rollback takes back

@@ -14,11 +14,17 @@ from executor.sql.script import RunnableScript
 # A smaller table may be changed whole with no question.
 _SMALL_TABLE = 100
 _QUERIES = ROW_WRITES | {StatementKind.READ}
+_CAPTURED = {Risk.HOLDS: EffectKind.CHANGE, Risk.WRITES_ROWS: EffectKind.OVERWRITE}
 _BEYOND = "That reaches past the database, where nothing can be undone. Ask the user to run this step."
 _RIGHTS = "Roles and privileges are the user's to change. Ask them to run this step."
 _READS_BEYOND = "That reads from outside the database, where nothing contains it."
 _UNCONTAINED = "With the roles that `executor sql setup` prints, this would run with no question."
 _SMALLER = "If that is more than was meant, narrow the statement."
+
+
+def _is_call(statement: Statement, effect: Effect) -> bool:
+    """Whether this stands for a function that a definition calls, as in a default or an index."""
+    return effect.target is not None and statement.kind in (StatementKind.CREATE, StatementKind.ALTER)
 
 
 @dataclass(slots=True)
@@ -37,6 +43,12 @@ class Placement:
         self.reads_only = self.plain = False
         self.lasting = self.lasting or fact.effect.reason
 
+    def add_change(self, effect: Effect, gap: str) -> None:
+        self.reads_only = False
+        reversible = effect.reversibility is Reversibility.REVERSIBLE
+        covered = Rule.REVERSIBLE_CHANGE if reversible else Rule.UNDOABLE_CHANGE
+        self.facts.append(Fact(effect, Rule.UNCOVERED_CHANGE if gap else covered, gap))
+
     def add_effect(self, statement: Statement, effect: Effect, gap: str) -> None:
         kind = effect.kind
         if kind is EffectKind.READ:
@@ -48,17 +60,14 @@ class Placement:
         elif kind is EffectKind.FETCH:
             # Unlike a shell's, this read cannot be run with the network taken away.
             self.add_lasting(Fact(effect, Rule.UNCOVERED_CHANGE, advice=_READS_BEYOND))
-        elif kind is EffectKind.UNKNOWN and statement.kind in _QUERIES:
+        elif kind is EffectKind.UNKNOWN and (statement.kind in _QUERIES or _is_call(statement, effect)):
             # The catalogue judges every function by itself, and the engine enforces the rest.
             if effect.target is None:
                 self.facts.append(Fact(effect, Rule.UNKNOWN_CODE))
         elif kind in (EffectKind.UNKNOWN, EffectKind.CONTROL):
             self.add_lasting(Fact(effect, Rule.UNCOVERED_CHANGE))
         else:
-            self.reads_only = False
-            reversible = effect.reversibility is Reversibility.REVERSIBLE
-            covered = Rule.REVERSIBLE_CHANGE if reversible else Rule.UNDOABLE_CHANGE
-            self.facts.append(Fact(effect, Rule.UNCOVERED_CHANGE if gap else covered, gap))
+            self.add_change(effect, gap)
 
 
 def place(script: RunnableScript, survey: CatalogueFindings) -> Placement:
@@ -76,6 +85,8 @@ def place(script: RunnableScript, survey: CatalogueFindings) -> Placement:
         effect = Effect(EffectKind.UNKNOWN, None, span, reason)
         if risk is Risk.STALLS:
             placement.facts.append(Fact(effect, Rule.UNKNOWN_CODE))
+        elif risk in _CAPTURED:
+            placement.add_change(effect._replace(kind=_CAPTURED[risk]), gap)
         elif risk is Risk.WRITES:
             placement.facts.append(Fact(effect, Rule.UNCOVERED_CHANGE, "the text does not show this write"))
             placement.reads_only = placement.plain = False

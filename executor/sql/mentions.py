@@ -31,13 +31,15 @@ _LEXERS = {
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 _ASCII_LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 # In procedural code, a statement may start after each of these.
-_OPENERS = frozenset({";", "begin", "atomic", "then", "else", "loop"})
+OPENERS = frozenset({";", "begin", "atomic", "then", "else", "loop"})
 _WRITING = frozenset({"insert", "update", "delete", "merge", "replace"})
-_CACHED_LENGTH = 10_000
+CACHED_LENGTH = 10_000
 
 
 # A kind, the text, and where it ends.
 Token = tuple[str | None, str, int]
+# The kind and the text of each token.
+Shape = tuple[tuple[str | None, str], ...]
 
 
 class Mentions(NamedTuple):
@@ -65,7 +67,7 @@ def _comment_end(text: str, at: int) -> int:
     return len(text)
 
 
-def tokens(text: str, dialect: str) -> list[Token]:
+def tokens(text: str, dialect: str, with_values: bool = False) -> list[Token]:
     """Words come folded and quoted names bare. PostgreSQL's strings are read as standard conforming."""
     found: list[Token] = []
     next_match, at = _LEXERS[dialect].match, 0
@@ -81,17 +83,22 @@ def tokens(text: str, dialect: str) -> list[Token]:
         elif kind == "dollar":
             end = text.find(piece, at)
             kind, at = "value", len(text) if end < 0 else end + len(piece)
+            piece = text[match.start("dollar") : at]
         elif kind in ("skip", "nested"):
             at = at if kind == "skip" else _comment_end(text, at)
             continue
-        found.append((kind, "" if kind == "value" else piece, at))
+        found.append((kind, "" if kind == "value" and not with_values else piece, at))
         if kind == "murky":
             break
     return found
 
 
-@lru_cache(1024)
-def _mentions(shape: tuple[tuple[str | None, str], ...]) -> Mentions:
+def shape_of(text: str, dialect: str, with_values: bool = False) -> Shape:
+    """Without their values, statements that differ only in those have one shape."""
+    return tuple([token[:2] for token in tokens(text, dialect, with_values)])
+
+
+def mentions_of(shape: Shape) -> Mentions:
     names, words, calls, attributes, commands, verbs = (set[str]() for _ in range(6))
     edge = ("sign", ";")
     for before, (kind, name), after in zip((edge, *shape), shape, (*shape[1:], edge), strict=False):
@@ -105,7 +112,7 @@ def _mentions(shape: tuple[tuple[str | None, str], ...]) -> Mentions:
             attributes.add(name)
         elif kind == "word":
             words.add(name)
-            if before[1] in _OPENERS:
+            if before[1] in OPENERS:
                 commands.add(name)
             is_function = called and name in ("replace", "insert")
             if name in _WRITING and not is_function and before not in (("word", "for"), ("word", "key")):
@@ -123,14 +130,15 @@ def _mentions(shape: tuple[tuple[str | None, str], ...]) -> Mentions:
     )
 
 
+_mentions_cached = lru_cache(1024)(mentions_of)
+
+
 def _scan(text: str, dialect: str) -> Mentions:
-    # Statements that differ only in their values have one shape.
-    shape = tuple([token[:2] for token in tokens(text, dialect)])
-    return (_mentions if len(text) < _CACHED_LENGTH else _mentions.__wrapped__)(shape)
+    return (_mentions_cached if len(text) < CACHED_LENGTH else mentions_of)(shape_of(text, dialect))
 
 
 _scan_cached = lru_cache(1024)(_scan)
 
 
 def scan(text: str, dialect: str) -> Mentions:
-    return (_scan_cached if len(text) < _CACHED_LENGTH else _scan)(text, dialect)
+    return (_scan_cached if len(text) < CACHED_LENGTH else _scan)(text, dialect)

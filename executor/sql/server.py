@@ -7,6 +7,7 @@ from executor.model.sql import Statement
 from executor.sql.engine import Engine, Hazard, Risk
 
 CONNECT_SECONDS = 10
+_ASK_NOTHING = {Risk.STALLS, Risk.HOLDS, Risk.WRITES_ROWS}
 
 
 class EnoughRows(Exception):
@@ -26,7 +27,7 @@ class StatementReach:
     def hazards(self, statement: Statement, other_risks: dict[str, Risk], engine: Engine) -> list[Hazard]:
         """A function that seems only to read is a hazard too, where the role would not contain it."""
         risks = self.risks | other_risks
-        if self.custom and set(risks.values()) <= {Risk.STALLS} and not engine.confined:
+        if self.custom and set(risks.values()) <= _ASK_NOTHING and not engine.confined:
             reason = f"run the function {self.custom[0]} as a role that can reach past the database"
             risks[reason] = Risk.UNTRUSTED
         return [Hazard(risk, reason, statement.span) for reason, risk in sorted(risks.items())]

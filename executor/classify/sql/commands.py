@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from executor.classify.sql import definitions, sessions
-from executor.classify.sql.calls import find_calls
+from executor.classify.sql.blocks import read_block
+from executor.classify.sql.calls import find_attributes, find_calls
 from executor.classify.sql.dialects import MYSQL, POSTGRES, SQLITE
 from executor.classify.sql.findings import Findings
-from executor.classify.sql.queries import QUERY_STARTS, read_query
+from executor.classify.sql.queries import LOCK_ROWS, QUERY_STARTS, read_query
 from executor.classify.sql.tokens import NUMBER, STRING, SqlTokens, words
 from executor.classify.sql.tree import read_tree
 from executor.model.effects import EffectKind
@@ -17,6 +18,11 @@ StatementRule = Callable[[SqlTokens, Findings], None]
 _MAX_NESTING = 3
 _EXPLAIN_OPTIONS = words("analyze analyse verbose extended partitions query plan")
 _OFF = words("false off")
+_TIMINGS = words("deferred immediate")
+_DEFINITIONS = (StatementKind.CREATE, StatementKind.ALTER, StatementKind.DROP)
+_ROW_WRITES = tuple(map(StatementKind, ("insert", "update", "upsert", "merge", "delete")))
+# Within a block, nothing looks at the catalogue again between such a statement and a call of what it made.
+_MAKES_CODE = ("CREATE FUNCTION", "CREATE PROCEDURE", "CREATE EXTENSION")
 
 
 def read_statement(tokens: SqlTokens, found: Findings) -> None:
@@ -71,6 +77,9 @@ def _explain(tokens: SqlTokens, found: Findings) -> None:
             if write.kind is not StatementKind.CREATE:
                 found.read(write.table)
         found.writes = []
+        if found.locks and tokens.dialect == POSTGRES:
+            found.effects = [effect for effect in found.effects if effect.reason != LOCK_ROWS]
+            found.locks = False
         found.kind = StatementKind.READ
 
 
@@ -169,6 +178,14 @@ def _declare(tokens: SqlTokens, found: Findings) -> None:
 
 
 def _set(tokens: SqlTokens, found: Findings) -> None:
+    if (
+        tokens.dialect == POSTGRES
+        and tokens.keys[1] == "constraints"
+        and tokens.keys[tokens.count - 1] in _TIMINGS
+    ):
+        found.command = "SET CONSTRAINTS"
+        found.add(EffectKind.CHANGE, "change when the transaction checks its constraints")
+        return
     inner = tokens.find("for") if tokens.dialect == MYSQL and tokens.keys[1] == "statement" else None
     if inner is None:
         sessions.setting(tokens, found)
@@ -179,8 +196,49 @@ def _set(tokens: SqlTokens, found: Findings) -> None:
 
 
 def _lock(tokens: SqlTokens, found: Findings) -> None:
-    _utility(EffectKind.CHANGE, "lock tables")(tokens, found)
+    """PostgreSQL's lock ends with the transaction, like that of SELECT FOR UPDATE. MySQL's outlasts it."""
+    if tokens.dialect == POSTGRES:
+        found.add(EffectKind.CHANGE, "lock tables")
+    else:
+        _utility(EffectKind.CHANGE, "lock tables")(tokens, found)
     found.locks = True
+
+
+def _call(tokens: SqlTokens, found: Findings) -> None:
+    """In a transaction, PostgreSQL's procedure can do no more than a function."""
+    name, rest = tokens.table(1)
+    if name is None or tokens.keys[rest] != "(":
+        found.malformed("CALL names no procedure")
+        return
+    find_calls(tokens.slice(1), found)
+    if not any(effect.target == name.name for effect in found.effects):
+        found.add(EffectKind.UNKNOWN, f"call {name.name}(), which may write", name.name)
+
+
+def _block(tokens: SqlTokens, found: Findings) -> None:
+    """A DO block that only defines things, or that defines nothing, is judged by its statements."""
+    parts = read_block(tokens) or []
+    inner = [Findings(found.span, found.nesting + 1) for _ in parts]
+    for part, each in zip(parts, inner, strict=True):
+        (read_statement if part.is_statement else find_calls)(part.tokens, each)
+        find_attributes(part.tokens, each)
+        found.effects += [effect._replace(span=found.span) for effect in each.effects]
+        found.reads += each.reads
+        found.writes += each.writes
+        found.calls |= each.calls
+        found.cascades |= each.cascades
+    kinds = {each.kind for each in inner} - {StatementKind.READ}
+    is_plain = not any(
+        each.error or each.outside_transaction or each.command in _MAKES_CODE for each in inner
+    )
+    if StatementKind.GRANT in kinds:
+        found.kind = StatementKind.GRANT
+    elif not (inner and is_plain and (kinds.issubset(_DEFINITIONS) or kinds.issubset(_ROW_WRITES))):
+        found.opaque("run a block of procedural code")
+    elif kinds & {*_DEFINITIONS}:
+        found.kind = StatementKind.ALTER
+    elif kinds:
+        found.kind = max(kinds, key=_ROW_WRITES.index)
 
 
 def _attach(tokens: SqlTokens, found: Findings) -> None:
@@ -270,7 +328,8 @@ _RULES = {
         "notify": _utility(EffectKind.CONTROL, "notify other connections"),
         "checkpoint": _utility(EffectKind.CHANGE, "force a checkpoint"),
         "import": _utility(EffectKind.SEND, "define tables from a foreign server"),
-        "do": _opaque("run a block of procedural code"),
+        "do": _block,
+        "call": _call,
         "load": _opaque("load a library into the server"),
     }),
     MYSQL: _SERVER | _rules({

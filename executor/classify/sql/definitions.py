@@ -17,12 +17,12 @@ def _phrases(text: str) -> frozenset[str]:
 
 
 _RELATIONS = _phrases("table, view, materialized view, sequence, virtual table, foreign table")
-_ACCESS = _phrases("role, user, group, policy, default privileges, owned, user mapping")
+_ACCESS = _phrases("role, user, group, default privileges, owned, user mapping")
 _REMOTE = _phrases("server, foreign table, foreign data wrapper, subscription, user mapping, tablespace")
 _CODE = _phrases("extension, language, event trigger, access method, transform, event")
 _PLAIN = _phrases("""
     aggregate, cast, collation, conversion, database, domain, function, index, large object, operator,
-    operator class, operator family, procedure, publication, routine, rule, schema, statistics, system,
+    operator class, operator family, policy, procedure, publication, routine, rule, schema, statistics, system,
     text search configuration, text search dictionary, text search parser, text search template, trigger, type
 """)
 _OBJECTS = _RELATIONS | _ACCESS | _REMOTE | _CODE | _PLAIN
@@ -32,6 +32,13 @@ _MODIFIERS = words("""
 """)
 _OWN_TRANSACTION = words("database tablespace system subscription")
 _TRUSTED_LANGUAGES = words("sql plpgsql")
+# Their scripts only define things. The first group is what PostgreSQL itself marks as trusted.
+_PLAIN_EXTENSIONS = words("""
+    btree_gin btree_gist citext cube dict_int fuzzystrmatch hstore intarray isn lo ltree pg_trgm pgcrypto plpgsql
+    seg tablefunc tcn tsm_system_rows tsm_system_time unaccent uuid-ossp
+
+    bloom earthdistance moddatetime pg_buffercache pg_stat_statements pgstattuple postgis vector
+""")
 _LOCAL_MODULES = words("fts3 fts4 fts5 rtree rtree_i32 geopoly")
 _LOCAL_ENGINES = words("innodb myisam aria memory heap csv archive blackhole")
 
@@ -122,6 +129,8 @@ def create(tokens: SqlTokens, found: Findings) -> None:
         _record(found, head, EffectKind.OVERWRITE, f"create or replace {head}")
     else:
         _record(found, head, EffectKind.CREATE, f"create {head}")
+    if head.noun == "extension" and str(head.name) in _PLAIN_EXTENSIONS:
+        return
     if head.noun in _CODE:
         found.add(EffectKind.UNKNOWN, f"install {head}, which runs code in the server")
     elif head.noun in ("table", "materialized view"):
@@ -196,7 +205,7 @@ def _create_routine(tokens: SqlTokens, found: Findings) -> None:
 
 def _check_definer(tokens: SqlTokens, found: Findings) -> None:
     if tokens.has("security", "definer"):
-        found.add(EffectKind.PRIVILEGE, "let others run code with its owner's rights")
+        found.add(EffectKind.UNKNOWN, "let others run code with its owner's rights")
 
 
 def drop(tokens: SqlTokens, found: Findings) -> None:
@@ -255,7 +264,9 @@ def alter(tokens: SqlTokens, found: Findings) -> None:
 
 def _alter_action(action: SqlTokens, found: Findings, head: _DefinitionHead) -> None:
     verb = action.keys[0]
-    if action.has("owner", "to") or action.has("row", "level", "security"):
+    # To turn row security off shows every row at once, and no undo takes back what others then read.
+    exposes_rows = verb in ("disable", "no") and action.has("row", "level", "security")
+    if exposes_rows or (verb != "rename" and action.has("owner", "to")):
         found.privilege(f"change who may use {head}")
     elif verb in _DELETING_ACTIONS:
         _record(found, head, EffectKind.DELETE, f"drop part of {head}")

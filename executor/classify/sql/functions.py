@@ -25,9 +25,15 @@ KNOWN_EFFECTS = {
         (
             EffectKind.CHANGE,
             "change state of the connection",
-            "setseed pg_stat_clear_snapshot pg_export_snapshot",
+            "setseed pg_export_snapshot",
         ),
         (EffectKind.CHANGE, "use up a transaction number", "txid_current pg_current_xact_id"),
+        (
+            EffectKind.CHANGE,
+            "hold an advisory lock until the transaction ends",
+            """pg_advisory_xact_lock pg_advisory_xact_lock_shared pg_try_advisory_xact_lock
+            pg_try_advisory_xact_lock_shared""",
+        ),
         (EffectKind.UNKNOWN, "change a setting, which can end read-only mode", "set_config"),
         (EffectKind.UNKNOWN, "hold the connection and its locks", "pg_sleep pg_sleep_for pg_sleep_until"),
         (
@@ -60,8 +66,7 @@ KNOWN_EFFECTS = {
             EffectKind.CONTROL,
             "take or release an advisory lock",
             """pg_advisory_lock pg_advisory_lock_shared pg_advisory_unlock pg_advisory_unlock_all
-            pg_advisory_unlock_shared pg_advisory_xact_lock pg_advisory_xact_lock_shared pg_try_advisory_lock
-            pg_try_advisory_lock_shared pg_try_advisory_xact_lock pg_try_advisory_xact_lock_shared""",
+            pg_advisory_unlock_shared pg_try_advisory_lock pg_try_advisory_lock_shared""",
         ),
         (
             EffectKind.CONTROL,

@@ -10,6 +10,7 @@ from executor.model.effects import EffectKind
 from executor.model.sql import StatementKind, TableName
 
 QUERY_STARTS = words("select with values table ( insert replace update delete merge")
+LOCK_ROWS = "lock rows"
 
 _MYSQL_MODIFIERS = words("low_priority high_priority delayed quick ignore")
 _TEMPORARY = words("global local temp temporary unlogged table")
@@ -240,7 +241,7 @@ class _QueryReader:
     def _lock(self, start: int, stop: int) -> None:
         self._drop(start, stop)
         self.found.locks = True
-        self.found.add(EffectKind.CHANGE, "lock rows", span=self.tokens.span(start, stop))
+        self.found.add(EffectKind.CHANGE, LOCK_ROWS, span=self.tokens.span(start, stop))
 
     def _distrust_foreign(self) -> None:
         keys = self.keys

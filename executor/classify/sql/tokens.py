@@ -49,12 +49,21 @@ RESERVED = words("""
 _ENDS_OPERAND = frozenset({NAME, STRING, NUMBER, PLACEHOLDER, VARIABLE, ")", "]", "."})
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _UNICODE_ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{4})|\+(0[0-9a-fA-F]{5})|\\)")
+_DOLLAR_TAG = re.compile(r"\$[^$]*\$")
+_PLAIN_STRING = re.compile(r"'(?:[^']++|'')*+'")
 # Looking a little past either end finds "", so that rules need no bounds checks.
 _PADDING = [""] * 8
 
 
 def expects_operand(previous: str) -> bool:
     return previous in _BEFORE_OPERAND or not (previous in _ENDS_OPERAND or previous.isidentifier())
+
+
+def string_value(source: str) -> str | None:
+    """What a dollar-quoted or a plain standard-conforming string holds. None for any other token."""
+    if tag := _DOLLAR_TAG.match(source):
+        return source[tag.end() : -tag.end()]
+    return source[1:-1].replace("''", "'") if _PLAIN_STRING.fullmatch(source) else None
 
 
 class PackedSpans:
@@ -162,6 +171,10 @@ class SqlTokens:
         if self.dialect == POSTGRES:
             return name.encode(errors="replace")[:POSTGRES_NAME_BYTES].decode(errors="ignore")
         return name
+
+    def string(self, index: int) -> str | None:
+        """The text of PostgreSQL's string at `index`, or None if escapes or a continuation could alter it."""
+        return string_value(self.source(index))
 
     def table(self, index: int) -> tuple[TableName | None, int]:
         """The qualified name at `index`, and the index after it."""

@@ -5,26 +5,25 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from executor.model.errors import DatabaseUnavailable, JournalError
 from executor.model.rows import Schema
-from executor.model.sql import Statement, StatementKind
+from executor.model.sql import Statement
 from executor.model.verification import Verification
 from executor.sql.address import Address
 from executor.sql.engine import (
-    ROW_WRITES,
     CatalogueFindings,
     Deadline,
     Query,
-    Risk,
     Rows,
     StatementFailed,
     all_passed,
 )
 from executor.sql.ledger import EntryWriter, LedgerEntry
-from executor.sql.mentions import Mentions, scan
+from executor.sql.postgres.lookups import CatalogueReader
 from executor.sql.postgres.migration import foresee
 from executor.sql.postgres.reach import PostgresReach, trace
 from executor.sql.postgres.relations import describe
 from executor.sql.postgres.role import verify_role
-from executor.sql.postgres.session import BEGIN_READ, PLAN_ONCE, Parsed, PostgresSession, Prepared
+from executor.sql.postgres.session import BEGIN_READ, Parsed, PostgresSession, Prepared
+from executor.sql.postgres.subject import Subject, subjects
 from executor.sql.postgres.transaction import PostgresTransaction
 from executor.sql.postgres.undo import undo
 from executor.sql.script import defines
@@ -37,15 +36,6 @@ _HAS_WRITTEN = Prepared("SELECT pg_current_xact_id_if_assigned()")
 _ROLLBACK = Prepared("ROLLBACK")
 
 
-def _verbs(statement: Statement) -> frozenset[str]:
-    if statement.kind is StatementKind.READ:
-        return frozenset()
-    verbs = scan(statement.text, "postgres").verbs
-    if statement.kind in ROW_WRITES:
-        return verbs or frozenset({"update"})
-    return verbs | {"truncate" if statement.kind is StatementKind.TRUNCATE else "define"}
-
-
 class PostgresEngine:
     placeholder = "${}"
 
@@ -54,7 +44,7 @@ class PostgresEngine:
         self._session = PostgresSession(address, lock_seconds)
         self.place = self._session.place
         self._snapshot: bytes | None = None
-        self._reaches: dict[tuple[Mentions, frozenset[str]], PostgresReach] = {}
+        self._reaches: dict[Subject, PostgresReach] = {}
         self._verification: Verification | None = None
         self._confined = False
 
@@ -110,30 +100,19 @@ class PostgresEngine:
         return self._confined
 
     def _reach(self, statements: Sequence[Statement]) -> list[PostgresReach]:
-        reaches = []
-        own_verbs = [_verbs(statement) for statement in statements]
-        all_verbs = frozenset[str]().union(*own_verbs)
-        for statement, verbs in zip(statements, own_verbs, strict=True):
-            # What a script defines may carry its other statements' writes to the tables that it names.
-            if "define" in verbs and statement.command != "CREATE INDEX":
-                verbs = all_verbs
-            key = (scan(statement.text, "postgres"), verbs)
-            if key not in self._reaches:
-                with self._looking():
-                    self._reaches[key] = trace(self._session, [self._session.limits(), PLAN_ONCE], *key)
-            reaches.append(self._reaches[key])
-        return reaches
+        wanted = subjects(statements)
+        if unknown := {subject for subject in wanted if subject not in self._reaches}:
+            with self._looking():
+                catalogue = CatalogueReader(self._session)
+                self._reaches |= {subject: trace(catalogue, subject) for subject in unknown}
+        return [self._reaches[subject] for subject in wanted]
 
     def survey(self, statements: Sequence[Statement]) -> CatalogueFindings:
         survey = CatalogueFindings()
         reaches = self._reach(statements)
         for statement, reach in zip(statements, reaches, strict=True):
-            risks: dict[str, Risk] = {}
-            if reach.advances_sequences:
-                survey.advances_sequences = True
-                if statement.kind is StatementKind.READ:
-                    risks["advance a sequence"] = Risk.WRITES
-            survey.hazards += reach.hazards(statement, risks, self)
+            survey.advances_sequences |= reach.advances_sequences
+            survey.hazards += reach.hazards(statement, {}, self)
             if defines(statement):
                 found = foresee(statement)
                 survey.hazards += found.hazards

@@ -1,108 +1,28 @@
 """All that a statement can set off, by the catalogue: views, policies, triggers, defaults and functions.
 
 A function's declared volatility is only a hint, so its source is read wherever there is one. What has no source,
-or builds its SQL at run time, is opaque. Overloads are not resolved: every function of a name counts.
+or builds its SQL at run time, is opaque. Overloads are told apart by schema and by the number of their arguments.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 from executor.model.rows import Row
 from executor.sql.engine import Risk
-from executor.sql.mentions import Mentions, scan
-from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
+from executor.sql.postgres.code import Call, Code, read_code
+from executor.sql.postgres.functions import Behaviour, Function, behaviour, local_setting, sql_in_arguments
+from executor.sql.postgres.lookups import AMBIENT, FUNCTIONS, RELATIONS, CatalogueReader
+from executor.sql.postgres.session import Command, array
+from executor.sql.postgres.subject import Subject
 from executor.sql.server import CatalogueWalk, StatementReach
 
-# Volatile, and yet they change nothing.
-_HARMLESS = frozenset(
-    """bernoulli clock_timestamp current_query currval gen_random_bytes gen_random_uuid gen_salt lastval
-    moddatetime pg_blocking_pids pg_current_wal_flush_lsn pg_current_wal_insert_lsn pg_current_wal_lsn
-    pg_database_size pg_indexes_size pg_is_in_recovery pg_is_wal_replay_paused pg_jit_available
-    pg_last_wal_receive_lsn pg_last_wal_replay_lsn pg_last_xact_replay_timestamp pg_lock_status
-    pg_partition_ancestors pg_partition_tree pg_relation_size pg_sequence_last_value
-    pg_stat_statements pg_stat_statements_info pg_table_size pg_tablespace_size
-    pg_total_relation_size pg_xact_status random random_normal array_sample array_shuffle
-    suppress_redundant_updates_trigger system timeofday tsvector_update_trigger tsvector_update_trigger_column
-    uuid_generate_v1 uuid_generate_v1mc uuid_generate_v4 uuidv4 uuidv7""".split()  # noqa: SIM905
-)
-# Not volatile, and yet they run SQL that is named in a string, take a transaction id, or read files.
-_DECEPTIVE = (
-    *("table_to_xml", "schema_to_xml", "database_to_xml", "crosstab", "connectby", "xpath_table"),
-    *("txid_current", "pg_current_xact_id", "pg_config"),
-)
 _HOLD_CREDENTIALS = frozenset(
     {"pg_authid", "pg_shadow", "pg_user_mapping", "pg_user_mappings", "pg_subscription"}
     | {"pg_hba_file_rules", "pg_ident_file_mappings", "pg_file_settings", "user_mapping_options"}
 )
-_DEFINING = frozenset({"define", "truncate"})
-# Statements in a function's body that do more than read and write rows.
-_UNACCOUNTABLE = frozenset(
-    """abort alter analyse analyze call checkpoint cluster comment commit copy create deallocate discard do drop
-    explain grant import listen load lock notify prepare reassign refresh reindex reset revoke rollback security
-    set truncate unlisten vacuum""".split()  # noqa: SIM905
-)
-
-# Takes names, then whether to look in every schema, and whether rows are removed, truncated, written or defined.
-_RELATIONS = Prepared("""
-WITH RECURSIVE reached(oid) AS (
-  SELECT oid FROM pg_class WHERE relname = ANY($1::name[]) AND relkind IN ('r', 'p', 'v', 'f')
-    AND ($2::bool OR relnamespace IN (
-      SELECT oid FROM pg_namespace WHERE nspname = ANY($1::name[] || current_schemas(true))))
-  UNION
-  SELECT next.oid FROM reached, LATERAL (
-    SELECT inhrelid FROM pg_inherits WHERE inhparent = reached.oid
-    UNION ALL
-    SELECT conrelid FROM pg_constraint WHERE $3::bool AND confrelid = reached.oid
-      AND ($4::bool OR confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))) AS next(oid))
-SELECT c.oid, c.relname, c.relkind::text, format('%s.%I', c.relnamespace::regnamespace, c.relname),
-  has_table_privilege(c.oid, 'SELECT') AND NOT row_security_active(c.oid), c.relpages,
-  ARRAY(SELECT pg_get_viewdef(c.oid) WHERE c.relkind = 'v' AND c.oid >= 16384),
-  ARRAY(
-    SELECT pg_get_expr(conbin, conrelid) FROM pg_constraint WHERE conrelid = c.oid AND conbin IS NOT NULL
-    UNION ALL SELECT concat_ws(' ', pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
-      FROM pg_policy WHERE polrelid = c.oid AND (c.relrowsecurity OR $6::bool)
-    UNION ALL SELECT pg_get_statisticsobjdef(oid) FROM pg_statistic_ext WHERE stxrelid = c.oid AND stxexprs IS NOT NULL
-    UNION ALL SELECT pg_get_indexdef(indexrelid) FROM pg_index
-      WHERE indrelid = c.oid AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
-    UNION ALL SELECT pg_get_partkeydef(c.oid) WHERE c.relkind = 'p'
-    UNION ALL SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE $5::bool AND adrelid = c.oid
-    UNION ALL SELECT 'nextval()' FROM pg_attribute WHERE $5 AND attrelid = c.oid AND attidentity <> ''
-    UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger
-      WHERE $5 AND tgrelid = c.oid AND NOT tgisinternal AND (tgenabled <> 'D' OR $6)),
-  ARRAY(SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE $5 AND ev_class = c.oid AND ev_type <> '1')
-FROM pg_class c WHERE c.oid = ANY(ARRAY(SELECT oid FROM reached))
-""")
-_FUNCTIONS = Prepared("""
-SELECT p.oid, p.proname, p.provolatile::text, l.lanname,
-  CASE WHEN p.oid < 16384 THEN NULL
-    WHEN p.prokind = 'a' THEN (
-      SELECT concat_ws('() ', aggtransfn, aggfinalfn, aggcombinefn, aggmtransfn, aggminvtransfn, aggmfinalfn, '')
-      FROM pg_aggregate WHERE aggfnoid = p.oid)
-    WHEN l.lanname IN ('sql', 'plpgsql') THEN coalesce(pg_get_function_sqlbody(p.oid), p.prosrc) END,
-  CASE WHEN p.oid >= 16384 THEN pg_get_expr(p.proargdefaults, 0) END,
-  p.oid < 16384 OR p.provolatile = 'i' AND (l.lanname = 'internal' OR EXISTS (
-    SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e')),
-  coalesce(p.proconfig::text ~* 'standard_conforming_strings|transaction_read_only', false)
-FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
-WHERE p.proname = ANY($1::name[] || $2::name[])
-  AND (p.proname = ANY($1::name[]) OR p.pronargs >= 1 AND p.pronargs - p.pronargdefaults <= 1)
-""")
-# What runs with no name in the text. An operator comes with its spelling, unless a keyword can stand for it.
-_AMBIENT = Prepared("""
-WITH coded AS NOT MATERIALIZED (
-  SELECT oid FROM pg_proc WHERE provolatile = 'v' OR oid >= 16384 AND prolang NOT IN (12, 13))
-SELECT CASE WHEN oprname::text !~ '^(=|<>|[<>]=?|!?~~?\\*?)$' THEN oprname::text END, oprcode || '()'
-  FROM pg_operator WHERE oid >= 16384 AND EXISTS (SELECT FROM coded WHERE oid = oprcode)
-UNION ALL SELECT NULL, castfunc::regproc || '()'
-  FROM pg_cast WHERE oid >= 16384 AND EXISTS (SELECT FROM coded WHERE oid = castfunc)
-UNION ALL SELECT NULL, amproc || '()'
-  FROM pg_amproc WHERE oid >= 16384 AND EXISTS (SELECT FROM coded WHERE oid = amproc)
-UNION ALL SELECT NULL, pg_get_expr(conbin, 0)
-  FROM pg_constraint WHERE contypid >= 16384 AND conbin IS NOT NULL
-UNION ALL SELECT NULL, typdefault FROM pg_type WHERE $1::bool AND oid >= 16384 AND typdefaultbin IS NOT NULL
-UNION ALL SELECT NULL, evtfoid::regproc || '()' FROM pg_event_trigger WHERE $2::bool AND evtenabled <> 'D'
-""")
+_TUNING = ("enable_", "hnsw.", "ivfflat.", "pg_trgm.", "client_min_messages", "jit", "work_mem")
 
 
 class ReachedTable(NamedTuple):
@@ -118,133 +38,240 @@ class PostgresReach(StatementReach):
 
     @property
     def removes_rows(self) -> bool:
-        return bool(self.verbs - {"insert", "replace", "define"})
+        return bool(self.verbs - {"insert", "define"})
+
+
+class _Via(IntEnum):
+    """How code is reached, from the most plainly to the least."""
+
+    TEXT = 0  # it is the statement
+    CALL = 1  # through calls of functions that are declared volatile
+    DISGUISE = 2  # through what looks like a read: a view, `x.f`, or a function that is not declared volatile
+    TABLE = 3  # the owner attached it to a table or a type, and it runs with no say of the statement's author
+
+
+class _Place(NamedTuple):
+    via: _Via
+    # The search path is not known, so a name may mean something of any schema.
+    anywhere: bool
 
 
 class _PostgresWalk(CatalogueWalk):
-    def __init__(self, session: PostgresSession, limits: Sequence[Command], verbs: frozenset[str]) -> None:
+    """One pass, which takes `verbs` for all the ways in which rows are written."""
+
+    def __init__(self, catalogue: CatalogueReader, subject: Subject, verbs: frozenset[str]) -> None:
         super().__init__()
-        self._session = session
-        self._limits = limits
-        self._ambient: list[Row] = []
-        self._verbs = verbs
+        self._catalogue = catalogue
+        self._subject, self._verbs = subject, verbs
         self.reach = PostgresReach(verbs=set(verbs))
+        self._pending: defaultdict[_Place, set[Code]] = defaultdict(set)
+        self._ambient: list[Row] | None = None
         self._signs = ""
-        # What the owner attached to tables and types runs with no say of the statement's author.
-        self._attached: list[Mentions] = []
+        self._types: set[str] = set()
+        # What the owner attached is part of any write, but it would be a surprise in a read.
+        self._in_tables: dict[str, Risk] = {}
 
-    def run(self, start: Mentions) -> PostgresReach:
-        self._follow([start], named=True, anywhere=False)
-        ambient = self._ambient
-        while True:
-            due = [entry for entry in ambient if entry[0] is None or entry[0] in self._signs]
-            ambient = [entry for entry in ambient if entry not in due]
-            texts, self._attached = [*self._attached, *(scan(text, "postgres") for _, text in due)], []
-            if not texts:
-                return self.reach
-            self._follow(texts, named=False, anywhere=True)
+    def run(self) -> PostgresReach:
+        subject = self._subject
+        self._code("", subject.code, _Place(_Via.TEXT, subject.anywhere))
+        while self._pending:
+            place = min(self._pending)
+            self._follow(self._pending.pop(place), place)
+            if not self._pending:
+                self._follow_ambient()
+        if not subject.verbs and Risk.WRITES_ROWS not in self.reach.risks.values():
+            self.reach.risks |= self._in_tables
+        return self.reach
 
-    def _follow(self, texts: list[Mentions], named: bool, anywhere: bool) -> None:
-        while texts:
-            if any(text.murky for text in texts):
-                self.reach.risks["use a name that cannot be read from the text"] = Risk.OPAQUE
-            self._signs += " ".join(text.signs for text in texts)
-            writing, defining = bool(self._verbs), bool(self._verbs & _DEFINING)
-            modes = (anywhere, self.reach.removes_rows, "truncate" in self._verbs, writing, defining)
-            names = array(set().union(*(text.names for text in texts)))
-            calls = array(set().union(*(text.calls for text in texts)))
-            attributes = array(set().union(*(text.attributes for text in texts)))
-            lookups: list[Command] = [(_RELATIONS, names, *map(str, modes)), (_FUNCTIONS, calls, attributes)]
-            if not anywhere:
-                lookups.append((_AMBIENT, str(writing), str(defining)))
-            results = self._session.send(*self._limits, *lookups)[len(self._limits) :]
-            relations, functions, *ambient = map(self._session.load, results)
-            self._ambient += ambient[0] if ambient else []
-            texts = [
-                text for row in relations if self._is_new("relation", row[0]) for text in self._relation(*row)
-            ]
-            texts += [
-                text
-                for row in functions
-                if self._is_new("function", row[0])
-                for text in self._function(named, *row[1:])
-            ]
-            # A function may have a search path of its own.
-            anywhere = True
+    def _follow(self, codes: set[Code], place: _Place) -> None:
+        names = {name for code in codes for name in code.names if self._is_new("name", name, place.anywhere)}
+        calls = [call for code in codes for call in code.calls if self._is_new(call, place.anywhere)]
+        self._signs += " ".join(code.signs for code in codes)
+        self._types |= names
+        verbs, anywhere, path = self._verbs, str(place.anywhere), self._catalogue.schemas
+        lookups: dict[str, Command] = {}
+        if names:
+            # A name that was met before may be the schema of one that is new.
+            qualified = array(name for code in codes for name in code.names)
+            modes = (
+                self.reach.removes_rows,
+                "truncate" in verbs,
+                bool(verbs - {"define"}),
+                "define" in verbs,
+            )
+            lookups[RELATIONS] = (RELATIONS, qualified, anywhere, *map(str, modes), path)
+        if calls:
+            counts = (-1 if call.arguments is None else len(call.arguments) for call in calls)
+            columns = ((call.name for call in calls), (call.schema or "" for call in calls), counts)
+            lookups[FUNCTIONS] = (FUNCTIONS, *map(array, columns), anywhere, path)
+        if self._ambient is None:
+            lookups[AMBIENT] = (AMBIENT, str(bool(verbs)), str("define" in verbs))
+        if not lookups:
+            return
+        found = dict(zip(lookups, self._catalogue.rows(*lookups.values()), strict=True))
+        self._ambient = found.get(AMBIENT, self._ambient)
+        for row in found.get(RELATIONS, ()):
+            if self._is_new("relation", row[0], place.anywhere):
+                self._relation(place, *row)
+        for number, *row in found.get(FUNCTIONS, ()):
+            self._function(Function(*row), calls[number], place)
+
+    def _follow_ambient(self) -> None:
+        for spelling, types, text in self._ambient or ():
+            is_due = spelling in self._signs if spelling else not types or not self._types.isdisjoint(types)
+            if is_due and self._is_new("ambient", text):
+                self._pending[_Place(_Via.TABLE, anywhere=True)].add(self._read(text))
+
+    def _read(self, text: str | None) -> Code:
+        code = read_code(text or "")
+        if code.murky:
+            self._opaque("use a name that cannot be read from the text")
+        return code
+
+    def _opaque(self, reason: str) -> None:
+        self.reach.risks[reason] = Risk.OPAQUE
+
+    def _changes(self, reason: str, via: _Via, risk: Risk) -> None:
+        """Something that needs a transaction that may write. It asks only where it passes for a read."""
+        if via is _Via.TABLE:
+            self._in_tables[reason] = risk if risk is Risk.HOLDS else Risk.WRITES
+        elif risk is Risk.HOLDS and self._subject.verbs:
+            return
+        elif via is _Via.DISGUISE and risk is not Risk.HOLDS:
+            self.reach.risks.setdefault(reason, Risk.WRITES)
+        else:
+            self.reach.risks[reason] = risk
+
+    def _notifies(self, what: str, via: _Via) -> None:
+        """It is sent at COMMIT, and no undo recalls it. So it passes only as the database's own word of a write."""
+        if via is _Via.TEXT or not (self._verbs or self._subject.may_write):
+            self._opaque(f"{what}notify other connections")
+
+    def _sets(self, setting: str | None, what: str, via: _Via) -> None:
+        """An application's own setting, such as `app.tenant`, may say who is asking: only its own code may set it."""
+        if setting and (setting.startswith(_TUNING) or ("." in setting and via is not _Via.TEXT)):
+            self._changes(f"change {setting} until the transaction ends", via, Risk.HOLDS)
+        else:
+            self._opaque(
+                f"{what}change {setting or 'a setting'}, which no rollback is known to make harmless"
+            )
+
+    def _code(self, name: str, code: Code, place: _Place) -> None:
+        """The body of the function `name`, or with no name the subject's own code."""
+        via = place.via
+        what = f"run the function {name}, which would " if name else ""
+        if code.murky:
+            self._opaque("use a name that cannot be read from the text")
+        if code.unaccountable:
+            self._opaque(f"{what}do more than read and write rows")
+        if code.empties and via is not _Via.TABLE:
+            self.reach.risks[f"{what}delete every row of a table"] = Risk.WRITES
+        if code.verbs and name:
+            self.reach.verbs |= code.verbs
+            self._changes(f"run the function {name}, which writes", via, Risk.WRITES_ROWS)
+        if code.holds:
+            self._changes(f"{what}hold locks until the transaction ends", via, Risk.HOLDS)
+        if code.notifies:
+            self._notifies(what, via)
+        for setting in code.settings:
+            self._sets(setting, what, via)
+        self._pending[place].add(code)
 
     def _relation(
         self,
+        place: _Place,
         oid: int,
         name: str,
         kind: str,
         full_name: str,
         readable: bool,
         pages: int,
-        queries: list[str],
+        query: str | None,
         attached: list[str],
         rules: list[str],
-    ) -> list[Mentions]:
+        types: list[str],
+    ) -> None:
         if kind == "f":
-            self.reach.risks[f"use the foreign table {name}, which is outside the database"] = Risk.OPAQUE
+            self._opaque(f"use the foreign table {name}, which is outside the database")
         elif oid < 16384 and name in _HOLD_CREDENTIALS:
-            self.reach.risks[f"use {name}, which holds credentials"] = Risk.OPAQUE
+            # Any role may list the subscriptions, and the server keeps their one secret column from it.
+            if readable or name != "pg_subscription" or place.via is not _Via.TEXT:
+                self._opaque(f"use {name}, which holds credentials")
         elif kind == "r" and oid >= 16384:
             self.reach.tables[oid] = ReachedTable(full_name, readable, pages)
-        self._attached += [scan(text or "", "postgres") for text in (*attached, *rules)]
-        for rule in (scan(text, "postgres") for text in rules):
-            self.reach.verbs |= rule.verbs
-            if "notify" in rule.words or oid < 16384:
-                self.reach.risks[f"set off a rule on {name}, which does more than write rows"] = Risk.OPAQUE
-        return [scan(text or "", "postgres") for text in queries]
+        self._types.update(types)
+        for text in (*attached, *rules):
+            self._pending[place._replace(via=_Via.TABLE)].add(self._read(text))
+        for rule in rules:
+            self.reach.verbs |= read_code(rule).verbs
+            if oid < 16384:
+                self._opaque(f"set off a rule on {name}, which does more than write rows")
+        if query:
+            view, via = self._read(query), max(place.via, _Via.DISGUISE)
+            if view.holds:
+                self._changes(f"use the view {name}, which locks rows", via, Risk.HOLDS)
+            self._pending[place._replace(via=via)].add(view)
 
-    def _function(
-        self,
-        named: bool,
-        name: str,
-        volatility: str,
-        language: str,
-        source: str | None,
-        defaults: str | None,
-        stock: bool,
-        alters_reading: bool,
-    ) -> list[Mentions]:
-        risks = self.reach.risks
-        if named and not stock:
+    def _function(self, function: Function, call: Call, place: _Place) -> None:
+        name, caller = function.name, place
+        if call.is_attribute or function.volatility != "v":
+            place = place._replace(via=max(place.via, _Via.DISGUISE))
+        if place.via is not _Via.TABLE and not function.is_stock:
             self.reach.custom.append(name)
-        found = [scan(defaults, "postgres")] if defaults else []
-        if source is not None:
-            body = scan(source, "postgres")
-            if alters_reading or "execute" in body.words or body.commands & _UNACCOUNTABLE:
-                risks[f"run the function {name}, which does more than read and write rows"] = Risk.OPAQUE
-            elif verbs := body.verbs - {"replace"}:
-                self.reach.verbs |= verbs
-                if named or not self._verbs:
-                    risks[f"run the function {name}, which writes"] = Risk.WRITES
-            return [body, *found]
-        if name == "nextval":
-            self.reach.advances_sequences = True
-        elif stock and name.startswith("pg_sleep"):
-            risks[f"run the function {name}, which waits"] = Risk.STALLS
-        elif (
-            (volatility == "v" and name not in _HARMLESS)
-            or (name.startswith(_DECEPTIVE) and not name.endswith(("_if_assigned", "_snapshot")))
-            or not (stock or language in ("c", "internal"))
-        ):
-            risks[f"run the function {name}, whose effects no rollback is known to take back"] = Risk.OPAQUE
-        return found
+        if function.defaults:
+            self._pending[place].add(self._read(function.defaults))
+        if function.source is None:
+            self._compiled(function, call, place if call.is_attribute else caller)
+            return
+        inside = _Place(max(place.via, _Via.CALL), place.anywhere or function.has_own_path)
+        if self._is_new("function", function.oid, inside):
+            body = read_code(function.source)
+            is_unaccountable = body.unaccountable or function.alters_reading
+            is_believed = behaviour(function) is Behaviour.HARMLESS
+            self._code(name, body._replace(unaccountable=is_unaccountable and not is_believed), inside)
+
+    def _compiled(self, function: Function, call: Call, place: _Place) -> None:
+        name, via = function.name, place.via
+        match behaviour(function):
+            case Behaviour.HARMLESS:
+                pass
+            case Behaviour.WAITS:
+                self.reach.risks[f"run the function {name}, which waits"] = Risk.STALLS
+            case Behaviour.HOLDS:
+                self._changes(
+                    f"run the function {name}, which lasts until the transaction ends", via, Risk.HOLDS
+                )
+            case Behaviour.ADVANCES_A_SEQUENCE:
+                self.reach.advances_sequences = True
+                if not self._verbs:
+                    is_plain = via <= _Via.CALL
+                    self.reach.risks["advance a sequence"] = Risk.HOLDS if is_plain else Risk.WRITES
+            case Behaviour.NOTIFIES:
+                self._notifies("", via)
+            case Behaviour.SETS:
+                self._sets(local_setting(call), "call set_config to ", via)
+            case Behaviour.RUNS_ITS_ARGUMENTS if (texts := sql_in_arguments(function, call)) is not None:
+                for text in texts:
+                    self._code(name, read_code(text), place)
+            case _:
+                self._opaque(f"run the function {name}, whose effects no rollback is known to take back")
 
 
-def trace(
-    session: PostgresSession, limits: Sequence[Command], mentions: Mentions, verbs: frozenset[str]
-) -> PostgresReach:
-    """`verbs` are the statement's own ways of writing: SQL's verbs, and "define" for other DDL.
-
-    `limits` go before each look-up, and last as long as it does.
-    """
-    reach = _PostgresWalk(session, limits, verbs).run(mentions)
+def _walk(catalogue: CatalogueReader, subject: Subject) -> PostgresReach:
+    verbs = subject.verbs
+    reach = _PostgresWalk(catalogue, subject, verbs).run()
     # A write that was found on the way sets off more: triggers, defaults and cascades.
     while reach.verbs != verbs:
-        verbs, risks = frozenset(reach.verbs), reach.risks
-        reach = _PostgresWalk(session, limits, verbs).run(mentions)
-        reach.risks |= risks
+        verbs = frozenset(reach.verbs)
+        reach = _PostgresWalk(catalogue, subject, verbs).run()
+    return reach
+
+
+def trace(catalogue: CatalogueReader, subject: Subject) -> PostgresReach:
+    """Code that a statement stores is run later by the application, where nothing gates it, so it is judged now."""
+    reach = _walk(catalogue, subject)
+    for stored in subject.stored:
+        for reason, risk in _walk(catalogue, stored).risks.items():
+            if risk in (Risk.OPAQUE, Risk.WRITES) or (risk is Risk.WRITES_ROWS and not stored.may_write):
+                reach.risks[f"store code that can later {reason}"] = Risk.OPAQUE
     return reach

@@ -2,6 +2,7 @@
 
 from executor.model.verification import Verification
 from executor.sql.engine import role_check
+from executor.sql.postgres.lookups import ONLY_THE_CATALOGUE
 from executor.sql.postgres.session import PostgresSession, Prepared
 
 _NAMES = (
@@ -13,10 +14,13 @@ _NAMES = (
     "dangerous extensions",
     "a superuser's functions",
 )
+# An extension's compiled function that only reads is no way out, even as its owner: PostGIS has such.
 _EXCESS = Prepared("""
 WITH mine AS MATERIALIZED (SELECT * FROM pg_roles WHERE pg_has_role(session_user, oid, 'MEMBER')),
 callable AS MATERIALIZED (
-  SELECT p.proname, p.probin, p.prosecdef, p.proowner, l.lanname, l.lanpltrusted
+  SELECT p.proname, p.probin, p.prosecdef AND NOT (p.probin IS NOT NULL AND p.provolatile <> 'v' AND EXISTS (
+      SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e')) AS prosecdef,
+    p.proowner, l.lanname, l.lanpltrusted
   FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
   WHERE p.oid >= 16384
     AND (p.prosecdef OR NOT l.lanpltrusted AND p.provolatile = 'v' OR l.lanispl AND NOT l.lanpltrusted)
@@ -49,5 +53,5 @@ SELECT
 
 
 def verify_role(session: PostgresSession) -> Verification:
-    (excesses,) = session.rows(_EXCESS)
+    (excesses,) = session.load(session.send(ONLY_THE_CATALOGUE, _EXCESS)[-1])
     return Verification("postgres", "host", tuple(map(role_check, _NAMES, excesses)))

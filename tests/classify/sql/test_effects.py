@@ -58,6 +58,29 @@ ALTER TABLE IF EXISTS ONLY t RENAME a TO b -> change t
 ALTER TABLE t ALTER a TYPE int USING wipe(a) -> overwrite t, unknown wipe
 ALTER TABLE t ALTER a DROP NOT NULL, DROP b -> change t, delete t
 ALTER TABLE t DISABLE ROW LEVEL SECURITY -> privilege
+ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY -> change t
+ALTER TABLE t NO FORCE ROW LEVEL SECURITY -> privilege
+ALTER TABLE t RENAME owner TO keeper -> change t
+ALTER TABLE t ADD b int, OWNER TO r -> change t, privilege
+CREATE POLICY p ON t TO r USING (true) -> create p
+CREATE EXTENSION IF NOT EXISTS "uuid-ossp" -> create uuid-ossp
+CREATE FUNCTION f() RETURNS int SECURITY DEFINER RETURN 1 -> create f, unknown
+SET CONSTRAINTS a, b DEFERRED -> change
+LOCK t -> change
+CALL lower(1) -> unknown lower
+EXPLAIN SELECT * FROM t FOR UPDATE -> read t
+DO $$BEGIN CREATE TYPE m AS ENUM ('a'); EXCEPTION WHEN duplicate_object THEN null; END$$ -> create m
+DO 'BEGIN IF f() THEN DROP TABLE t; ELSE DROP TABLE u; END IF; END' LANGUAGE plpgsql -> unknown f, delete t, delete u
+DO $$DECLARE r record; BEGIN FOR r IN SELECT 1 LOOP DELETE FROM t RETURNING a INTO r; END LOOP; END$$ -> delete t
+DO $$BEGIN CREATE ROLE r; END$$ -> privilege
+DO $$BEGIN CREATE TABLE t (); DELETE FROM u; END$$ -> create t, delete u, unknown
+DO $$BEGIN PERFORM ('s'::regclass).nextval; END$$ -> change
+DO $$BEGIN EXECUTE 'DROP TABLE t'; END$$ -> unknown
+DO $$BEGIN TRUNCATE t; END$$ -> unknown
+DO $$BEGIN FOR r IN DELETE FROM t RETURNING a LOOP END LOOP; END$$ -> unknown
+DO $$BEGIN IF ARRAY[CASE WHEN a THEN b = 1 END] IS NULL THEN DROP TABLE t; END IF; END$$ -> unknown
+DO $$BEGIN IF a.then ISNULL = true THEN DROP TABLE t; END IF; END$$ -> unknown
+DO LANGUAGE plperl $$BEGIN PERFORM 1; END$$ -> unknown
 ALTER SEQUENCE s RESTART -> overwrite s
 ALTER SYSTEM SET work_mem = 1 -> control
 DROP TABLE IF EXISTS t, s.u CASCADE -> delete t, delete s.u

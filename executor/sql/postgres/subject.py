@@ -1,0 +1,139 @@
+"""Which code of a statement runs with it, and which it stores for others to run later."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from executor.classify.sql import analyze_sql
+from executor.classify.sql.blocks import block_parts, quoted_code
+from executor.model.sql import Statement, StatementKind
+from executor.sql.engine import ROW_WRITES
+from executor.sql.mentions import tokens
+from executor.sql.postgres.code import Call, Code, read_code
+
+_DEFINITIONS = (StatementKind.CREATE, StatementKind.ALTER, StatementKind.DROP)
+_DEFINE = frozenset({"define"})
+_ROUTINES = ("CREATE FUNCTION", "CREATE PROCEDURE")
+_RUN_IN_READS = ("CREATE VIEW", "CREATE POLICY", "ALTER POLICY")
+# These may name a function with no parenthesis after it.
+_ALTER_ROUTINES = ("ALTER FUNCTION", "ALTER PROCEDURE", "ALTER ROUTINE")
+_BUILT_ON_FUNCTIONS = (" AGGREGATE", " CAST", " CONVERSION", " OPERATOR")
+_ALTER_READING = frozenset({"standard_conforming_strings", "transaction_read_only", "track_counts"})
+_UNREADABLE = Code(murky=True)
+
+
+class Subject(NamedTuple):
+    """Where a walk starts. `verbs` are its own ways of writing: SQL's verbs, and "define" for DDL."""
+
+    code: Code
+    verbs: frozenset[str] = frozenset()
+    # Its names may come to mean things of any schema.
+    anywhere: bool = False
+    # It is stored code of which writes are to be expected, such as a trigger.
+    may_write: bool = False
+    stored: tuple["Subject", ...] = ()
+
+
+def _expression(*codes: Code) -> Code:
+    """What the codes name and call. A statement's own commands are the classifier's to judge."""
+    return Code(
+        frozenset[str]().union(*(code.names for code in codes)),
+        frozenset[Call]().union(*(code.calls for code in codes)),
+        " ".join(code.signs for code in codes),
+        murky=any(code.murky for code in codes),
+    )
+
+
+def _calling_every_name(code: Code) -> Code:
+    return code._replace(names=frozenset(), calls=frozenset(Call(None, name, None) for name in code.names))
+
+
+def _routine(text: str) -> Subject:
+    """The body, with the defaults of the parameters. The routine that it replaces is of no account."""
+    source = quoted_code(text)
+    if source is None:
+        return Subject(_UNREADABLE)
+    opened = next((end for kind, piece, end in tokens(text, "postgres") if (kind, piece) == ("sign", "(")), 1)
+    head = read_code(text[opened - 1 :])
+    body = read_code(source) if source else head
+    both = _expression(head, body)
+    code = body._replace(
+        names=both.names,
+        calls=both.calls,
+        signs=both.signs,
+        murky=both.murky,
+        unaccountable=body.unaccountable or not head.names.isdisjoint(_ALTER_READING),
+    )
+    return Subject(code, code.verbs, anywhere=True, may_write=True)
+
+
+def _stored(statement: Statement, code: Code, script_verbs: frozenset[str]) -> list[Subject] | None:
+    """What a definition stores, if it runs none of its own code."""
+    command, own = statement.command, _expression(code)
+    if command in _ROUTINES:
+        return [_routine(statement.text)]
+    if command in _ALTER_ROUTINES:
+        named = _calling_every_name(own)._replace(unaccountable=not own.names.isdisjoint(_ALTER_READING))
+        return [Subject(named, anywhere=True, may_write=True)]
+    if command.endswith(_BUILT_ON_FUNCTIONS) or (command == "CREATE TYPE" and "subtype" in own.names):
+        return [Subject(_calling_every_name(own), anywhere=True), Subject(own)]
+    if command == "CREATE TRIGGER":
+        return [Subject(own._replace(names=frozenset()), may_write=True)]
+    if command == "CREATE RULE":
+        rule = own._replace(notifies="notify" in own.names, empties=code.empties)
+        return [Subject(rule, code.verbs, may_write=True)]
+    if command == "CREATE VIEW" and script_verbs:
+        # The script's other statements may write through it.
+        return [Subject(own), Subject(Code(own.names), script_verbs, may_write=True)]
+    if command in _RUN_IN_READS:
+        return [Subject(own)]
+    return [] if command == "COMMENT" else None
+
+
+def _definition(statement: Statement, code: Code, script_verbs: frozenset[str]) -> Subject:
+    if statement.kind is StatementKind.DROP:
+        # Undo computes a dropped table's checks and indexes again.
+        return Subject(Code(code.names, murky=code.murky), _DEFINE)
+    if (stored := _stored(statement, code, script_verbs)) is not None:
+        return Subject(Code(), _DEFINE, stored=tuple(stored))
+    # ON DELETE CASCADE writes nothing.
+    writes_rows = any(write.kind in ROW_WRITES for write in statement.writes)
+    subject = Subject(_expression(code), _DEFINE | code.verbs if writes_rows else _DEFINE)
+    if "enable" in code.names and not code.names.isdisjoint(("trigger", "rule")):
+        return subject._replace(stored=(Subject(Code(code.names), _DEFINE | {"update"}, may_write=True),))
+    return subject
+
+
+def _block(statement: Statement, script_verbs: frozenset[str]) -> Subject:
+    """Nothing looks at the catalogue between a block's statements, so each name is looked for everywhere."""
+    parts = []
+    for text, is_statement in block_parts(statement.text):
+        inner = analyze_sql(text).statements if is_statement else ()
+        parts += [_subject(each, script_verbs) for each in inner] or [Subject(read_code(text))]
+    return Subject(
+        _expression(*(part.code for part in parts)),
+        frozenset[str]().union(*(part.verbs for part in parts)),
+        anywhere=True,
+        stored=tuple(each for part in parts for each in part.stored),
+    )
+
+
+def _subject(statement: Statement, script_verbs: frozenset[str]) -> Subject:
+    if statement.command == "DO" and statement.kind is not StatementKind.OPAQUE:
+        return _block(statement, script_verbs)
+    code = read_code(statement.text)
+    if statement.kind in _DEFINITIONS:
+        return _definition(statement, code, script_verbs)
+    if statement.kind is StatementKind.READ:
+        verbs = frozenset[str]()
+    elif statement.kind in ROW_WRITES:
+        verbs = code.verbs or frozenset({"update"})
+    else:
+        verbs = code.verbs | {"truncate" if statement.kind is StatementKind.TRUNCATE else "define"}
+    return Subject(_expression(code), verbs)
+
+
+def subjects(statements: Sequence[Statement]) -> list[Subject]:
+    """One for each statement of a script. Those that differ only in their values are mostly equal."""
+    writes_rows = any(statement.kind in ROW_WRITES for statement in statements)
+    script_verbs = frozenset({"update"} if writes_rows else ())
+    return [_subject(statement, script_verbs) for statement in statements]
