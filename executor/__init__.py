@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from executor.shell.transfer import FileError as FileError
     from executor.sql.asynchronous import AsyncDatabase as AsyncDatabase
     from executor.sql.database import Database as Database
+    from executor.sql.transactions import Transaction as Transaction
 
 _HOMES = {
     "classify": (
@@ -110,6 +111,7 @@ _HOMES = {
     "shell.transfer": ("FileError",),
     "sql.asynchronous": ("AsyncDatabase",),
     "sql.database": ("Database",),
+    "sql.transactions": ("Transaction",),
 }
 
 

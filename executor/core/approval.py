@@ -70,6 +70,16 @@ class ApprovalFlow:
             return replace(consent, unspent=()) if self.queue.spend(consent.unspent) else afresh
         return consent
 
+    def claim_from_queue(self, planned: Planned, plan: Plan, consent: Consent) -> Consent:
+        """For an action under way, whose `plan` has grown. An approval that waits for it spares a second run."""
+        if not consent.lacks_approval(plan) or not consent.may_grow_to(plan):
+            return consent
+        bound = replace(consent, binding=consent.binding or self._planner.bind(planned))
+        grown = self._look_in_queue(plan, bound)[0]
+        return (
+            replace(grown, unspent=()) if grown.covers(plan) and self.queue.spend(grown.unspent) else consent
+        )
+
     def stop(self, planned: Planned, plan: Plan, consent: Consent) -> Stopped:
         """`plan` is what to ask about. The answer is bound to `planned`, which is what the next attempt will find."""
         if consent.binding is None and plan.decision is not Decision.DENY:

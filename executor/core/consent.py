@@ -54,6 +54,10 @@ class Consent:
             return False
         return not self.lacks_dry_run(plan) and not self.lacks_approval(plan)
 
+    def may_grow_to(self, plan: Plan) -> bool:
+        """Whether a dry run and an approval could make it cover the plan."""
+        return plan.decision is not Decision.DENY and self.step is None
+
     def with_answer(self, answer: Answer, approved: frozenset[str] = frozenset()) -> "Consent":
         return replace(self, answers=(*self.answers, answer), approved=self.approved | approved)
 

@@ -1,10 +1,10 @@
 """The life of every action: classify, plan, gate, verify, execute, record.
 
-Invariant: `execute` is reached only with consent to the very plan in hand, made and verified under one
-hold of the provider's lock, and with the intent to run it on disk.
+Invariant: nothing lasts without consent to the very plan in hand, made and verified under one hold of the
+provider's lock, and with the intent to run it on disk. Only a provisional action starts before that consent.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from executor.core.approval import ApprovalFlow, Stopped
@@ -46,16 +46,22 @@ class Lifecycle(NamedTuple):
         planned = self.planner.plan(classified, consent.limit)
         consent = self.approval.claim(planned, consent)
         recording.update(planned, consent)
-        if not consent.covers(planned.plan):
+        is_covered = consent.covers(planned.plan)
+        if not is_covered and not (classified.is_provisional and consent.may_grow_to(planned.plan)):
             return self.approval.stop(planned, planned.plan, consent)
         verified = self.provider.verify(classified, planned.plan, consent.permits, call)
         if isinstance(verified, Refusal):
             return verified
         recording.begin(planned.plan, verified.verification)
 
-        def second_gate(found: Iterable[Fact]) -> tuple[Plan, bool]:
+        def second_gate(found: Sequence[Fact]) -> tuple[Plan, bool]:
+            nonlocal consent
+            if is_covered and not found:
+                return planned.plan, True
             fuller = self.planner.extend(planned, found)
+            consent = self.approval.claim_from_queue(planned, fuller, consent)
             if is_allowed := consent.covers(fuller):
+                recording.update(planned, consent)
                 recording.begin(fuller, verified.verification)
             return fuller, is_allowed
 
@@ -63,4 +69,6 @@ class Lifecycle(NamedTuple):
         if isinstance(result, RolledBack):
             recording.withdraw(result)
             return self.approval.stop(planned, result.result.plan, consent)
+        if isinstance(result, Refusal):
+            return result
         return self.approval.queue_refused_writes(action, result, consent, call)

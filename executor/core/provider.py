@@ -25,6 +25,11 @@ class Classified:
     classification: Classification
     facts: Sequence[Fact]
 
+    @property
+    def is_provisional(self) -> bool:
+        """Whether it may start unapproved, as a dry run may, because nothing of it lasts without the second gate."""
+        return False
+
 
 @dataclass(frozen=True, slots=True)
 class Verified:
@@ -43,7 +48,7 @@ class RolledBack(NamedTuple):
 
 # The gate again, for facts that show only once an action is under way.
 # It gives the fuller plan, and whether the action may go on.
-SecondGate = Callable[[Iterable[Fact]], tuple[Plan, bool]]
+SecondGate = Callable[[Sequence[Fact]], tuple[Plan, bool]]
 
 C = TypeVar("C", bound=Classified)
 V = TypeVar("V", bound=Verified)
@@ -75,7 +80,10 @@ class Provider(Protocol[C, V]):
     def verify(self, classified: C, plan: Plan, permits: Sequence[Permit], call: SessionCall) -> V | Refusal:
         """`permits` are the external writes that a person has approved for this action."""
 
-    def execute(self, verified: V, second_gate: SecondGate, call: SessionCall) -> Result | RolledBack: ...
+    def execute(
+        self, verified: V, second_gate: SecondGate, call: SessionCall
+    ) -> Result | RolledBack | Refusal:
+        """A refusal too comes only once all that was begun has been taken back."""
 
     def dry_run(
         self, classified: C, plan: Plan, second_gate: SecondGate, call: SessionCall, series: Any

@@ -20,6 +20,7 @@ class TransactionState(StrEnum):
     NOT_RUN = "not_run"
     ROLLED_BACK = "rolled_back"  # every read ends so too
     COMMITTED = "committed"
+    OPEN = "open"  # it ran inside a transaction, which has yet to commit
     UNKNOWN = "unknown"  # contact was lost, or an error came, where the work may have been kept
 
 
@@ -76,6 +77,8 @@ class SqlResult(Result):
     counts: tuple[TableCount, ...] = ()
     # The role, or SQLite's sandbox, keeps every statement inside the database.
     confined: bool = False
+    # Of the transaction that it ran in, or ended. That is the id of its COMMIT, which `undo` takes.
+    transaction_id: str | None = None
 
     @property
     def contained(self) -> bool:
@@ -100,7 +103,8 @@ class SqlResult(Result):
     def details(self) -> dict[str, object]:
         """What it adds to its record in the evidence: the state and the counts, and none of the rows."""
         counts = [asdict(count) for count in self.counts]
-        return {"state": self.state.value, "counts": counts, "undoable": self.undoable}
+        within = {"transaction_id": self.transaction_id} if self.transaction_id else {}
+        return {"state": self.state.value, "counts": counts, "undoable": self.undoable, **within}
 
     def _summary(self) -> dict[str, object]:
         names = ("id", "outcome", "exit_code", "stderr", "reason", "notices", "verified", "contained")

@@ -54,6 +54,18 @@ class Placeholder(NamedTuple):
     key: str | int | None
 
 
+# The modes of a transaction, as settings.
+ISOLATION, READ_ONLY = "transaction_isolation", "transaction_read_only"
+
+
+class Setting(NamedTuple):
+    """`value` is literal SQL, or None for the default. Unless it `lasts`, it ends with the transaction."""
+
+    name: str
+    value: str | None
+    lasts: bool
+
+
 class Statement(NamedTuple):
     """One statement. `text` is `script[span[0]:span[1]]`; its effects' spans index the script."""
 
@@ -73,6 +85,8 @@ class Statement(NamedTuple):
     commits: bool = False  # ends the open transaction, or may
     outside_transaction: bool = False  # the engine refuses or ignores it inside a transaction
     error: str | None = None  # why it could not be read; `reads` and `writes` are then incomplete
+    settings: tuple[Setting, ...] = ()  # harmless ones, where it does nothing else; or the modes of a BEGIN
+    savepoint: str = ""  # the name in SAVEPOINT, RELEASE and ROLLBACK TO
 
 
 class Script(NamedTuple):

@@ -131,6 +131,7 @@ class Limits(Table):
     sql_write_rows: Annotated[int, Field(ge=0, strict=True)] = 1_000
     sql_write_share: Annotated[Positive, Field(le=1)] = 0.5
     sql_lock_seconds: Positive = 5
+    sql_idle_seconds: Annotated[Positive, Field(le=86400)] = 60
 
     @property
     def resources(self) -> Resources:

@@ -19,7 +19,9 @@ from executor.model.plan import Decision
 # The context of a dump that leaves no key out.
 EVERY_KEY = {"every_key": True}
 # Stored approvals hold a digest of a policy's dump, and some were given where these keys did not exist.
-_DUMPED_ONLY_IF_SET = frozenset({"also", "disk_bytes", "publish", "read", "services", "user_tools"})
+_DUMPED_ONLY_IF_SET = frozenset(
+    {"also", "disk_bytes", "publish", "read", "services", "sql_idle_seconds", "user_tools"}
+)
 
 
 def lower(value: object) -> object:

@@ -1,12 +1,16 @@
 """`Database` for asyncio."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from executor.core.asynchronous import AsyncApprover, AsyncSession, Forwarded, awaitable
 from executor.core.session import PathLike
 from executor.governance.asynchronous import AsyncStages
+from executor.model.errors import ExecutorError
 from executor.model.spec import Progress
 from executor.sql.database import Database
+from executor.sql.transactions import Transaction, inside
 
 
 class AsyncDatabase(AsyncSession[Database]):
@@ -44,6 +48,21 @@ class AsyncDatabase(AsyncSession[Database]):
 
     url_of = staticmethod(Database.url_of)
     setup_sql = staticmethod(Database.setup_sql)
+
+    @asynccontextmanager
+    async def transaction(self, *, task_id: str | None = None) -> AsyncIterator[Transaction]:
+        """Calls made inside the `async with` block are one action, as with `Database.transaction`."""
+        database, begun = self.sync, list[Transaction]()
+        try:
+            # A task that is cancelled while it begins gets no result, and must still roll back.
+            await self._on_thread(lambda: begun.append(database._begin()))
+            with inside(begun[0]):
+                yield begun[0]
+            await self._on_thread(partial(database._commit, begun[0], task_id))
+        finally:
+            if begun and begun[0].result is None:
+                with suppress(ExecutorError):
+                    await self._on_thread(partial(database._roll_back, begun[0]))
 
     @property
     def stages(self) -> AsyncStages:

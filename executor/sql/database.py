@@ -1,7 +1,8 @@
 """`Database`: the session for SQL."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
@@ -9,10 +10,10 @@ from executor.core.call import SessionCall
 from executor.core.session import PathLike, Session
 from executor.governance.providers import Registry
 from executor.model.changes import LogEntry
-from executor.model.errors import DatabaseUnavailable, InputError
+from executor.model.errors import DatabaseUnavailable, ExecutorError, InputError
 from executor.model.governance import Step
 from executor.model.plan import Plan
-from executor.model.result import Action, Approver
+from executor.model.result import Action, Approver, Result
 from executor.model.rows import RowListener, Schema, SqlResult
 from executor.model.spec import Progress
 from executor.model.verification import Verification
@@ -22,9 +23,10 @@ from executor.sql.engine import ENGINE_STOPS, Deadline, Engine
 from executor.sql.ledger import find_record
 from executor.sql.opening import open_engine
 from executor.sql.parameters import Parameters, bind
-from executor.sql.provider import SqlProvider
+from executor.sql.provider import TAKEN, SqlProvider
 from executor.sql.roles import setup_script
 from executor.sql.script import read_script
+from executor.sql.transactions import Transaction, Transactions, inside
 from executor.sql.undo import undo
 
 if TYPE_CHECKING:
@@ -78,7 +80,9 @@ class Database(Session[SqlResult]):
             except BaseException:
                 engine.close()
                 raise
-        self._start(self._provider, SqlResult, Registry().look_up, lambda recorder: engine.close())
+        provider = self._provider
+        self._start(provider, SqlResult, Registry().look_up, lambda recorder: provider.close())
+        self._transactions = Transactions(provider, self.dialect, self._lifecycle.run)
 
     def __repr__(self) -> str:
         return f"Database({self.url!r})"
@@ -104,22 +108,58 @@ class Database(Session[SqlResult]):
         """Gate and run one statement, or a script as one transaction.
 
         Placeholders are `?`, `%s` or `$1` with a list, and `:name` or `%(name)s` with a dict.
-        `on_rows(columns, rows)` gets a read's rows as they arrive, with no limit.
+        `on_rows(columns, rows)` gets a read's rows as they arrive, and a write's once it has ended, with no limit.
+        After `BEGIN`, calls share one transaction until `COMMIT` or `ROLLBACK`.
         """
-        return self._perform(self._lifecycle.run, self._runnable_action(sql, parameters, options))
+        return self._perform(self._transactions.run, self._runnable_action(sql, parameters, options))
 
     def dry_run(
         self, sql: str, parameters: Parameters | None = None, **options: Unpack[RunOptions]
     ) -> SqlResult:
         """Really run it, count what it writes, and roll it back. What no rollback could take back is denied."""
-        return self._perform(self._dry_runner.run, self._runnable_action(sql, parameters, options))
+
+        def dry_run(action: Action, call: SessionCall) -> Result:
+            return self._dry_runner.run(self._transactions.placed(action), call)
+
+        return self._perform(dry_run, self._runnable_action(sql, parameters, options))
+
+    @contextmanager
+    def transaction(self, *, task_id: str | None = None) -> Iterator[Transaction]:
+        """Calls made inside the `with` block are one action: gated once on the true counts, and undone as one.
+
+        An exception rolls it back. So does any call that fails or is refused. Look at `.result` afterwards.
+        """
+        block = self._begin()
+        with inside(block):
+            try:
+                yield block
+            except BaseException:
+                self._roll_back(block)
+                raise
+        self._commit(block, task_id)
+
+    def _begin(self) -> Transaction:
+        return self._in_turn(lambda call: self._transactions.begin())
+
+    def _roll_back(self, block: Transaction) -> None:
+        # Closing the database has rolled it back.
+        with suppress(ExecutorError):
+            self._in_turn(lambda call: self._transactions.roll_back(block))
+
+    def _commit(self, block: Transaction, task_id: str | None) -> None:
+        try:
+            action = self._action("COMMIT", None, task_id=task_id)
+            block.result = self._perform(partial(self._transactions.commit, block), action)
+        finally:
+            if block.result is None or block.result.interrupted:
+                self._roll_back(block)
 
     def plan(self, sql: str, parameters: Parameters | None = None) -> Plan:
         """What the gate makes of the text and the catalogue. Runs nothing, so it knows no counts."""
         action = self._action(sql, parameters)
 
         def plan(call: SessionCall) -> Plan:
-            classified = self._provider.classify(action, call)
+            classified = self._provider.classify(self._transactions.placed(action), call)
             if classified.trouble:
                 raise InputError(f"this cannot be planned: {str(classified.trouble) or 'it was stopped'}")
             return self._lifecycle.planner.plan(classified).plan
@@ -132,10 +172,13 @@ class Database(Session[SqlResult]):
         """Take back one committed write: this one, or the last. Raises UndoConflict rather than lose later work."""
         if self._policy.workspace.read_only:
             raise InputError(f"undo writes, and policy {self._policy.name} opens the database read-only.")
-        ledger = self._provider.ledger
-        return self._with_engine(
-            lambda engine: self._record_undo(lambda: undo(engine, ledger, id), id, request_id, task_id)
-        )
+
+        def take_back(engine: Engine) -> LogEntry:
+            if self._provider.is_taken:
+                raise InputError(f"undo cannot run now: {TAKEN}")
+            return self._record_undo(lambda: undo(engine, self._provider.ledger, id), id, request_id, task_id)
+
+        return self._with_engine(take_back)
 
     def log(self, limit: int | None = None) -> list[LogEntry]:
         """The writes that were committed through the executor, newest first."""
@@ -163,9 +206,11 @@ class Database(Session[SqlResult]):
 
     def _with_engine(self, work: Callable[[Engine], T]) -> T:
         def refreshed(call: SessionCall) -> T:
+            engine, transaction = self._provider.engine, self._transactions.of_caller(self.task_id)
             with _as_errors():
-                self._provider.engine.refresh(Deadline(self._policy.limits.seconds, call.fileno()))
-                return work(self._provider.engine)
+                engine.refresh(Deadline(self._policy.limits.seconds, call.fileno()))
+                engine.use((transaction or self._provider).settings.for_engine)
+                return work(engine)
 
         return self._in_turn(refreshed)
 

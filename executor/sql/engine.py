@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from executor.model.rows import Row, RowListener, Schema, TableCount
+from executor.model.rows import Schema, TableCount
 from executor.model.sql import Statement, StatementKind
 from executor.model.verification import Check, Status, Verification
 from executor.sql.ledger import EntryWriter, LedgerEntry
+from executor.sql.rows import Rows as Rows
 
 ROW_WRITES = frozenset(
     {
@@ -95,30 +96,6 @@ class Query(NamedTuple):
     statement: Statement
     text: str
     values: Sequence[object]
-
-
-class Rows:
-    """Keeps the first rows of the last result, and passes all of them to a listener."""
-
-    def __init__(self, limit: int, listener: RowListener | None = None) -> None:
-        self._limit = limit
-        self._listener = listener
-        self.columns: tuple[str, ...] = ()
-        self.kept: list[Row] = []
-        self.more = False
-
-    def start(self, columns: tuple[str, ...]) -> None:
-        self.columns, self.kept, self.more = columns, [], False
-
-    def add(self, rows: Sequence[Row]) -> bool:
-        """False once no more rows are wanted."""
-        room = self._limit - len(self.kept)
-        self.kept += rows[:room]
-        self.more = self.more or len(rows) > room
-        if self._listener:
-            self._listener(self.columns, rows)
-            return True
-        return not self.more
 
 
 class Risk(Enum):

@@ -4,263 +4,304 @@ Invariant: COMMIT is sent only with the gate's consent to the true counts, and w
 The exception is what no rollback could take back: that is approved on its text, and runs once.
 """
 
+import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import closing, suppress
 
 from executor.core.call import SessionCall
-from executor.core.provider import Classified, RolledBack, SecondGate, Verified
+from executor.core.provider import SecondGate
 from executor.model.errors import DatabaseUnavailable
-from executor.model.plan import CANNOT_BE_UNDONE, Plan
-from executor.model.result import INTERRUPTED_STATUS, NO_OUTPUT, Outcome, Output
-from executor.model.rows import Row, RowListener, SqlResult, TableCount, TransactionState, describe_counts
-from executor.model.text import Explanation
+from executor.model.plan import CANNOT_BE_UNDONE, Fact, Plan
+from executor.model.rows import Row, RowListener, TableCount, TransactionState
+from executor.model.sql import Statement, StatementKind
 from executor.policy.schema import Limits
 from executor.sql.address import Address
-from executor.sql.engine import (
-    ENGINE_STOPS,
-    Cancelled,
-    Deadline,
-    Engine,
-    NotCaptured,
-    Query,
-    Rows,
-    StatementFailed,
-    TimedOut,
-    Transaction,
-)
-from executor.sql.facts import Placement, found_in_transaction
-from executor.sql.ledger import EntryWriter, Ledger, OverQuota
+from executor.sql.attempt import Attempt, probe
+from executor.sql.engine import ENGINE_STOPS, Contended, Engine, NotCaptured, Query, StatementFailed
+from executor.sql.facts import found_in_transaction, place
+from executor.sql.ledger import Ledger, OverQuota
+from executor.sql.open_transaction import Call, OpenTransaction
+from executor.sql.outcomes import Ending, VerifiedScript
 from executor.sql.parameters import bind
-from executor.sql.script import RunnableScript, in_steps
+from executor.sql.rows import Rows
+from executor.sql.script import ROLLBACK, RunnableScript
+from executor.sql.settings import Settings
 
 _STOPS = (*ENGINE_STOPS, DatabaseUnavailable)
-_SEQUENCES = (
-    "Sequences and auto-increment counters that this advanced stay advanced: no rollback sets them back."
+_LONGEST_PAUSE = 0.02
+_DRY_RUN = "executor dry run"
+_DIVERGED = (
+    "no lock waits for a person, so the transaction was rolled back for the question and then run again. It gave "
+    "other rows than it first had, so it was not committed. Begin it again, or send its statements as one script"
 )
 
 
-@dataclass(frozen=True, slots=True)
-class ClassifiedScript(Classified):
-    script: RunnableScript
-    placement: Placement
-    deadline: Deadline
-    # What stopped it before any statement was sent.
-    trouble: Exception | None = None
+class CannotBeTried(Exception):
+    """A statement turned out to do what no rollback takes back, where that is not allowed. It has not run."""
 
 
-@dataclass(frozen=True, slots=True)
-class VerifiedScript(Verified):
-    classified: ClassifiedScript
-    confined: bool
+class _Objection(Exception):
+    pass
 
 
-class _TransactionEnd(NamedTuple):
-    """`plan` includes what the counts showed. `stop` is the error, timeout or interrupt that ended it."""
+class Execution:
+    """One attempt at one action. Afterwards, `settings` are those that last."""
 
-    plan: Plan
-    state: TransactionState
-    counts: tuple[TableCount, ...] = ()
-    stop: Exception | None = None
-
-
-class SqlRunner:
-    def __init__(self, address: Address, engine: Engine, ledger: Ledger, limits: Limits) -> None:
-        self._address = address
-        self._engine = engine
-        self._ledger = ledger
-        self._limits = limits
-
-    def run(
-        self, verified: VerifiedScript, second_gate: SecondGate, call: SessionCall
-    ) -> SqlResult | RolledBack:
-        classified, started = verified.classified, time.monotonic()
-        end, rows = self._send(verified, second_gate, call, is_dry_run=False)
-        if end.state is not TransactionState.ROLLED_BACK or end.stop or classified.placement.reads_only:
-            return self._result(verified, end, rows, call, started, is_dry_run=False)
-        stopped = SqlResult(
-            classified.action.id,
-            end.plan,
-            Outcome.HELD,
-            notices=(_SEQUENCES,) if classified.placement.advances_sequences else (),
-            state=end.state,
-            counts=end.counts,
+    def __init__(
+        self,
+        address: Address,
+        engine: Engine,
+        ledger: Ledger,
+        limits: Limits,
+        verified: VerifiedScript,
+        second_gate: SecondGate,
+        call: SessionCall,
+        is_dry_run: bool,
+    ) -> None:
+        self._address, self._engine, self._ledger, self._limits = address, engine, ledger, limits
+        self._classified, self._plan = verified.classified, verified.plan
+        self._second_gate, self._call, self._is_dry_run = second_gate, call, is_dry_run
+        self._action, self._placement = self._classified.action, self._classified.placement
+        # What a survey inside the transaction has added to the plan.
+        self._found: list[Fact] = []
+        self._is_lasting = bool(self._placement.lasting)
+        self.settings: Settings | None = None
+        self.rows = Rows(
+            limits.sql_rows,
+            self._action.listener and self._stream,
+            holds_back=not self._placement.reads_only,
+            digests=self._classified.transaction is not None,
         )
-        return RolledBack(stopped, f"It was run and rolled back ({describe_counts(end.counts)}).")
 
-    def dry_run(self, verified: VerifiedScript, second_gate: SecondGate, call: SessionCall) -> SqlResult:
-        started = time.monotonic()
-        end, rows = self._send(verified, second_gate, call, is_dry_run=True)
-        return self._result(verified, end, rows, call, started, is_dry_run=True)
+    def _pass_on(self, columns: tuple[str, ...], rows: Sequence[Row], has_deadline: bool) -> None:
+        assert self._action.listener
+        self._call.notify(self._action.listener, columns, rows)
+        while True:
+            if has_deadline:
+                self._classified.deadline.check()
+            if self._call.cancelled or not self._call.listener_is_behind():
+                return
 
-    def _send(
-        self, verified: VerifiedScript, second_gate: SecondGate, call: SessionCall, is_dry_run: bool
-    ) -> tuple[_TransactionEnd, Rows]:
-        classified, plan = verified.classified, verified.plan
-        placement = classified.placement
-        # A write may yet be rolled back and run again, so its rows wait for the end.
-        rows = Rows(self._limits.sql_rows, _streamer(classified, call) if placement.reads_only else None)
-        if classified.trouble:
-            return _TransactionEnd(plan, TransactionState.NOT_RUN, stop=classified.trouble), rows
-        queries = bind(classified.script.statements, classified.action.parameters, self._engine.placeholder)
-        end = _TransactionEnd(plan, TransactionState.ROLLED_BACK)
+    def _stream(self, columns: tuple[str, ...], rows: Sequence[Row]) -> None:
+        self._pass_on(columns, rows, has_deadline=True)
+
+    def _deliver(self, columns: tuple[str, ...], rows: Sequence[Row]) -> None:
+        if not self._call.cancelled:
+            self._pass_on(columns, rows, has_deadline=False)
+
+    def run(self) -> Ending:
+        """Raises CannotBeTried."""
+        if self._classified.trouble:
+            return Ending(self._plan, TransactionState.NOT_RUN, stop=self._classified.trouble)
+        with closing(self.rows):
+            ending = self._send()
+            if not (ending.stop or ending.is_objected_to):
+                self.rows.deliver(self._deliver)
+        return ending
+
+    def _send(self) -> Ending:
+        classified, transaction = self._classified, self._classified.transaction
+        parameters = () if classified.is_commit else self._action.parameters
+        queries = bind(classified.script.statements, parameters, self._engine.placeholder)
         try:
-            if placement.reads_only:
-                self._engine.read(queries, rows)
-                return end, rows
+            if transaction and not classified.is_commit:
+                return self._within(transaction, queries)
+            if self._placement.reads_only and not transaction:
+                return self._read(queries)
             # Ctrl-C must not land between COMMIT and its entry in the ledger.
-            with call.deferring_keyboard(), self._ledger.recording(classified.action.id) as entry:
-                if classified.script.alone:
-                    return self._write_alone(verified, queries[0], rows, entry), rows
-                with self._engine.write(queries, entry if plan.undoable else None) as transaction:
-                    for step in in_steps(queries):
-                        transaction.run(step, rows)
-                    end = self._gate_and_commit(verified, transaction, entry, second_gate, is_dry_run)
-            return end, rows
+            with self._call.deferring_keyboard():
+                if transaction:
+                    return self._commit(transaction)
+                if classified.script.alone and not self._placement.runs_at_commit:
+                    return self._write_alone(queries)
+                return self._write_with_retries(queries)
+        except _Objection:
+            return Ending(self._plan, TransactionState.ROLLED_BACK, is_objected_to=True)
         except _STOPS as stop:
-            # One that comes while tidying up leaves a commit standing.
-            return end._replace(counts=(), stop=stop), rows
+            return Ending(self._plan, TransactionState.ROLLED_BACK, stop=stop)
         finally:
-            if not placement.plain:
+            if (self._is_lasting or not self._placement.plain) and not transaction:
                 self._engine.reset()
 
-    def _write_alone(
-        self, verified: VerifiedScript, query: Query, rows: Rows, entry: EntryWriter
-    ) -> _TransactionEnd:
-        try:
-            self._engine.run_alone(query, rows)
-        except _STOPS as stop:
-            return _TransactionEnd(verified.plan, TransactionState.UNKNOWN, stop=stop)
-        entry.seal(self._address.url, verified.classified.action.text, (), _why_not_undoable(verified.plan))
-        entry.settle(committed=True)
-        return _TransactionEnd(verified.plan, TransactionState.COMMITTED)
+    def _under_settings(self, queries: Sequence[Query]) -> list[tuple[Settings, list[Query]]]:
+        by_span = {query.statement.span: query for query in queries}
+        parts = self._classified.settings.split([query.statement for query in queries])
+        return [
+            (settings, [by_span[each.span] for each in run if each.kind is not StatementKind.TRANSACTION])
+            for settings, run in parts
+        ]
 
-    def _gate_and_commit(
-        self,
-        verified: VerifiedScript,
-        transaction: Transaction,
-        entry: EntryWriter,
-        second_gate: SecondGate,
-        is_dry_run: bool,
-    ) -> _TransactionEnd:
-        classified, plan = verified.classified, verified.plan
-        transaction.finish()
-        counts, gap = transaction.counts(), ""
+    def _read(self, queries: Sequence[Query]) -> Ending:
+        parts = self._under_settings(queries)
+        for settings, run in parts:
+            self._engine.use(settings.for_engine)
+            self._engine.read(run or probe(), self.rows if run else Rows(1))
+        self.settings = parts[-1][0].committed()
+        return Ending(self._plan, TransactionState.ROLLED_BACK)
+
+    def _write_alone(self, queries: Sequence[Query]) -> Ending:
+        parts = self._under_settings(queries)
+        with self._ledger.recording(self._action.id) as entry:
+            self._engine.use(parts[0][0].for_engine)
+            try:
+                self._engine.run_alone(parts[0][1][0], self.rows)
+            except _STOPS as stop:
+                return Ending(self._plan, TransactionState.UNKNOWN, stop=stop)
+            entry.seal(self._address.url, self._action.text, (), _why_not_undoable(self._plan))
+            entry.settle(committed=True)
+        self.settings = parts[-1][0].committed()
+        return Ending(self._plan, TransactionState.COMMITTED)
+
+    def _write_with_retries(self, queries: Sequence[Query]) -> Ending:
+        """The application's transaction has won, and ours was rolled back whole."""
+        give_up, start, plan = time.monotonic() + self._limits.sql_lock_seconds, self.rows.mark(), self._plan
+        while True:
+            ending = self._write(queries)
+            if not isinstance(ending.stop, Contended) or self._is_lasting or time.monotonic() >= give_up:
+                return ending
+            self.rows.rewind(start)
+            self._plan, self._found = plan, []
+            time.sleep(random.uniform(0, _LONGEST_PAUSE))
+            self._classified.deadline.check()
+
+    def _write(self, queries: Sequence[Query]) -> Ending:
+        ending = Ending(self._plan, TransactionState.ROLLED_BACK)
+        settings, captures = self._classified.settings, self._plan.undoable
         try:
-            if plan.undoable:
+            with Attempt(self._engine, self._ledger, self._action.id, settings, queries, captures) as attempt:
+                attempt.run(queries, self.rows, False, self._survey_again)
+                ending = self._gate_and_commit(attempt)
+        except _STOPS as stop:
+            # One that comes while tidying up leaves a commit standing.
+            return ending._replace(counts=(), stop=stop)
+        return ending
+
+    def _survey_again(self, statements: Sequence[Statement]) -> None:
+        if self._is_lasting:
+            return
+        script = RunnableScript(self._classified.classification, tuple(statements))
+        placement = place(script, self._engine.survey(statements))
+        self._placement.advances_sequences |= placement.advances_sequences
+        self._placement.plain &= placement.plain
+        self._found += [fact for fact in placement.facts if fact.rule in CANNOT_BE_UNDONE]
+        if not placement.lasting:
+            return
+        if self._is_dry_run or self._classified.transaction:
+            raise CannotBeTried(placement.lasting)
+        self._plan, is_allowed = self._second_gate(self._news())
+        if not is_allowed:
+            raise _Objection
+        self._is_lasting = True
+
+    def _news(self) -> list[Fact]:
+        known = set(self._classified.facts) if self._found else ()
+        return [fact for fact in dict.fromkeys(self._found) if fact not in known]
+
+    def _within(self, transaction: OpenTransaction, queries: Sequence[Query]) -> Ending:
+        attempt, reads_only = transaction.attempt, self._placement.reads_only
+        if self._classified.script.ends_with == ROLLBACK and not queries:
+            self._placement.advances_sequences = transaction.advances_sequences
+            return Ending(self._plan, TransactionState.ROLLED_BACK)
+        assert attempt
+        # A transaction that has failed has no counts, and what its next call does starts from a savepoint.
+        before = () if reads_only or transaction.failure else attempt.counts()
+        if self._is_dry_run:
+            attempt.savepoint(_DRY_RUN)
+        try:
+            attempt.run(queries, self.rows, reads_only, self._survey_again)
+            counts = () if reads_only else _since(before, attempt.counts())
+        finally:
+            if self._is_dry_run:
+                self._end_dry_run(transaction, attempt)
+        if self._is_dry_run or self._classified.script.ends_with == ROLLBACK:
+            return Ending(self._plan, TransactionState.ROLLED_BACK, counts)
+        transaction.failure = ""
+        transaction.advances_sequences |= self._placement.advances_sequences
+        facts = [*self._classified.facts, *self._news()]
+        transaction.calls.append(Call(self._action, queries, facts, reads_only, self.rows.digest))
+        return Ending(self._plan, TransactionState.OPEN, counts)
+
+    @staticmethod
+    def _end_dry_run(transaction: OpenTransaction, attempt: Attempt) -> None:
+        try:
+            attempt.roll_back_to(_DRY_RUN)
+            attempt.release(_DRY_RUN)
+        except _STOPS:
+            transaction.fail("a dry run inside it was stopped")
+
+    def _commit(self, transaction: OpenTransaction) -> Ending:
+        ending = Ending(self._plan, TransactionState.ROLLED_BACK)
+        try:
+            attempt = transaction.attempt or self._run_again(transaction)
+            if all(call.reads_only for call in transaction.calls):
+                self.settings = attempt.settings.committed()
+            else:
+                ending = self._gate_and_commit(attempt)
+        finally:
+            with suppress(*_STOPS):
+                transaction.close()
+        return ending
+
+    def _run_again(self, transaction: OpenTransaction) -> Attempt:
+        """The caller chose each statement by the rows of those before, so these must be the same again."""
+        attempt = transaction.begin()
+        for call in transaction.calls:
+            listener: RowListener | None = call.action.listener and (lambda columns, rows: None)
+            rows = Rows(self._limits.sql_rows, listener, digests=True)
+            # The catalogue may have changed while the person thought.
+            attempt.run(call.queries, rows, call.reads_only, self._require_tryable, is_redefined=True)
+            if rows.digest != call.digest:
+                raise StatementFailed(_DIVERGED)
+        return attempt
+
+    def _require_tryable(self, statements: Sequence[Statement]) -> None:
+        script = RunnableScript(self._classified.classification, tuple(statements))
+        if lasting := place(script, self._engine.survey(statements)).lasting:
+            raise CannotBeTried(lasting)
+
+    def _gate_and_commit(self, attempt: Attempt) -> Ending:
+        transaction, entry, gap = attempt.transaction, attempt.entry, ""
+        transaction.finish()
+        counts, news = transaction.counts(), self._news()
+        is_undoable = self._plan.undoable and not news
+        try:
+            if is_undoable:
                 transaction.capture()
         except (NotCaptured, OverQuota) as reason:
             gap = str(reason)
-        may_commit = not is_dry_run
-        if not classified.placement.lasting and (
-            found := found_in_transaction(
-                classified.script, plan, counts, transaction.size, gap, self._limits
-            )
-        ):
-            plan, is_allowed = second_gate(found)
-            may_commit = may_commit and is_allowed
-        if not may_commit:
-            return _TransactionEnd(plan, TransactionState.ROLLED_BACK, counts)
+        if not self._is_lasting:
+            news += found_in_transaction(self._plan, is_undoable, counts, transaction.size, gap, self._limits)
+        plan, is_allowed = self._second_gate(news)
+        if not is_allowed:
+            return Ending(plan, TransactionState.ROLLED_BACK, counts, is_objected_to=not self._is_dry_run)
         entry.token = transaction.token
-        entry.seal(self._address.url, classified.action.text, counts, _why_not_undoable(plan))
+        entry.seal(self._address.url, self._action.text, counts, _why_not_undoable(plan))
         try:
             transaction.commit()
         except StatementFailed as stop:
             entry.settle(committed=False)
-            return _TransactionEnd(plan, TransactionState.ROLLED_BACK, stop=stop)
+            return Ending(plan, TransactionState.ROLLED_BACK, stop=stop)
         except _STOPS as stop:
-            return _TransactionEnd(plan, TransactionState.UNKNOWN, stop=stop)
+            return Ending(plan, TransactionState.UNKNOWN, stop=stop)
         entry.settle(committed=True)
-        return _TransactionEnd(plan, TransactionState.COMMITTED, counts)
+        self.settings = attempt.settings.committed()
+        return Ending(plan, TransactionState.COMMITTED, counts)
 
-    def _result(
-        self,
-        verified: VerifiedScript,
-        end: _TransactionEnd,
-        rows: Rows,
-        call: SessionCall,
-        started: float,
-        is_dry_run: bool,
-    ) -> SqlResult:
-        action, placement = verified.classified.action, verified.classified.placement
-        if end.stop:
-            rows.start(())
-        streamed = action.listener is not None and placement.reads_only
-        if action.listener and rows.columns and not streamed:
-            call.notify(action.listener, rows.columns, rows.kept)
-        notices = []
-        if rows.more and not streamed:
-            notices.append(f"Only the first {self._limits.sql_rows:,} rows were kept (limits.sql_rows).")
-        if placement.advances_sequences and end.state is TransactionState.ROLLED_BACK:
-            notices.append(_SEQUENCES)
-        outcome, exit_code, error, reason = self._ended_as(verified.classified, end)
-        return SqlResult(
-            action.id,
-            end.plan,
-            outcome,
-            exit_code,
-            err=Output(error, size=len(error)) if error else NO_OUTPUT,
-            explanation=Explanation(reason, reason),
-            notices=tuple(notices),
-            verification=verified.verification,
-            changes=tuple([count.as_change(end.plan.undoable) for count in end.counts]),
-            interrupted=isinstance(end.stop, Cancelled),
-            diff="".join(f"{count}\n" for count in end.counts) if is_dry_run else None,
-            seconds=time.monotonic() - started,
-            state=end.state,
-            columns=rows.columns,
-            rows=rows.kept,
-            more_rows=rows.more,
-            counts=end.counts,
-            confined=verified.confined,
+
+def _since(before: Sequence[TableCount], now: Sequence[TableCount]) -> tuple[TableCount, ...]:
+    earlier = {count.table: count for count in before}
+    return tuple(
+        TableCount(
+            count.table,
+            max(0, count.inserted - old.inserted),
+            max(0, count.updated - old.updated),
+            max(0, count.deleted - old.deleted),
         )
-
-    def _ended_as(
-        self, classified: ClassifiedScript, end: _TransactionEnd
-    ) -> tuple[Outcome, int | None, bytes, str]:
-        """The outcome, the exit code, the engine's message and the reason."""
-        stop = end.stop
-        if stop is None:
-            return Outcome.COMPLETED, 0, b"", ""
-        aftermath = _aftermath(end.state, classified.placement)
-        if isinstance(stop, TimedOut):
-            return (
-                Outcome.TIMED_OUT,
-                None,
-                b"",
-                f"timed_out: stopped after {classified.action.timeout:g} s. {aftermath}",
-            )
-        if isinstance(stop, Cancelled):
-            return Outcome.COMPLETED, INTERRUPTED_STATUS, b"", f"interrupted. {aftermath}"
-        if isinstance(stop, DatabaseUnavailable):
-            return Outcome.LOST, None, b"", f"lost: {self._address.scrub(str(stop))}. {aftermath}"
-        # The engine's message may quote a row, so it stays out of the reason, which the evidence keeps.
-        return Outcome.COMPLETED, 1, f"{stop}\n".encode(errors="replace"), f"the SQL failed. {aftermath}"
-
-
-def _streamer(classified: ClassifiedScript, call: SessionCall) -> RowListener | None:
-    listener = classified.action.listener
-    if listener is None:
-        return None
-
-    def stream(columns: tuple[str, ...], rows: Sequence[Row]) -> None:
-        call.notify(listener, columns, rows)
-        classified.deadline.check()
-        while call.listener_is_behind():
-            classified.deadline.check()
-
-    return stream
-
-
-def _aftermath(state: TransactionState, placement: Placement) -> str:
-    if state is TransactionState.NOT_RUN:
-        return "Nothing ran."
-    if state is TransactionState.UNKNOWN:
-        return "Some or all of it may have been committed: look before running it again."
-    if placement.lasting and not placement.reads_only:
-        return "The transaction was rolled back. What it did outside the transaction stands."
-    return "Nothing was changed."
+        for count in now
+        for old in [earlier.get(count.table, TableCount(""))]
+        if count != old
+    )
 
 
 def _why_not_undoable(plan: Plan) -> str:

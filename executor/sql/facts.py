@@ -37,6 +37,16 @@ class Placement:
     # Nothing that it runs can reach past the database, or leave anything on the connection.
     plain: bool = True
     advances_sequences: bool = False
+    runs_at_commit: bool = False
+    breaks_read_only: bool = False
+
+    def add(self, later: "Placement") -> None:
+        self.facts += later.facts
+        self.reads_only &= later.reads_only
+        self.lasting = self.lasting or later.lasting
+        self.plain &= later.plain
+        self.advances_sequences |= later.advances_sequences
+        self.runs_at_commit |= later.runs_at_commit
 
     def add_lasting(self, fact: Fact) -> None:
         self.facts.append(fact)
@@ -72,7 +82,9 @@ class Placement:
 
 def place(script: RunnableScript, survey: CatalogueFindings) -> Placement:
     placement = Placement(lasting=survey.lasting, advances_sequences=survey.advances_sequences)
-    gap = survey.gap or ("it commits by itself" if script.alone else "")
+    placement.runs_at_commit = survey.runs_at_commit
+    is_alone = script.alone and not survey.runs_at_commit
+    gap = survey.gap or ("it commits by itself" if is_alone else "")
     for statement in script.statements:
         effects = statement.effects
         if statement.kind is not StatementKind.READ:
@@ -95,7 +107,7 @@ def place(script: RunnableScript, survey: CatalogueFindings) -> Placement:
             placement.lasting, placement.plain = placement.lasting or reason, False
         else:
             placement.add_lasting(Fact(effect, Rule.UNCOVERED_CHANGE, advice="Undo cannot cover that."))
-    if script.alone:
+    if is_alone:
         placement.reads_only = placement.plain = False
         placement.lasting = placement.lasting or "commit by itself"
     return placement
@@ -133,7 +145,9 @@ def _large(
         yield Fact(_effect_of(largest, span), Rule.LARGE_WRITE, detail, advice=_SMALLER)
 
 
-def _unforeseen(counts: Sequence[TableCount], plan: Plan, span: tuple[int, int]) -> Iterator[Fact]:
+def _unforeseen(
+    counts: Sequence[TableCount], plan: Plan, is_undoable: bool, span: tuple[int, int]
+) -> Iterator[Fact]:
     """What cascades and triggers did, where the text gave the gate no chance to judge it."""
     destroys: dict[str, bool] = {}
     for effect in plan.classification.effects:
@@ -144,21 +158,20 @@ def _unforeseen(counts: Sequence[TableCount], plan: Plan, span: tuple[int, int])
         told = destroys.get(count.table.rpartition(".")[2].strip('"').lower())
         if count.total and (told is None or (count.total > count.inserted and not told)):
             covered = Rule.UNDOABLE_CHANGE if count.total > count.inserted else Rule.REVERSIBLE_CHANGE
-            yield Fact(_effect_of(count, span), covered if plan.undoable else Rule.UNCOVERED_CHANGE)
+            yield Fact(_effect_of(count, span), covered if is_undoable else Rule.UNCOVERED_CHANGE)
 
 
 def found_in_transaction(
-    script: RunnableScript,
     plan: Plan,
+    is_undoable: bool,
     counts: Sequence[TableCount],
     size: Callable[[str, int], int],
     gap: str,
     limits: Limits,
 ) -> list[Fact]:
-    span = next(
-        (s.span for s in script.statements if s.kind is not StatementKind.READ), script.statements[0].span
-    )
-    facts = [*_large(counts, size, limits, span), *_unforeseen(counts, plan, span)]
+    writes = (finding.fact for finding in plan.findings if finding.fact.rule is not Rule.LOCAL_READ)
+    span = next(writes, plan.findings[0].fact).effect.span
+    facts = [*_large(counts, size, limits, span), *_unforeseen(counts, plan, is_undoable, span)]
     if gap:
         effect = Effect(EffectKind.OVERWRITE, None, span, "make a change")
         facts.append(Fact(effect, Rule.UNCOVERED_CHANGE, f"{gap}; {describe_counts(counts)}"))

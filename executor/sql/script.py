@@ -13,51 +13,73 @@ from executor.sql.engine import ROW_WRITES, Query
 
 _CACHED_LENGTH = 10_000
 _MOST_TOGETHER = 100
+BEGIN, COMMIT, ROLLBACK = "BEGIN", "COMMIT", "ROLLBACK"
 _ONE_TRANSACTION = (
-    "Each action is one transaction, which is begun and ended for you. Send the statements as one script "
-    "with no BEGIN, COMMIT or SAVEPOINT, and use a dry run in place of ROLLBACK."
+    "A script is one transaction, all or nothing. It may start with BEGIN, and end with COMMIT or ROLLBACK. "
+    "Send what follows in another call."
 )
 
 
 class RunnableScript(NamedTuple):
+    """`statements` has no COMMIT or ROLLBACK, and a BEGIN only for the sake of its modes."""
+
     classification: Classification
     statements: tuple[Statement, ...]
     # Why the text could not be split into statements.
-    error: str | None
+    error: str | None = None
     # What no policy and no approval can allow.
-    forbidden: Fact | None
+    forbidden: Fact | None = None
     # It is one statement, which no transaction can hold.
-    alone: bool
+    alone: bool = False
+    has_begin: bool = False
+    # It has a BEGIN that it does not commit.
+    opens: bool = False
+    # A ROLLBACK at its end, or a COMMIT that it has no BEGIN for.
+    ends_with: str = ""
 
 
-def _unwrapped(statements: tuple[Statement, ...]) -> tuple[Statement, ...]:
-    """BEGIN and COMMIT around a whole script say what is so anyway, unless BEGIN makes it read-only."""
-    if len(statements) < 2 or (statements[0].command, statements[-1].command) != ("BEGIN", "COMMIT"):
-        return statements
-    inner = statements[1:-1]
-    writes = any(statement.kind is not StatementKind.READ for statement in inner)
-    return statements if writes and "only" in statements[0].text.lower() else inner
+def forbid(reason: str, advice: str, span: tuple[int, int]) -> Fact:
+    return Fact(Effect(EffectKind.CONTROL, None, span, reason), Rule.PRIVILEGE, advice=advice)
 
 
-def _forbidden(statements: tuple[Statement, ...]) -> Fact | None:
-    for statement in statements:
-        if statement.kind is StatementKind.TRANSACTION:
-            reason, advice = f"control the transaction with {statement.command}", _ONE_TRANSACTION
-        elif len(statements) > 1 and (statement.commits or statement.outside_transaction):
-            reason = f"run {statement.command}, which cannot be part of a transaction"
-            advice = "A script is all or nothing, so send this statement by itself."
-        else:
-            continue
-        return Fact(Effect(EffectKind.CONTROL, None, statement.span, reason), Rule.PRIVILEGE, advice=advice)
-    return None
+def _is_bracket(statement: Statement) -> bool:
+    return statement.kind is StatementKind.TRANSACTION and not statement.savepoint
+
+
+def _commits_by_itself(statement: Statement) -> bool:
+    return (statement.commits or statement.outside_transaction) and not statement.settings
 
 
 def _read(text: str, dialect: str) -> RunnableScript:
+    """BEGIN ... COMMIT says what is so anyway. Migration files may have several such pairs, which become one."""
     # Each engine pins its connection to this way of reading a backslash.
     script = analyze_sql(text, dialect, backslash_escapes=dialect == "mysql")
-    statements = _unwrapped(script.statements)
-    alone = any(statement.commits or statement.outside_transaction for statement in statements)
-    return RunnableScript(script.classification, statements, script.error, _forbidden(statements), alone)
+    work = [statement for statement in script.statements if _is_bracket(statement) or not statement.settings]
+    has_begin, opens, ends_with, forbidden = False, False, "", None
+    for statement in work:
+        command, is_last = statement.command, statement is work[-1]
+        if not _is_bracket(statement):
+            if len(work) > 1 and _commits_by_itself(statement):
+                reason = f"run {command}, which cannot be part of a transaction"
+                advice = "A script is all or nothing, so send this statement by itself."
+                forbidden = forbidden or forbid(reason, advice, statement.span)
+        elif command == BEGIN and not opens:
+            has_begin = opens = True
+        elif command == COMMIT and opens:
+            opens = False
+        elif is_last and command in (COMMIT, ROLLBACK) and (opens or not has_begin):
+            ends_with = command
+        else:
+            reason = f"control the transaction with {command}"
+            forbidden = forbidden or forbid(reason, _ONE_TRANSACTION, statement.span)
+    if opens and (work[0].command != BEGIN or any(statement.command == COMMIT for statement in work)):
+        reason = "commit some statements and not others"
+        forbidden = forbidden or forbid(reason, _ONE_TRANSACTION, work[-1].span)
+    statements = tuple(each for each in script.statements if each.settings or not _is_bracket(each))
+    alone = any(map(_commits_by_itself, statements))
+    return RunnableScript(
+        script.classification, statements, script.error, forbidden, alone, has_begin, opens, ends_with
+    )
 
 
 _read_short = lru_cache(1024)(_read)

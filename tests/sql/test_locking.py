@@ -9,7 +9,7 @@ import time
 import pytest
 
 from executor import AsyncDatabase, Evidence, ExecutorError, Interrupted, Sandbox, Stages, Step, Workflow
-from executor.sql import execution
+from executor.sql import attempt
 from executor.sql.script import in_steps
 from tests.callers import PATIENCE, Blocker, linger, on_a_thread, press_ctrl_c
 from tests.support import eventually
@@ -95,7 +95,7 @@ def test_a_write_that_stalls_before_its_commit_frees_its_rows_and_commits_nothin
         shop.script("UPDATE orders SET total = total + 5 WHERE id = 1")
 
     with monkeypatch.context() as patch:
-        patch.setattr(execution, "in_steps", run_and_stall)
+        patch.setattr(attempt, "in_steps", run_and_stall)
         assert db.run(WRITE, timeout=1).state != "committed"
     assert shop.value(TOTAL) == 15
     assert db.run(WRITE).state == "committed"

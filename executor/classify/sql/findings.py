@@ -19,7 +19,7 @@ _STRENGTH = {kind: rank for rank, kind in enumerate([StatementKind.READ, *_WRITE
 
 class Findings:
     kind = StatementKind.READ
-    command = ""
+    command = savepoint = ""
     locks = cascades = commits = outside_transaction = False
     error: str | None = None
 

@@ -7,6 +7,7 @@ from executor.classify.sql.commands import read_statement
 from executor.classify.sql.dialects import MYSQL, POSTGRES, resolve_dialect
 from executor.classify.sql.findings import Findings
 from executor.classify.sql.lexer import lex
+from executor.classify.sql.settings import harmless_settings
 from executor.classify.sql.shape import is_operator
 from executor.classify.sql.splitter import split
 from executor.classify.sql.tokens import CODE_COMMENT, CONDITIONAL_COMMENT, PLACEHOLDER, Spans, SqlTokens
@@ -18,6 +19,7 @@ MAX_BYTES = 4 << 20
 MAX_DEPTH = 100
 
 _PLACEHOLDER_KEY = re.compile(r"[?$]([0-9]{1,9})|%\((\w+)\)s|[:@$#](.+)", re.DOTALL)
+_MAY_SET = (StatementKind.SETTING, StatementKind.TRANSACTION)
 _COMMENT_MARKS = (CODE_COMMENT, CONDITIONAL_COMMENT)
 
 
@@ -149,6 +151,8 @@ def _read_one(text: str, dialect: str, keys: list[str], spans: Spans) -> Stateme
         found.commits,
         found.outside_transaction,
         found.error,
+        harmless_settings(tokens) if found.kind in _MAY_SET and not found.error else (),
+        found.savepoint,
     )
 
 

@@ -50,6 +50,7 @@ def transaction(tokens: SqlTokens, found: Findings) -> None:
     found.command = _COMMANDS.get(keys[0], found.command)
     if keys[0] == "rollback" and keys[rest] == "to":
         found.command = "ROLLBACK TO"
+        found.savepoint = _savepoint_name(tokens)
     elif keys[1] == "prepared":
         found.command += " PREPARED"
         found.outside_transaction = True
@@ -59,12 +60,21 @@ def transaction(tokens: SqlTokens, found: Findings) -> None:
         found.opaque("run a block or a command that no rule covers")
     else:
         found.commits = found.command != "BEGIN" or tokens.dialect == MYSQL
+        if tokens.has("and", "chain"):
+            found.command += " AND CHAIN"
 
 
 def savepoint(tokens: SqlTokens, found: Findings) -> None:
     found.kind = StatementKind.TRANSACTION
     if not 2 <= tokens.count <= 3:
         found.malformed(f"{found.command} takes one name")
+    else:
+        found.savepoint = _savepoint_name(tokens)
+
+
+def _savepoint_name(tokens: SqlTokens) -> str:
+    name = tokens.name(tokens.count - 1)
+    return name.lower() if tokens.dialect == MYSQL else name
 
 
 def setting(tokens: SqlTokens, found: Findings) -> None:
