@@ -10,7 +10,7 @@ from executor.model.result import Result
 from executor.model.tabular import as_json_value, as_table
 
 Row = tuple[Any, ...]
-# Called with the column names and the next rows, as they arrive. The first call may bring no rows.
+# Called with the column names and the next rows, as they arrive. Each result starts with a call that has none.
 RowListener = Callable[[tuple[str, ...], Sequence[Row]], object]
 
 

@@ -1,6 +1,6 @@
 """`Database` for asyncio."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -37,6 +37,10 @@ class AsyncDatabase(AsyncSession[Database]):
     """The database's URL, with no password."""
     dialect = Forwarded[str]()
     """The engine: "sqlite", "postgres" or "mysql"."""
+    transaction_id = Forwarded[str | None]()
+    """Of the caller's transaction, from its BEGIN until the caller ends it, even if it has failed."""
+    settings = Forwarded[Mapping[str, str]]()
+    """The session's settings, as SQL by name. Assign an earlier value, or `{}`, to go back to it."""
 
     run = awaitable(Database.run)
     dry_run = awaitable(Database.dry_run)

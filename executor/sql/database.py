@@ -26,6 +26,7 @@ from executor.sql.parameters import Parameters, bind
 from executor.sql.provider import TAKEN, SqlProvider
 from executor.sql.roles import setup_script
 from executor.sql.script import read_script
+from executor.sql.settings import Settings
 from executor.sql.transactions import Transaction, Transactions, inside
 from executor.sql.undo import undo
 
@@ -96,6 +97,25 @@ class Database(Session[SqlResult]):
     def dialect(self) -> str:
         """The engine: "sqlite", "postgres" or "mysql"."""
         return self._address.dialect
+
+    @property
+    def transaction_id(self) -> str | None:
+        """Of the caller's transaction, from its BEGIN until the caller ends it, even if it has failed."""
+        transaction = self._transactions.own(self.task_id)
+        return transaction.id if transaction else None
+
+    @property
+    def settings(self) -> Mapping[str, str]:
+        """The session's settings, as SQL by name. Assign an earlier value, or `{}`, to go back to it."""
+        return self._provider.settings
+
+    @settings.setter
+    def settings(self, settings: Mapping[str, str]) -> None:
+        if settings and not isinstance(settings, Settings):
+            raise InputError(
+                "change a setting with SET or PRAGMA. Only an earlier value or {} can be assigned."
+            )
+        self._provider.settings = settings if isinstance(settings, Settings) else Settings()
 
     @property
     def stages(self) -> "Stages":

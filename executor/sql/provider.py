@@ -243,7 +243,7 @@ class SqlProvider:
             return Refusal(Outcome.DENIED, f"this would {lasting}{ending_words}")
         if ending.is_objected_to:
             return objected_to(verified, ending)
-        if execution.settings and not is_dry_run:
+        if execution.settings is not None and not is_dry_run:
             self.settings = execution.settings
         return result_of(verified, ending, execution.rows, self._address, started, is_dry_run)
 

@@ -46,6 +46,15 @@ class Rows:
 
     def start(self, columns: tuple[str, ...]) -> None:
         self.columns, self.kept, self.more = columns, [], False
+        if columns:
+            self._pass_on([])
+
+    def _pass_on(self, rows: Sequence[Row]) -> None:
+        if self._spool:
+            with _reporting():
+                pickle.dump((self.columns, rows), self._spool)
+        elif self._listener:
+            self._listener(self.columns, rows)
 
     def add(self, rows: Sequence[Row]) -> bool:
         """False once no more rows are wanted."""
@@ -54,11 +63,8 @@ class Rows:
         self.more = self.more or len(rows) > room
         if self._hash:
             self._hash.update("".join(map(repr, rows if self._listener else rows[:room])).encode())
-        if self._spool:
-            with _reporting():
-                pickle.dump((self.columns, rows), self._spool)
-        elif self._listener:
-            self._listener(self.columns, rows)
+        if rows:
+            self._pass_on(rows)
         return self._listener is not None or not self.more
 
     @property

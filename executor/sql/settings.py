@@ -12,12 +12,21 @@ def _with(values: Mapping[str, str], settings: Sequence[Setting]) -> dict[str, s
     return {name: value for name, value in changed.items() if value is not None}
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
+@dataclass(frozen=True, slots=True, eq=False)
+class Settings(Mapping[str, str]):
     """`now` is in force, and `lasting` will be once the transaction has committed."""
 
     now: Mapping[str, str] = field(default_factory=dict)
     lasting: Mapping[str, str] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> str:
+        return self.now[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.now)
+
+    def __len__(self) -> int:
+        return len(self.now)
 
     def after(self, statement: Statement) -> "Settings":
         lasting = [setting for setting in statement.settings if setting.lasts]

@@ -65,9 +65,13 @@ class Transactions:
         own = (block for block in reversed(_blocks.get()) if block in self._open)
         return next(own, task_id)
 
+    def own(self, task_id: str | None) -> OpenTransaction | None:
+        """This alone needs no turn."""
+        return self._open.get(self._owner(task_id)) if self._open else None
+
     def of_caller(self, task_id: str | None) -> OpenTransaction | None:
         self._provider.expire_idle_transaction()
-        return self._open.get(self._owner(task_id)) if self._open else None
+        return self.own(task_id)
 
     def placed(self, action: Action) -> Action:
         """For a plan or a dry run, which sees what the caller's transaction wrote, and leaves it as it is."""

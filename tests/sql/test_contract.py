@@ -102,8 +102,9 @@ def test_a_script_is_all_or_nothing(shop, connect):
     assert failed.stderr and not failed.changes and shop.dump() == before
     for sql in [
         "DELETE FROM notes; COMMIT; DELETE FROM orders",
-        "BEGIN; DELETE FROM notes; ROLLBACK",
-        "BEGIN",
+        "DELETE FROM notes; BEGIN; DELETE FROM orders",
+        "BEGIN; DELETE FROM notes; COMMIT; BEGIN",
+        "DELETE FROM notes; COMMIT",
     ]:
         refused = db.run(sql)
         assert refused.outcome == "denied" and "one transaction" in refused.reason
