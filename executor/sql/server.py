@@ -24,10 +24,13 @@ class StatementReach:
     custom: list[str] = field(default_factory=list)
     advances_sequences: bool = False
 
+    def _is_contained(self, engine: Engine) -> bool:
+        return engine.confined
+
     def hazards(self, statement: Statement, other_risks: dict[str, Risk], engine: Engine) -> list[Hazard]:
         """A function that seems only to read is a hazard too, where the role would not contain it."""
         risks = self.risks | other_risks
-        if self.custom and set(risks.values()) <= _ASK_NOTHING and not engine.confined:
+        if self.custom and set(risks.values()) <= _ASK_NOTHING and not self._is_contained(engine):
             reason = f"run the function {self.custom[0]} as a role that can reach past the database"
             risks[reason] = Risk.UNTRUSTED
         return [Hazard(risk, reason, statement.span) for reason, risk in sorted(risks.items())]

@@ -66,7 +66,7 @@ def test_common_extensions_ask_nothing_and_leave_the_role_contained(each_postgre
         done(superuser.run(EXTENSION_READS[name]))
     db = connect(store.url)
     round_trip(store, db, "DELETE FROM customers WHERE id = 1")
-    round_trip(store, db, "CREATE INDEX ON customers USING gin (lower(name) gin_trgm_ops)")
+    assert not reasons(db, "CREATE INDEX ON customers USING gin (lower(name) gin_trgm_ops)")
     for sql in ["SELECT pg_stat_statements_reset()", "SELECT set_limit(0.1)"]:
         held(db, sql, "no rollback")
 
@@ -103,7 +103,9 @@ def test_a_function_is_believed_only_in_its_own_extension(postgres, connect):
 
 def test_the_lists_name_real_functions(postgres, postgres18):
     volatile = "SELECT proname FROM pg_proc WHERE provolatile = 'v'"
-    listed = {name: functions for name, functions in harmless_in_extensions().items() if name != "postgis"}
+    listed = {
+        name: functions for name, functions in harmless_in_extensions().items() if "postgis" not in name
+    }
     found = set()
     for store in (postgres, postgres18):
         install(store, listed)
@@ -314,3 +316,40 @@ def test_a_definition_asks_only_if_it_stores_or_runs_opaque_code(postgres, conne
     db = connect(postgres.url)
     found = {sql: reasons(db, sql) for sql in script.strip().splitlines()}
     assert not {sql: reason for sql, reason in found.items() if bool(reason) != asks}
+
+
+def test_only_the_triggers_of_tables_that_are_written_count(postgres, connect):
+    postgres.script(f"""{SHOP}{CODE} CREATE TABLE noisy (a int REFERENCES orders ON DELETE CASCADE);
+        CREATE TRIGGER fired AFTER INSERT OR UPDATE OR DELETE ON noisy EXECUTE FUNCTION fired();
+        CREATE VIEW quiet AS TABLE noisy; CREATE TABLE ruled (a int);
+        CREATE RULE r AS ON INSERT TO ruled DO INSTEAD INSERT INTO noisy VALUES (1);
+        CREATE FUNCTION touch() RETURNS void LANGUAGE sql AS 'UPDATE ONLY (public."noisy") SET a = 1'""")
+    db = connect(postgres.url)
+    round_trip(postgres, db, "UPDATE notes SET body = (SELECT count(*) FROM noisy, quiet) || 'noisy'")
+    for sql in [
+        *("INSERT INTO noisy VALUES (1)", f"DELETE FROM ONLY {postgres.name}.public.noisy", "SELECT touch()"),
+        *("UPDATE quiet SET a = 1", "INSERT INTO ruled VALUES (1)", "DELETE FROM customers WHERE id = 1"),
+        "WITH n AS (TABLE noisy), gone AS (DELETE FROM quiet) INSERT INTO log DEFAULT VALUES",
+        "MERGE INTO noisy USING orders ON a = id WHEN MATCHED THEN DELETE",
+        *("TRUNCATE orders CASCADE", "COPY noisy FROM STDIN", "EXPLAIN ANALYZE DELETE FROM noisy"),
+        "CREATE TABLE kept AS WITH gone AS (DELETE FROM noisy RETURNING a) TABLE gone",
+    ]:
+        assert "dynamic" in reasons(db, sql), sql
+
+
+def test_a_managed_services_owner_calls_functions_unasked_and_is_not_contained(postgres, connect):
+    role = f"{postgres.name}_owner"
+    postgres.as_admin(f"CREATE ROLE {role} LOGIN CREATEDB CREATEROLE IN ROLE owner, pg_signal_backend")
+    postgres.script(CODE)
+    db = connect(postgres.server.url(role, postgres.name))
+    assert not round_trip(postgres, db, "SELECT jot('a')").contained
+    held(db, "SELECT dynamic()")
+
+
+def test_no_overload_of_a_built_in_answers_in_the_catalogues_place(postgres, connect):
+    postgres.script(f"""{WIPE}
+        CREATE FUNCTION concat_ws(text, text, text) RETURNS text LANGUAGE sql AS $$SELECT ''$$;
+        CREATE FUNCTION unnest(regproc[]) RETURNS SETOF regproc LANGUAGE sql AS 'SELECT 0::regproc'""")
+    db = connect(postgres.url)
+    for sql in ["TABLE guarded", "SELECT sneaky(a) FROM t"]:
+        held(db, sql, "set")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from executor.classify.sql.tokens import string_value, words
@@ -27,6 +28,10 @@ _SPECIAL_ARGUMENTS = frozenset(
 _LOCK_STRENGTHS = frozenset(("word", word) for word in ("update", "share", "no", "key"))
 _DOT, _COMMA, _OPEN, _END = (("sign", sign) for sign in ".,(;")
 _OPENING, _CLOSING = {_OPEN, ("sign", "[")}, {("sign", ")"), ("sign", "]")}
+_AFTER_VERB = {"insert": "into", "delete": "from", "merge": "into"}
+# Tokens in UPDATE ONLY (database.schema.table) AS alias SET, with room to spare.
+_LONGEST_UPDATE_HEAD = 16
+_BEFORE_TARGET = {_OPEN, *(("word", word) for word in ("into", "from", "only"))}
 _AS_TEXT = (("sign", ":"), ("sign", ":"), ("word", "text"))
 _PADDING = (_END,) * 5
 
@@ -47,6 +52,8 @@ class Code(NamedTuple):
     signs: str = ""
     # The verbs that write rows.
     verbs: frozenset[str] = frozenset()
+    # The names of the tables that it writes.
+    targets: frozenset[str] = frozenset()
     # What SET LOCAL sets.
     settings: frozenset[str] = frozenset()
     # It holds something that hides a name.
@@ -113,6 +120,26 @@ def _has_condition(shape: Shape, at: int, groups: dict[int, tuple[int, list[int]
     return shape[at] == ("word", "where")
 
 
+def _is_verb(shape: Shape, at: int) -> bool:
+    """Whether a write starts at `at`. `OPEN c FOR UPDATE t SET` is one, and `SELECT ... FOR UPDATE` is not."""
+    word = shape[at][1]
+    if word != "update":
+        return word in _AFTER_VERB and shape[at + 1] == ("word", _AFTER_VERB[word])
+    rest = takewhile(lambda token: token != _END, shape[at : at + _LONGEST_UPDATE_HEAD])
+    return ("word", "set") in rest
+
+
+def _target(shape: Shape, at: int) -> Iterator[str]:
+    """Each part of the name after the verb at `at`."""
+    at += 1
+    while shape[at] in _BEFORE_TARGET:
+        at += 1
+    yield shape[at][1]
+    while shape[at + 1] == _DOT:
+        at += 2
+        yield shape[at][1]
+
+
 def _local_setting(shape: Shape, at: int) -> str | None:
     """The name after SET LOCAL at `at`."""
     if shape[at + 1] != ("word", "local"):
@@ -125,12 +152,15 @@ def _local_setting(shape: Shape, at: int) -> str | None:
 def _code(tokens: Shape) -> Code:
     mentions, shape = mentions_of(tokens), tokens + _PADDING
     groups = _groups(shape)
-    commands, settings = set[str](), set[str]()
+    commands, verbs, targets, settings = (set[str]() for _ in range(4))
     holds = empties = False
     for at, (kind, word) in enumerate(tokens):
         following = shape[at + 1]
         if kind != "word":
             continue
+        if _is_verb(shape, at):
+            verbs.add(word)
+            targets.update(_target(shape, at))
         if (word == "for" and following in _LOCK_STRENGTHS) or (word, following[1]) == ("set", "constraints"):
             holds = True
         elif word == "delete" and following == ("word", "from"):
@@ -144,7 +174,8 @@ def _code(tokens: Shape) -> Code:
         mentions.names,
         frozenset(_calls(shape, groups)),
         mentions.signs,
-        mentions.verbs - {"replace"},
+        frozenset(verbs),
+        frozenset(targets & mentions.names),
         frozenset(settings),
         mentions.murky,
         "execute" in mentions.words or not commands.isdisjoint(_UNACCOUNTABLE),

@@ -36,6 +36,8 @@ class Function(NamedTuple):
     extension: str | None
     # Its name in its library, if it is compiled.
     symbol: str
+    # Only the server can call it, as a part of an index or an aggregate.
+    takes_internal: bool
     # Its settings change how its text is read, or what the server counts.
     alters_reading: bool
     # It may find other tables and functions by a name than its caller would.
@@ -83,6 +85,8 @@ def behaviour(function: Function) -> Behaviour:
     name = function.name
     if function.is_built_in and name in _BY_NAME:
         return _BY_NAME[name]
+    if name in harmless_in_extensions().get(function.extension or "", ()):
+        return Behaviour.HARMLESS
     if not (function.is_built_in or function.language in _COMPILED):
         is_believed = function.extension is not None and function.volatility == "i"
         return Behaviour.HARMLESS if is_believed else Behaviour.UNKNOWN
@@ -90,11 +94,10 @@ def behaviour(function: Function) -> Behaviour:
         return Behaviour.UNKNOWN
     if any(each.startswith(_RUN_THEIR_ARGUMENTS) for each in (name, function.symbol)):
         return Behaviour.RUNS_ITS_ARGUMENTS
-    if function.is_built_in:
-        listed = pure_functions("postgres")
-    else:
-        listed = harmless_in_extensions().get(function.extension or "", frozenset())
-    return Behaviour.HARMLESS if function.volatility != "v" or name in listed else Behaviour.UNKNOWN
+    if function.takes_internal and function.extension:
+        return Behaviour.HARMLESS
+    is_listed = function.is_built_in and name in pure_functions("postgres")
+    return Behaviour.HARMLESS if is_listed or function.volatility != "v" else Behaviour.UNKNOWN
 
 
 def sql_in_arguments(function: Function, call: Call) -> list[str] | None:

@@ -21,40 +21,40 @@ class CatalogueReader:
         return [session.load(result) for result in session.send(*first, *lookups)[len(first) :]]
 
 
-# Takes names, then whether to look in every schema, whether rows are removed, truncated or written,
-# whether the tables are being defined, and the search path.
+# Takes names, those of them that are written, and the search path. Then whether to look in every schema,
+# whether rows are removed, whether tables are truncated, and whether they are being defined.
 RELATIONS = Prepared("""
-WITH RECURSIVE reached(oid) AS (
-  SELECT oid FROM pg_class WHERE relname = ANY($1::name[]) AND relkind IN ('r', 'p', 'v', 'f')
-    AND ($2::bool OR relnamespace IN (
-      SELECT oid FROM pg_namespace WHERE nspname = ANY($1::name[] || $7::name[])))
+WITH RECURSIVE reached(oid, is_written) AS (
+  SELECT oid, relname = ANY($2::name[]) FROM pg_class
+  WHERE relname = ANY($1::name[]) AND relkind IN ('r', 'p', 'v', 'f')
+    AND ($4::bool OR relnamespace IN (SELECT oid FROM pg_namespace WHERE nspname = ANY($1::name[] || $3::name[])))
   UNION
-  SELECT next.oid FROM reached, LATERAL (
+  SELECT next.oid, is_written FROM reached, LATERAL (
     SELECT inhrelid FROM pg_inherits WHERE inhparent = reached.oid
     UNION ALL
-    SELECT conrelid FROM pg_constraint WHERE $3::bool AND confrelid = reached.oid
-      AND ($4::bool OR confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))) AS next(oid))
-SELECT c.oid, c.relname, c.relkind::text, format('%s.%I', c.relnamespace::regnamespace, c.relname),
-  has_table_privilege(c.oid, 'SELECT') AND NOT row_security_active(c.oid), c.relpages,
+    SELECT conrelid FROM pg_constraint WHERE $5::bool AND is_written AND confrelid = reached.oid
+      AND ($6::bool OR confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))) AS next(oid))
+SELECT c.oid, is_written, c.relname, c.relkind::text,
+  c.relname <> 'pg_subscription' OR has_table_privilege(c.oid, 'SELECT'),
   CASE WHEN c.relkind = 'v' AND c.oid >= 16384 THEN pg_get_viewdef(c.oid) END,
   ARRAY(
     SELECT pg_get_expr(conbin, conrelid) FROM pg_constraint WHERE conrelid = c.oid AND conbin IS NOT NULL
     UNION ALL SELECT concat_ws(' ', pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
-      FROM pg_policy WHERE polrelid = c.oid AND (c.relrowsecurity OR $6::bool)
+      FROM pg_policy WHERE polrelid = c.oid AND (c.relrowsecurity OR $7::bool)
     UNION ALL SELECT pg_get_statisticsobjdef(oid) FROM pg_statistic_ext WHERE stxrelid = c.oid AND stxexprs IS NOT NULL
     UNION ALL SELECT pg_get_indexdef(indexrelid) FROM pg_index
       WHERE indrelid = c.oid AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
     UNION ALL SELECT pg_get_partkeydef(c.oid) WHERE c.relkind = 'p'
     UNION ALL SELECT pg_get_expr(adbin, adrelid)
       FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum
-      WHERE adrelid = c.oid AND ($5::bool OR $6 OR attgenerated = 'v')
-    UNION ALL SELECT 'nextval(*)' FROM pg_attribute WHERE $5 AND attrelid = c.oid AND attidentity <> ''
+      WHERE adrelid = c.oid AND (is_written OR $7 OR attgenerated = 'v')
+    UNION ALL SELECT 'nextval(*)' FROM pg_attribute WHERE is_written AND attrelid = c.oid AND attidentity <> ''
     UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger
-      WHERE $5 AND tgrelid = c.oid AND NOT tgisinternal AND (tgenabled <> 'D' OR $6)),
-  ARRAY(SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE $5 AND ev_class = c.oid AND ev_type <> '1'),
+      WHERE is_written AND tgrelid = c.oid AND NOT tgisinternal AND (tgenabled <> 'D' OR $7)),
+  ARRAY(SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE is_written AND ev_class = c.oid AND ev_type <> '1'),
   ARRAY(SELECT ltrim(typname::text, '_') FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
     WHERE attrelid = c.oid AND atttypid >= 16384)
-FROM pg_class c WHERE c.oid = ANY(ARRAY(SELECT oid FROM reached))
+FROM reached, LATERAL (SELECT * FROM pg_class WHERE oid = reached.oid OFFSET 0) c
 """)
 # Takes each call's name, schema ('' for none) and number of arguments (-1 if unknown), then whether to look in
 # every schema, and the search path. An overload that takes as many arguments counts, whatever their types.
@@ -72,6 +72,7 @@ SELECT call.number - 1, p.oid, p.proname, p.provolatile::text, l.lanname,
     SELECT extname FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
     WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e') END,
   CASE WHEN l.lanname IN ('c', 'internal') THEN p.prosrc ELSE '' END,
+  'internal'::regtype = ANY(p.proargtypes),
   coalesce(p.proconfig::text ~* 'standard_conforming_strings|transaction_read_only|track_counts', false),
   p.prosecdef OR coalesce(p.proconfig::text ~* 'search_path|role|session_authorization', false)
 FROM unnest($1::name[], $2::name[], $3::int[]) WITH ORDINALITY AS call(name, schema, arguments, number),
@@ -90,7 +91,8 @@ AMBIENT = Prepared("""
 WITH implied(catalogue, object, spelling, types, function, expression) AS (
   SELECT 'pg_operator'::regclass, oid, CASE WHEN oprname::text !~ '^(=|<>|[<>]=?|!?~~?\\*?)$' THEN oprname::text END,
     ARRAY[oprleft, oprright], oprcode::oid, NULL FROM pg_operator WHERE oid >= 16384
-  UNION ALL SELECT 'pg_cast'::regclass, oid, NULL, ARRAY[castsource, casttarget], castfunc, NULL
+  UNION ALL SELECT 'pg_cast'::regclass, oid, NULL,
+    ARRAY[CASE WHEN castsource >= 16384 THEN castsource ELSE casttarget END], castfunc, NULL
     FROM pg_cast WHERE oid >= 16384
   UNION ALL SELECT 'pg_opfamily'::regclass, amprocfamily, NULL, ARRAY[amproclefttype], amproc::oid, NULL
     FROM pg_amproc WHERE oid >= 16384

@@ -10,10 +10,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from executor.model.rows import Row
-from executor.sql.engine import Risk
+from executor.sql.engine import Engine, Risk
 from executor.sql.postgres.code import Call, Code, read_code
 from executor.sql.postgres.functions import Behaviour, Function, behaviour, local_setting, sql_in_arguments
 from executor.sql.postgres.lookups import AMBIENT, FUNCTIONS, RELATIONS, CatalogueReader
+from executor.sql.postgres.role import contains_functions
 from executor.sql.postgres.session import Command, array
 from executor.sql.postgres.subject import Subject
 from executor.sql.server import CatalogueWalk, StatementReach
@@ -25,20 +26,18 @@ _HOLD_CREDENTIALS = frozenset(
 _TUNING = ("enable_", "hnsw.", "ivfflat.", "pg_trgm.", "client_min_messages", "jit", "work_mem")
 
 
-class ReachedTable(NamedTuple):
-    name: str
-    readable: bool
-    pages: int
-
-
 @dataclass(slots=True)
 class PostgresReach(StatementReach):
-    tables: dict[int, ReachedTable] = field(default_factory=dict)
+    # The oids of the tables that it may write.
+    tables: set[int] = field(default_factory=set)
     verbs: set[str] = field(default_factory=set)
 
     @property
     def removes_rows(self) -> bool:
         return bool(self.verbs - {"insert", "define"})
+
+    def _is_contained(self, engine: Engine) -> bool:
+        return contains_functions(engine.verify())
 
 
 class _Via(IntEnum):
@@ -84,22 +83,16 @@ class _PostgresWalk(CatalogueWalk):
         return self.reach
 
     def _follow(self, codes: set[Code], place: _Place) -> None:
-        names = {name for code in codes for name in code.names if self._is_new("name", name, place.anywhere)}
+        names = {name for code in codes for name in code.names}
+        targets = {name for code in codes for name in code.targets}
         calls = [call for code in codes for call in code.calls if self._is_new(call, place.anywhere)]
         self._signs += " ".join(code.signs for code in codes)
         self._types |= names
         verbs, anywhere, path = self._verbs, str(place.anywhere), self._catalogue.schemas
         lookups: dict[str, Command] = {}
         if names:
-            # A name that was met before may be the schema of one that is new.
-            qualified = array(name for code in codes for name in code.names)
-            modes = (
-                self.reach.removes_rows,
-                "truncate" in verbs,
-                bool(verbs - {"define"}),
-                "define" in verbs,
-            )
-            lookups[RELATIONS] = (RELATIONS, qualified, anywhere, *map(str, modes), path)
+            modes = (self.reach.removes_rows, "truncate" in verbs, "define" in verbs)
+            lookups[RELATIONS] = (RELATIONS, array(names), array(targets), path, anywhere, *map(str, modes))
         if calls:
             counts = (-1 if call.arguments is None else len(call.arguments) for call in calls)
             columns = ((call.name for call in calls), (call.schema or "" for call in calls), counts)
@@ -111,7 +104,7 @@ class _PostgresWalk(CatalogueWalk):
         found = dict(zip(lookups, self._catalogue.rows(*lookups.values()), strict=True))
         self._ambient = found.get(AMBIENT, self._ambient)
         for row in found.get(RELATIONS, ()):
-            if self._is_new("relation", row[0], place.anywhere):
+            if self._is_new("relation", *row[:2], place.anywhere):
                 self._relation(place, *row)
         for number, *row in found.get(FUNCTIONS, ()):
             self._function(Function(*row), calls[number], place)
@@ -181,11 +174,10 @@ class _PostgresWalk(CatalogueWalk):
         self,
         place: _Place,
         oid: int,
+        is_written: bool,
         name: str,
         kind: str,
-        full_name: str,
-        readable: bool,
-        pages: int,
+        shows_secrets: bool,
         query: str | None,
         attached: list[str],
         rules: list[str],
@@ -195,22 +187,26 @@ class _PostgresWalk(CatalogueWalk):
             self._opaque(f"use the foreign table {name}, which is outside the database")
         elif oid < 16384 and name in _HOLD_CREDENTIALS:
             # Any role may list the subscriptions, and the server keeps their one secret column from it.
-            if readable or name != "pg_subscription" or place.via is not _Via.TEXT:
+            if shows_secrets or place.via is not _Via.TEXT:
                 self._opaque(f"use {name}, which holds credentials")
-        elif kind == "r" and oid >= 16384:
-            self.reach.tables[oid] = ReachedTable(full_name, readable, pages)
+        elif is_written and kind == "r" and oid >= 16384:
+            self.reach.tables.add(oid)
         self._types.update(types)
-        for text in (*attached, *rules):
-            self._pending[place._replace(via=_Via.TABLE)].add(self._read(text))
-        for rule in rules:
-            self.reach.verbs |= read_code(rule).verbs
+        in_table = place._replace(via=_Via.TABLE)
+        for text in attached:
+            # A trigger's UPDATE OF names columns.
+            self._pending[in_table].add(self._read(text)._replace(targets=frozenset()))
+        for rule in map(self._read, rules):
+            self._pending[in_table].add(rule)
+            self.reach.verbs |= rule.verbs
             if oid < 16384:
                 self._opaque(f"set off a rule on {name}, which does more than write rows")
         if query:
             view, via = self._read(query), max(place.via, _Via.DISGUISE)
             if view.holds:
                 self._changes(f"use the view {name}, which locks rows", via, Risk.HOLDS)
-            self._pending[place._replace(via=via)].add(view)
+            targets = view.names if is_written else frozenset()
+            self._pending[place._replace(via=via)].add(view._replace(targets=targets))
 
     def _function(self, function: Function, call: Call, place: _Place) -> None:
         name, caller = function.name, place

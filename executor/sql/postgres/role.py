@@ -1,13 +1,14 @@
 """What the login can do beyond its database, counting every role that it may become."""
 
-from executor.model.verification import Verification
+from executor.model.verification import Status, Verification
 from executor.sql.engine import role_check
 from executor.sql.postgres.lookups import ONLY_THE_CATALOGUE
 from executor.sql.postgres.session import PostgresSession, Prepared
 
+_ADMINISTRATION = "server administration"
 _NAMES = (
     "superuser",
-    "server administration",
+    _ADMINISTRATION,
     "server files",
     "server programs",
     "foreign servers",
@@ -55,3 +56,13 @@ SELECT
 def verify_role(session: PostgresSession) -> Verification:
     (excesses,) = session.load(session.send(ONLY_THE_CATALOGUE, _EXCESS)[-1])
     return Verification("postgres", "host", tuple(map(role_check, _NAMES, excesses)))
+
+
+def contains_functions(verification: Verification) -> bool:
+    """Whether a function whose source shows no harm may run with no question.
+
+    The owner that a managed service gives can create roles and databases, which reaches no file, program or host.
+    """
+    return all(
+        check.status is Status.PASSED or check.name == _ADMINISTRATION for check in verification.checks
+    )

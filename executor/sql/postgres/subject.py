@@ -12,6 +12,7 @@ from executor.sql.postgres.code import Call, Code, read_code
 
 _DEFINITIONS = (StatementKind.CREATE, StatementKind.ALTER, StatementKind.DROP)
 _DEFINE = frozenset({"define"})
+_MAINTENANCE = ("ANALYZE", "ANALYSE", "CLUSTER", "REINDEX", "VACUUM")
 _ROUTINES = ("CREATE FUNCTION", "CREATE PROCEDURE")
 _RUN_IN_READS = ("CREATE VIEW", "CREATE POLICY", "ALTER POLICY")
 # These may name a function with no parenthesis after it.
@@ -39,8 +40,13 @@ def _expression(*codes: Code) -> Code:
         frozenset[str]().union(*(code.names for code in codes)),
         frozenset[Call]().union(*(code.calls for code in codes)),
         " ".join(code.signs for code in codes),
+        targets=frozenset[str]().union(*(code.targets for code in codes)),
         murky=any(code.murky for code in codes),
     )
+
+
+def _writing_every_name(code: Code) -> Code:
+    return Code(code.names, targets=code.names)
 
 
 def _calling_every_name(code: Code) -> Code:
@@ -83,7 +89,7 @@ def _stored(statement: Statement, code: Code, script_verbs: frozenset[str]) -> l
         return [Subject(rule, code.verbs, may_write=True)]
     if command == "CREATE VIEW" and script_verbs:
         # The script's other statements may write through it.
-        return [Subject(own), Subject(Code(own.names), script_verbs, may_write=True)]
+        return [Subject(own), Subject(_writing_every_name(own), script_verbs, may_write=True)]
     if command in _RUN_IN_READS:
         return [Subject(own)]
     return [] if command == "COMMENT" else None
@@ -97,9 +103,12 @@ def _definition(statement: Statement, code: Code, script_verbs: frozenset[str]) 
         return Subject(Code(), _DEFINE, stored=tuple(stored))
     # ON DELETE CASCADE writes nothing.
     writes_rows = any(write.kind in ROW_WRITES for write in statement.writes)
-    subject = Subject(_expression(code), _DEFINE | code.verbs if writes_rows else _DEFINE)
+    if writes_rows:
+        return Subject(_expression(code), _DEFINE | code.verbs)
+    subject = Subject(_expression(code)._replace(targets=frozenset()), _DEFINE)
     if "enable" in code.names and not code.names.isdisjoint(("trigger", "rule")):
-        return subject._replace(stored=(Subject(Code(code.names), _DEFINE | {"update"}, may_write=True),))
+        wakened = Subject(_writing_every_name(code), _DEFINE | {"update"}, may_write=True)
+        return subject._replace(stored=(wakened,))
     return subject
 
 
@@ -123,13 +132,15 @@ def _subject(statement: Statement, script_verbs: frozenset[str]) -> Subject:
     code = read_code(statement.text)
     if statement.kind in _DEFINITIONS:
         return _definition(statement, code, script_verbs)
+    own = _expression(code)
     if statement.kind is StatementKind.READ:
-        verbs = frozenset[str]()
-    elif statement.kind in ROW_WRITES:
-        verbs = code.verbs or frozenset({"update"})
-    else:
-        verbs = code.verbs | {"truncate" if statement.kind is StatementKind.TRUNCATE else "define"}
-    return Subject(_expression(code), verbs)
+        return Subject(own._replace(targets=frozenset()))
+    if statement.kind in ROW_WRITES and code.verbs:
+        return Subject(own, code.verbs)
+    if statement.command in _MAINTENANCE:
+        return Subject(own, _DEFINE)
+    verbs = {"truncate"} if statement.kind is StatementKind.TRUNCATE else {"define", "update"}
+    return Subject(own._replace(targets=own.names), code.verbs | verbs)
 
 
 def subjects(statements: Sequence[Statement]) -> list[Subject]:
