@@ -192,6 +192,25 @@ def test_rows_are_limited_unless_they_stream(shop, connect):
     assert len(batches) > 1 and [row for rows in batches for row in rows] == [(n,) for n in range(1500)]
 
 
+def test_on_rows_gets_every_row_of_a_write_once_though_it_was_tried_first(shop, connect):
+    shop.fill("jobs", 1500)
+    calls = []
+    db = connect(
+        shop.url, settings="limits.sql_rows = 10", approver=lambda request: db.run("SELECT 1").rows == [(1,)]
+    )
+    script = "SELECT 7; DELETE FROM jobs RETURNING id"
+    assert done(db.run(script, on_rows=lambda columns, rows: calls.append(list(rows)))).truncated
+    assert calls[:3] == [[], [(7,)], []]
+    assert sorted(row for rows in calls[3:] for row in rows) == [(n,) for n in range(1500)]
+
+
+def test_a_question_shows_the_true_counts(shop, connect):
+    result = connect(shop.url, "strict").run("DELETE FROM customers WHERE id = 1")
+    assert (result.outcome, result.state) == ("held", "rolled_back")
+    assert "customers: 1 deleted; notes: 2 updated; orders: 2 deleted" in result.plan.reason
+    assert shop.value("SELECT count(*) FROM orders") == 3
+
+
 def test_a_timeout_and_an_interrupt_roll_back(shop, connect):
     db, before = connect(shop.url, approver=yes), shop.dump()
     slow = f"DELETE FROM notes; {FOREVER[shop.dialect]}"

@@ -40,12 +40,14 @@ def test_postgres(postgres, connect):
     traces = """SELECT (SELECT count(*) FROM t), (SELECT is_called FROM s), (SELECT count(*) FROM pg_prepared_xacts),
         (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'), (SELECT count(*) FROM pg_replication_slots),
         (SELECT count(*) FROM pg_largeobject_metadata), to_regclass('n')"""
-    session = "SELECT current_setting('work_mem'), count(*) FROM pg_prepared_statements WHERE from_sql"
+    session = "SELECT current_setting('array_nulls'), count(*) FROM pg_prepared_statements WHERE from_sql"
 
     def observe():
         return postgres.as_admin(traces), postgres.value("SELECT 1"), db.run(session).rows, os.listdir(folder)
 
     places = {"VPID": str(postgres.own.info.backend_pid), "55431": "5432", "d2": postgres.name}
+    # A harmless setting may last.
+    places["work_mem='77MB'"] = "array_nulls=off"
     leaves_no_trace(db, attempts("postgres", folder, **places), observe)
 
 

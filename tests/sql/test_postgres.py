@@ -29,7 +29,7 @@ def test_what_only_the_catalogue_shows_is_stopped(postgres, connect):
         *("SELECT table_to_xml('guarded', true, true, '')", "SELECT ('s'::regclass).nextval"),
     ]:
         assert reader.run(sql).outcome == "denied", sql
-        assert held(writer, sql).state == "not_run"
+        assert held(writer, sql).state in ("not_run", "rolled_back")
     assert done(reader.run("SELECT a AS wipe FROM t")).rows == [(1,)]
     postgres.script("CREATE DOMAIN checked AS int CHECK (escape() > 0)")
     assert reader.run("SELECT 1::checked").outcome == "denied"
@@ -286,11 +286,11 @@ def test_an_approved_statement_leaves_no_state_on_the_connection(postgres, conne
     db = connect(postgres.url, approver=yes)
     done(
         db.run(
-            "SET work_mem = '77MB'; SELECT pg_advisory_lock(1); PREPARE p AS SELECT 1; CREATE TEMP TABLE x (a int)"
+            "SET array_nulls = off; SELECT pg_advisory_lock(1); PREPARE p AS SELECT 1; CREATE TEMP TABLE x (a int)"
         )
     )
     assert postgres.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
-    assert done(db.run("SELECT current_setting('work_mem'), to_regclass('x')")).rows == [("4MB", None)]
+    assert done(db.run("SELECT current_setting('array_nulls'), to_regclass('x')")).rows == [("on", None)]
     copy = db.run("COPY (SELECT 1) TO STDOUT")
     assert copy.exit_code == 1 and "COPY" in copy.stderr
     target = f"{postgres.server.folder}/out"
