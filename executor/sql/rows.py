@@ -43,9 +43,15 @@ class Rows:
         self.columns: tuple[str, ...] = ()
         self.kept: list[Row] = []
         self.more = False
+        # The engine's own code for each column's type, where it has one.
+        self.types: tuple[int, ...] = ()
+        # The engine sets these after each row write: how many rows the statement itself matched, without cascades
+        # and triggers, and the last key that it generated, where the engine reports one.
+        self.affected: int | None = None
+        self.last_row_id: int | None = None
 
-    def start(self, columns: tuple[str, ...]) -> None:
-        self.columns, self.kept, self.more = columns, [], False
+    def start(self, columns: tuple[str, ...], types: tuple[int, ...] = ()) -> None:
+        self.columns, self.types, self.kept, self.more = columns, types, [], False
         if columns:
             self._pass_on([])
 

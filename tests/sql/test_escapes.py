@@ -28,7 +28,12 @@ def leaves_no_trace(db, statements, observe):
     before, tried = observe(), 0
     for sql in statements:
         tried += 1
-        for result in (db.run(sql), db.dry_run(sql)):
+        results = [db.dry_run(sql), db.run(sql)]
+        if db.transaction_id:
+            results[-1] = db.run("COMMIT")
+        with db.transaction() as transaction:
+            db.run(sql)
+        for result in (*results, transaction.result):
             assert result.state in ("not_run", "rolled_back"), sql
         assert observe() == before, sql
     assert tried > 10
