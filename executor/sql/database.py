@@ -124,14 +124,23 @@ class Database(Session[SqlResult]):
 
         return Stages(self._parts(streams_output=False))
 
-    def run(self, sql: str, parameters: Parameters | None = None, **options: Unpack[RunOptions]) -> SqlResult:
+    def run(
+        self,
+        sql: str,
+        parameters: Parameters | None = None,
+        *,
+        savepoint: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> SqlResult:
         """Gate and run one statement, or a script as one transaction.
 
         Placeholders are `?`, `%s` or `$1` with a list, and `:name` or `%(name)s` with a dict.
         `on_rows(columns, rows)` gets a read's rows as they arrive, and a write's once it has ended, with no limit.
-        After `BEGIN`, calls share one transaction until `COMMIT` or `ROLLBACK`.
+        After `BEGIN`, calls share one transaction until `COMMIT` or `ROLLBACK`. One that fails or is refused
+        fails it all, unless it has `savepoint`.
         """
-        return self._perform(self._transactions.run, self._runnable_action(sql, parameters, options))
+        run = partial(self._transactions.run, savepoint=savepoint)
+        return self._perform(run, self._runnable_action(sql, parameters, options))
 
     def dry_run(
         self, sql: str, parameters: Parameters | None = None, **options: Unpack[RunOptions]

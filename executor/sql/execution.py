@@ -6,8 +6,8 @@ The exception is what no rollback could take back: that is approved on its text,
 
 import random
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 
 from executor.core.call import SessionCall
 from executor.core.provider import SecondGate
@@ -30,7 +30,8 @@ from executor.sql.settings import Settings
 
 _STOPS = (*ENGINE_STOPS, DatabaseUnavailable)
 _LONGEST_PAUSE = 0.02
-_DRY_RUN = "executor dry run"
+# No statement can spell this name.
+_THIS_CALL = "\0"
 _DIVERGED = (
     "no lock waits for a person, so the transaction was rolled back for the question and then run again. It gave "
     "other rows than it first had, so it was not committed. Begin it again, or send its statements as one script"
@@ -206,14 +207,9 @@ class Execution:
         assert attempt
         # A transaction that has failed has no counts, and what its next call does starts from a savepoint.
         before = () if reads_only or transaction.failure else attempt.counts()
-        if self._is_dry_run:
-            attempt.savepoint(_DRY_RUN)
-        try:
+        with self._under_savepoint(transaction, attempt) if self._classified.has_savepoint else nullcontext():
             attempt.run(queries, self.rows, reads_only, self._survey_again)
             counts = () if reads_only else _since(before, attempt.counts())
-        finally:
-            if self._is_dry_run:
-                self._end_dry_run(transaction, attempt)
         if self._is_dry_run or self._classified.script.ends_with == ROLLBACK:
             return Ending(self._plan, TransactionState.ROLLED_BACK, counts)
         transaction.failure = ""
@@ -222,13 +218,22 @@ class Execution:
         transaction.calls.append(Call(self._action, queries, facts, reads_only, self.rows.digest))
         return Ending(self._plan, TransactionState.OPEN, counts)
 
-    @staticmethod
-    def _end_dry_run(transaction: OpenTransaction, attempt: Attempt) -> None:
+    @contextmanager
+    def _under_savepoint(self, transaction: OpenTransaction, attempt: Attempt) -> Iterator[None]:
+        is_kept = False
+        attempt.savepoint(_THIS_CALL)
         try:
-            attempt.roll_back_to(_DRY_RUN)
-            attempt.release(_DRY_RUN)
-        except _STOPS:
-            transaction.fail("a dry run inside it was stopped")
+            yield
+            is_kept = not self._is_dry_run
+        finally:
+            try:
+                if not is_kept:
+                    attempt.roll_back_to(_THIS_CALL)
+                attempt.release(_THIS_CALL)
+            except _STOPS:
+                transaction.fail("the engine ended it")
+                if is_kept:
+                    raise
 
     def _commit(self, transaction: OpenTransaction) -> Ending:
         ending = Ending(self._plan, TransactionState.ROLLED_BACK)

@@ -133,3 +133,4 @@ class TransactionAction(Action):
     commit: tuple[Classification, Sequence[Fact]] | None = None
     # It would begin a transaction inside this one, or end that of a `with` block.
     is_misplaced: bool = False
+    has_savepoint: bool = False

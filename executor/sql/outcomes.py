@@ -12,9 +12,9 @@ from executor.model.result import INTERRUPTED_STATUS, NO_OUTPUT, Outcome, Output
 from executor.model.rows import SqlResult, TableCount, TransactionState, describe_counts
 from executor.model.text import Explanation, printable
 from executor.sql.address import Address
-from executor.sql.engine import Cancelled, Deadline, TimedOut
+from executor.sql.engine import Cancelled, Deadline, StatementFailed, TimedOut
 from executor.sql.facts import Placement
-from executor.sql.open_transaction import OpenTransaction
+from executor.sql.open_transaction import OpenTransaction, TransactionAction
 from executor.sql.rows import Rows
 from executor.sql.script import ROLLBACK, RunnableScript
 from executor.sql.settings import Settings
@@ -35,6 +35,11 @@ class ClassifiedScript(Classified):
     is_commit: bool = False
     # What stopped it before any statement was sent.
     trouble: Exception | None = None
+
+    @property
+    def has_savepoint(self) -> bool:
+        """Whether it runs inside a transaction that its failure leaves as it was."""
+        return isinstance(self.action, TransactionAction) and self.action.has_savepoint
 
     @property
     def is_provisional(self) -> bool:
@@ -114,6 +119,10 @@ def result_of(
         counts=ending.counts,
         confined=verified.confined,
         transaction_id=classified.transaction.id if classified.transaction else None,
+        row_count=None if ending.stop else rows.affected,
+        last_row_id=None if ending.stop else rows.last_row_id,
+        column_types=rows.types,
+        error_code=ending.stop.code if isinstance(ending.stop, StatementFailed) else "",
     )
 
 
@@ -140,7 +149,10 @@ def _aftermath(state: TransactionState, classified: ClassifiedScript) -> str:
     placement = classified.placement
     if state is TransactionState.UNKNOWN:
         return "Some or all of it may have been committed: look before running it again."
-    if classified.transaction and not (classified.is_commit or classified.script.ends_with):
+    transaction = classified.transaction
+    if transaction and transaction.attempt and not transaction.failure and classified.has_savepoint:
+        return "Nothing of this call was kept, and the transaction goes on."
+    if transaction and not (classified.is_commit or classified.script.ends_with):
         return "The transaction can no longer commit: send ROLLBACK."
     if state is TransactionState.NOT_RUN and not classified.transaction:
         return "Nothing ran."

@@ -77,7 +77,7 @@ class Transactions:
         """For a plan or a dry run, which sees what the caller's transaction wrote, and leaves it as it is."""
         transaction = self.of_caller(action.task_id)
         # No dry run can begin or end a transaction, and the provider refuses only one that tries.
-        return _within(action, transaction, is_misplaced=True) if transaction else action
+        return _within(action, transaction, is_misplaced=True, has_savepoint=True) if transaction else action
 
     def begin(self) -> Transaction:
         self._provider.expire_idle_transaction()
@@ -93,7 +93,7 @@ class Transactions:
         self._provider.expire_idle_transaction()
         return self._commit(self._open.pop(block), action, call)
 
-    def run(self, action: Action, call: SessionCall) -> Result:
+    def run(self, action: Action, call: SessionCall, savepoint: bool = False) -> Result:
         transaction, script = self.of_caller(action.task_id), read_script(action.text, self._dialect)
         if transaction is None and not script.opens:
             return self._run(action, call)
@@ -102,7 +102,7 @@ class Transactions:
         if script.has_begin and transaction and not transaction.attempt and not is_block:
             # It has been rolled back, and the caller has moved on.
             del self._open[owner]
-            return self.run(action, call)
+            return self.run(action, call, savepoint)
         is_new = transaction is None
         if transaction is None:
             if self._provider.is_taken or script.forbidden:
@@ -114,7 +114,9 @@ class Transactions:
         try:
             if commits and not script.statements:
                 return self._commit(self._open.pop(owner), action, call)
-            result = self._call(transaction, _within(action, transaction, is_misplaced=misplaced), call)
+            savepoint &= not ends and not any(statement.savepoint for statement in script.statements)
+            within = _within(action, transaction, is_misplaced=misplaced, has_savepoint=savepoint)
+            result = self._call(transaction, within, call)
             # A BEGIN that failed has begun nothing.
             ends |= is_new and not script.statements and not _went_well(result)
             if commits and _went_well(result):
@@ -126,16 +128,17 @@ class Transactions:
                 if self._open.get(owner) is transaction:
                     del self._open[owner]
 
-    def _call(self, transaction: OpenTransaction, action: Action, call: SessionCall) -> Result:
+    def _call(self, transaction: OpenTransaction, action: TransactionAction, call: SessionCall) -> Result:
         try:
             result = self._run(action, call)
         except BaseException:
             transaction.fail("one of its calls raised an error")
             raise
-        if not _went_well(result):
-            is_refusal = result.outcome in (Outcome.DENIED, Outcome.HELD)
+        is_refusal = result.outcome in (Outcome.DENIED, Outcome.HELD)
+        can_recover = is_refusal or result.exit_code == 1
+        if not _went_well(result) and not (can_recover and action.has_savepoint):
             why = "one of its statements " + ("was refused" if is_refusal else "failed or was stopped")
-            transaction.fail(why, can_recover=is_refusal or result.exit_code == 1)
+            transaction.fail(why, can_recover)
         transaction.wait_for_next_call()
         return result
 

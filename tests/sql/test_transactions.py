@@ -88,6 +88,17 @@ def test_a_savepoint_takes_back_rows_counts_and_a_failure(shop, connect):
     assert "no savepoint" in db.run(f"{DEBIT}; RELEASE SAVEPOINT b").stderr
 
 
+def test_a_call_with_its_own_savepoint_fails_alone(shop, connect):
+    db = connect(shop.url)
+    with db.transaction() as tx:
+        done(db.run(DEBIT, savepoint=True))
+        failed = db.run("DELETE FROM notes; INSERT INTO customers VALUES (3, 'taken')", savepoint=True)
+        assert failed.error_code and "goes on" in failed.reason
+        assert db.run("GRANT ALL ON orders TO x", savepoint=True).outcome == "denied"
+        assert done(db.run(CREDIT)).row_count == 1
+    assert (counts(done(tx.result)), shop.rows(TOTALS)) == ({"orders": (0, 2, 0)}, MOVED)
+
+
 def test_an_idle_transaction_frees_its_locks_and_says_so(shop, connect):
     db = connect(shop.url, settings="limits.sql_idle_seconds = 0.5")
     if shop.dialect == "sqlite":

@@ -17,7 +17,17 @@ from benchmarks.sql_workload.drivers import django_work
 from benchmarks.sql_workload.drivers.recorder import Recorder
 from benchmarks.sql_workload.steps import Role, save
 
-_CONTRIB = ["admin", "auth", "contenttypes", "sessions", "messages", "staticfiles", "sites", "flatpages", "redirects"]
+_CONTRIB = [
+    "admin",
+    "auth",
+    "contenttypes",
+    "sessions",
+    "messages",
+    "staticfiles",
+    "sites",
+    "flatpages",
+    "redirects",
+]
 _WAGTAIL = "contrib.forms contrib.redirects contrib.search_promotions embeds sites users snippets documents"
 _APPS = {
     "django": [],
