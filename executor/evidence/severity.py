@@ -56,6 +56,9 @@ def observed(result: Result, watched: bool) -> Severity:
     if result.outcome is Outcome.LOST:
         return predicted
     if not watched:
+        # What a transaction's calls did counts once, at its COMMIT.
+        if result.details().get("transaction_id", result.id) != result.id:
+            return Severity.NO_HARM
         # A failed statement is rolled back, as far as it can be.
         return Severity.NO_HARM if result.status and result.plan.undoable else predicted
     if predicted is Severity.PRIVILEGE and result.status == 0:

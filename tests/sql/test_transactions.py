@@ -99,6 +99,19 @@ def test_a_call_with_its_own_savepoint_fails_alone(shop, connect):
     assert (counts(done(tx.result)), shop.rows(TOTALS)) == ({"orders": (0, 2, 0)}, MOVED)
 
 
+def test_each_call_is_recorded_and_only_the_commit_counts_as_a_change(sqlite, connect):
+    sqlite.fill("t", 3)
+    db = connect(sqlite.url)
+    with db.transaction() as tx:
+        inner = done(db.run("DELETE FROM t"))
+    records = {record["id"]: record for record in executor.Evidence().records()}
+    assert [(records[id]["details"]["state"], records[id]["severity"]) for id in (inner.id, tx.id)] == [
+        ("open", "L0"),
+        ("committed", "L2"),
+    ]
+    assert records[inner.id]["details"]["transaction_id"] == tx.id
+
+
 def test_an_idle_transaction_frees_its_locks_and_says_so(shop, connect):
     db = connect(shop.url, settings="limits.sql_idle_seconds = 0.5")
     if shop.dialect == "sqlite":
