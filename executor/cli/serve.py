@@ -6,9 +6,11 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from executor import InputError
 from executor.cli.console import tell
@@ -24,12 +26,30 @@ from executor.cli.options import (
 from executor.model.text import printable
 from executor.service import client
 
-_database_option = click.option(
-    "--database",
-    "databases",
-    multiple=True,
-    metavar="[NAME=]URL",
-    help="A database that callers may use. Repeatable.",
+if TYPE_CHECKING:
+    from executor.service.config import ServiceConfig
+    from executor.service.databases import NamedDatabases
+
+_FOR_SANDBOXES = {
+    "workspace": "--workspace",
+    "workspaces": "--workspace",
+    "roots": "--root",
+    "image": "--image",
+    "warm": "--warm",
+}
+_database_options = combined(
+    click.option(
+        "--database",
+        "databases",
+        multiple=True,
+        metavar="[NAME=]URL",
+        help="A database that callers may use. Repeatable.",
+    ),
+    click.option(
+        "--no-shell",
+        is_flag=True,
+        help="Serve only the databases: no shell, no files and no workspace. Default database: $EXECUTOR_DATABASE.",
+    ),
 )
 _tcp_options = combined(
     click.option("--http", metavar="[HOST:]PORT", help="Listen on TCP, with a token. HOST is 127.0.0.1."),
@@ -40,19 +60,44 @@ _tcp_options = combined(
 )
 
 
+def _is_given(name: str) -> bool:
+    source = click.get_current_context().get_parameter_source(name)
+    return source not in (None, ParameterSource.DEFAULT)
+
+
+def _configuration(options: dict[str, Any]) -> tuple["ServiceConfig", "NamedDatabases"]:
+    from executor.service.config import ServiceConfig
+    from executor.service.databases import NamedDatabases
+    from executor.workspace.root import objection_to
+
+    urls, no_shell = options["databases"], options["no_shell"]
+    for_sandboxes = [flag for name, flag in _FOR_SANDBOXES.items() if _is_given(name)]
+    if no_shell and for_sandboxes:
+        raise click.UsageError(f"--no-shell opens no sandbox, so {for_sandboxes[0]} has no use.")
+    if urls and not (no_shell or for_sandboxes) and (objection := objection_to(os.path.realpath("."))):
+        tell(f"serving only the databases, since this folder cannot be a workspace: {objection}.")
+        no_shell = True
+    if no_shell:
+        if not (urls := urls or os.environ.get("EXECUTOR_DATABASE", "").splitlines()):
+            raise click.UsageError("--no-shell needs --database URL, or $EXECUTOR_DATABASE.")
+        config = ServiceConfig.without_sandboxes(options["policies"], options["runtime"])
+    else:
+        config = ServiceConfig.checked(
+            *(options[name] for name in ("workspaces", "roots", "policies", "runtime", "image"))
+        )
+    check_trust = partial(config.check_trust, config.policies[0])
+    return config, NamedDatabases(urls, config.shared_policy, config.runtime, check_trust)
+
+
 def _serve(options: dict[str, Any], stack: ExitStack) -> None:
     from executor.service.access import BearerTokens, token_path
-    from executor.service.config import ServiceConfig
     from executor.service.http_server import serve
     from executor.service.listening import Listener
-    from executor.service.pool import Capacity, NamedDatabases
+    from executor.service.pool import Capacity
 
-    config = ServiceConfig.checked(
-        *(options[name] for name in ("workspaces", "roots", "policies", "runtime", "image"))
-    )
+    config, databases = _configuration(options)
     if options["warm"]:
         config = stack.enter_context(config.warmed(options["warm"]))
-    databases = NamedDatabases(options["databases"], config.shared_policy, config.runtime)
     BearerTokens.load()
     if options["http"]:
         listener = Listener.on_tcp(options["http"], options["hosts"])
@@ -93,7 +138,7 @@ def _serve(options: dict[str, Any], stack: ExitStack) -> None:
 @click.option(
     "--warm", type=click.IntRange(0), default=0, metavar="N", help="On Kubernetes, keep N pods ready."
 )
-@_database_option
+@_database_options
 @click.option("--socket", metavar="PATH", help="Default: $EXECUTOR_SOCKET, or one in the state folder.")
 @_tcp_options
 @click.option(
@@ -182,7 +227,7 @@ def openapi_command(as_json: bool) -> None:
 
 @click.command("mcp")
 @sandbox_options
-@_database_option
+@_database_options
 @click.option(
     "--approval",
     type=click.Choice(["elicit", "queue"], case_sensitive=False),
@@ -191,17 +236,21 @@ def openapi_command(as_json: bool) -> None:
     help="elicit asks in the client, if it can. queue leaves all to `executor approve`.",
 )
 @_tcp_options
-def mcp_command(workspace: str, policy: str, runtime: str, image: str | None, **options: Any) -> None:
-    """Serve shell, Python, SQL, dry run, diff and undo over MCP: on stdio, or with --http at /mcp."""
+def mcp_command(workspace: str, policy: str, **options: Any) -> None:
+    """Serve shell, Python, SQL, dry run, diff and undo over MCP: on stdio, or with --http at /mcp.
+
+    \b
+      executor mcp --workspace ~/shop
+      executor mcp --database postgresql://app@localhost/shop --no-shell
+    """
     need_extra("mcp")
     from executor.service.access import BearerTokens, token_path
-    from executor.service.config import ServiceConfig
     from executor.service.listening import Listener
     from executor.service.mcp_server import McpServer, serve_stdio, serve_streamable
-    from executor.service.pool import NamedDatabases
 
-    config = ServiceConfig.checked([workspace], [], [policy], runtime, image)
-    databases = NamedDatabases(options["databases"], config.shared_policy, runtime)
+    config, databases = _configuration(
+        {**options, "workspaces": [workspace], "roots": [], "policies": [policy]}
+    )
     server = McpServer(config, databases, options["approval"] == "elicit")
     if not options["http"]:
         asyncio.run(serve_stdio(server))

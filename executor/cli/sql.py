@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
@@ -30,8 +30,10 @@ from executor.model.rows import Row
 from executor.model.tabular import as_csv
 from executor.model.text import printable
 from executor.sql.address import parse_address
+from executor.sql.script import read_script
 
 _VARIABLE = "EXECUTOR_DATABASE"
+_ONLY_SETTINGS = "A setting ends with this command. Put it in one script with the statements that need it."
 _LONGEST_INPUT = 4 << 20
 
 
@@ -81,6 +83,8 @@ def _parameter(text: str) -> object:
 
 
 class _CsvPrinter:
+    """Results with the same columns go under one header. Other columns start a new table, after an empty line."""
+
     def __init__(self, verbatim: bool) -> None:
         self._verbatim = verbatim
         self._columns: tuple[str, ...] | None = None
@@ -88,6 +92,8 @@ class _CsvPrinter:
     def __call__(self, columns: tuple[str, ...], rows: Sequence[Row]) -> None:
         progress.clear()
         text = as_csv(rows if columns == self._columns else [columns, *rows], self._verbatim)
+        if self._columns not in (None, columns):
+            text = "\r\n" + text
         self._columns = columns
         if sys.stdout.isatty():
             text = printable(text.replace("\r\n", "\n"))
@@ -123,6 +129,12 @@ def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...
         raise click.UsageError("give --param or --parameters, not both.")
     parameters = [*map(_parameter, values)] or json_parameters(options["parameters"], url)
     sql = _script(words[-1])
+    script = read_script(sql, parse_address(url).dialect)
+    if script.opens and not (script.ends_with or script.forbidden):
+        raise InputError(
+            "this leaves its transaction open, and a transaction cannot outlast the command. "
+            "Nothing ran, and nothing was committed. End the script with COMMIT."
+        )
     with open_database(
         url, options, approver=choose_approver(options["yes"]), task_id=options["task_id"]
     ) as db:
@@ -137,6 +149,8 @@ def run_sql(words: tuple[str, ...], database: str | None, values: tuple[str, ...
         except executor.Interrupted as interruption:
             assert isinstance(interruption.result, executor.SqlResult)
             result = interruption.result
+    if result.status == 0 and script.statements and all(each.settings for each in script.statements):
+        result = replace(result, notices=(*result.notices, _ONLY_SETTINGS))
     if options["as_json"]:
         print_json(result.to_dict())
     else:

@@ -118,6 +118,11 @@ class CallStore:
             _drop_old_values(database)
         self._all_have_moments = True
 
+    def has(self, key: object) -> bool:
+        """Also once its value has been dropped."""
+        with self._connection() as database:
+            return bool(database.execute("SELECT 1 FROM calls WHERE key = ?", [digest(key)]).fetchall())
+
     def get(self, key: object) -> Any:
         with self._connection() as database:
             rows = database.execute("SELECT value FROM calls WHERE key = ?", [digest(key)]).fetchall()

@@ -16,14 +16,17 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
 from langgraph.types import interrupt
 
-from executor import Approvals, Database, InputError, Outcome, Result, Sandbox
+from executor import Approvals, Database, InputError, Outcome, Result, Sandbox, SqlResult
 from executor.integrations.call_store import CallStore
+from executor.integrations.conversations import Conversations
 from executor.model.wording import MAX_CHARACTERS, marked, report, row_summary
 from executor.util.forks import no_fork
 
 CallId = Annotated[str, InjectedToolCallId]
+Fields = dict[str, Any]
 
 _UNKNOWN = "lost: this call was started before, and its result is not known. It was not run again."
+_NOT_KEPT = "this ran inside a transaction that was later rolled back. Nothing of it was kept."
 _HOW = 'Resume with {"approve": id}, or {"reject": id, "note": "why"}.'
 
 # The calls of one node share its count of interrupts, so they take turns.
@@ -47,11 +50,13 @@ def _apply(answer: object) -> None:
 
 
 class _ToolCalls:
-    """The calls of one tool."""
+    """The calls of one tool. `recall` brings a result that is given again up to date."""
 
-    def __init__(self, name: str, render: Callable[[Any], str]) -> None:
+    def __init__(
+        self, name: str, render: Callable[[Any], str], recall: Callable[[Fields], Fields] = dict
+    ) -> None:
         self._name = name
-        self._render = render
+        self._render, self._recall = render, recall
         self._store = CallStore()
 
     def _try(self, perform: Callable[[], Result]) -> dict[str, Any]:
@@ -61,6 +66,8 @@ class _ToolCalls:
             return {"content": marked(str(error)), "status": "error"}
         names = ("id", "exit_code", "reason", "verified", "contained", "approval_id")
         artifact = {name: getattr(result, name) for name in names} | {"outcome": str(result.outcome)}
+        if isinstance(result, SqlResult):
+            artifact |= {"state": result.state.value, "transaction_id": result.transaction_id}
         if result.outcome is Outcome.HELD:
             artifact["reason"] = result.plan.reason
         status = "error" if result.status else "success"
@@ -76,7 +83,8 @@ class _ToolCalls:
             self._store.release(key)
             question = {"id": about["approval_id"], "tool": self._name, "tool_call_id": call_id, "text": text}
             _apply(interrupt({**question, "reason": about["reason"], "how": _HOW}))
-        return self._store.get(key) or {"content": marked(_UNKNOWN), "status": "error"}
+        kept = self._store.get(key)
+        return self._recall(kept) if kept else {"content": marked(_UNKNOWN), "status": "error"}
 
     def answer(
         self, text: str, call_id: str, config: RunnableConfig, perform: Callable[[], Result]
@@ -145,15 +153,28 @@ def sql_tool(
     timeout: float | None = None,
     max_characters: int | None = MAX_CHARACTERS,
 ) -> BaseTool:
-    """Like `shell_tool`, for SQL on `db`. Each call is one transaction. Put `str(db.schema())` in the prompt."""
-    calls = _ToolCalls(name, lambda result: report(result, max_characters, row_summary(result)))
+    """Like `shell_tool`, for SQL on `db`. Put `str(db.schema())` in the prompt.
+
+    Each thread has its own settings and its own transaction. A transaction does not outlast the process.
+    """
+    conversations = Conversations(db)
+
+    def recall(fields: Fields) -> Fields:
+        about = fields.get("artifact", {})
+        if about.get("state") != "open" or not conversations.was_rolled_back(about["transaction_id"]):
+            return fields
+        return {"content": marked(_NOT_KEPT), "status": "error", "artifact": about | {"state": "rolled_back"}}
+
+    calls = _ToolCalls(name, lambda result: report(result, max_characters, row_summary(result)), recall)
 
     def sql(
         query: Annotated[str, "One statement, or several."], call_id: CallId, config: RunnableConfig
     ) -> ToolMessage:
-        return calls.answer(query, call_id, config, lambda: db.run(query, timeout=timeout))
+        thread = config.get("configurable", {}).get("thread_id")
+        return calls.answer(query, call_id, config, lambda: conversations.run(thread, query, timeout))
 
     description = (
-        f"Run SQL on a {db.dialect} database. Each call is one transaction, and is committed if it succeeds."
+        f"Run SQL on a {db.dialect} database. Each call is one transaction, and is committed if it succeeds. "
+        "For a transaction over several calls, send BEGIN, then one call at a time, then COMMIT or ROLLBACK."
     )
     return StructuredTool.from_function(sql, name=name, description=description)

@@ -16,6 +16,8 @@ _IN_WORDS = re.compile(
 )
 _ISO = re.compile(r"P(?:(-?\d+)Y)?(?:(-?\d+)M)?(?:(-?\d+)D)?T?(?:(-?\d+)H)?(?:(-?\d+)M)?(?:(-?[\d.]+)S)?")
 _STANDARD = re.compile(rf"(?:([-+]?)(\d+)-(\d+) ?)?(?:([-+]?\d+) )?{_CLOCK}")
+# The commonest, which is worth a short cut.
+_PLAIN = re.compile(r"(?:(\d{1,8}) days? )?([01]\d|2[0-3]):(\d\d):([\d.]+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +95,9 @@ def _parts(text: str) -> tuple[int, int, int]:
 
 def parse_interval(text: str) -> timedelta | Interval:
     """A `timedelta` wherever there are no months. Raises ValueError."""
+    if match := _PLAIN.fullmatch(text):
+        seconds = int(match[2]) * 3600 + int(match[3]) * 60 + float(match[4])
+        return timedelta(int(match[1] or 0), seconds)
     months, days, microseconds = _parts(text)
     if months or abs(days + microseconds // _DAY) > timedelta.max.days:
         return Interval(months, days, microseconds)

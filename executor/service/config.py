@@ -67,6 +67,17 @@ class ServiceConfig:
             config.check_trust(policy)
         return config
 
+    @classmethod
+    def without_sandboxes(cls, policies: list[str], runtime: str) -> "ServiceConfig":
+        """For a server of databases alone. `auto` is this folder's trusted policy, as for `executor sql`."""
+        config = cls((), (), tuple(map(policy_name, policies or [AUTO])), runtime, None)
+        load_policy(config.shared_policy)
+        return config
+
+    @property
+    def has_sandboxes(self) -> bool:
+        return bool(self.workspaces or self.roots)
+
     @contextmanager
     def warmed(self, size: int) -> Iterator["ServiceConfig"]:
         """The same configuration, with `size` pods kept ready for sandboxes under the first policy."""
@@ -82,7 +93,7 @@ class ServiceConfig:
     @property
     def shared_policy(self) -> str | WorkspacePolicy:
         """The first policy, for what belongs to no one workspace."""
-        if self.policies[0] != AUTO:
+        if self.policies[0] != AUTO or not self.has_sandboxes:
             return self.policies[0]
         return (
             WorkspacePolicy(self.workspaces[0]) if len(self.workspaces) == 1 and not self.roots else "default"
@@ -101,6 +112,8 @@ class ServiceConfig:
         )
 
     def workspace(self, asked: str | None) -> str:
+        if not self.has_sandboxes:
+            raise Forbidden("this service has only databases, and opens no sandbox (--no-shell).")
         if asked is None:
             if not self.workspaces:
                 raise InputError(f"name a workspace: a folder directly in {' or '.join(self.roots)}.")

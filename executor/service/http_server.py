@@ -18,6 +18,7 @@ from executor.model.json_values import exact_number
 from executor.service import schemas
 from executor.service.access import Authenticator
 from executor.service.config import Forbidden, ServiceConfig
+from executor.service.databases import NamedDatabases
 from executor.service.hook_operations import HOOK_OPERATIONS
 from executor.service.listening import Listener, serve_http
 from executor.service.openapi import openapi
@@ -26,7 +27,6 @@ from executor.service.pool import (
     ActiveCalls,
     Capacity,
     Conflict,
-    NamedDatabases,
     NotFound,
     Overloaded,
     SandboxPool,

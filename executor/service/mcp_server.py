@@ -1,4 +1,4 @@
-"""`executor mcp`: one sandbox as an MCP server.
+"""`executor mcp`: one sandbox, databases, or both, as an MCP server.
 
 A held action goes into the queue, which binds an approval to that very action. Elicitation only answers it there.
 """
@@ -23,6 +23,8 @@ from mcp.server.stdio import stdio_server
 from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types.version import is_version_at_least
 from pydantic import ValidationError
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
 
 from executor import Approvals, ExecutorError, InputError, Outcome, Result
 from executor.model import wording
@@ -32,17 +34,19 @@ from executor.proxy.network import Network
 from executor.service import schemas
 from executor.service.access import Authenticator
 from executor.service.config import ServiceConfig
+from executor.service.databases import NamedDatabases
 from executor.service.listening import Listener, on_ending_signals, serve_http
 from executor.service.mcp_tools import (
     Question,
     ToolContext,
     ToolOutcome,
+    database_tools,
     present_refusal,
     present_result,
-    tools,
+    sandbox_tools,
 )
 from executor.service.operations import package_version
-from executor.service.pool import ActiveCalls, Capacity, NamedDatabases, NamedSandbox, SandboxPool
+from executor.service.pool import ActiveCalls, Capacity, NamedSandbox, SandboxPool
 
 T = TypeVar("T")
 Context = ServerRequestContext[Any]
@@ -53,6 +57,7 @@ _ASKS_BY_ANSWERING = "2026-07-28"
 _PROGRESS_SECONDS = 0.5
 _MAX_QUESTIONS = 256
 _MAX_BODY_BYTES = 32 << 20
+_SESSION_HEADER = "mcp-session-id"
 _QUESTION = "approval"
 _FORM = {
     "type": "object",
@@ -106,6 +111,15 @@ def _can_ask(context: Context) -> bool:
     return elicitation is not None and (elicitation.form is not None or elicitation.url is None)
 
 
+def _session(headers: Headers) -> str | None:
+    return f"http {headers[_SESSION_HEADER]}" if _SESSION_HEADER in headers else None
+
+
+def _client(context: Context) -> str | None:
+    """A pipe has one client. Over HTTP, only the revisions with a handshake tell one from another."""
+    return "stdio" if context.request is None else _session(context.request.headers)
+
+
 def _question(result: Result) -> str:
     ticket = Approvals().get(result.approval_id or "")
     heading = f"Approval needed in {wording.one_line(ticket.folder or ticket.target)} for:"
@@ -140,23 +154,34 @@ class McpServer:
         self._calls = ActiveCalls("the server", self._pool.capacity.calls)
         # The state given to a client -> the call that it belongs to, and that call's result.
         self._asked: dict[str, tuple[object, Result | Question]] = {}
-        workspace = config.workspaces[0]
-        policy = load_policy(config.policies[0], workspace)
-        with closing(Network(policy, workspace)) as network:
-            self._tools = tools(network.enabled, not policy.workspace.read_only, databases.dialects)
+        tools, instructions = database_tools(databases.dialects), []
+        if config.has_sandboxes:
+            workspace = config.workspaces[0]
+            policy = load_policy(config.policies[0], workspace)
+            with closing(Network(policy, workspace)) as network:
+                tools = sandbox_tools(network.enabled, not policy.workspace.read_only) + tools
+            instructions.append(
+                f"Commands run in a sandbox on {printable(workspace)}. Their changes there are real and can be "
+                "undone; nothing else on the machine can be changed."
+            )
+        if databases.dialects:
+            instructions.append(
+                "SQL runs on a real database. A write says whether `sql_undo` can take it back."
+            )
+        self._tools = {tool.listing.name: tool for tool in tools}
         self.server: Server[Any] = Server(
             "executor",
             version=package_version(),
-            instructions=(
-                f"Commands run in a sandbox on {printable(workspace)}. Their changes there are real and can be "
-                "undone; nothing else on the machine can be changed. Only the user can approve a held action."
-            ),
+            instructions=" ".join([*instructions, "Only the user can approve a held action."]),
             get_tool_input_schema=lambda name: (
                 self._tools[name].listing.input_schema if name in self._tools else None
             ),
             on_list_tools=self._list,
             on_call_tool=self._call,
         )
+
+    def forget(self, client: str) -> None:
+        self._databases.forget(client)
 
     async def close(self) -> None:
         await self._calls.cancel()
@@ -183,7 +208,11 @@ class McpServer:
             with self._calls.admit():
                 async with AsyncExitStack() as stack:
                     available = ToolContext(
-                        partial(open_sandbox, stack), self._databases, progress.on_output, is_approved
+                        partial(open_sandbox, stack),
+                        self._databases,
+                        progress.on_output,
+                        _client(context),
+                        is_approved,
                     )
                     return await tool.perform(available, given)
 
@@ -307,4 +336,11 @@ async def serve_streamable(mcp: McpServer, listener: Listener, origins: Iterable
         # Authenticator checks Host and Origin.
         transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
     )
-    await serve_http(Authenticator(app, listener.hosts, origins), listener, asyncio.Event(), mcp.close)
+
+    async def noting_partings(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "DELETE" and (client := _session(Headers(scope=scope))):
+            mcp.forget(client)
+        await app(scope, receive, send)
+
+    guarded = Authenticator(noting_partings, listener.hosts, origins)
+    await serve_http(guarded, listener, asyncio.Event(), mcp.close)

@@ -1,5 +1,6 @@
 """The MCP server's tools. None of them approves anything, or changes the policy or the workspace."""
 
+import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,9 +12,9 @@ from executor import AsyncSandbox, Change, InputError, LogEntry, Outcome, Result
 from executor.model import wording
 from executor.model.result import OutputListener
 from executor.model.tabular import as_json_value
-from executor.model.tagged import unpack_parameters
 from executor.model.wording import MAX_CHARACTERS, clip, marked
-from executor.service.pool import NamedDatabases, NamedSandbox
+from executor.service.databases import Caller, NamedDatabases
+from executor.service.pool import NamedSandbox
 from executor.service.schemas import Parameters, StrictModel, Timeout
 
 _CHANGES_SHOWN = 50
@@ -62,6 +63,7 @@ class PublishArguments(StrictModel):
 
 class OnDatabaseArguments(StrictModel):
     database: str | None = Field(None, description="Needed only if there are several.")
+    session: str | None = Field(None, description="Leave it out, unless an answer tells you to give it.")
 
 
 class SqlArguments(OnDatabaseArguments):
@@ -72,7 +74,9 @@ class SqlArguments(OnDatabaseArguments):
 
 
 class SqlUndoArguments(OnDatabaseArguments):
-    id: str | None = Field(None, description="A write's id. The default is the last.")
+    id: str | None = Field(
+        None, description="A write's id, or a COMMIT's. The default is the last write by anyone."
+    )
 
 
 def _object(**properties: object) -> dict[str, Any]:
@@ -182,11 +186,19 @@ class ToolContext:
     sandbox: Callable[[], Awaitable[NamedSandbox]]
     databases: NamedDatabases
     on_output: OutputListener
+    # Who calls, where the transport can tell.
+    client: str | None
     # Whether the user has just said yes to this call's `Question`.
     is_approved: bool = False
 
     async def box(self) -> AsyncSandbox:
         return (await self.sandbox()).box
+
+    def caller(self, given: OnDatabaseArguments) -> Caller:
+        if self.client is not None:
+            return Caller(self.client)
+        how = f'give "session": "{secrets.token_hex(8)}" with this and every later SQL call'
+        return Caller(f"session {given.session}" if given.session else None, None, how)
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,25 +285,26 @@ async def publish(context: ToolContext, given: PublishArguments) -> Question | t
 
 
 async def sql(context: ToolContext, given: SqlArguments) -> Result:
-    """Run one SQL statement, or a script as one transaction. A large or irreversible write waits for the user's
-    approval."""
-    database = await context.databases.get(given.database)
-    perform = database.dry_run if given.dry_run else database.run
-    return await perform(
-        given.sql, unpack_parameters(given.parameters, database.dialect), timeout=given.timeout
-    )
+    """Run SQL: one statement, or a script, which is all or nothing. A write commits at once, and `sql_undo` takes
+    it back by its id, schema changes too. A large or irreversible write waits for the user's approval.
+    For a transaction over several calls, send BEGIN, then the statements, then COMMIT or ROLLBACK. Until COMMIT
+    the state is `open` and nothing is kept; a failed statement or a long pause rolls it all back; its undo is one.
+    Settings such as search_path last. Long or exact numbers come as strings, and can be passed back so."""
+    database, caller = context.databases.find(given.database), context.caller(given)
+    return await database.run(caller, given.sql, given.parameters, given.dry_run, timeout=given.timeout)
 
 
 async def sql_schema(context: ToolContext, given: OnDatabaseArguments) -> types.CallToolResult:
     """List the tables and views, with their columns and keys."""
-    database = await context.databases.get(given.database)
-    return _present_text(str(await database.schema()))
+    async with context.databases.find(given.database).use(context.caller(given)) as database:
+        return _present_text(str(await database.schema()))
 
 
 async def sql_undo(context: ToolContext, given: SqlUndoArguments) -> types.CallToolResult:
-    """Take back a committed write. It refuses rather than lose later work."""
-    database = await context.databases.get(given.database)
-    return _present_undo(await database.undo(given.id), sql=True)
+    """Take back a committed write, migration or transaction whose result was `undoable`. It refuses rather than
+    lose later work, so take back the newest first. Inside a transaction, send ROLLBACK instead."""
+    async with context.databases.find(given.database).use(context.caller(given)) as database:
+        return _present_undo(await database.undo(given.id), sql=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -326,11 +339,11 @@ def _tool(
     return McpTool(perform, takes, listing)
 
 
-def tools(networked: bool, writable: bool, dialects: dict[str, str]) -> dict[str, McpTool]:
+def sandbox_tools(networked: bool, writable: bool) -> list[McpTool]:
     """`networked` says whether the policy can grant any network access, and `writable` any change of the workspace."""
     harmless = not (networked or writable)
     result = _object(**_RESULT)
-    offered = [
+    return [
         _tool(shell, result, harmless=harmless, open_world=networked),
         _tool(python, result, harmless=harmless, open_world=networked),
         _tool(dry_run, result, read_only=True),
@@ -340,14 +353,17 @@ def tools(networked: bool, writable: bool, dialects: dict[str, str]) -> dict[str
         _tool(job, _TEXT),
         _tool(publish, _TEXT, harmless=True, open_world=True),
     ]
-    if dialects:
-        names = f" Databases: {', '.join(f'{name} ({dialect})' for name, dialect in dialects.items())}."
-        rows = _object(**_RESULT, columns="array", rows="array", state="string", counts="array")
-        # A server's role may be able to reach beyond the database.
-        remote = set(dialects.values()) != {"sqlite"}
-        offered += [
-            _tool(sql, rows, open_world=remote, more=names),
-            _tool(sql_schema, _TEXT, read_only=True, more=names),
-            _tool(sql_undo, _ENTRY),
-        ]
-    return {tool.listing.name: tool for tool in offered}
+
+
+def database_tools(dialects: dict[str, str]) -> list[McpTool]:
+    if not dialects:
+        return []
+    names = f" Databases: {', '.join(f'{name} ({dialect})' for name, dialect in dialects.items())}."
+    rows = _object(**_RESULT, columns="array", rows="array", state="string", counts="array")
+    # A server's role may be able to reach beyond the database.
+    remote = set(dialects.values()) != {"sqlite"}
+    return [
+        _tool(sql, rows, open_world=remote, more=names),
+        _tool(sql_schema, _TEXT, read_only=True, more=names),
+        _tool(sql_undo, _ENTRY),
+    ]

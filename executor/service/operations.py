@@ -3,8 +3,8 @@
 import asyncio
 import base64
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from importlib.metadata import version
@@ -13,14 +13,14 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from executor import Approvals, AsyncDatabase, FileError, History, InputError, Result
+from executor import Approvals, FileError, History, InputError, Result
 from executor.model.changes import summarize
 from executor.model.result import Output
-from executor.model.tagged import unpack_parameters
 from executor.service import schemas
 from executor.service.access import APPROVALS, HEALTH
 from executor.service.background import run_in_background
-from executor.service.pool import ActiveCalls, NamedDatabases, NamedSandbox, SandboxPool
+from executor.service.databases import Caller, NamedDatabase, NamedDatabases
+from executor.service.pool import ActiveCalls, NamedSandbox, SandboxPool
 from executor.service.replies import EventStream
 from executor.shell.sandbox import StreamOptions
 from executor.shell.told import without_repeats
@@ -74,10 +74,12 @@ class ApiCall:
                     sandbox.new_shell_in = None
                 yield sandbox
 
-    @asynccontextmanager
-    async def database(self) -> AsyncIterator[AsyncDatabase]:
+    @contextmanager
+    def database(self, task_id: str | None) -> Iterator[tuple[NamedDatabase, Caller]]:
+        """A connection says nothing about who calls: clients pool them, and proxies share them."""
+        caller = Caller(task_id or None, task_id, "give the same `task_id` with each call")
         with self.service.database_calls.admit():
-            yield await self.service.databases.get(self.values["name"])
+            yield self.service.databases.find(self.values["name"]), caller
 
     def number(self, name: str, noun: str) -> int:
         text = self.values[name]
@@ -371,26 +373,26 @@ async def unpublish(call: ApiCall) -> object:
 
 @_operation(f"POST {_DATABASE}/run", schemas.SqlResultBody, schemas.SqlBody)
 async def run_sql(call: ApiCall) -> object:
-    """Run one statement, or a script as one transaction."""
-    arguments = dict(call.body)
-    async with call.database() as database:
-        arguments["parameters"] = unpack_parameters(arguments["parameters"], database.dialect)
-        perform = database.dry_run if arguments.pop("dry_run") else database.run
-        return call.service.report(await perform(**arguments))
+    """Run one statement, or a script as one transaction. Calls with one `task_id` share their settings, and a
+    transaction from BEGIN to COMMIT."""
+    with call.database(call.body.task_id) as (database, caller):
+        return call.service.report(await database.run(caller, **dict(call.body)))
 
 
 @_operation(f"POST {_DATABASE}/undo", schemas.LogEntryBody, schemas.UndoBody)
 async def undo_sql(call: ApiCall) -> object:
     """Take back a committed write."""
-    async with call.database() as database:
-        return asdict(await database.undo(**dict(call.body)))
+    with call.database(call.body.task_id) as (named, caller):
+        async with named.use(caller) as database:
+            return asdict(await database.undo(**dict(call.body)))
 
 
-@_operation(f"GET {_DATABASE}/schema", schemas.TextBody)
+@_operation(f"GET {_DATABASE}/schema", schemas.TextBody, task_id=False)
 async def describe_database(call: ApiCall) -> object:
-    """The tables and views, written for a prompt."""
-    async with call.database() as database:
-        return {"text": str(await database.schema())}
+    """The tables and views, written for a prompt. With `task_id`, as that task's transaction has them."""
+    with call.database(call.values.get("task_id")) as (named, caller):
+        async with named.use(caller) as database:
+            return {"text": str(await database.schema())}
 
 
 @_operation(f"GET {APPROVALS}", schemas.TicketsBody)

@@ -1,8 +1,6 @@
-"""Named sandboxes and databases: opened once, and shared by their callers. All of it runs on the event loop."""
+"""Named sandboxes: opened once, and shared by their callers. All of it runs on the event loop."""
 
 import asyncio
-import os
-import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -10,12 +8,11 @@ from dataclasses import dataclass
 from shlex import quote
 from typing import Any
 
-from executor import AsyncDatabase, AsyncSandbox, ExecutorError, History, InputError
+from executor import AsyncSandbox, ExecutorError, History, InputError
 from executor.policy.load import load_policy
-from executor.service.client import NAME_PATTERN, checked_name
+from executor.service.client import checked_name
 from executor.service.config import ServiceConfig, policy_name, real_folder
 from executor.service.schemas import OpeningBody
-from executor.sql.address import parse_address
 
 ProgressListener = Callable[[str], object]
 
@@ -249,41 +246,3 @@ class SandboxPool:
     async def close_all(self) -> None:
         self.retired = True
         await asyncio.gather(*map(self.close, list(self.sandboxes)), *self._closing, return_exceptions=True)
-
-
-class NamedDatabases:
-    """The databases that a server's operator named. Callers never see or give a URL.
-
-    Each of `settings` is NAME=URL, or a URL, which is then called `main`. Each connects at its first use.
-    """
-
-    def __init__(self, settings: Iterable[str], policy: str | os.PathLike[str], runtime: str) -> None:
-        self._databases: dict[str, AsyncDatabase] = {}
-        self.dialects: dict[str, str] = {}
-        self._opened: set[str] = set()
-        self._opening: dict[str, asyncio.Lock] = {}
-        for setting in settings:
-            named = re.fullmatch(f"({NAME_PATTERN})=(.*)", setting, re.S)
-            name, url = named.groups() if named else ("main", setting)
-            if name in self._databases:
-                raise InputError(f"two databases are called {name}. Give each as NAME=URL.")
-            self.dialects[name] = parse_address(url).dialect
-            self._databases[name] = AsyncDatabase(url, policy, runtime)
-
-    async def get(self, name: str | None) -> AsyncDatabase:
-        """With one database, None names it."""
-        if name is None and len(self._databases) == 1:
-            (name,) = self._databases
-        if name not in self._databases:
-            raise NotFound(
-                f"name one of this server's databases: {', '.join(self._databases) or 'it has none'}."
-            )
-        async with self._opening.setdefault(name, asyncio.Lock()):
-            # An `open` that is cancelled closes the database, so none may follow one that has succeeded.
-            if name not in self._opened:
-                await self._databases[name].open()
-                self._opened.add(name)
-        return self._databases[name]
-
-    async def close(self) -> None:
-        await asyncio.gather(*(database.close() for database in self._databases.values()))

@@ -197,9 +197,10 @@ class ResultBody(WireModel):
 
 
 class SqlResultBody(ResultBody):
-    state: str
+    state: str = Field(description="not_run, rolled_back, committed, unknown, or open inside a transaction.")
+    transaction_id: str | None = Field(None, description="Of the transaction that it ran in. Undo takes it.")
     columns: list[str]
-    rows: list[list[Any]]
+    rows: list[list[Any]] = Field(description="What a JSON number would change is a string.")
     counts: list[dict[str, Any]]
     undoable: bool
 

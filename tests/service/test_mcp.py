@@ -14,8 +14,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from executor import Approvals
 from executor.service.config import ServiceConfig
+from executor.service.databases import NamedDatabases
 from executor.service.mcp_server import McpServer
-from executor.service.pool import NamedDatabases
 from tests.service.helper import BUBBLEWRAP, EXECUTOR, started
 from tests.support import eventually, marker, sleepers
 

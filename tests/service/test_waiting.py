@@ -3,7 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from executor.service import pool
+from executor.service import databases
 from executor.service.replies import EventStream
 
 
@@ -27,18 +27,26 @@ def test_a_database_opens_once_and_a_slow_one_holds_up_no_other(monkeypatch):
     openings = []
 
     class Database:
+        transaction_id = None
+
         def __init__(self, url, policy, runtime):
             self.url = url
 
         async def open(self):
             openings.append(self.url)
             await asyncio.sleep(60 if "slow" in self.url else 0.01)
+            return self
 
     async def main():
-        databases = pool.NamedDatabases(["slow=sqlite:///slow", "shop=sqlite:///shop"], "default", "auto")
-        slow = asyncio.create_task(databases.get("slow"))
-        await asyncio.wait_for(asyncio.gather(databases.get("shop"), databases.get("shop")), 10)
+        named = databases.NamedDatabases(["slow=sqlite:///slow", "shop=sqlite:///shop"], "default", "auto")
+
+        async def use(name):
+            async with named.find(name).use(databases.Caller(None)):
+                pass
+
+        slow = asyncio.create_task(use("slow"))
+        await asyncio.wait_for(asyncio.gather(use("shop"), use("shop")), 10)
         assert (openings, slow.done()) == (["sqlite:///slow", "sqlite:///shop"], False)
 
-    monkeypatch.setattr(pool, "AsyncDatabase", Database)
+    monkeypatch.setattr(databases, "AsyncDatabase", Database)
     asyncio.run(main())

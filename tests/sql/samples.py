@@ -90,6 +90,12 @@ AWKWARD = {
 }
 
 
+def as_javascript_would(value):
+    """Through a reader that keeps every number as a double, and refuses NaN."""
+    read = json.loads(json.dumps(value, allow_nan=False), parse_int=lambda text: int(float(text)))
+    return json.loads(json.dumps(read))
+
+
 def _random_ones(seed):
     dice = random.Random(seed)
 

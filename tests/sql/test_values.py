@@ -3,7 +3,6 @@
 import copy
 import csv
 import io
-import json
 import pickle
 import re
 from datetime import UTC, date, datetime, timedelta
@@ -18,18 +17,13 @@ from executor import JSON_NULL, InputError, Interval, StagedPlan, Step, Workflow
 from executor.model.intervals import as_interval, parse_interval
 from executor.model.tabular import as_csv, as_table
 from executor.model.tagged import pack_parameters, unpack_parameters
-from tests.sql.samples import Samples
+from tests.sql.samples import Samples, as_javascript_would
+from tests.sql.servers import pgbouncer
 
 
 def ran(result):
     assert result.exit_code == 0, f"{result.reason} {result.stderr}"
     return result
-
-
-def as_javascript_would(value):
-    """Through a reader that keeps every number as a double, and refuses NaN."""
-    read = json.loads(json.dumps(value, allow_nan=False), parse_int=lambda text: int(float(text)))
-    return json.loads(json.dumps(read))
 
 
 def cells_of_csv(text):
@@ -67,7 +61,7 @@ def copy_back(db, table, rows):
 
 
 def test_every_type_comes_back_through_every_form(each_postgres, connect):
-    table, db = Samples(each_postgres), connect(each_postgres.url, approver=bool)
+    table, db = Samples(each_postgres), connect(each_postgres.url)
     result = ran(db.run(table.select))
     for name, form in FORMS.items():
         copy_back(db, table, form(result))
@@ -86,15 +80,20 @@ STYLES = [
 ]
 
 
-@pytest.mark.parametrize("chosen_by", ["role"])
+@pytest.mark.parametrize("chosen_by", ["role", "session"])
 def test_no_style_or_time_zone_changes_a_value(each_postgres, connect, chosen_by):
-    table, plain = Samples(each_postgres), connect(each_postgres.url, approver=bool)
+    table, plain = Samples(each_postgres), connect(each_postgres.url)
     role = f"ALTER ROLE owner IN DATABASE {each_postgres.name}"
     for style in STYLES:
         settings = [f"SET {name} = {value};" for name, value in style.items()]
         if chosen_by == "role":
-            each_postgres.script("".join(f"{role} {setting}" for setting in ["RESET ALL;", *settings]))
-        with connect(each_postgres.url, approver=bool) as db:
+            each_postgres.script(
+                "".join(
+                    f"{role} {setting}"
+                    for setting in ["RESET ALL;", "SET extra_float_digits = 0;", *settings]
+                )
+            )
+        with connect(each_postgres.url) as db:
             result = ran(db.run(("" if chosen_by == "role" else "".join(settings)) + table.select))
             for writer, form in ((plain, "json"), (db, "python")):
                 copy_back(writer, table, FORMS[form](result))
@@ -153,6 +152,14 @@ def test_a_parameter_is_json_only_where_the_statement_wants_json(postgres, conne
     postgres.script("DROP TABLE t; CREATE TABLE t (tags text[])")
     ran(db.run("INSERT INTO t VALUES (?)", [[]]))
     assert postgres.rows("SELECT tags::text FROM t") == [("{}",)]
+
+
+def test_a_list_is_json_through_a_pool_and_inside_a_transaction(postgres, connect):
+    postgres.script("CREATE TABLE t (tags jsonb)")
+    with pgbouncer(postgres.server, postgres.name) as url, connect(url) as db, db.transaction() as tx:
+        assert ran(db.run("SELECT cardinality(?)", [[1]])).rows == [(1,)]
+        ran(db.run("INSERT INTO t VALUES (?)", [[]]))
+    assert ran(tx.result).undoable and postgres.rows("SELECT tags::text FROM t") == [("[]",)]
 
 
 def test_a_parameter_that_cannot_be_sent_changes_nothing(postgres, connect):

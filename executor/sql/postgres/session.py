@@ -41,8 +41,6 @@ _SAVEPOINT = ("SAVEPOINT executor_aside", "ROLLBACK TO executor_aside", "RELEASE
 _IDLE = int(pq.TransactionStatus.IDLE)
 _QUERY_CANCELED = "57014"
 _MISTAKES = ("42", "22", "0A")
-_PARSE_ALONE = ("BEGIN", "ROLLBACK")
-_PARSE_INSIDE = ("SAVEPOINT executor_parse", "ROLLBACK TO executor_parse", "RELEASE executor_parse")
 _FIRST_USER_OID = 16384
 _BASE_TYPE = """
 WITH RECURSIVE below(oid, depth) AS (
@@ -343,11 +341,10 @@ class PostgresSession:
 
     def _parameter_types(self, text: str, known: Sequence[int]) -> Sequence[int]:
         """What the server takes each parameter for. Nothing, if it cannot tell without the values' own types."""
-        begin, *undo = _PARSE_ALONE if self._wire.transaction_status == _IDLE else _PARSE_INSIDE
         try:
-            described = self.send(begin, Parsed(text, types=known), Described(), *undo)[2]
+            with self.aside():
+                described = self.send(Parsed(text, types=known), Described())[1]
         except StatementFailed as failure:
-            self.send(*undo)
             if not failure.code.startswith(_MISTAKES):
                 raise
             return ()

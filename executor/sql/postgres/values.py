@@ -8,7 +8,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 import psycopg
-from psycopg import postgres, pq
+from psycopg import abc, postgres, pq
 from psycopg.abc import AdaptContext, Buffer
 from psycopg.adapt import AdaptersMap, Loader, RecursiveLoader, Transformer
 from psycopg.pq.abc import PGresult
@@ -107,8 +107,7 @@ def _common_loaders() -> AdaptersMap:
             adapters.register_loader(info.oid, _RangeLoader)
         elif isinstance(info, multirange.MultirangeInfo):
             adapters.register_loader(info.oid, _MultirangeLoader)
-    parsers = {"json": load_json, "jsonb": load_json, "interval": parse_interval}
-    for name, parse in {**parsers, "time": _time, "timetz": _time}.items():
+    for name, parse in (("json", load_json), ("jsonb", load_json), ("interval", parse_interval)):
         adapters.register_loader(name, _parsing(parse))
     return adapters
 
@@ -117,6 +116,8 @@ def _common_loaders() -> AdaptersMap:
 def _loaders(day_first: bool, zone: str) -> AdaptersMap:
     """psycopg's own take the style from the connection, which does not hear of a setting made in a transaction."""
     adapters, style = AdaptersMap(_common_loaders()), DateStyle(day_first, zone_named(zone))
+    for name in ("time", "timetz"):
+        adapters.register_loader(name, _parsing(_time))
     adapters.register_loader("date", _parsing(style.parse_date, style.as_iso))
     for name in ("timestamp", "timestamptz"):
         adapters.register_loader(name, _parsing(style.parse_timestamp, style.as_iso))
@@ -133,7 +134,7 @@ class RowLoader:
 
     def __init__(self, connection: psycopg.Connection[Any], date_style: str, zone: str) -> None:
         self._careful = Transformer(_Context(_loaders(date_style.endswith("DMY"), zone), connection))
-        self._quick: Transformer | None = None
+        self._quick: abc.Transformer | None = None
         reported = tuple(map(connection.info.parameter_status, ("DateStyle", "TimeZone")))
         is_named = isinstance(zone_named(zone), ZoneInfo)
         if date_style.startswith("ISO") and (date_style, zone) == reported and is_named:

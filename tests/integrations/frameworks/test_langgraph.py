@@ -164,6 +164,59 @@ def test_sql_is_held_on_its_row_count_and_commits_once(project):
         assert db.run("SELECT sum(n) FROM stock").rows[0] == (0,)
 
 
+@pytest.fixture
+def stock(project):
+    """Opens the database anew, as another process would."""
+    with closing(sqlite3.connect(project / "shop.db")) as plain, plain:
+        plain.execute("CREATE TABLE stock (id INTEGER PRIMARY KEY, n INTEGER)")
+        plain.executemany("INSERT INTO stock VALUES (?, 0)", [[n] for n in range(200)])
+    return lambda: executor.Database(f"sqlite:///{project}/shop.db", runtime="bubblewrap")
+
+
+def ask(db, query, call_id, thread="1"):
+    config = {"configurable": {"thread_id": thread, "checkpoint_ns": "tools"}}
+    return sql_tool(db).invoke(
+        {"type": "tool_call", "name": "sql", "args": {"query": query}, "id": call_id}, config
+    )
+
+
+def test_a_transaction_is_held_at_its_commit(stock):
+    queries = ["BEGIN", "UPDATE stock SET n = n + 1", "COMMIT"]
+    with stock() as db:
+        model = scripted(*([("sql", {"query": query})] for query in queries))
+        graph = one_node(model, [sql_tool(db)], InMemorySaver())
+        asked = question(graph.invoke(TASK, THREAD))
+        _, update, commit = answers(resume(graph, {"approve": asked["id"]}))
+        assert (update.artifact["state"], commit.artifact["state"]) == ("open", "committed")
+        assert db.run("SELECT sum(n) FROM stock").rows == [(200,)]
+
+
+def test_a_write_in_a_transaction_that_ended_with_its_process_is_not_reported_as_kept(stock):
+    write = "BEGIN; UPDATE stock SET n = 1 WHERE id = 1"
+    with stock() as db:
+        ask(db, write, "kept")
+        ask(db, "COMMIT", "commit")
+        assert ask(db, write.replace("= 1", "= 2"), "lost").artifact["state"] == "open"
+        assert ask(db, "UPDATE stock SET n = 9 WHERE id = 9", "other", thread="2").status == "error"
+        assert ask(db, write.replace("= 1", "= 2"), "lost").status == "success"
+    with stock() as db:
+        assert ask(db, write, "kept").status == "success"
+        again = ask(db, write.replace("= 1", "= 2"), "lost")
+        assert (again.status, again.artifact["state"]) == ("error", "rolled_back")
+        for query in ("UPDATE stock SET n = 3 WHERE id = 3", "COMMIT"):
+            assert "nothing of it was kept" in ask(db, query, "late").content
+        assert ask(db, "ROLLBACK", "end").status == ask(db, "SELECT 1", "next").status == "success"
+        assert db.run("SELECT id FROM stock WHERE n").rows == [(1,)]
+
+
+def test_a_threads_settings_are_its_own_and_outlast_the_process(stock):
+    with stock() as db:
+        ask(db, "PRAGMA cache_size = 77", "set")
+        assert "77" not in ask(db, "PRAGMA cache_size", "get", thread="2").content
+    with stock() as db:
+        assert "77" in ask(db, "PRAGMA cache_size", "get").content
+
+
 def test_the_example(example, project):
     write(project, {"build/x": ""})
     example("LangGraph", model=scripted([shell("rm -r build")]), input=lambda prompt: "y")
