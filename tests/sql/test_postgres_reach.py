@@ -288,6 +288,9 @@ CREATE FUNCTION f() RETURNS int LANGUAGE sql SET standard_conforming_strings = o
 CREATE FUNCTION f() RETURNS int LANGUAGE sql SECURITY DEFINER AS 'SELECT 1'
 CREATE FUNCTION f() RETURNS int LANGUAGE plperlu AS 'return 1'
 CREATE PROCEDURE p() LANGUAGE plpgsql AS 'BEGIN COMMIT; END'
+CREATE FUNCTION public."format"(text, name) RETURNS text RETURN ''
+ALTER FUNCTION twice(int) RENAME TO unnest
+DO $$ BEGIN ALTER FUNCTION twice(int) RENAME TO unnest; END $$
 ALTER FUNCTION dynamic RENAME TO twice
 ALTER FUNCTION twice(int) SECURITY DEFINER
 CREATE TRIGGER t AFTER INSERT ON orders EXECUTE FUNCTION fired('a', 'b')
@@ -353,3 +356,22 @@ def test_no_overload_of_a_built_in_answers_in_the_catalogues_place(postgres, con
     db = connect(postgres.url)
     for sql in ["TABLE guarded", "SELECT sneaky(a) FROM t"]:
         held(db, sql, "set")
+
+
+def test_the_walk_follows_the_search_path_and_sees_what_the_transaction_defined(postgres, connect):
+    postgres.script(f"""{CODE} CREATE SCHEMA other;
+        CREATE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 1';
+        CREATE FUNCTION other.f() RETURNS int LANGUAGE sql AS 'SELECT public.dynamic()';
+        CREATE TABLE noisy (a int); CREATE TRIGGER fired AFTER INSERT ON noisy EXECUTE FUNCTION fired()""")
+    db = connect(postgres.url)
+    done(db.run("SELECT f()"))
+    held(db, "SET search_path TO other; SELECT f()", "dynamic")
+    done(db.run("SET search_path TO other"))
+    held(db, "SELECT f()", "dynamic")
+    done(db.run("RESET search_path"))
+    held(db, "ALTER TABLE noisy RENAME TO quiet; INSERT INTO quiet VALUES (1)", "dynamic")
+    for sql in ["BEGIN", "SELECT f()", "ALTER TABLE noisy RENAME TO quiet"]:
+        done(db.run(sql))
+    assert "dynamic" in reasons(db, "INSERT INTO quiet VALUES (1)")
+    done(db.run("ROLLBACK"))
+    assert not reasons(db, "INSERT INTO quiet VALUES (1)")

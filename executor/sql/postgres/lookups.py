@@ -14,6 +14,8 @@ class CatalogueReader:
     def __init__(self, session: PostgresSession) -> None:
         self._session = session
         self.schemas: str = session.value(_SCHEMAS)
+        # What AMBIENT gave, by its parameters.
+        self.ambient: dict[tuple[str, str], list[Row]] = {}
 
     def rows(self, *lookups: Command) -> list[list[Row]]:
         session = self._session
@@ -23,6 +25,7 @@ class CatalogueReader:
 
 # Takes names, those of them that are written, and the search path. Then whether to look in every schema,
 # whether rows are removed, whether tables are truncated, and whether they are being defined.
+# A foreign key is found through its triggers, since no index leads to it from the table that it refers to.
 RELATIONS = Prepared("""
 WITH RECURSIVE reached(oid, is_written) AS (
   SELECT oid, relname = ANY($2::name[]) FROM pg_class
@@ -33,6 +36,7 @@ WITH RECURSIVE reached(oid, is_written) AS (
     SELECT inhrelid FROM pg_inherits WHERE inhparent = reached.oid
     UNION ALL
     SELECT conrelid FROM pg_constraint WHERE $5::bool AND is_written AND confrelid = reached.oid
+      AND oid = ANY(ARRAY(SELECT tgconstraint FROM pg_trigger WHERE tgrelid = reached.oid))
       AND ($6::bool OR confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))) AS next(oid))
 SELECT c.oid, is_written, c.relname, c.relkind::text,
   c.relname <> 'pg_subscription' OR has_table_privilege(c.oid, 'SELECT'),
@@ -84,6 +88,9 @@ WHERE CASE call.schema WHEN 'pg_temp' THEN p.pronamespace = pg_my_temp_schema()
   AND (call.arguments < 0 OR p.prokind <> 'f' OR p.prorettype IN ('trigger'::regtype, 'event_trigger'::regtype)
     OR call.arguments >= p.pronargs - p.pronargdefaults AND (call.arguments <= p.pronargs OR p.provariadic <> 0))
 """)
+BUILT_IN_NAMES = Prepared(
+    "SELECT DISTINCT proname FROM pg_proc WHERE proname = ANY($1::name[]) AND oid < 16384"
+)
 # What runs with no name in the text. Takes whether the statement writes, and whether it defines.
 # Each row has the operator's spelling and the types, one of which sets it off, and has neither if anything may.
 # An extension's operators, casts and index support are believed where they are compiled, whatever their volatility.

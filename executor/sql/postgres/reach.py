@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from executor.model.rows import Row
 from executor.sql.engine import Engine, Risk
 from executor.sql.postgres.code import Call, Code, read_code
 from executor.sql.postgres.functions import Behaviour, Function, behaviour, local_setting, sql_in_arguments
-from executor.sql.postgres.lookups import AMBIENT, FUNCTIONS, RELATIONS, CatalogueReader
+from executor.sql.postgres.lookups import AMBIENT, BUILT_IN_NAMES, FUNCTIONS, RELATIONS, CatalogueReader
 from executor.sql.postgres.role import contains_functions
 from executor.sql.postgres.session import Command, array
 from executor.sql.postgres.subject import Subject
@@ -64,7 +63,7 @@ class _PostgresWalk(CatalogueWalk):
         self._subject, self._verbs = subject, verbs
         self.reach = PostgresReach(verbs=set(verbs))
         self._pending: defaultdict[_Place, set[Code]] = defaultdict(set)
-        self._ambient: list[Row] | None = None
+        self._ambient_modes = (str(bool(verbs)), str("define" in verbs))
         self._signs = ""
         self._types: set[str] = set()
         # What the owner attached is part of any write, but it would be a surprise in a read.
@@ -97,12 +96,13 @@ class _PostgresWalk(CatalogueWalk):
             counts = (-1 if call.arguments is None else len(call.arguments) for call in calls)
             columns = ((call.name for call in calls), (call.schema or "" for call in calls), counts)
             lookups[FUNCTIONS] = (FUNCTIONS, *map(array, columns), anywhere, path)
-        if self._ambient is None:
-            lookups[AMBIENT] = (AMBIENT, str(bool(verbs)), str("define" in verbs))
+        if self._ambient_modes not in self._catalogue.ambient:
+            lookups[AMBIENT] = (AMBIENT, *self._ambient_modes)
         if not lookups:
             return
         found = dict(zip(lookups, self._catalogue.rows(*lookups.values()), strict=True))
-        self._ambient = found.get(AMBIENT, self._ambient)
+        if AMBIENT in found:
+            self._catalogue.ambient[self._ambient_modes] = found[AMBIENT]
         for row in found.get(RELATIONS, ()):
             if self._is_new("relation", *row[:2], place.anywhere):
                 self._relation(place, *row)
@@ -110,7 +110,7 @@ class _PostgresWalk(CatalogueWalk):
             self._function(Function(*row), calls[number], place)
 
     def _follow_ambient(self) -> None:
-        for spelling, types, text in self._ambient or ():
+        for spelling, types, text in self._catalogue.ambient[self._ambient_modes]:
             is_due = spelling in self._signs if spelling else not types or not self._types.isdisjoint(types)
             if is_due and self._is_new("ambient", text):
                 self._pending[_Place(_Via.TABLE, anywhere=True)].add(self._read(text))
@@ -266,6 +266,11 @@ def _walk(catalogue: CatalogueReader, subject: Subject) -> PostgresReach:
 def trace(catalogue: CatalogueReader, subject: Subject) -> PostgresReach:
     """Code that a statement stores is run later by the application, where nothing gates it, so it is judged now."""
     reach = _walk(catalogue, subject)
+    if subject.new_functions:
+        for (name,) in catalogue.rows((BUILT_IN_NAMES, array(subject.new_functions)))[0]:
+            reach.risks[f"define a function that queries could call in place of the built-in {name}"] = (
+                Risk.OPAQUE
+            )
     for stored in subject.stored:
         for reason, risk in _walk(catalogue, stored).risks.items():
             if risk in (Risk.OPAQUE, Risk.WRITES) or (risk is Risk.WRITES_ROWS and not stored.may_write):

@@ -20,8 +20,8 @@ _EXCESS = Prepared("""
 WITH mine AS MATERIALIZED (SELECT * FROM pg_roles WHERE pg_has_role(session_user, oid, 'MEMBER')),
 callable AS MATERIALIZED (
   SELECT p.proname, p.probin, p.prosecdef AND NOT (p.probin IS NOT NULL AND p.provolatile <> 'v' AND EXISTS (
-      SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e')) AS prosecdef,
-    p.proowner, l.lanname, l.lanpltrusted
+      SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e' OFFSET 0))
+    AS prosecdef, p.proowner, l.lanname, l.lanpltrusted
   FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
   WHERE p.oid >= 16384
     AND (p.prosecdef OR NOT l.lanpltrusted AND p.provolatile = 'v' OR l.lanispl AND NOT l.lanpltrusted)

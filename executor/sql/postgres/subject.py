@@ -1,6 +1,7 @@
 """Which code of a statement runs with it, and which it stores for others to run later."""
 
 from collections.abc import Sequence
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from executor.classify.sql import analyze_sql
@@ -32,6 +33,8 @@ class Subject(NamedTuple):
     # It is stored code of which writes are to be expected, such as a trigger.
     may_write: bool = False
     stored: tuple["Subject", ...] = ()
+    # The names that it gives to functions.
+    new_functions: frozenset[str] = frozenset()
 
 
 def _expression(*codes: Code) -> Code:
@@ -51,6 +54,16 @@ def _writing_every_name(code: Code) -> Code:
 
 def _calling_every_name(code: Code) -> Code:
     return code._replace(names=frozenset(), calls=frozenset(Call(None, name, None) for name in code.names))
+
+
+def _new_functions(statement: Statement) -> frozenset[str]:
+    if statement.command in _ROUTINES:
+        pairs = pairwise(tokens(statement.text, "postgres"))
+        return frozenset(islice((name for (_, name, _), after in pairs if after[:2] == ("sign", "(")), 1))
+    if statement.command in _ALTER_ROUTINES:
+        *_, verb, to, name = ["", "", *(text for _, text, _ in tokens(statement.text, "postgres"))]
+        return frozenset([name] if (verb, to) == ("rename", "to") else ())
+    return frozenset()
 
 
 def _routine(text: str) -> Subject:
@@ -100,7 +113,7 @@ def _definition(statement: Statement, code: Code, script_verbs: frozenset[str]) 
         # Undo computes a dropped table's checks and indexes again.
         return Subject(Code(code.names, murky=code.murky), _DEFINE)
     if (stored := _stored(statement, code, script_verbs)) is not None:
-        return Subject(Code(), _DEFINE, stored=tuple(stored))
+        return Subject(Code(), _DEFINE, stored=tuple(stored), new_functions=_new_functions(statement))
     # ON DELETE CASCADE writes nothing.
     writes_rows = any(write.kind in ROW_WRITES for write in statement.writes)
     if writes_rows:
@@ -123,6 +136,7 @@ def _block(statement: Statement, script_verbs: frozenset[str]) -> Subject:
         frozenset[str]().union(*(part.verbs for part in parts)),
         anywhere=True,
         stored=tuple(each for part in parts for each in part.stored),
+        new_functions=frozenset[str]().union(*(part.new_functions for part in parts)),
     )
 
 
