@@ -267,6 +267,9 @@ ALTER FUNCTION jot(text) RENAME TO remember
 CREATE INDEX ON orders (twice(total))
 CREATE DOMAIN positive AS int CHECK (twice(VALUE) > 0)
 CREATE EXTENSION IF NOT EXISTS "uuid-ossp"
+CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NOTIFY orders; RETURN NULL; END'
+CREATE TABLE pg_search_documents (a int)
+DO $$ BEGIN ALTER TABLE log ADD n int; UPDATE log SET n = 1; END $$
 DROP FUNCTION dynamic()
 DROP TRIGGER fired ON noisy
 COMMENT ON FUNCTION dynamic() IS 'odd'
@@ -283,7 +286,7 @@ CREATE FUNCTION f() RETURNS int LANGUAGE sql AS E'SELECT \144ynamic()'
 CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'DROP TABLE orders'
 CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'DELETE FROM orders'
 CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'INSERT INTO noisy VALUES (1)'
-CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'NOTIFY orders'
+CREATE FUNCTION f() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '2', true)$$
 CREATE FUNCTION f() RETURNS int LANGUAGE sql SET standard_conforming_strings = off AS 'SELECT 1'
 CREATE FUNCTION f() RETURNS int LANGUAGE sql SECURITY DEFINER AS 'SELECT 1'
 CREATE FUNCTION f() RETURNS int LANGUAGE plperlu AS 'return 1'
@@ -300,7 +303,15 @@ ALTER TABLE orders ALTER total SET DEFAULT dynamic()
 CREATE TABLE n (a int CHECK (a > dynamic()))
 CREATE POLICY p ON orders USING (jot('seen') > 0)
 CREATE VIEW w AS SELECT jot('seen')
-CREATE RULE r AS ON INSERT TO orders DO ALSO NOTIFY orders
+CREATE RULE r AS ON INSERT TO orders DO ALSO INSERT INTO noisy VALUES (1)
+CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'SELECT pg_sleep(9)'
+CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'UPDATE pg_proc SET prosecdef = true WHERE oid = 1'
+CREATE TEMP TABLE pg_class (a int)
+SELECT 1 INTO TEMP pg_proc
+ALTER TABLE log RENAME TO pg_trigger
+DO $$ BEGIN ALTER TABLE noisy RENAME TO quiet; INSERT INTO quiet VALUES (1); END $$
+DO $$ BEGIN DROP TABLE log; CREATE VIEW log AS SELECT owner AS id, '' what FROM noisy; PERFORM jot(''); END $$
+CREATE POLICY p ON orders USING (pg_notify('orders', '') IS NULL)
 CREATE OPERATOR = (function = setval, leftarg = regclass, rightarg = bigint)
 CREATE DOMAIN d AS int DEFAULT dynamic()
 CREATE EXTENSION dblink
@@ -362,10 +373,13 @@ def test_the_walk_follows_the_search_path_and_sees_what_the_transaction_defined(
     postgres.script(f"""{CODE} CREATE SCHEMA other;
         CREATE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 1';
         CREATE FUNCTION other.f() RETURNS int LANGUAGE sql AS 'SELECT public.dynamic()';
+        CREATE FUNCTION late() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM f(); RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER late AFTER INSERT ON log INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION late();
         CREATE TABLE noisy (a int); CREATE TRIGGER fired AFTER INSERT ON noisy EXECUTE FUNCTION fired()""")
     db = connect(postgres.url)
     done(db.run("SELECT f()"))
     held(db, "SET search_path TO other; SELECT f()", "dynamic")
+    held(db, "INSERT INTO log DEFAULT VALUES; SET search_path TO other", "dynamic")
     done(db.run("SET search_path TO other"))
     held(db, "SELECT f()", "dynamic")
     done(db.run("RESET search_path"))
@@ -375,3 +389,10 @@ def test_the_walk_follows_the_search_path_and_sees_what_the_transaction_defined(
     assert "dynamic" in reasons(db, "INSERT INTO quiet VALUES (1)")
     done(db.run("ROLLBACK"))
     assert not reasons(db, "INSERT INTO quiet VALUES (1)")
+
+
+def test_only_the_catalogues_own_tables_are_beyond_undo(postgres, connect):
+    postgres.script("CREATE TABLE pg_search_documents (a int)")
+    db = connect(postgres.admin_url)
+    round_trip(postgres, db, "INSERT INTO pg_search_documents VALUES (1)")
+    held(db, "UPDATE pg_class SET relpages = 1 WHERE relname = 'pg_search_documents'", "system catalogue")

@@ -216,7 +216,7 @@ def _call(tokens: SqlTokens, found: Findings) -> None:
 
 
 def _block(tokens: SqlTokens, found: Findings) -> None:
-    """A DO block that only defines things, or that defines nothing, is judged by its statements."""
+    """A DO block is judged by all of its statements, whichever of them run."""
     parts = read_block(tokens) or []
     inner = [Findings(found.span, found.nesting + 1) for _ in parts]
     for part, each in zip(parts, inner, strict=True):
@@ -233,7 +233,7 @@ def _block(tokens: SqlTokens, found: Findings) -> None:
     )
     if StatementKind.GRANT in kinds:
         found.kind = StatementKind.GRANT
-    elif not (inner and is_plain and (kinds.issubset(_DEFINITIONS) or kinds.issubset(_ROW_WRITES))):
+    elif not (inner and is_plain and kinds <= {*_DEFINITIONS, *_ROW_WRITES}):
         found.opaque("run a block of procedural code")
     elif kinds & {*_DEFINITIONS}:
         found.kind = StatementKind.ALTER

@@ -118,7 +118,7 @@ class PostgresEngine:
                 survey.hazards += found.hazards
                 survey.gap, survey.lasting = survey.gap or found.gap, survey.lasting or found.lasting
                 survey.runs_at_commit |= found.runs_at_commit
-            elif any(write.table.name.startswith("pg_") for write in statement.writes):
+            elif reach.writes_catalogue:
                 survey.gap = survey.gap or "undo does not cover the system catalogue"
         return survey
 

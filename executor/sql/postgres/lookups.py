@@ -88,9 +88,11 @@ WHERE CASE call.schema WHEN 'pg_temp' THEN p.pronamespace = pg_my_temp_schema()
   AND (call.arguments < 0 OR p.prokind <> 'f' OR p.prorettype IN ('trigger'::regtype, 'event_trigger'::regtype)
     OR call.arguments >= p.pronargs - p.pronargdefaults AND (call.arguments <= p.pronargs OR p.provariadic <> 0))
 """)
-BUILT_IN_NAMES = Prepared(
-    "SELECT DISTINCT proname FROM pg_proc WHERE proname = ANY($1::name[]) AND oid < 16384"
-)
+# Takes names of functions, and names of relations.
+BUILT_IN_NAMES = Prepared("""
+SELECT proname FROM pg_proc WHERE proname = ANY($1::name[]) AND oid < 16384
+UNION SELECT relname FROM pg_class WHERE relname = ANY($2::name[]) AND relnamespace = 'pg_catalog'::regnamespace
+""")
 # What runs with no name in the text. Takes whether the statement writes, and whether it defines.
 # Each row has the operator's spelling and the types, one of which sets it off, and has neither if anything may.
 # An extension's operators, casts and index support are believed where they are compiled, whatever their volatility.

@@ -4,6 +4,7 @@ A function's declared volatility is only a hint, so its source is read wherever 
 or builds its SQL at run time, is opaque. Overloads are told apart by schema and by the number of their arguments.
 """
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -22,13 +23,15 @@ _HOLD_CREDENTIALS = frozenset(
     {"pg_authid", "pg_shadow", "pg_user_mapping", "pg_user_mappings", "pg_subscription"}
     | {"pg_hba_file_rules", "pg_ident_file_mappings", "pg_file_settings", "user_mapping_options"}
 )
-_TUNING = ("enable_", "hnsw.", "ivfflat.", "pg_trgm.", "client_min_messages", "jit", "work_mem")
+# Settings that change neither a limit of ours, nor what a name means, nor how a value is written.
+_TUNING = re.compile(r"(enable_|hnsw\.|ivfflat\.|pg_trgm\.).+|client_min_messages|jit|work_mem")
 
 
 @dataclass(slots=True)
 class PostgresReach(StatementReach):
     # The oids of the tables that it may write.
     tables: set[int] = field(default_factory=set)
+    writes_catalogue: bool = False
     verbs: set[str] = field(default_factory=set)
 
     @property
@@ -71,7 +74,11 @@ class _PostgresWalk(CatalogueWalk):
 
     def run(self) -> PostgresReach:
         subject = self._subject
-        self._code("", subject.code, _Place(_Via.TEXT, subject.anywhere))
+        code = subject.code
+        if "define" in subject.verbs and self._verbs != {"define"}:
+            # What it defines may carry its writes to any table that it names.
+            code = code._replace(targets=code.names)
+        self._code("", code, _Place(_Via.TEXT, subject.anywhere))
         while self._pending:
             place = min(self._pending)
             self._follow(self._pending.pop(place), place)
@@ -106,8 +113,8 @@ class _PostgresWalk(CatalogueWalk):
         for row in found.get(RELATIONS, ()):
             if self._is_new("relation", *row[:2], place.anywhere):
                 self._relation(place, *row)
-        for number, *row in found.get(FUNCTIONS, ()):
-            self._function(Function(*row), calls[number], place)
+        for row in found.get(FUNCTIONS, ()):
+            self._function(Function(*row[1:]), calls[row[0]], place)
 
     def _follow_ambient(self) -> None:
         for spelling, types, text in self._catalogue.ambient[self._ambient_modes]:
@@ -137,12 +144,12 @@ class _PostgresWalk(CatalogueWalk):
 
     def _notifies(self, what: str, via: _Via) -> None:
         """It is sent at COMMIT, and no undo recalls it. So it passes only as the database's own word of a write."""
-        if via is _Via.TEXT or not (self._verbs or self._subject.may_write):
+        if not self._subject.may_write and (via is _Via.TEXT or not self._verbs):
             self._opaque(f"{what}notify other connections")
 
     def _sets(self, setting: str | None, what: str, via: _Via) -> None:
         """An application's own setting, such as `app.tenant`, may say who is asking: only its own code may set it."""
-        if setting and (setting.startswith(_TUNING) or ("." in setting and via is not _Via.TEXT)):
+        if setting and (_TUNING.fullmatch(setting) or ("." in setting and via is not _Via.TEXT)):
             self._changes(f"change {setting} until the transaction ends", via, Risk.HOLDS)
         else:
             self._opaque(
@@ -191,13 +198,14 @@ class _PostgresWalk(CatalogueWalk):
                 self._opaque(f"use {name}, which holds credentials")
         elif is_written and kind == "r" and oid >= 16384:
             self.reach.tables.add(oid)
+        self.reach.writes_catalogue |= is_written and oid < 16384
         self._types.update(types)
-        in_table = place._replace(via=_Via.TABLE)
-        for text in attached:
-            # A trigger's UPDATE OF names columns.
-            self._pending[in_table].add(self._read(text)._replace(targets=frozenset()))
+        for code in map(self._read, attached):
+            # A deferred trigger runs under whatever search path is set by then.
+            anywhere = place.anywhere or "deferrable" in code.names
+            self._pending[_Place(_Via.TABLE, anywhere)].add(code._replace(targets=frozenset()))
         for rule in map(self._read, rules):
-            self._pending[in_table].add(rule)
+            self._pending[place._replace(via=_Via.TABLE)].add(rule)
             self.reach.verbs |= rule.verbs
             if oid < 16384:
                 self._opaque(f"set off a rule on {name}, which does more than write rows")
@@ -240,8 +248,8 @@ class _PostgresWalk(CatalogueWalk):
             case Behaviour.ADVANCES_A_SEQUENCE:
                 self.reach.advances_sequences = True
                 if not self._verbs:
-                    is_plain = via <= _Via.CALL
-                    self.reach.risks["advance a sequence"] = Risk.HOLDS if is_plain else Risk.WRITES
+                    # No rollback sets it back, so what passes for a read is not even tried first.
+                    self.reach.risks["advance a sequence"] = Risk.HOLDS if via <= _Via.CALL else Risk.OPAQUE
             case Behaviour.NOTIFIES:
                 self._notifies("", via)
             case Behaviour.SETS:
@@ -263,16 +271,30 @@ def _walk(catalogue: CatalogueReader, subject: Subject) -> PostgresReach:
     return reach
 
 
+def _shadowed(catalogue: CatalogueReader, subject: Subject) -> list[str]:
+    """The built-ins whose names it gives away. A closer overload or a temporary table is found before them."""
+    functions = [name for name, is_function in subject.new_names if is_function]
+    tables = [name for name, is_function in subject.new_names if not is_function and name.startswith("pg_")]
+    if not (functions or tables):
+        return []
+    return [name for (name,) in catalogue.rows((BUILT_IN_NAMES, array(functions), array(tables)))[0]]
+
+
+def _harm_of_stored(catalogue: CatalogueReader, stored: Subject) -> list[str]:
+    """The application runs stored code with its own rights, where nothing gates it or limits its time."""
+    reach = _walk(catalogue, stored)
+    expected = {Risk.HOLDS, Risk.WRITES_ROWS} if stored.may_write else {Risk.HOLDS}
+    reasons = [reason for reason, risk in reach.risks.items() if risk not in expected]
+    if reach.writes_catalogue:
+        reasons.append("write to the system catalogue")
+    return reasons
+
+
 def trace(catalogue: CatalogueReader, subject: Subject) -> PostgresReach:
-    """Code that a statement stores is run later by the application, where nothing gates it, so it is judged now."""
     reach = _walk(catalogue, subject)
-    if subject.new_functions:
-        for (name,) in catalogue.rows((BUILT_IN_NAMES, array(subject.new_functions)))[0]:
-            reach.risks[f"define a function that queries could call in place of the built-in {name}"] = (
-                Risk.OPAQUE
-            )
+    for name in _shadowed(catalogue, subject):
+        reach.risks[f"define what queries could take for the built-in {name}"] = Risk.OPAQUE
     for stored in subject.stored:
-        for reason, risk in _walk(catalogue, stored).risks.items():
-            if risk in (Risk.OPAQUE, Risk.WRITES) or (risk is Risk.WRITES_ROWS and not stored.may_write):
-                reach.risks[f"store code that can later {reason}"] = Risk.OPAQUE
+        for reason in _harm_of_stored(catalogue, stored):
+            reach.risks[f"store code that can later {reason}"] = Risk.OPAQUE
     return reach

@@ -1,7 +1,6 @@
 """Which code of a statement runs with it, and which it stores for others to run later."""
 
 from collections.abc import Sequence
-from itertools import islice, pairwise
 from typing import NamedTuple
 
 from executor.classify.sql import analyze_sql
@@ -20,7 +19,15 @@ _RUN_IN_READS = ("CREATE VIEW", "CREATE POLICY", "ALTER POLICY")
 _ALTER_ROUTINES = ("ALTER FUNCTION", "ALTER PROCEDURE", "ALTER ROUTINE")
 _BUILT_ON_FUNCTIONS = (" AGGREGATE", " CAST", " CONVERSION", " OPERATOR")
 _ALTER_READING = frozenset({"standard_conforming_strings", "transaction_read_only", "track_counts"})
+_OPEN = ("sign", "(")
 _UNREADABLE = Code(murky=True)
+
+
+class NewName(NamedTuple):
+    """What a definition calls a function, or else a relation."""
+
+    name: str
+    is_function: bool
 
 
 class Subject(NamedTuple):
@@ -33,8 +40,7 @@ class Subject(NamedTuple):
     # It is stored code of which writes are to be expected, such as a trigger.
     may_write: bool = False
     stored: tuple["Subject", ...] = ()
-    # The names that it gives to functions.
-    new_functions: frozenset[str] = frozenset()
+    new_names: frozenset[NewName] = frozenset()
 
 
 def _expression(*codes: Code) -> Code:
@@ -56,14 +62,15 @@ def _calling_every_name(code: Code) -> Code:
     return code._replace(names=frozenset(), calls=frozenset(Call(None, name, None) for name in code.names))
 
 
-def _new_functions(statement: Statement) -> frozenset[str]:
+def _new_names(statement: Statement) -> frozenset[NewName]:
+    pieces = [token[:2] for token in tokens(statement.text, "postgres")]
     if statement.command in _ROUTINES:
-        pairs = pairwise(tokens(statement.text, "postgres"))
-        return frozenset(islice((name for (_, name, _), after in pairs if after[:2] == ("sign", "(")), 1))
-    if statement.command in _ALTER_ROUTINES:
-        *_, verb, to, name = ["", "", *(text for _, text, _ in tokens(statement.text, "postgres"))]
-        return frozenset([name] if (verb, to) == ("rename", "to") else ())
-    return frozenset()
+        before_parameters = pieces.index(_OPEN) - 1 if _OPEN in pieces else 0
+        return frozenset({NewName(pieces[before_parameters][1], is_function=True)})
+    if pieces[-3:-1] == [("word", "rename"), ("word", "to")]:
+        return frozenset({NewName(pieces[-1][1], statement.command in _ALTER_ROUTINES)})
+    made = (write.table.name for write in statement.writes if write.kind is StatementKind.CREATE)
+    return frozenset(NewName(name, is_function=False) for name in made)
 
 
 def _routine(text: str) -> Subject:
@@ -98,7 +105,7 @@ def _stored(statement: Statement, code: Code, script_verbs: frozenset[str]) -> l
     if command == "CREATE TRIGGER":
         return [Subject(own._replace(names=frozenset()), may_write=True)]
     if command == "CREATE RULE":
-        rule = own._replace(notifies="notify" in own.names, empties=code.empties)
+        rule = own._replace(empties=code.empties)
         return [Subject(rule, code.verbs, may_write=True)]
     if command == "CREATE VIEW" and script_verbs:
         # The script's other statements may write through it.
@@ -113,7 +120,7 @@ def _definition(statement: Statement, code: Code, script_verbs: frozenset[str]) 
         # Undo computes a dropped table's checks and indexes again.
         return Subject(Code(code.names, murky=code.murky), _DEFINE)
     if (stored := _stored(statement, code, script_verbs)) is not None:
-        return Subject(Code(), _DEFINE, stored=tuple(stored), new_functions=_new_functions(statement))
+        return Subject(Code(), _DEFINE, stored=tuple(stored))
     # ON DELETE CASCADE writes nothing.
     writes_rows = any(write.kind in ROW_WRITES for write in statement.writes)
     if writes_rows:
@@ -131,12 +138,13 @@ def _block(statement: Statement, script_verbs: frozenset[str]) -> Subject:
     for text, is_statement in block_parts(statement.text):
         inner = analyze_sql(text).statements if is_statement else ()
         parts += [_subject(each, script_verbs) for each in inner] or [Subject(read_code(text))]
+        parts.append(Subject(Code(read_code(text).names)))
     return Subject(
         _expression(*(part.code for part in parts)),
         frozenset[str]().union(*(part.verbs for part in parts)),
         anywhere=True,
         stored=tuple(each for part in parts for each in part.stored),
-        new_functions=frozenset[str]().union(*(part.new_functions for part in parts)),
+        new_names=frozenset[NewName]().union(*(part.new_names for part in parts)),
     )
 
 
@@ -145,7 +153,7 @@ def _subject(statement: Statement, script_verbs: frozenset[str]) -> Subject:
         return _block(statement, script_verbs)
     code = read_code(statement.text)
     if statement.kind in _DEFINITIONS:
-        return _definition(statement, code, script_verbs)
+        return _definition(statement, code, script_verbs)._replace(new_names=_new_names(statement))
     own = _expression(code)
     if statement.kind is StatementKind.READ:
         return Subject(own._replace(targets=frozenset()))

@@ -73,7 +73,7 @@ DO $$BEGIN CREATE TYPE m AS ENUM ('a'); EXCEPTION WHEN duplicate_object THEN nul
 DO 'BEGIN IF f() THEN DROP TABLE t; ELSE DROP TABLE u; END IF; END' LANGUAGE plpgsql -> unknown f, delete t, delete u
 DO $$DECLARE r record; BEGIN FOR r IN SELECT 1 LOOP DELETE FROM t RETURNING a INTO r; END LOOP; END$$ -> delete t
 DO $$BEGIN CREATE ROLE r; END$$ -> privilege
-DO $$BEGIN CREATE TABLE t (); DELETE FROM u; END$$ -> create t, delete u, unknown
+DO $$BEGIN CREATE TABLE t (); DELETE FROM u; END$$ -> create t, delete u
 DO $$BEGIN PERFORM ('s'::regclass).nextval; END$$ -> change
 DO $$BEGIN EXECUTE 'DROP TABLE t'; END$$ -> unknown
 DO $$BEGIN TRUNCATE t; END$$ -> unknown
