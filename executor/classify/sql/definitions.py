@@ -141,10 +141,15 @@ def create(tokens: SqlTokens, found: Findings) -> None:
         _create_routine(tokens, found)
     elif head.noun == "virtual table" and tokens.keys[head.rest + 1] not in _LOCAL_MODULES:
         found.add(EffectKind.UNKNOWN, "use a module that may reach past the database")
-    elif head.noun == "schema" and (tokens.has("grant") or tokens.has("authorization")):
+    elif head.noun == "schema" and (tokens.has("grant") or _is_for_another_role(tokens)):
         found.privilege("give a role rights on a new schema")
     elif head.noun == "schema" and tokens.has("create", "index"):
         find_calls(tokens, found)
+
+
+def _is_for_another_role(tokens: SqlTokens) -> bool:
+    at = tokens.find("authorization")
+    return at is not None and tokens.keys[at + 1] not in ("current_user", "current_role")
 
 
 def _create_table(tokens: SqlTokens, found: Findings, head: _DefinitionHead) -> None:
@@ -195,7 +200,8 @@ def _create_index(tokens: SqlTokens, found: Findings) -> None:
 
 
 def _create_routine(tokens: SqlTokens, found: Findings) -> None:
-    start = 0
+    # A body that is not in a string is SQL, and may have a column named language.
+    start = tokens.count if tokens.has("begin", "atomic") and not tokens.has("as", STRING) else 0
     while (language := tokens.find("language", start=start)) is not None:
         start = language + 1
         if start < tokens.count and tokens.name(start).lower() not in _TRUSTED_LANGUAGES:
@@ -204,7 +210,7 @@ def _create_routine(tokens: SqlTokens, found: Findings) -> None:
 
 
 def _check_definer(tokens: SqlTokens, found: Findings) -> None:
-    if tokens.has("security", "definer"):
+    if tokens.dialect != SQLITE and tokens.has("security", "definer"):
         found.add(EffectKind.UNKNOWN, "let others run code with its owner's rights")
 
 

@@ -65,6 +65,9 @@ ALTER TABLE t ADD b int, OWNER TO r -> change t, privilege
 CREATE POLICY p ON t TO r USING (true) -> create p
 CREATE EXTENSION IF NOT EXISTS "uuid-ossp" -> create uuid-ossp
 CREATE FUNCTION f() RETURNS int SECURITY DEFINER RETURN 1 -> create f, unknown
+CREATE FUNCTION f() RETURNS text BEGIN ATOMIC SELECT language FROM t; END -> create f
+CREATE SCHEMA s AUTHORIZATION CURRENT_USER -> create s
+CREATE SCHEMA s AUTHORIZATION r -> create s, privilege
 SET CONSTRAINTS a, b DEFERRED -> change
 LOCK t -> change
 CALL lower(1) -> unknown lower
