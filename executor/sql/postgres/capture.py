@@ -28,10 +28,10 @@ _STATUS = f"""CASE WHEN {{id}} < {_UNSEEN} THEN pg_xact_status({{id}}::text::xid
   WHEN {{id}} < {_UNSEEN} + 1000000 THEN 'in progress' END"""
 # An xmax is a transaction or a multixact, and SQL cannot see which. So it is read both ways.
 _UNCOMMITTED = Prepared(f"""
-SELECT mark FROM (SELECT DISTINCT unnest($1::text[]) AS mark) marks, LATERAL (
+SELECT mark FROM (SELECT DISTINCT pg_catalog.unnest($1::text[]) AS mark) marks, LATERAL (
     SELECT mark::xid UNION ALL
     SELECT xid FROM pg_get_multixact_members(CASE WHEN mxid_age(mark::xid) BETWEEN 1
-      AND (SELECT mxid_age(relminmxid) FROM pg_class WHERE oid = $2::oid) THEN mark::xid END)
+      AND (SELECT mxid_age(relminmxid) FROM pg_catalog.pg_class WHERE oid = $2::oid) THEN mark::xid END)
     WHERE mode IN ('nokeyupd', 'upd')) ender(xid),
   LATERAL (SELECT {_WHOLE.format(id="ender.xid", near="$3::bigint")}) whole(id),
   LATERAL (SELECT CASE WHEN id >= $4::bigint THEN {_STATUS.format(id="id")} END) told(status)
@@ -119,6 +119,8 @@ class RowVersions:
         self.found_by_hint = False
         # An update changed a key, so equal keys need not mean the same row.
         self.rekeyed = False
+        # Rows that somebody else changed first, and whose later version we may have ended.
+        self.overtaken: set[bytes] = set()
 
     def added(self, most: int, hint: list[bytes], first_new_page: int) -> Found:
         """No more than `most` rows can be new, so a narrow search that finds as many has found all."""
@@ -126,7 +128,7 @@ class RowVersions:
         searches = []
         if hint:
             table = "'" + name.replace("'", "''") + "'"
-            latest = f"SELECT currtid2({table}, place) FROM unnest('{_array(hint)}'::tid[]) place"
+            latest = f"SELECT currtid2({table}, place) FROM pg_catalog.unnest('{_array(hint)}'::tid[]) place"
             searches.append(f"t.ctid = ANY(ARRAY({latest})) AND {ours}")
         if first_new_page > 0:
             searches.append(f"t.ctid >= '({first_new_page},0)' AND {ours}")
@@ -178,7 +180,7 @@ class RowVersions:
         key = [column.name for column in shape.columns if column.name in shape.key]
         replaced = f"""
             SELECT place, CASE WHEN latest <> place THEN t.key END
-            FROM (SELECT place, currtid2($1, place) AS latest FROM unnest($2::tid[]) place OFFSET 0) p
+            FROM (SELECT place, currtid2($1, place) AS latest FROM pg_catalog.unnest($2::tid[]) place OFFSET 0) p
               LEFT JOIN LATERAL (SELECT t.xmin, ROW({", ".join(f"t.{name}" for name in key)}) AS key
                                  FROM ONLY {shape.name} t WHERE t.ctid = p.latest OFFSET 0) t ON true
             WHERE CASE WHEN latest = place THEN t.xmin IS NULL ELSE {ids.ours("t.xmin")} END"""
@@ -191,7 +193,9 @@ class RowVersions:
         at = [number for number, column in enumerate(shape.columns) if column.name in key]
         ours = []
         for image, place, mark in zip(images, places, marks, strict=True):
-            if place in new_keys and mark in our_marks:
+            if place in new_keys and mark not in our_marks and len(self.overtaken) < _FEW_ROWS:
+                self.overtaken.add(place)
+            elif place in new_keys and mark in our_marks:
                 ours.append(image)
                 if at and new_keys[place] and not self.rekeyed:
                     old = list(islice(fields(image.decode()), at[-1] + 1))

@@ -136,15 +136,15 @@ def _places(session: PostgresSession, text: str, values: Sequence[object]) -> Hi
     return hints
 
 
-def locate(session: PostgresSession, selected: Selection, *, cascades: bool, lock_all: bool) -> Hints:
+def locate(session: PostgresSession, selected: Selection, *, lock_all: bool) -> Hints:
     """Past MOST_ROWS a table is scanned anyway, so more are looked for only with `lock_all`."""
     limit = "" if lock_all else f"LIMIT {MOST_ROWS + 1}"
     found = _places(session, f"{selected.text} {limit} {selected.lock}", selected.values)
     hints = {oid: set(places) for oid, places in found.items()}
     deletes = selected.lock.startswith(_FOR_DELETE)
-    due = [(oid, places, deletes, selected.assigned) for oid, places in found.items() if cascades]
+    due = [(oid, places, deletes, selected.assigned) for oid, places in found.items()]
     for oid, places, deletes, assigned in due:
-        keys = session.rows(_CASCADES, str(oid), str(deletes), array(assigned))
+        keys = session.look_up(_CASCADES, str(oid), str(deletes), array(assigned))
         for child, parent, pairs, deletes_child, columns in keys:
             join = f"""SELECT c.tableoid, c.ctid FROM {child} c JOIN ONLY {parent} p ON {pairs}
                 WHERE p.ctid = ANY($1::text::tid[]) {limit} {_FOR_DELETE if deletes_child else _FOR_UPDATE} OF c"""
@@ -159,9 +159,16 @@ def locate(session: PostgresSession, selected: Selection, *, cascades: bool, loc
 def lock_by_key(session: PostgresSession, shape: TableShape, images: list[str]) -> Hints:
     """The rows that have the keys of these, which an earlier attempt wrote."""
     same = " AND ".join(f"t.{name} {equals} (k.r).{name}" for name, equals in shape.key.items())
-    text = f"""SELECT t.* FROM (SELECT image::{shape.name} AS r FROM unnest($1::text::text[]) image OFFSET 0) k,
+    text = f"""SELECT t.* FROM (SELECT image::{shape.name} AS r FROM pg_catalog.unnest($1::text::text[]) image OFFSET 0) k,
         LATERAL (SELECT t.tableoid, t.ctid FROM ONLY {shape.name} t WHERE {same} {_FOR_UPDATE}) t"""
     return _places(session, text, [array(images)])
+
+
+def lock_latest(session: PostgresSession, name: str, places: set[bytes]) -> None:
+    """The versions that have taken the place of these rows."""
+    latest = "SELECT currtid2($1, place) FROM pg_catalog.unnest($2::tid[]) place"
+    text = f"SELECT FROM ONLY {name} t WHERE t.ctid = ANY(ARRAY({latest})) {_FOR_UPDATE}"
+    session.send((text, name, array(place.decode() for place in places)))
 
 
 def can_return_places(session: PostgresSession, query: Query, known: dict[str, bool]) -> bool:

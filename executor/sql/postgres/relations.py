@@ -16,9 +16,10 @@ SELECT * FROM (
   FROM pg_class WHERE relkind IN ('r', 'm') AND relpersistence <> 't') AS counts(oid, inserted, updated, deleted)
 WHERE inserted + updated + deleted > 0
 """)
+_LABELS = Prepared("SELECT oid, oid::regclass FROM pg_catalog.unnest($1::oid[]) oid")
 # A key is the primary key, or else a unique index that tells every row from every other.
 _SHAPES = Prepared("""
-SELECT c.oid, format('%s.%I', relnamespace::regnamespace, relname), c.oid::regclass::text,
+SELECT c.oid, format('%s.%I', relnamespace::regnamespace, relname),
   ARRAY(SELECT ARRAY[quote_ident(attname), format_type(atttypid, atttypmod), attgenerated::text, attidentity::text,
           attnum::text]
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
@@ -112,16 +113,21 @@ class TableShape(NamedTuple):
 
 
 def shapes(session: PostgresSession, oids: Iterable[int]) -> dict[int, TableShape]:
+    """A label leaves out a schema that is on the search path."""
+    listed = array(oids)
+    labels = dict(session.rows(_LABELS, listed))
     return {
-        oid: TableShape(oid, name, label, [TableColumn(*column) for column in columns], dict(key), *rest)
-        for oid, name, label, columns, key, *rest in session.rows(_SHAPES, array(oids))
+        oid: TableShape(
+            oid, name, labels[oid], [TableColumn(*column) for column in columns], dict(key), *rest
+        )
+        for oid, name, columns, key, *rest in session.look_up(_SHAPES, listed)
     }
 
 
 def written(session: PostgresSession, *first: Command, since: Written | None = None) -> Written:
     """The server's counters also hold earlier transactions that it has not yet reported."""
     counts = {}
-    for oid, inserted, updated, deleted in session.load(session.send(*first, _WRITTEN)[-1]):
+    for oid, inserted, updated, deleted in session.look_up(_WRITTEN, first=first):
         before = (since or {}).get(oid, (0, 0, 0))
         if (inserted, updated, deleted) != before:
             counts[oid] = (inserted - before[0], updated - before[1], deleted - before[2])

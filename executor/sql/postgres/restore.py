@@ -138,23 +138,28 @@ class _TableRestore:
             FROM old o FULL JOIN new n ON {same_key("(o.r)", "(n.r)")} LEFT JOIN LATERAL (
               SELECT t.ctid AS place, ROW(t.*)::{shape.name} AS r FROM ONLY {shape.name} t
               WHERE {same_key("t", "(n.r)")} FOR NO KEY UPDATE) t ON true)
-            SELECT unnest(CASE verb WHEN 'replace' THEN ARRAY['delete', 'insert'] ELSE ARRAY[verb] END) AS verb,
+            SELECT pg_catalog.unnest(CASE verb WHEN 'replace' THEN ARRAY['delete', 'insert'] ELSE ARRAY[verb] END) AS verb,
               place, image FROM judged"""
 
-    def _by_value(self, parameters: Parameters, places: list[str]) -> str:
+    def _by_value(self, parameters: Parameters, places: list[str], replacing: bool) -> str:
         name, stored = self.shape.name, _text("t", self._stored)
         numbered = "row_number() OVER (PARTITION BY image) AS n"
         there = f"t.ctid = ANY({parameters.add(array(places))}::tid[])" if places else "true"
+        # With no key, only a single old row and a single new one can be told to belong together.
+        is_pair = "(SELECT count(*) FROM old) = 1 AND (SELECT count(*) FROM new) = 1"
+        if replacing or not self._settable or not self._settable == self._stored == self._inserted:
+            is_pair = "false"
         return f"""{self._net(parameters)},
             wanted AS MATERIALIZED (SELECT {_text("(new.r)", self._stored)} AS image FROM new),
             present AS (SELECT t.ctid AS place, {stored} AS image FROM ONLY {name} t WHERE {there})
-            SELECT CASE WHEN t.place IS NULL THEN 'conflict' ELSE 'delete' END AS verb, t.place::text, NULL AS image
+            SELECT CASE WHEN t.place IS NULL THEN 'conflict' WHEN {is_pair} THEN 'update' ELSE 'delete' END AS verb,
+              t.place::text, (SELECT image FROM old WHERE {is_pair}) AS image
             FROM (SELECT image, {numbered} FROM wanted) w
               LEFT JOIN (SELECT *, {numbered} FROM present
                          WHERE EXISTS (TABLE wanted) AND image IN (TABLE wanted)) p USING (image, n)
               LEFT JOIN LATERAL (SELECT t.ctid AS place FROM ONLY {name} t
-                                 WHERE t.ctid = p.place AND {stored} = w.image FOR UPDATE) t ON true
-            UNION ALL SELECT 'insert', NULL, image FROM old"""
+                                 WHERE t.ctid = p.place AND {stored} = w.image FOR NO KEY UPDATE) t ON true
+            UNION ALL SELECT 'insert', NULL, image FROM old WHERE NOT ({is_pair})"""
 
     def _keep(self, query: str, parameters: Parameters) -> None:
         session = self._session
@@ -175,10 +180,10 @@ class _TableRestore:
         if self.shape.key:
             self._keep(self._by_key(parameters, replacing and not self.shape.referenced), parameters)
         else:
-            self._keep(self._by_value(parameters, places), parameters)
+            self._keep(self._by_value(parameters, places, replacing), parameters)
             if places and self.verbs["conflict"]:
                 parameters = Parameters()
-                self._keep(self._by_value(parameters, []), parameters)
+                self._keep(self._by_value(parameters, [], replacing), parameters)
         if missing := self.verbs["conflict"]:
             raise _conflict(
                 self._entry["label"], f"has rows that were changed or deleted later ({missing:,})"
@@ -223,7 +228,7 @@ def _write(session: PostgresSession, tables: list[_TableRestore]) -> None:
         (t, *write) for number, t in enumerate(tables) if t.verbs for write in t.writes(number, parameters)
     ]
     if writes:
-        steps, tests = (", ".join(write[at] for write in writes) for at in (1, 2))
+        steps, tests = ", ".join(step for _, step, _ in writes), ", ".join(test for *_, test in writes)
         passed = session.value(f"WITH {steps} SELECT ARRAY[{tests}]", *parameters)
         for (table, *_), is_exact in zip(writes, passed, strict=True):
             if not is_exact:
@@ -243,7 +248,7 @@ def _check_counts(session: PostgresSession, tables: list[_TableRestore], counted
 
 def _shapes_of(session: PostgresSession, entries: list[dict[str, Any]]) -> list[TableShape]:
     names = array(entry["name"] for entry in entries)
-    oids = [oid for (oid,) in session.rows("SELECT to_regclass(unnest($1::text[]))::oid", names)]
+    oids = [oid for (oid,) in session.look_up("SELECT to_regclass(unnest($1::text[]))::oid", names)]
     for entry, oid in zip(entries, oids, strict=True):
         if oid is None:
             raise altered(entry)
@@ -259,7 +264,8 @@ def restore_rows(
     """Raises UndoConflict or StatementFailed. With `may_disable`, a table is locked if nothing else will do."""
     found = _shapes_of(session, entries)
     triggers = triggers_of(session, [shape.oid for shape in found if shape.triggered])
-    before = written(session)
+    # The plans must know how many rows the parameters hold.
+    before = written(session, "SET LOCAL plan_cache_mode = auto")
     tables = [
         _TableRestore(session, entry, shape, chunks, [each for each in triggers if each.written == shape.oid])
         for entry, shape in zip(entries, found, strict=True)

@@ -39,7 +39,7 @@ _COPYING = frozenset(map(int, (_STATUS.COPY_IN, _STATUS.COPY_OUT, _STATUS.COPY_B
 _WITH_ROWS = frozenset(map(int, (_STATUS.TUPLES_OK, _STATUS.SINGLE_TUPLE, _STATUS.TUPLES_CHUNK)))
 _SAVEPOINT = ("SAVEPOINT executor_aside", "ROLLBACK TO executor_aside", "RELEASE executor_aside")
 _IDLE = int(pq.TransactionStatus.IDLE)
-_QUERY_CANCELED = "57014"
+QUERY_CANCELED = "57014"
 _MISTAKES = ("42", "22", "0A")
 _FIRST_USER_OID = 16384
 _BASE_TYPE = """
@@ -57,6 +57,8 @@ class Prepared(str):
 
 
 _LIMITS = Prepared(LIMITS)
+_LOOK_BEGIN = (Prepared("SAVEPOINT executor_look"), Prepared("SET LOCAL search_path = pg_catalog, pg_temp"))
+_LOOK_END = (Prepared("ROLLBACK TO executor_look"), Prepared("RELEASE executor_look"))
 BEGIN_READ = Prepared("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 # Under these, the text of a value of any built-in type reads back as the same value, in any later session.
 EXACT_TEXT = Prepared("""
@@ -333,7 +335,7 @@ class PostgresSession:
             self._abandon()
             raise
         if failure:
-            if failure.code == _QUERY_CANCELED:
+            if failure.code == QUERY_CANCELED:
                 self.deadline.check()
             self._arguments.forget()
             raise failure
@@ -357,6 +359,10 @@ class PostgresSession:
 
     def rows(self, text: str, *values: str) -> list[Row]:
         return self.load(self.send((text, *values))[0])
+
+    def look_up(self, text: str, *values: str, first: Sequence[Command] = ()) -> list[Row]:
+        """Query the catalogue inside a transaction, where nothing that a user defined can stand in for a built-in."""
+        return self.load(self.send(*first, *_LOOK_BEGIN, (text, *values), *_LOOK_END)[-1 - len(_LOOK_END)])
 
     def value(self, text: str, *values: str) -> Any:
         return self.rows(text, *values)[0][0]

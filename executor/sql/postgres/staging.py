@@ -39,7 +39,8 @@ class Staged(NamedTuple):
         if self.table:
             return f"(TABLE {self.table})"
         columns = (
-            f"unnest({parameters.add(values)}::text[]) AS {name}" for name, values in self.columns.items()
+            f"pg_catalog.unnest({parameters.add(values)}::text[]) AS {name}"
+            for name, values in self.columns.items()
         )
         return f"(SELECT {', '.join(columns)})"
 
@@ -65,6 +66,11 @@ def altered(entry: dict[str, Any]) -> UndoConflict:
     return UndoConflict(f"{entry['label']} was altered or dropped later", (entry["label"],))
 
 
+def _bare(type_name: str) -> str:
+    """Format 1 left out the schemas that were on the search path."""
+    return type_name.rpartition(".")[2]
+
+
 class Reshaping:
     """A column that was dropped since is left out. One that was added gets what it would have got in these rows."""
 
@@ -81,10 +87,12 @@ class Reshaping:
         added = now.keys() - then.keys()
         # With both, the values may have moved from the one to the other.
         if (added and then.keys() - now.keys()) or any(
-            entry["columns"][at][1] != now[name].type for name, at in then.items() if name in now
+            _bare(entry["columns"][at][1]) != _bare(now[name].type)
+            for name, at in then.items()
+            if name in now
         ):
             raise altered(entry)
-        older = {name: rest for name, *rest in session.rows(_ADDED, str(shape.oid))} if added else {}
+        older = {name: rest for name, *rest in session.look_up(_ADDED, str(shape.oid))} if added else {}
         # Those that a row which is inserted again must leave to their defaults.
         self.defaulted = {name for name in added if older[name][1]}
         self._sources: list[int | str] = [then[n] if n in then else as_field(older[n][0]) for n in now]

@@ -12,16 +12,16 @@ from executor.sql.postgres.migration import MigrationCapture, SchemaStep, forese
 from executor.sql.postgres.reach import PostgresReach
 from executor.sql.postgres.session import PostgresSession, Prepared
 from executor.sql.postgres.undo import row_step, try_undo
-from executor.sql.postgres.writes import RowWrite, RowWriter, Scope
+from executor.sql.postgres.writes import RowWrite, RowWriter, Scope, Work
 from executor.sql.script import defines
 
 _START = Prepared("""
-SELECT current_setting('search_path'), (SELECT oid FROM pg_database WHERE datname = current_database()),
+SELECT current_setting('search_path'), (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database()),
   current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
 """)
 _CHECK_DEFERRED = "SET CONSTRAINTS ALL IMMEDIATE"
 _COUNTABLE = """
-SELECT oid::regclass::text FROM pg_class
+SELECT oid::regclass::text FROM pg_catalog.pg_class
 WHERE oid = to_regclass($1) AND relkind IN ('r', 'm') AND has_any_column_privilege(oid, 'SELECT')
 """
 _DESTROYING = (StatementKind.DROP, StatementKind.TRUNCATE, StatementKind.ALTER)
@@ -100,13 +100,17 @@ class PostgresTransaction:
             return
         self._close_migration()
         reaches = self._reach(statements)
-        is_opaque = any(Risk.OPAQUE in reach.risks.values() for reach in reaches)
-        self._is_tainted |= is_opaque
+        # Capture may run a statement twice, and what no rollback takes back must run once.
+        for reason in (
+            reason for reach in reaches for reason, risk in reach.risks.items() if risk is Risk.OPAQUE
+        ):
+            self._is_tainted = True
+            self._cannot_undo(f"it would {reason}")
         tables = frozenset(oid for reach in reaches for oid in reach.tables)
         self._reached |= tables
-        self._write(queries, rows, Scope(tables, any(reach.removes_rows for reach in reaches), not is_opaque))
+        self._write(queries, rows, Scope(tables, any(reach.removes_rows for reach in reaches)))
 
-    def _write(self, work: Sequence[Query] | str, rows: Rows, scope: Scope) -> None:
+    def _write(self, work: Work, rows: Rows, scope: Scope) -> None:
         writer, recorder = self._writer, self._recording
         for write in writer.capture(work, rows, scope, recorder) if recorder else [writer.count(work, rows)]:
             self._add(write, [TableCount(s.label, *write.written[oid]) for oid, s in write.shapes.items()])
@@ -183,7 +187,7 @@ class PostgresTransaction:
         self._close_migration()
         writes = [part for part in self._parts if isinstance(part, RowWrite)]
         if self._has_defined or any(shape.deferring for write in writes for shape in write.shapes.values()):
-            self._write(_CHECK_DEFERRED, Rows(0), Scope(frozenset(self._reached), True, not self._is_tainted))
+            self._write(_CHECK_DEFERRED, Rows(0), Scope(frozenset(self._reached), removes_rows=True))
         else:
             self._session.send(self._session.limits(), _CHECK_DEFERRED)
 

@@ -72,7 +72,7 @@ class Trigger(NamedTuple):
 
 def triggers_of(session: PostgresSession, oids: Iterable[int]) -> list[Trigger]:
     tables = list(oids)
-    return [Trigger(*row) for row in session.rows(_TRIGGERS, array(tables))] if tables else []
+    return [Trigger(*row) for row in session.look_up(_TRIGGERS, array(tables))] if tables else []
 
 
 def _stamps_in(source: str) -> set[str]:
@@ -107,14 +107,13 @@ def silenced(session: PostgresSession, triggers: list[Trigger]) -> Iterator[None
     oids = array({trigger.function for trigger in triggers})
     # This changes nothing. It keeps others from changing a function between our reading it and putting it back.
     session.send(
-        *(f"ALTER FUNCTION {name} {as_it_is}" for name, _, as_it_is in session.rows(_FUNCTIONS, oids))
+        *(f"ALTER FUNCTION {name} {as_it_is}" for name, _, as_it_is in session.look_up(_FUNCTIONS, oids))
     )
-    functions = session.rows(_FUNCTIONS, oids)
+    functions = session.look_up(_FUNCTIONS, oids)
     replacements = [f"CREATE OR REPLACE FUNCTION {name} {_DO_NOTHING}" for name, *_ in functions]
     session.send("SET LOCAL check_function_bodies = off", *replacements)
     yield
-    now = session.send(*(definition for _, definition, _ in functions), (_FUNCTIONS, oids))[-1]
-    if session.load(now) != functions:
+    if session.look_up(_FUNCTIONS, oids, first=[definition for _, definition, _ in functions]) != functions:
         raise UndoConflict("a trigger's function would not be left as it is", (triggers[0].table,))
 
 

@@ -109,7 +109,7 @@ def try_undo(
 
 def _steps(record: LedgerEntry) -> list[dict[str, Any]]:
     manifest = record.manifest
-    if "steps" in manifest:
+    if record.version > 1:
         return list(manifest["steps"])
     first, last = from_version_1(manifest)
     # That format does not say whether keys were changed.
@@ -138,7 +138,7 @@ def undo(session: PostgresSession, record: LedgerEntry) -> None:
     """Raises UndoConflict, or StatementFailed where the role, the server or a lock is the obstacle."""
     manifest, steps = record.manifest, _steps(record)
     if (
-        session.value("SELECT oid FROM pg_database WHERE datname = current_database()")
+        session.value("SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database()")
         != manifest["database"]
     ):
         raise UndoConflict("the database was dropped and made again since")

@@ -11,17 +11,25 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from executor.sql.engine import COUNTS_DIFFER, Contended, NotCaptured, Query, Rows, StatementFailed
-from executor.sql.ledger import EntryWriter, OverQuota, Section
+from executor.sql.ledger import EntryWriter, OverQuota
 from executor.sql.postgres import hints
 from executor.sql.postgres.capture import Found, RowVersions, TransactionIds, open_cursors
 from executor.sql.postgres.hints import MOST_ROWS, Hints, Selection
 from executor.sql.postgres.relations import FIRST_USER_OID, TableShape, Written, shapes, written
 from executor.sql.postgres.restore import table_entry
-from executor.sql.postgres.session import LOCK_NOT_AVAILABLE, Command, PostgresSession, Prepared, array
+from executor.sql.postgres.session import (
+    LOCK_NOT_AVAILABLE,
+    QUERY_CANCELED,
+    Command,
+    PostgresSession,
+    Prepared,
+    array,
+)
 from executor.sql.script import in_batches
 
 # Below this, scanning a table costs less than avoiding the scan.
 _LARGE_TABLE_PAGES = 32
+_HUGE_TABLE_PAGES = 256
 # Above this, as with partitions, cursors are at first opened only where the hints point.
 _MANY_TABLES = 24
 _ATTEMPTS = 10
@@ -29,11 +37,14 @@ _ATTEMPTS = 10
 _SHORT_WAIT = "SET LOCAL lock_timeout = 100"
 _KEY_BYTES = 8 << 20
 _BEGIN, _UNDO, _END = (f"{verb} executor_write" for verb in ("SAVEPOINT", "ROLLBACK TO", "RELEASE"))
+# The last column has the names in unique indexes: to change one of those takes a stronger lock.
 _WATCHABLE = Prepared("""
-SELECT oid, format('%s.%I', relnamespace::regnamespace, relname),
-  pg_relation_size(oid) / current_setting('block_size')::int
-FROM pg_class WHERE oid = ANY($1::oid[])
-  AND has_table_privilege(oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
+SELECT c.oid, format('%s.%I', relnamespace::regnamespace, relname),
+  pg_relation_size(c.oid) / current_setting('block_size')::int,
+  ARRAY(SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey)
+        WHERE indrelid = c.oid AND indisunique AND relhastriggers)
+FROM pg_class c WHERE c.oid = ANY($1::oid[]) AND relpersistence <> 't'
+  AND has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
 """)
 _START = Prepared("""
 SELECT pg_current_xact_id()::text::bigint, pg_snapshot_xmin(pg_current_snapshot())::text::bigint,
@@ -42,16 +53,19 @@ SELECT pg_current_xact_id()::text::bigint, pg_snapshot_xmin(pg_current_snapshot(
 # No SQL function gives a savepoint's id, but the savepoint holds a lock on it.
 _SAVEPOINT_ID = Prepared("""
 SELECT max((transactionid::text::bigint - $1::bigint) & 4294967295) + $1::bigint
-FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'transactionid'
+FROM pg_catalog.pg_locks WHERE pid = pg_backend_pid() AND locktype = 'transactionid'
 """)
 
 
+# An agent's statements, or one of ours.
+Work = Sequence[Query] | str
+
+
 class Scope(NamedTuple):
-    """The tables that some statements may write. Those that are `repeatable` may be run more than once."""
+    """The tables that some statements may write."""
 
     tables: frozenset[int]
     removes_rows: bool
-    repeatable: bool
 
 
 @dataclass(slots=True)
@@ -61,20 +75,44 @@ class RowWrite:
     # For each table, what `restore_rows` takes.
     entries: dict[int, dict[str, Any]] = field(default_factory=dict)
     gap: str = ""
-    # Tables of which old rows are missing that another attempt may find.
-    missed: set[int] = field(default_factory=set)
+    # Tables that lack old rows which another attempt may find, each with the rows that others got to first.
+    missed: dict[int, set[bytes]] = field(default_factory=dict)
+
+
+class _Tables(NamedTuple):
+    """Those in scope that can be read."""
+
+    names: dict[int, str]
+    are_large: bool
+    key_columns: frozenset[str]
+    removes_rows: bool
 
 
 @dataclass(slots=True)
-class _Attempt:
-    number: int
-    names: dict[int, str]
-    is_large: bool
-    # What earlier attempts showed: the tables that are written, and the rows that are updated.
-    touched: set[int] = field(default_factory=set)
+class _Lessons:
+    """What earlier attempts showed: the tables that are written, and the rows to lock first."""
+
+    names: dict[int, str] = field(default_factory=dict)
     updated: dict[int, tuple[TableShape, list[str]]] = field(default_factory=dict)
-    hints: Hints = field(default_factory=dict)
-    cursors: dict[int, list[str]] = field(default_factory=dict)
+    overtaken: dict[int, set[bytes]] = field(default_factory=dict)
+
+    def learn(self, write: RowWrite, recorder: EntryWriter) -> None:
+        self.names |= {oid: shape.name for oid, shape in write.shapes.items()}
+        self.overtaken |= {oid: places for oid, places in write.missed.items() if places}
+        for oid, entry in write.entries.items():
+            shape, (section,) = write.shapes[oid], entry["new"]
+            if shape.key and write.written[oid][1] and section[1] - section[0] < _KEY_BYTES:
+                chunks = recorder.chunks(section)
+                self.updated[oid] = shape, [image for chunk in chunks for image in chunk.decode().split("\0")]
+
+
+class _Clues(NamedTuple):
+    """Where to look for one table's rows."""
+
+    located: list[bytes]
+    inserted: list[bytes]
+    cursors: list[str]
+    is_first_attempt: bool
 
 
 class RowWriter:
@@ -89,160 +127,130 @@ class RowWriter:
         """Something else has run, or locks were given up: any table may have changed."""
         self._shapes, self._has_written = {}, True
 
-    def count(self, work: Sequence[Query] | str, rows: Rows) -> RowWrite:
-        """Run with no capture. `work` is an agent's statements, or one of ours."""
+    def count(self, work: Work, rows: Rows) -> RowWrite:
+        """Run with no capture."""
         before = written(self._session, *self._session.as_caller())
         self._send(work, rows, None)
         return self._counted(before)
 
-    def capture(
-        self, work: Sequence[Query] | str, rows: Rows, scope: Scope, recorder: EntryWriter
-    ) -> Iterator[RowWrite]:
-        """The last of them may have a gap, and then covers all the statements that were left."""
+    def capture(self, work: Work, rows: Rows, scope: Scope, recorder: EntryWriter) -> Iterator[RowWrite]:
         session = self._session
-        tables = session.load(session.send(*session.as_caller(), (_WATCHABLE, array(scope.tables)))[-1])
-        names = {oid: name for oid, name, _ in tables}
-        is_large = len(tables) > _MANY_TABLES or any(pages > _LARGE_TABLE_PAGES for *_, pages in tables)
-        groups = list(_apart(work)) if is_large and not isinstance(work, str) else [work]
-        for number, group in enumerate(groups):
-            write = self._capture(group, rows, scope, recorder, _Attempt(0, names, is_large))
+        found = session.look_up(_WATCHABLE, array(scope.tables), first=session.as_caller())
+        tables = _Tables(
+            {oid: name for oid, name, *_ in found},
+            len(found) > _MANY_TABLES or any(pages > _LARGE_TABLE_PAGES for _, _, pages, _ in found),
+            frozenset(name for *_, names in found for name in names),
+            scope.removes_rows,
+        )
+        has_gap = False
+        for group in _apart(work) if tables.are_large and not isinstance(work, str) else [work]:
+            write = self.count(group, rows) if has_gap else self._capture(group, rows, tables, recorder)
+            has_gap |= bool(write.gap)
             yield write
-            if write.gap:
-                yield from (self.count(rest, rows) for rest in groups[number + 1 :])
-                return
 
-    def _capture(
-        self, work: Sequence[Query] | str, rows: Rows, scope: Scope, recorder: EntryWriter, attempt: _Attempt
-    ) -> RowWrite:
-        session, start = self._session, recorder.size
-        session.send(_BEGIN)
-        while True:
-            write = self._attempt(work, rows, scope, recorder, attempt)
-            if not (write.missed and scope.repeatable and attempt.number + 1 < _ATTEMPTS):
+    def _capture(self, work: Work, rows: Rows, tables: _Tables, recorder: EntryWriter) -> RowWrite:
+        session, start, shown, lessons = self._session, recorder.size, rows.mark(), _Lessons()
+        for attempt in range(1, _ATTEMPTS + 1):
+            located = self._locate(work, tables, lessons, _BEGIN if attempt == 1 else _UNDO)
+            write, cursors = self._attempt(work, rows, tables, recorder, located, lessons)
+            if not write.missed or attempt == _ATTEMPTS:
                 break
-            self._learn(write, recorder, attempt)
-            session.send(_UNDO)
+            lessons.learn(write, recorder)
             recorder.rewind(start)
+            rows.rewind(shown)
             self.forget()
-        session.send(*(f"CLOSE {name}" for names in attempt.cursors.values() for name in names), _END)
+        session.send(*(f"CLOSE {name}" for name in cursors), _END)
         self._has_written = True
         return write
 
-    def _learn(self, write: RowWrite, recorder: EntryWriter, attempt: _Attempt) -> None:
-        unknown = write.shapes.keys() - attempt.names.keys()
-        attempt.names = attempt.names | {oid: write.shapes[oid].name for oid in unknown}
-        attempt.number += 1
-        attempt.touched |= write.shapes.keys()
-        for oid, entry in write.entries.items():
-            shape, (section,) = write.shapes[oid], entry["new"]
-            if shape.key and write.written[oid][1] and section[1] - section[0] < _KEY_BYTES:
-                attempt.updated[oid] = shape, _images(recorder, section)
-
-    def _locate(self, work: Sequence[Query] | str, scope: Scope, attempt: _Attempt) -> Hints:
-        session = self._session
-        selected: Selection | None = None
-        if (attempt.is_large or attempt.number) and scope.repeatable and len(work) == 1:
-            selected = None if isinstance(work, str) else hints.selection(work[0])
+    def _locate(self, work: Work, tables: _Tables, lessons: _Lessons, begin: str) -> Hints:
+        """Begin an attempt, and find the rows that it is likely to change."""
+        session, is_retry = self._session, bool(lessons.names)
+        selected = None
+        if not isinstance(work, str) and len(work) == 1 and (tables.are_large or is_retry):
+            selected = hints.selection(work[0])
         found: Hints = {}
-        try:
-            if selected:
-                found = hints.locate(session, selected, cascades=True, lock_all=attempt.number > 0)
-        except StatementFailed as failure:
-            # The statement itself would have waited as long.
-            if isinstance(failure, Contended) or failure.code in (LOCK_NOT_AVAILABLE, "57014"):
-                raise
-            session.send(_UNDO)
-        if not attempt.updated:
+        if selected:
+            # To take a weaker lock than the statement's, and that one next, could deadlock.
+            if selected.assigned & tables.key_columns and not is_retry:
+                selected = selected._replace(lock="")
+            found = self._select(selected, begin, lock_all=is_retry)
+        else:
+            session.send(begin)
+        if not (lessons.updated or lessons.overtaken):
             return found
         try:
             session.send(_SHORT_WAIT)
-            for oid, (shape, images) in attempt.updated.items():
+            for oid, (shape, images) in lessons.updated.items():
                 more = hints.lock_by_key(session, shape, images).get(oid, [])
                 found[oid] = sorted({*found.get(oid, []), *more})
+            for oid, places in lessons.overtaken.items():
+                hints.lock_latest(session, lessons.names[oid], places)
             session.send(*session.as_caller())
         except StatementFailed:
             session.send(_UNDO)
             return {}
         return found
 
-    def _attempt(
-        self, work: Sequence[Query] | str, rows: Rows, scope: Scope, recorder: EntryWriter, attempt: _Attempt
-    ) -> RowWrite:
+    def _select(self, selected: Selection, begin: str, *, lock_all: bool) -> Hints:
         session = self._session
-        found = self._locate(work, scope, attempt)
-        attempt.hints = {oid: places for oid, places in found.items() if len(places) <= MOST_ROWS}
+        before = written(session, begin)
+        try:
+            found = hints.locate(session, selected, lock_all=lock_all)
+            # A function in the condition may write, which it must do only once.
+            if not written(session, since=before):
+                return found
+        except StatementFailed as failure:
+            # The statement itself would have waited as long.
+            if isinstance(failure, Contended) or failure.code in (LOCK_NOT_AVAILABLE, QUERY_CANCELED):
+                raise
+        session.send(_UNDO)
+        return {}
+
+    def _attempt(
+        self,
+        work: Work,
+        rows: Rows,
+        tables: _Tables,
+        recorder: EntryWriter,
+        located: Hints,
+        lessons: _Lessons,
+    ) -> tuple[RowWrite, list[str]]:
+        """Also returns the cursors that it leaves open."""
+        session = self._session
         ((xid, horizon, is_counting),) = session.rows(_START)
-        watched = set(attempt.names) if scope.removes_rows or attempt.number else set()
-        if found and len(watched) > _MANY_TABLES:
-            watched &= found.keys() | attempt.touched
+        watched = tables.names if tables.removes_rows else {}
+        if located and len(watched) > _MANY_TABLES:
+            watched = {oid: name for oid, name in watched.items() if oid in located}
         cursors = {
-            oid: dict(open_cursors(oid, attempt.names[oid], attempt.hints.get(oid, []), xid))
-            for oid in sorted(watched)
+            oid: dict(open_cursors(oid, name, _few(located, oid), xid))
+            for oid, name in (watched | lessons.names).items()
         }
-        attempt.cursors = {oid: list(declared) for oid, declared in cursors.items()}
         before = written(session, *(text for declared in cursors.values() for text in declared.values()))
         inserted: Hints = {}
-        self._send(work, rows, inserted if attempt.is_large else None)
+        self._send(work, rows, inserted if tables.are_large else None)
         write = self._counted(before)
         if not is_counting:
             write.gap = "the server keeps no counts of rows (track_counts is off)"
-        if write.gap or not write.shapes:
-            return write
         try:
-            with session.exactly():
-                needs_own_id = self._has_written or xid > 0xFFFFFFFF
-                first = session.value(_SAVEPOINT_ID, str(xid)) if needs_own_id else xid
-                for oid, shape in write.shapes.items():
-                    versions = RowVersions(session, recorder, shape, TransactionIds(first, horizon))
-                    self._read(versions, shape, write, attempt, inserted.get(oid, []), scope.repeatable)
+            if write.shapes and not write.gap:
+                with session.exactly():
+                    needs_own_id = self._has_written or xid > 0xFFFFFFFF
+                    ids = TransactionIds(
+                        session.value(_SAVEPOINT_ID, str(xid)) if needs_own_id else xid, horizon
+                    )
+                    for oid, shape in write.shapes.items():
+                        own = list(cursors.get(oid, ()))
+                        clues = _Clues(_few(located, oid), _few(inserted, oid), own, not lessons.names)
+                        _read(RowVersions(session, recorder, shape, ids), shape, clues, write)
         except (NotCaptured, OverQuota) as reason:
-            write.gap, write.missed = str(reason), set()
+            write.gap, write.missed = str(reason), {}
         except StatementFailed as failure:
             # As with a type that has no text form. The write itself stands. Further lines may quote a row.
-            write.gap, write.missed = f"the rows cannot be read: {str(failure).splitlines()[0]}", set()
-        return write
+            write.gap, write.missed = f"the rows cannot be read: {str(failure).splitlines()[0]}", {}
+        return write, [name for declared in cursors.values() for name in declared]
 
-    def _read(
-        self,
-        versions: RowVersions,
-        shape: TableShape,
-        write: RowWrite,
-        attempt: _Attempt,
-        inserted_at: list[bytes],
-        repeatable: bool,
-    ) -> None:
-        """A row that was written twice counts twice for the server, and once here."""
-        if not shape.restorable:
-            raise NotCaptured(
-                f"undo needs SELECT, INSERT, UPDATE and DELETE on all of {shape.label}, "
-                "and TEMPORARY on the database"
-            )
-        inserted, updated, deleted = write.written[shape.oid]
-        hint, cursors = attempt.hints.get(shape.oid, []), attempt.cursors.get(shape.oid, [])
-        old = new = Found()
-        if inserted or updated:
-            # New rows mostly go to the end of a table.
-            tail = shape.pages - (inserted + updated) // 8 - _LARGE_TABLE_PAGES
-            places = hint + inserted_at if len(inserted_at) <= MOST_ROWS else []
-            new = versions.added(inserted + updated, places, tail)
-        # An upsert tells its keys only by running. To run it again costs less than a scan.
-        is_upsert = versions.found_by_hint and inserted_at and not hint and not deleted and shape.key
-        if is_upsert and repeatable and not attempt.number and shape.pages > _LARGE_TABLE_PAGES:
-            cursors = []
-        if updated or deleted:
-            old = versions.gone(updated + deleted, cursors)
-        write.entries[shape.oid] = table_entry(
-            shape, [old.section], [new.section], places=versions.places, rekeyed=versions.rekeyed
-        )
-        # Under row security, a row may be hidden both before and after.
-        expected = new.rows - inserted + deleted if shape.readable else updated + deleted
-        is_whole = new.rows <= inserted + updated if shape.readable else new.rows == inserted + updated
-        if old.rows != expected or not is_whole:
-            write.gap = COUNTS_DIFFER.format(shape.label)
-            if is_whole and old.rows < expected:
-                write.missed.add(shape.oid)
-
-    def _send(self, work: Sequence[Query] | str, rows: Rows, inserted: Hints | None) -> None:
+    def _send(self, work: Work, rows: Rows, inserted: Hints | None) -> None:
         session, known = self._session, dict[str, bool]()
         if isinstance(work, str):
             session.send(work)
@@ -270,8 +278,38 @@ class RowWriter:
         return write
 
 
-def _images(recorder: EntryWriter, section: Section) -> list[str]:
-    return [image for chunk in recorder.chunks(section) for image in chunk.decode().split("\0")]
+def _few(places: Hints, oid: int) -> list[bytes]:
+    own = places.get(oid, [])
+    return own if len(own) <= MOST_ROWS else []
+
+
+def _read(versions: RowVersions, shape: TableShape, clues: _Clues, write: RowWrite) -> None:
+    """Add a table's entry. A row that was written twice counts twice for the server, and once here."""
+    if not shape.restorable:
+        raise NotCaptured(
+            f"undo needs SELECT, INSERT, UPDATE and DELETE on all of {shape.label}, and TEMPORARY on the database"
+        )
+    inserted, updated, deleted = write.written[shape.oid]
+    old = new = Found()
+    if inserted or updated:
+        # New rows mostly go to the end of a table.
+        tail = shape.pages - (inserted + updated) // 8 - _LARGE_TABLE_PAGES
+        new = versions.added(inserted + updated, clues.located + clues.inserted, tail)
+    # An upsert tells its keys only by running. To run it again costs less than a scan.
+    is_upsert = versions.found_by_hint and shape.key and not (clues.located or deleted)
+    runs_again = is_upsert and clues.is_first_attempt and shape.pages > _HUGE_TABLE_PAGES
+    if (updated or deleted) and not runs_again:
+        old = versions.gone(updated + deleted, clues.cursors)
+    write.entries[shape.oid] = table_entry(
+        shape, [old.section], [new.section], places=versions.places, rekeyed=versions.rekeyed
+    )
+    # Under row security, a row may be hidden both before and after.
+    is_whole = new.rows <= inserted + updated if shape.readable else new.rows == inserted + updated
+    expected = new.rows - inserted + deleted
+    if old.rows != expected or not is_whole:
+        write.gap = COUNTS_DIFFER.format(shape.label)
+        if is_whole and old.rows < expected:
+            write.missed[shape.oid] = versions.overtaken
 
 
 def _apart(queries: Iterable[Query]) -> Iterator[list[Query]]:
