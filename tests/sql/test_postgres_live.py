@@ -173,7 +173,9 @@ def test_a_transaction_sees_others_commits_unless_it_asks_for_one_snapshot(postg
     done(db.run(RENAME))
     application.execute(LOG_IN.format(2))
     assert list(done(db.run(NAMES)).rows) == [("new", 0), ("old", 1)]
+    done(db.run("SAVEPOINT a"))
     assert "serialize" in db.run("DELETE FROM users WHERE id = 2").stderr
+    done(db.run("ROLLBACK TO a"))
     db.undo(done(db.run("COMMIT")).id)
     assert postgres.rows(NAMES) == [("old", 0), ("old", 2)]
 

@@ -63,9 +63,11 @@ def test_a_later_change_never_moves_to_another_row_or_leaves_a_derived_column_st
     postgres.script("""
         CREATE TABLE seats (id int PRIMARY KEY DEFERRABLE, who text, paid bool);
         INSERT INTO seats VALUES (1, 'Ada', false), (2, 'Bo', false);
-        CREATE TABLE lines (id int PRIMARY KEY, n int, price int, total int, twice int GENERATED ALWAYS AS (n * price) STORED);
+        CREATE TABLE lines (id int PRIMARY KEY, n int, price int, total int,
+            twice int GENERATED ALWAYS AS (n * price) STORED);
         INSERT INTO lines VALUES (1, 1, 10, 10);
-        CREATE FUNCTION total() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.total := NEW.n * NEW.price; RETURN NEW; END'""")
+        CREATE FUNCTION total() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN NEW.total := NEW.n * NEW.price; RETURN NEW; END'""")
     db = connect(postgres.url)
     result = done(db.run("UPDATE seats SET id = 3 - id"))
     postgres.script("UPDATE seats SET paid = true WHERE who = 'Ada'")
@@ -142,8 +144,10 @@ def test_no_kind_of_trigger_fires_again(each_postgres, connect):
         BEGIN UPDATE notes SET body = body || '!'; RETURN NULL; END$$;
         CREATE TRIGGER early BEFORE INSERT OR UPDATE OR DELETE ON orders FOR EACH ROW EXECUTE FUNCTION note();
         CREATE TRIGGER whole BEFORE INSERT OR UPDATE OR DELETE ON orders EXECUTE FUNCTION tally();
-        CREATE CONSTRAINT TRIGGER late AFTER UPDATE ON customers INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION tally();
-        CREATE CONSTRAINT TRIGGER later AFTER UPDATE ON customers INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note()""")
+        CREATE CONSTRAINT TRIGGER late AFTER UPDATE ON customers INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION tally();
+        CREATE CONSTRAINT TRIGGER later AFTER UPDATE ON customers INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION note()""")
     db, before = connect(store.url), store.pg_dump()
     for sql in [
         "INSERT INTO customers VALUES (4, 'Di')",
@@ -187,7 +191,8 @@ def test_a_trigger_that_cannot_be_silenced_fires_only_where_that_is_exact(postgr
 def test_an_event_trigger_that_would_log_the_undo_makes_the_write_ask(postgres, connect):
     postgres.script(f"{USERS}{SHOP} CREATE TABLE ddl (tag text)")
     postgres.as_admin("""
-        CREATE FUNCTION log_ddl() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.ddl VALUES (TG_TAG); END';
+        CREATE FUNCTION log_ddl() RETURNS event_trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO public.ddl VALUES (TG_TAG); END';
         CREATE EVENT TRIGGER log_ddl ON ddl_command_end EXECUTE FUNCTION log_ddl()""")
     db = connect(postgres.url)
     round_trip(postgres, db, "DELETE FROM customers")

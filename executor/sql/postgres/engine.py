@@ -52,7 +52,7 @@ class PostgresEngine:
         session = self._session
         try:
             session.deadline = deadline
-            snapshot = session.send(_SNAPSHOT)[0].get_value(0, 0)
+            snapshot = None if session.has_failed else session.send(_SNAPSHOT)[0].get_value(0, 0)
         except DatabaseUnavailable:
             self._session = PostgresSession(self._address, session.lock_seconds)
             self._session.deadline, self._session.settings = deadline, session.settings
@@ -72,7 +72,7 @@ class PostgresEngine:
         if earlier.get("search_path") != settings.get("search_path"):
             self._reaches = {}
         try:
-            if settings.items() - earlier.items():
+            if settings.items() - earlier.items() and not session.has_failed:
                 with session.aside(*session.as_caller()):
                     pass
         except BaseException:

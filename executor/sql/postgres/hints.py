@@ -159,7 +159,8 @@ def locate(session: PostgresSession, selected: Selection, *, lock_all: bool) -> 
 def lock_by_key(session: PostgresSession, shape: TableShape, images: list[str]) -> Hints:
     """The rows that have the keys of these, which an earlier attempt wrote."""
     same = " AND ".join(f"t.{name} {equals} (k.r).{name}" for name, equals in shape.key.items())
-    text = f"""SELECT t.* FROM (SELECT image::{shape.name} AS r FROM pg_catalog.unnest($1::text::text[]) image OFFSET 0) k,
+    typed = f"SELECT image::{shape.name} AS r FROM pg_catalog.unnest($1::text::text[]) image OFFSET 0"
+    text = f"""SELECT t.* FROM ({typed}) k,
         LATERAL (SELECT t.tableoid, t.ctid FROM ONLY {shape.name} t WHERE {same} {_FOR_UPDATE}) t"""
     return _places(session, text, [array(images)])
 

@@ -7,6 +7,7 @@ finds nothing left to follow. The outcome is checked twice, by the text of the r
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 from executor.model.errors import UndoConflict
@@ -95,6 +96,7 @@ class _TableRestore:
         stamped = stamps(triggers)
         self._judged = [name for name in self._stored if not {name, f'"{name}"'} & stamped]
         self._work = Staged("", {})
+        self._assigned: list[str] = []
         self.verbs = Counter[str]()
 
     def _net(self, parameters: Parameters) -> str:
@@ -138,8 +140,8 @@ class _TableRestore:
             FROM old o FULL JOIN new n ON {same_key("(o.r)", "(n.r)")} LEFT JOIN LATERAL (
               SELECT t.ctid AS place, ROW(t.*)::{shape.name} AS r FROM ONLY {shape.name} t
               WHERE {same_key("t", "(n.r)")} FOR NO KEY UPDATE) t ON true)
-            SELECT pg_catalog.unnest(CASE verb WHEN 'replace' THEN ARRAY['delete', 'insert'] ELSE ARRAY[verb] END) AS verb,
-              place, image FROM judged"""
+            SELECT pg_catalog.unnest(CASE verb WHEN 'replace' THEN ARRAY['delete', 'insert'] ELSE ARRAY[verb] END)
+              AS verb, place, image FROM judged"""
 
     def _by_value(self, parameters: Parameters, places: list[str], replacing: bool) -> str:
         name, stored = self.shape.name, _text("t", self._stored)
@@ -188,6 +190,22 @@ class _TableRestore:
             raise _conflict(
                 self._entry["label"], f"has rows that were changed or deleted later ({missing:,})"
             )
+        if self.verbs["update"]:
+            self._assigned = self._changing()
+            if not self._assigned:
+                del self.verbs["update"]
+
+    def _changing(self) -> list[str]:
+        """Only these are set. To name a key's column would take a stronger lock, and fire triggers for nothing."""
+        parameters, name = Parameters(), self.shape.name
+        tests = ", ".join(f"bool_or({_text('t', [c])} <> {_text('(w.r)', [c])})" for c in self._settable)
+        differs = self._session.value(
+            f"""SELECT ARRAY[{tests}] FROM ONLY {name} t JOIN (
+                SELECT place::tid, image::{name} AS r FROM {self._work.read(parameters)} w
+                WHERE verb = 'update' OFFSET 0) w ON t.ctid = w.place""",
+            *parameters,
+        )
+        return list(compress(self._settable, differs))
 
     def writes(self, number: int, parameters: Parameters) -> list[tuple[str, str]]:
         """Each is a writing CTE, and the test that runs it. A verb with no rows is left out, triggers and all."""
@@ -204,7 +222,7 @@ class _TableRestore:
                     WHERE t.ctid = w.place RETURNING 1"""
                 test = f"(SELECT count(*) FROM {step}) = {self.verbs[verb]}"
             elif verb == "update":
-                text = f"""UPDATE ONLY {name} t SET {", ".join(f"{c} = (w.r).{c}" for c in self._settable)}
+                text = f"""UPDATE ONLY {name} t SET {", ".join(f"{c} = (w.r).{c}" for c in self._assigned)}
                     FROM (SELECT place::tid, image::{name} AS r {of_verb}) w WHERE t.ctid = w.place {returning}"""
             else:
                 text = f"""INSERT INTO {name} AS t {f"({', '.join(columns)})" if columns else ""}

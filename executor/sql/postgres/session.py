@@ -38,8 +38,9 @@ _FAILED, _SYNC = int(_STATUS.FATAL_ERROR), int(_STATUS.PIPELINE_SYNC)
 _COPYING = frozenset(map(int, (_STATUS.COPY_IN, _STATUS.COPY_OUT, _STATUS.COPY_BOTH)))
 _WITH_ROWS = frozenset(map(int, (_STATUS.TUPLES_OK, _STATUS.SINGLE_TUPLE, _STATUS.TUPLES_CHUNK)))
 _SAVEPOINT = ("SAVEPOINT executor_aside", "ROLLBACK TO executor_aside", "RELEASE executor_aside")
-_IDLE = int(pq.TransactionStatus.IDLE)
+_IDLE, _IN_ERROR = int(pq.TransactionStatus.IDLE), int(pq.TransactionStatus.INERROR)
 QUERY_CANCELED = "57014"
+_ROW_WRITES = (b"INSERT", b"UPDATE", b"DELETE", b"MERGE")
 _MISTAKES = ("42", "22", "0A")
 _FIRST_USER_OID = 16384
 _BASE_TYPE = """
@@ -82,6 +83,8 @@ class Streamed:
     values: Sequence[object]
     receive: Receiver
     arguments: Sequence[Argument] = ()
+    # It is told how many rows the statement itself wrote.
+    rows: Rows | None = None
 
 
 @dataclass(slots=True)
@@ -170,6 +173,11 @@ class PostgresSession:
     @property
     def in_transaction(self) -> bool:
         return self.open and self._wire.transaction_status != _IDLE
+
+    @property
+    def has_failed(self) -> bool:
+        """The server refuses all but a rollback."""
+        return self.open and self._wire.transaction_status == _IN_ERROR
 
     def limits(self, idle_seconds: float | None = None) -> Command:
         return _LIMITS, *timeouts(self.deadline.seconds, self.lock_seconds, idle_seconds).values()
@@ -272,7 +280,7 @@ class PostgresSession:
     def _collect(self, commands: Sequence[Command]) -> tuple[list[PGresult], StatementFailed | None]:
         results, failure = [], None
         for command in commands:
-            receive = command.receive if isinstance(command, Streamed) else None
+            receive, rows = (command.receive, command.rows) if isinstance(command, Streamed) else (None, None)
             if receive and not failure:
                 if _HAS_CHUNKS:
                     self._wire.set_chunked_rows_mode(_CHUNK_ROWS)
@@ -281,6 +289,8 @@ class PostgresSession:
             last = None
             while (result := self._next()) is not None:
                 last, status = result, result.status
+                if rows and (result.command_status or b"").startswith(_ROW_WRITES):
+                    rows.affected = result.command_tuples
                 if status == _FAILED:
                     failure = failure or _failure(result)
                 elif status in _COPYING:
@@ -375,11 +385,12 @@ class PostgresSession:
             nonlocal started, wanted
             width = result.nfields - hidden_columns
             if not started:
-                rows.start(tuple([(result.fname(at) or b"").decode() for at in range(width)]))
+                names = tuple([(result.fname(at) or b"").decode() for at in range(width)])
+                rows.start(names, tuple(map(result.ftype, range(width))))
             if wanted and (result.ntuples or not started):
                 loaded = self._loaders.current().load(result)
                 wanted = rows.add([row[:width] for row in loaded] if hidden_columns else loaded)
             started = True
             return wanted or to_the_end
 
-        return Streamed(query.text, query.values, receive)
+        return Streamed(query.text, query.values, receive, rows=rows)

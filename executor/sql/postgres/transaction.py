@@ -72,7 +72,7 @@ class PostgresTransaction:
         self._migration: MigrationCapture | None = None
         self._runs_at_commit: MigrationCapture | None = None
         self._reached: set[int] = set()
-        self._has_defined = False
+        self._has_defined = self._has_failed = False
         # Something has run that may leave state on the connection.
         self._is_tainted = False
 
@@ -169,6 +169,7 @@ class PostgresTransaction:
     def roll_back_to(self, savepoint: int) -> None:
         self._session.send(f"ROLLBACK TO executor_{savepoint}")
         del self._savepoints[savepoint + 1 :]
+        self._has_failed = False
         self._progress, self._migration = self._savepoints[savepoint], None
         del self._parts[self._progress.parts :]
         if self._recorder:
@@ -181,7 +182,15 @@ class PostgresTransaction:
         del self._savepoints[savepoint:]
 
     def idle(self, seconds: float) -> None:
-        self._session.send(*self._session.as_caller(idle_seconds=seconds))
+        session = self._session
+        if session.has_failed:
+            # A failed transaction takes no setting, yet keeps its locks. What goes here could never commit.
+            if self._savepoints:
+                self.roll_back_to(len(self._savepoints) - 1)
+            else:
+                session.send("ROLLBACK", "BEGIN READ ONLY")
+            self._has_failed = True
+        session.send(*session.as_caller(idle_seconds=seconds))
 
     def finish(self) -> None:
         self._close_migration()
@@ -233,6 +242,8 @@ class PostgresTransaction:
 
     def commit(self) -> None:
         session = self._session
+        if self._has_failed:
+            raise StatementFailed("the transaction had failed, and was rolled back")
         if self._runs_at_commit:
             session.commit()
             self._runs_at_commit.commit_alone()
