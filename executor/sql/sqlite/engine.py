@@ -3,7 +3,9 @@
 This process never opens the file: closing it would drop the locks of every other connection that the process has.
 """
 
+import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +14,7 @@ from datetime import time as time_of_day
 from decimal import Decimal
 from functools import cache
 from importlib.resources import files
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 from uuid import UUID
 
@@ -25,6 +27,7 @@ from executor.sql.engine import (
     ROW_WRITES,
     Cancelled,
     CatalogueFindings,
+    Contended,
     Deadline,
     NotCaptured,
     Query,
@@ -36,32 +39,52 @@ from executor.sql.ledger import DONE, EntryWriter, LedgerEntry
 from executor.sql.script import in_batches
 from executor.sql.sqlite.process import WorkerProcess
 from executor.sql.sqlite.worker.authorizer import ALONE, READ, WRITE
-from executor.sql.sqlite.worker.codec import decode, encode
+from executor.sql.sqlite.worker.codec import decode, encode, is_raw_text
 from executor.sql.sqlite.worker.tables import Obstacle
 
 _PACKAGE = "executor.sql.sqlite.worker"
-# In the order of their imports.
-_MODULES = ("codec", "authorizer", "tables", "capture", "restore", "main")
+# A module is compiled when it is first imported, so a session that only reads starts sooner.
 _LOADER = """\
 import sys
-for name, source in {modules!r}:
-    module = sys.modules[name] = type(sys)(name)
-    exec(compile(source, name, "exec"), vars(module))
-handle = module.handle
+from importlib.machinery import ModuleSpec
+
+class Sources(dict):
+    def find_spec(self, name, *_):
+        return ModuleSpec(name, self) if name in self else None
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module):
+        exec(compile(self[module.__name__], module.__name__, "exec"), vars(module))
+
+for name in {packages!r}:
+    sys.modules.setdefault(name, type(sys)(name)).__path__ = []
+sys.meta_path.insert(0, Sources({modules!r}))
+from executor.sql.sqlite.worker.main import handle
 """
 _STOPPING_SECONDS = 1
-_UNDOABLE = ROW_WRITES | {StatementKind.READ, StatementKind.CREATE, StatementKind.DROP}
+_DEFINITIONS = {StatementKind.CREATE, StatementKind.ALTER, StatementKind.DROP}
+_UNDOABLE = ROW_WRITES | _DEFINITIONS | {StatementKind.READ}
+_SETS_HEADER = re.compile(r"pragma\s+(main\.)?(user_version|application_id)\b", re.IGNORECASE)
 
 
 @cache
 def _source() -> str:
-    modules = [
-        (f"{_PACKAGE}.{name}", (files(_PACKAGE) / f"{name}.py").read_text("utf-8")) for name in _MODULES
-    ]
-    return _LOADER.format(modules=modules)
+    sources = (file for file in files(_PACKAGE).iterdir() if file.name.endswith(".py"))
+    modules = {f"{_PACKAGE}.{file.name.removesuffix('.py')}": file.read_text("utf-8") for file in sources}
+    packages = list(accumulate(_PACKAGE.split("."), "{}.{}".format))
+    return _LOADER.format(packages=packages, modules=modules)
 
 
 def _storable(value: object) -> object:
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise InputError("SQLite cannot store an integer parameter of more than 64 bits. Pass it as text.")
+    if isinstance(value, float) and math.isnan(value):
+        raise InputError("SQLite cannot store NaN, and would make the parameter NULL. Pass None for that.")
+    if isinstance(value, str) and is_raw_text(str(value)):
+        try:
+            value.encode(errors="surrogateescape")
+        except UnicodeEncodeError:
+            raise InputError("a parameter has a lone surrogate that stands for no byte.") from None
     if value is None or isinstance(value, int | float | str | bytes):
         return value
     if isinstance(value, bytearray | memoryview):
@@ -85,7 +108,9 @@ class SqliteEngine:
     ) -> None:
         self.place = address.url
         self._path = address.database
-        self._settings = (lock_seconds, writable)
+        self._options = (lock_seconds, writable)
+        self._settings: dict[str, str] = {}
+        self._in_transaction = False
         self._start_worker = start_worker
         self._worker: WorkerProcess | None = None
         self._file: tuple[int, int] | None = None
@@ -99,11 +124,15 @@ class SqliteEngine:
             raise DatabaseUnavailable(f"cannot open {self._path}: {error.strerror}.") from error
         # A file that was replaced is another database: writes to the old one would be lost.
         if self._worker and self._file == (info.st_dev, info.st_ino):
+            if self._in_transaction:
+                self.ask("expire_in", self._worker_seconds(), patient=True)
             return
         self.close()
         self._worker, self._file = self._start_worker(_source()), (info.st_dev, info.st_ino)
         try:
-            self.ask("open", os.path.join(self._worker.folder, os.path.basename(self._path)), *self._settings)
+            self.ask("open", os.path.join(self._worker.folder, os.path.basename(self._path)), *self._options)
+            if self._settings:
+                self.ask("use", self._settings)
         except StatementFailed as error:
             self.close()
             raise DatabaseUnavailable(f"cannot open {self._path}: {error}.") from None
@@ -146,6 +175,8 @@ class SqliteEngine:
             if not patient:
                 self._deadline.check()
             raise StatementFailed(value.decode(errors="replace"))
+        if kind == b"contended":
+            raise Contended(value.decode())
         if kind == b"obstacle":
             raise Obstacle(*decode(value))
         return value if kind == b"raw" else decode(value)
@@ -161,7 +192,9 @@ class SqliteEngine:
             self.close()
 
     def use(self, settings: Mapping[str, str]) -> None:
-        self.ask("use", dict(settings))
+        if settings != self._settings:
+            self._settings = dict(settings)
+            self.ask("use", self._settings, patient=True)
 
     def verify(self) -> Verification:
         assert self._worker
@@ -180,52 +213,53 @@ class SqliteEngine:
 
     def survey(self, statements: Sequence[Statement]) -> CatalogueFindings:
         for statement in statements:
-            if statement.kind not in _UNDOABLE or "VIRTUAL" in statement.command:
+            if statement.kind not in _UNDOABLE and not _SETS_HEADER.match(statement.text):
                 return CatalogueFindings(gap=f"undo does not cover {statement.command}")
-        written = {write.table.name.lower() for statement in statements for write in statement.writes}
-        for name in self.ask("virtual_tables") if written else ():
-            if name.lower() in written:
-                return CatalogueFindings(gap=f"{name} is a virtual table")
         return CatalogueFindings()
 
     def check_syntax(self, text: str) -> None:
         try:
-            self.ask("execute", f"EXPLAIN {text}", [], READ, False)
+            self.ask("check_syntax", text)
         except StatementFailed as failure:
             if "syntax error" in str(failure):
                 raise
-        finally:
-            self._clean_up("end")
 
     def execute(self, query: Query, rows: Rows, mode: str, to_the_end: bool = True) -> None:
-        values = [_storable(value) for value in query.values]
-        kind = query.statement.kind
-        is_row_write = kind in ROW_WRITES or kind is StatementKind.READ
-        columns, batch = decode(self.ask("execute", query.text, values, mode, is_row_write))
-        if columns:
-            rows.start(tuple(columns))
-        wanted = not columns or rows.add([tuple(row) for row in batch])
-        while batch and (wanted or to_the_end):
-            _, batch = decode(self.ask("more"))
-            wanted = wanted and (not batch or rows.add([tuple(row) for row in batch]))
+        batch = self.ask("execute", query.text, [_storable(value) for value in query.values], mode)
+        is_first = wanted = True
+        while batch:
+            if wanted:
+                columns, found = decode(batch)
+                if is_first:
+                    rows.start(tuple(columns))
+                is_first, wanted = False, rows.add([tuple(row) for row in found])
+            batch = (wanted or to_the_end) and self.ask("more")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            self._in_transaction = True
+            self.ask("begin", self._worker_seconds())
+            yield
+        finally:
+            self._in_transaction = False
+            self._clean_up("end")
+
+    def execute_reads(self, queries: Sequence[Query], rows: Rows) -> None:
+        for query in queries:
+            self.execute(query, rows, READ, to_the_end=query is not queries[-1])
 
     def read(self, queries: Sequence[Query], rows: Rows) -> None:
-        try:
-            self.ask("begin_read", self._worker_seconds())
-            for query in queries:
-                self.execute(query, rows, READ, to_the_end=query is not queries[-1])
-        finally:
-            self._clean_up("end")
+        with self._transaction():
+            self.execute_reads(queries, rows)
 
     @contextmanager
     def write(
         self, queries: Sequence[Query] | None, recorder: EntryWriter | None, isolation: str | None = None
     ) -> Iterator["SqliteTransaction"]:
-        try:
-            self.ask("begin_write", recorder is not None, self._worker_seconds())
-            yield SqliteTransaction(self, recorder)
-        finally:
-            self._clean_up("end")
+        """Every transaction is serializable."""
+        with self._transaction():
+            yield SqliteTransaction(self, recorder, spans_calls=queries is None)
 
     def commit(self) -> None:
         self.ask("commit", patient=True)
@@ -248,12 +282,12 @@ class SqliteEngine:
     def undo(self, record: LedgerEntry) -> None:
         """Where the commit is in doubt, the rows decide: an undo of what never happened is a conflict."""
         try:
-            self.ask("begin_undo", record.manifest, record.state != DONE)
-            for step in ("take_out", "put_back"):
-                for table, section in record.manifest["sections"]:
-                    for chunk in record.chunks(section):
-                        self.ask(step, table, raw=chunk)
-            self.ask("finish_undo")
+            self.ask("reset")
+            self.ask("begin_undo", record.manifest, record.version)
+            for number, (_, section) in enumerate(record.manifest["sections"]):
+                for chunk in record.chunks(section):
+                    self.ask("add_chunk", number, raw=chunk)
+            self.ask("undo", record.state != DONE, self._worker_seconds())
             record.begin_undo(SqliteTransaction.token)
             self.commit()
         except Obstacle as obstacle:
@@ -276,46 +310,41 @@ class SqliteTransaction:
     # SQLite cannot say afterwards how a transaction ended.
     token = ""
 
-    def __init__(self, engine: SqliteEngine, recorder: EntryWriter | None) -> None:
-        self._engine, self._recorder = engine, recorder
+    def __init__(self, engine: SqliteEngine, recorder: EntryWriter | None, spans_calls: bool) -> None:
+        self._engine, self._recorder, self._spans_calls = engine, recorder, spans_calls
+
+    def _ask(self, method: str, *arguments: object, patient: bool = False) -> Any:
+        return self._engine.ask("transaction", method, *arguments, patient=patient)
 
     def run(self, queries: Sequence[Query], rows: Rows) -> None:
         for batch in in_batches(queries):
-            if len(batch) == 1:
-                self._run_one(batch[0], rows)
+            if len(batch) > 1:
+                self._engine.ask("write_rows", [(q.text, list(map(_storable, q.values))) for q in batch])
+            elif self._spans_calls and batch[0].statement.kind is StatementKind.READ:
+                self.read(batch, rows)
             else:
-                self._run_together(batch)
+                self._engine.execute(batch[0], rows, WRITE)
 
     def read(self, queries: Sequence[Query], rows: Rows) -> None:
-        self._engine.ask("expire_in", self._engine._worker_seconds())
-        for query in queries:
-            self._engine.execute(query, rows, READ)
+        self._engine.execute_reads(queries, rows)
 
     def savepoint(self) -> int:
-        return int(self._engine.ask("savepoint", self._engine._worker_seconds()))
+        return int(self._ask("savepoint"))
 
     def roll_back_to(self, savepoint: int) -> None:
-        self._engine.ask("roll_back_to", savepoint, patient=True)
+        self._ask("roll_back_to", savepoint, patient=True)
 
     def release(self, savepoint: int) -> None:
-        self._engine.ask("release", savepoint, patient=True)
+        self._ask("release", savepoint, patient=True)
 
     def idle(self, seconds: float) -> None:
-        self._engine.ask("expire_in", seconds, patient=True)
+        self._engine.ask("idle", seconds, patient=True)
 
     def finish(self) -> None:
-        pass
-
-    def _run_one(self, query: Query, rows: Rows) -> None:
-        self._engine.execute(query, rows, WRITE)
-
-    def _run_together(self, queries: Sequence[Query]) -> None:
-        self._engine.ask(
-            "write_rows", [(query.text, list(map(_storable, query.values))) for query in queries]
-        )
+        self._ask("finish")
 
     def counts(self) -> tuple[TableCount, ...]:
-        return tuple(TableCount(*count) for count in self._engine.ask("counts"))
+        return tuple(TableCount(*count) for count in self._ask("counts"))
 
     def size(self, table: str, at_most: int) -> int:
         return int(self._engine.ask("size", table, at_most))
@@ -326,18 +355,14 @@ class SqliteTransaction:
         try:
             manifest = self._engine.ask("manifest")
             manifest["sections"] = []
-            for table in manifest["tables"]:
-                start, chunk = recorder.size, self._engine.ask("chunks", table["name"])
+            for number, (before, after, *_) in enumerate(manifest["tables"]):
+                start, chunk = recorder.size, self._engine.ask("chunks", number)
                 while chunk:
                     recorder.add(chunk)
                     chunk = self._engine.ask("more")
-                manifest["sections"].append((table["name"], (start, recorder.size)))
-        except Obstacle as obstacle:
-            raise NotCaptured(" ".join(obstacle.args)) from None
-        except StatementFailed as failure:
-            # Such a message would quote the row.
-            reason = "a row holds text that is not UTF-8" if "UTF-8" in str(failure) else str(failure)
-            raise NotCaptured(reason) from None
+                manifest["sections"].append((before or after, (start, recorder.size)))
+        except (Obstacle, StatementFailed) as reason:
+            raise NotCaptured(" ".join(reason.args)) from None
         recorder.manifest = manifest
 
     def commit(self) -> None:

@@ -1,296 +1,439 @@
-"""Counting and capturing a transaction's writes, with temporary triggers that log to temporary tables.
+"""Following each table through a transaction: its writes, its changes of shape, and the table that replaces it.
 
-A log holds a row's image before each change, and each key that is new after one. So a key's first entry says
-what was there at the start: an image, or nothing. Each statement's entries are checked against SQLite's own count.
+Each statement's log entries are checked against SQLite's own count.
 """
 
 from __future__ import annotations
 
-import marshal
-import os
-import re
 import sqlite3
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from executor.sql.sqlite.worker.codec import batches
-from executor.sql.sqlite.worker.tables import (
-    Obstacle,
-    layout,
-    objects,
-    orphans,
-    quote,
-    same,
-    with_children,
-)
+from executor.sql.sqlite.worker import internals, virtual
+from executor.sql.sqlite.worker.authorizer import Reach
+from executor.sql.sqlite.worker.foreign_keys import ForeignKeys, Written
+from executor.sql.sqlite.worker.log import Log
+from executor.sql.sqlite.worker.tables import Layout, column_names, layout, objects, size, table_texts
+from executor.sql.sqlite.worker.tokens import Copy, alteration, fold, may_replace, read_copy
 
-_IMAGE, _INSERTED, _UPDATED, _DELETED = range(4)
-_CHUNK_ROWS = 2000
-# This version of the format is exact, and reads the same in every Python. Only a worker ever loads it.
-_MARSHAL_VERSION = 2
-_REPLACES = re.compile(r"\breplace\b(?!\s*\()", re.IGNORECASE)
-_VIRTUAL = re.compile(r"CREATE\s+VIRTUAL\b", re.IGNORECASE)
+_NO_COLUMNS = Layout([], 0, False)
+_NO_ROWS = (0, 0, 0)
 
 
-def _may_replace(sql: str) -> bool:
-    return "replace" in sql.lower() and _REPLACES.search(sql) is not None
+class Table(NamedTuple):
+    """A table that the transaction has touched. Only one that was there at the start has its rows logged."""
+
+    log: Log
+    # Its name at the start, and its name now.
+    origin: str | None
+    name: str
+    layout: Layout
+    # For each column, the table at the start that its values come from, and their place there.
+    sources: tuple[tuple[str, int] | None, ...]
+    # The virtual table that it is a part of.
+    part_of: str | None
+    # The table at the start that it has taken the place of.
+    replaces: str | None = None
+    counts: tuple[int, ...] = _NO_ROWS
+    # The last entries of its log that were counted, and that were searched for orphans.
+    counted_to: int = 0
+    searched_to: int = 0
+    attached: bool = False
+    copied: bool = False
+    # More than a name in it has changed.
+    altered: bool = False
+    # Its counts come from comparing all its rows. That is due now, or due by the end, or done.
+    unknown: bool = False
+    estimated: bool = False
+
+    @property
+    def stands_for(self) -> str | None:
+        return self.replaces if self.origin is None else self.origin
+
+    @property
+    def is_compared(self) -> bool:
+        return self.replaces is not None or (self.part_of is not None and self.origin is not None)
+
+    def slots(self) -> list[int | None]:
+        """For each column, its place in the table that this one stands for. No place comes twice."""
+        slots: list[int | None] = []
+        for source in self.sources:
+            slots.append(
+                source[1] if source and source[0] == self.stands_for and source[1] not in slots else None
+            )
+        return slots
 
 
-class _ChangeLog:
-    def __init__(self, connection: sqlite3.Connection, table: str, capturing: bool) -> None:
-        self._run = connection.execute
-        self.table = table
-        self.source = f"main.{quote(table)}"
-        self.layout: dict[str, Any] = layout(connection, table) if capturing else {"columns": [], "keys": 0}
-        self._name = f"executor_{os.urandom(12).hex()}"
-        self._columns: list[str] = self.layout["columns"]
-        self._slots = [f"c{number}" for number in range(len(self._columns))]
-        self._keys: int = self.layout["keys"]
-        self._triggers: list[str] = []
-        self._read_to = 0
-        self._copied = not capturing
-        self.counts = [0, 0, 0]
-        self._run(f"CREATE TEMP TABLE {self._name} ({', '.join(['event', *self._slots])})")
-
-    def _entry(self, event: int, values: list[str]) -> tuple[str, str]:
-        slots = ", ".join(["event", *self._slots[: len(values)]])
-        return f"INSERT INTO {self._name} ({slots})", ", ".join([str(event), *values])
-
-    def _of(self, row: str, width: int | None = None) -> list[str]:
-        return [f"{row}.{column}" for column in self._columns[:width]]
-
-    def attach(self) -> None:
-        if self._triggers:
-            return
-        old_key, new_key = self._of("OLD", self._keys), self._of("NEW", self._keys)
-        kept = " AND ".join(f"{old} = {new} COLLATE BINARY" for old, new in zip(old_key, new_key))
-        events = [
-            ("AFTER INSERT", _INSERTED, new_key),
-            ("AFTER UPDATE", _UPDATED, [f"CASE WHEN {kept} THEN NULL ELSE {part} END" for part in new_key]),
-            ("AFTER DELETE", _DELETED, []),
-        ]
-        if self._columns:
-            events += [(when, _IMAGE, self._of("OLD")) for when in ("BEFORE UPDATE", "BEFORE DELETE")]
-        for number, (when, event, logged) in enumerate(events):
-            insert, values = self._entry(event, logged)
-            self._triggers.append(f"{self._name}_{number}")
-            body = f"BEGIN {insert} VALUES ({values}); END"
-            self._run(f"CREATE TEMP TRIGGER {self._triggers[-1]} {when} ON {self.source} {body}")
-
-    def detach(self) -> None:
-        while self._triggers:
-            self._run(f"DROP TRIGGER IF EXISTS temp.{self._triggers.pop()}")
-
-    def remove(self) -> None:
-        self.detach()
-        self._run(f"DROP TABLE temp.{self._name}")
-
-    def _log_every_row(self, event: int, width: int) -> None:
-        insert, values = self._entry(event, self._of("t", width))
-        self._run(f"{insert} SELECT {values} FROM {self.source} t")
-        self.take()
-
-    def copy_whole(self) -> None:
-        if not self._copied:
-            self._copied = True
-            self._log_every_row(_IMAGE, len(self._columns))
-
-    def count_as_inserted(self) -> None:
-        self._log_every_row(_INSERTED, self._keys)
-
-    def size(self, at_most: int = -1) -> int:
-        if not self._run(
-            "SELECT 1 FROM main.sqlite_master WHERE type = 'table' AND name = ?", [self.table]
-        ).fetchall():
-            return 0
-        return int(
-            self._run(f"SELECT count(*) FROM (SELECT 1 FROM {self.source} LIMIT ?)", [at_most]).fetchone()[0]
-        )
-
-    def take(self) -> list[int]:
-        """The entries since the last call: all, then inserts, updates and deletes."""
-        sums = ", ".join(
-            f"count(*) FILTER (WHERE event = {event})" for event in (_INSERTED, _UPDATED, _DELETED)
-        )
-        query = f"SELECT count(*), {sums} FROM {self._name} WHERE rowid > ?"
-        entries, *counts = self._run(query, [self._read_to]).fetchone()
-        self._read_to += entries
-        self.counts = [old + new for old, new in zip(self.counts, counts)]
-        return [entries, *counts]
-
-    def pairs(self, exists: bool) -> sqlite3.Cursor:
-        """Each touched key's row at the start, its row now, and how many rows that adds: 1, 0 or -1.
-
-        A row that is not there starts with NULL, which no key does.
-        """
-        keys = self._slots[: self._keys]
-        first = f"SELECT min(rowid), * FROM {self._name} WHERE c0 IS NOT NULL GROUP BY {', '.join(keys)}"
-        match = " AND ".join(
-            f"{key} = f.{slot} AND {key} = f.{slot} COLLATE BINARY" for key, slot in zip(self._of("t"), keys)
-        )
-        existed = f"(f.event = {_IMAGE})"
-        old = [f"CASE WHEN {existed} THEN f.c0 END", *(f"f.{slot}" for slot in self._slots[1:])]
-        new = self._of("t") if exists else ["NULL"] * len(old)
-        join = f"LEFT JOIN {self.source} t ON {match}" if exists else ""
-        growth = f"({new[0]} IS NOT NULL) - {existed}"
-        return self._run(f"SELECT {', '.join([*old, *new, growth])} FROM ({first}) f {join}")
+def _sum(one: tuple[int, ...], other: Any) -> tuple[int, ...]:
+    return tuple(map(sum, zip(one, other)))
 
 
-def changed_rows(chunk: bytes) -> tuple[list[Any], list[Any]]:
-    """A chunk's old rows and its new, without those that were written and are as they were."""
-    pairs = marshal.loads(chunk)
-    width = len(pairs[0]) // 2
-    changed = [(old, new) for pair in pairs if not same(old := pair[:width], new := pair[width:-1])]
-    return [old for old, _ in changed if old[0] is not None], [
-        new for _, new in changed if new[0] is not None
-    ]
+class Capture:
+    """`without_orphans` holds the tables that are known to have none, and is added to.
 
+    A savepoint keeps a `copy`. The logs are in the database, and so are rolled back with it.
+    """
 
-class SqliteCapture:
-    """`without_orphans` holds the tables that are known to have none, and is added to."""
-
-    def __init__(self, connection: sqlite3.Connection, capturing: bool, without_orphans: set[str]) -> None:
-        self._connection, self._capturing, self._without_orphans = connection, capturing, without_orphans
-        self._logs: dict[str, _ChangeLog] = {}
+    def __init__(self, connection: sqlite3.Connection, without_orphans: set[str]) -> None:
+        self.connection, self._without_orphans = connection, without_orphans
+        self.at_start = self.objects = objects(connection)
         self._read_catalogue()
-        self._at_start = self._objects
-        self._dropped: set[str] = set()
-        self._orphans: Counter[str] = Counter()
-        self._counters = self._read_counters()
-        self._uncounted = 0
+        self.counters_at_start = internals.rows_of(connection, internals.COUNTERS)
+        # The header, the statistics and the catalogue's order, from just before the first definition.
+        self.before_definitions: tuple[dict[str, int], list[Any], list[Any]] | None = None
+        self.live: dict[str, Table] = {}
+        # By their names at the start.
+        self.dropped: dict[str, Table] = {}
+        # The name that each dropped table, or the latest one in its place, had last: with the columns it had then.
+        self._vacated: dict[str, Table] = {}
+        self.virtual_made: set[str] = set()
+        # Each virtual table that was dropped, and whether its index agreed with its rows.
+        self.virtual_dropped: dict[str, bool] = {}
+        # At most this many more of a table's rows were orphans at the start than are now.
+        self.orphans: dict[str, int] = {}
+        # The log, the column's name and the trigger of each column that was set.
+        self.updated: set[tuple[str, str, str | None]] = set()
+        self._other_counts: dict[str, tuple[int, ...]] = {}
+        self._logs: list[Log] = []
         self.gap = ""
 
-    def _read_counters(self) -> dict[str, int]:
-        run = self._connection.execute
-        exists = run("SELECT 1 FROM main.sqlite_master WHERE name = 'sqlite_sequence'").fetchall()
-        return dict(run("SELECT name, seq FROM main.sqlite_sequence")) if exists else {}
+    def copy(self) -> Capture:
+        """What is only ever replaced is shared, so the cost does not grow with the schema."""
+        twin = object.__new__(Capture)
+        vars(twin).update(vars(self))
+        for name in ("live", "dropped", "_vacated", "virtual_made", "virtual_dropped", "orphans", "updated"):
+            setattr(twin, name, getattr(self, name).copy())
+        twin._other_counts, twin._logs = self._other_counts.copy(), self._logs.copy()
+        return twin
 
     def _read_catalogue(self) -> None:
-        self._objects = objects(self._connection)
-        self._tables = {name: sql for kind, name, _, sql in self._objects if kind == "table"}
-        self._virtual = [name for name, sql in self._tables.items() if _VIRTUAL.match(sql)]
-        self._has_triggers = any(kind == "trigger" for kind, *_ in self._objects)
-        self._declares_replace = _may_replace(";".join(sql for *_, sql in self._objects))
+        self.texts = table_texts(self.objects)
+        self.keys = ForeignKeys(self.connection, self.texts)
+        self.owners = virtual.owners(self.texts)
+        self._triggered = {fold(entry.table) for entry in self.objects if entry.kind == "trigger"}
+        self._replacing = {fold(entry.table) for entry in self.objects if may_replace(entry.sql)}
+        changed = () if self.objects is self.at_start else set(self.at_start) ^ set(self.objects)
+        self._defined = {entry.name for entry in changed}
 
-    def _log_of(self, table: str) -> _ChangeLog:
-        if table not in self._logs:
-            try:
-                self._logs[table] = _ChangeLog(self._connection, table, self._capturing)
-            except Obstacle as obstacle:
-                self.gap = " ".join(obstacle.args)
-                self._logs[table] = _ChangeLog(self._connection, table, False)
-            if self._capturing:
-                unchecked = set(with_children(self._connection, table)) - self._without_orphans
-                found = orphans(self._connection, unchecked)
-                self._orphans = +found | self._orphans
-                self._without_orphans.update(name for name in unchecked if not found[name])
-        return self._logs[table]
+    def _change(self, name: str, /, **fields: Any) -> Table:
+        table = self.live[name] = self.live[name]._replace(**fields)
+        return table
 
-    def _logs_for(self, written: set[str], is_row_write: bool) -> list[_ChangeLog]:
-        tables, virtual = self._tables, self._virtual
-        logs = []
-        for table in sorted(written):
-            if any(table == name or table.startswith(f"{name}_") for name in virtual) and (
-                table in virtual or tables.get(table, "").startswith(("CREATE TABLE '", 'CREATE TABLE "'))
-            ):
-                self.gap = self.gap or f"{table} is a virtual table, or a part of one"
-            elif table in tables:
-                logs.append(self._log_of(table))
-            elif table.startswith("sqlite_") and is_row_write:
-                self.gap = f"{table} belongs to SQLite"
-        return logs
+    def _track(self, name: str, is_new: bool = False) -> Table:
+        if name not in self.live:
+            now = layout(self.connection, name)
+            self._logs.append(Log.create(self.connection, _NO_COLUMNS if is_new else now))
+            sources = tuple(None if is_new else (name, place) for place in range(len(now.columns)))
+            origin = None if is_new else name
+            self.live[name] = Table(self._logs[-1], origin, name, now, sources, self.owners.get(name))
+        if not self.live[name].layout.columns:
+            self.gap = self.gap or f"{name} has columns that hide its rowid"
+        return self.live[name]
+
+    def _attach(self, name: str) -> None:
+        table = self._track(name)
+        if not table.attached:
+            slots = [] if table.origin is None else table.slots()
+            table.log.attach(self.connection, name, table.layout if slots else _NO_COLUMNS, slots)
+            self._change(name, attached=True)
+
+    def _copy_whole(self, name: str) -> None:
+        table = self._track(name)
+        if table.origin is not None and table.layout.columns and not table.copied:
+            table.log.copy_whole(self.connection, name, table.layout, table.slots())
+            entries = table.log.tally(self.connection, table.counted_to)[0]
+            self._change(name, copied=True, counted_to=table.counted_to + entries)
+
+    def _copy_virtual(self, name: str) -> None:
+        parts = virtual.parts(name, self.texts)
+        if not all(part in self.live for part in parts):
+            if not (parts and virtual.is_small(self.connection, parts)):
+                self.gap = self.gap or f"{name} is a virtual table that is too large to compare"
+                return
+            for part in parts:
+                self._copy_whole(part)
+        for part in parts:
+            self._change(part, estimated=True)
+
+    def _count_other(self, name: str, counts: tuple[int, ...]) -> None:
+        self._other_counts[name] = _sum(self._other_counts.get(name, _NO_ROWS), counts)
 
     @contextmanager
-    def around(self, text: str, written: set[str], is_row_write: bool) -> Iterator[None]:
-        """Run one statement inside this. `written` is what preparing it showed."""
-        connection = self._connection
-        logs = self._logs_for(written, is_row_write)
+    def writing(self, text: str, reach: Reach) -> Iterator[None]:
+        """Run one statement that writes rows inside this."""
+        connection = self.connection
+        names = sorted(name for name in reach.written if name in self.texts and name not in self.owners)
+        virtuals = {self.owners[name] for name in reach.written if name in self.owners}
+        folded = set(map(fold, reach.written))
         # The rows that REPLACE deletes fire triggers only if triggers may recurse, which would change the user's.
-        replaces = is_row_write and (self._declares_replace or _may_replace(text))
-        recursive = replaces and not self._has_triggers
-        connection.execute(f"PRAGMA recursive_triggers = {int(recursive)}")
-        unseen_deletes = not is_row_write or (replaces and not recursive)
-        if not is_row_write:
-            for log in self._logs.values():
-                log.detach()
-        for log in logs:
-            log.attach()
-            if unseen_deletes:
-                log.copy_whole()
-        sizes = {log.table: log.size() for log in logs} if unseen_deletes else {}
+        replaces = bool(folded & self._replacing) or may_replace(text)
+        recursive = replaces and not folded & self._triggered
+        for name in names:
+            self._attach(name)
+        sizes = {name: size(connection, name) for name in names} if replaces and not recursive else {}
+        for name in sizes:
+            self._copy_whole(name)
+        for name in virtuals:
+            self._copy_virtual(name)
+        for name, column, trigger in reach.updated:
+            if name in names:
+                self.updated.add((self.live[name].log.name, fold(column), trigger))
+        counters = self._counters() if internals.COUNTERS in reach.written else None
         changes_before = connection.total_changes
-        yield
+        if recursive:
+            connection.execute("PRAGMA recursive_triggers = ON")
+        try:
+            yield
+        finally:
+            if recursive:
+                connection.execute("PRAGMA recursive_triggers = OFF")
         unexplained, leeway = connection.total_changes - changes_before, 0
-        for log in logs:
-            entries, inserted, updated, deleted = log.take()
+        for name in names:
+            table = self.live[name]
+            entries, inserted, updated, deleted = table.log.tally(connection, table.counted_to)
             unexplained -= entries + inserted + updated + deleted
             leeway += deleted * recursive
-            if unseen_deletes:
-                log.counts[2] += sizes[log.table] + inserted - deleted - log.size()
-        if not is_row_write:
-            self._note_definitions()
-        elif not -leeway <= unexplained <= 0:
-            self._uncounted += max(unexplained, 0)
+            if name in sizes:
+                deleted = sizes[name] + inserted - size(connection, name)
+            counts = _sum(table.counts, (inserted, updated, deleted))
+            self._change(name, counts=counts, counted_to=table.counted_to + entries, estimated=True)
+        if len(names) == 1 and self.live[names[0]].origin is None:
+            self._follow_copy(names[0], read_copy(text))
+        if virtuals:
+            self._count_virtual(virtuals, unexplained)
+        elif counters is not None:
+            now = self._counters()
+            changed = sum(now.get(rowid, row) != row for rowid, row in counters.items())
+            added, removed = now.keys() - counters.keys(), counters.keys() - now.keys()
+            self._count_other(internals.COUNTERS, (len(added), changed, len(removed)))
+        elif not reach.writes_temporary and not -leeway <= unexplained <= 0:
+            self._count_other("(internal tables)", (0, max(unexplained, 0), 0))
             self.gap = self.gap or "the rows captured do not match the engine's own count"
+        for name in reach.written - {internals.COUNTERS}:
+            if name.startswith("sqlite_"):
+                self.gap = self.gap or f"{name} belongs to SQLite"
 
-    def _note_definitions(self) -> None:
-        before = self._tables
+    def _counters(self) -> dict[int, Any]:
+        return {row[0]: row for row in internals.rows_of(self.connection, internals.COUNTERS)}
+
+    def _count_virtual(self, names: set[str], changes: int) -> None:
+        virtual.flush(self.connection)
+        for name in names:
+            if not any(part in self.live for part in virtual.parts(name, self.texts)):
+                self._count_other("(virtual tables and their indexes)", (0, max(changes, 0), 0))
+                return
+
+    def _follow_copy(self, name: str, copy: Copy | None) -> None:
+        """Notes which column each of a new table's was filled from."""
+        if copy is None:
+            return
+        table = self.live[name]
+        source = next((other for other in self.texts if fold(other) == copy.source), None)
+        if source is None or source == name or source in self.owners:
+            return
+        theirs = self.live.get(source)
+        start = theirs.layout if theirs else layout(self.connection, source)
+        origins = {c: theirs.sources[at] if theirs else (source, at) for c, at in start.places().items()}
+        values: list[str | None] = []
+        for value in copy.values:
+            values += column_names(self.connection, source) if value == "*" else [value]
+        places, sources = table.layout.places(), list(table.sources)
+        columns = copy.columns or [c for c in column_names(self.connection, name) if c in places]
+        # Of two columns that are filled from one, its namesake stands for it.
+        kept = {value for column, value in zip(columns, values) if column == value}
+        for column, value in zip(columns, values):
+            if column in places and value in origins and (column == value or value not in kept):
+                sources[places[column]] = origins[value] or sources[places[column]]
+        self._change(name, sources=tuple(sources))
+
+    @contextmanager
+    def defining(self, text: str, reach: Reach) -> Iterator[None]:
+        """Run one statement that changes the schema or the header inside this."""
+        connection = self.connection
+        if self.before_definitions is None:
+            reads = (internals.read_header, internals.read_statistics, internals.read_order)
+            header, statistics, order = (read(connection) for read in reads)
+            self.before_definitions = (header, statistics, order)  # type: ignore[assignment]
+        self.search_for_orphans()
+        name = reach.altered if reach.dropped is None else reach.dropped
+        verb = "drop table" if reach.altered is None else alteration(text)
+        if name in self.texts:
+            self._before_changing(name, verb)
+        yield
+        before, self.objects = self.texts, objects(connection)
         self._read_catalogue()
-        now = self._tables
         self._without_orphans.clear()
-        self._dropped |= before.keys() - now.keys()
-        for table in before.keys() - now.keys():
-            if table in self._logs:
-                self._logs[table].detach()
-            else:
-                self.gap = self.gap or f"no copy of {table} was kept"
-        if any(now[table] != sql for table, sql in before.items() if table in now):
-            self.gap = self.gap or "a table was altered"
-        fresh = now.keys() - before.keys()
-        if fresh & self._dropped:
-            self.gap = self.gap or "a table was dropped and made again under the same name"
-        for log in self._logs_for(fresh - self._dropped, False):
-            log.count_as_inserted()
+        made = [table for table in self.texts if table not in before]
+        if reach.altered in self.live and reach.altered not in self.owners:
+            self._after_altering(reach.altered, made[0] if made else reach.altered, verb)
+        elif reach.altered is None:
+            for gone in before.keys() - self.texts.keys():
+                self._after_dropping(gone)
+            for table in made:
+                self._after_making(table, text)
+        self._find_replacements()
 
-    def counts(self) -> list[list[Any]]:
-        changed = set(self._at_start) ^ set(self._objects)
-        defined = {name for _, name, _, _ in changed}
-        counts = {name: [0, 0, 0] for name in defined}
-        counts.update({name: log.counts for name, log in self._logs.items() if any(log.counts)})
-        if self._uncounted:
-            counts["(virtual or internal tables)"] = [0, self._uncounted, 0]
+    def _before_changing(self, name: str, verb: str) -> None:
+        connection = self.connection
+        if name in self.owners:
+            if verb != "drop table" or name != self.owners[name]:
+                self.gap = self.gap or f"{name} is a virtual table, or a part of one"
+            elif name in self.virtual_made:
+                self.virtual_made.remove(name)
+            else:
+                self._copy_virtual(name)
+                self.virtual_dropped[name] = not self.gap and virtual.is_sound(
+                    connection, name, self.texts[name]
+                )
+            for part in virtual.parts(self.owners[name], self.texts) if verb == "drop table" else ():
+                self._count_as_deleted(part)
+            return
+        self._track(name).log.detach(connection)
+        self._change(name, attached=False)
+        is_legacy = connection.execute("PRAGMA legacy_alter_table").fetchone()[0]
+        if verb.startswith("drop") or (verb == "rename" and is_legacy):
+            for child in self.keys.with_children(name):
+                self._allow_orphans(child, self.keys.orphans(child) or 0)
+        if verb.startswith("drop"):
+            self._copy_whole(name)
+        if verb == "drop table":
+            self._count_as_deleted(name)
+
+    def _count_as_deleted(self, name: str) -> None:
+        table, rows = self._track(name), size(self.connection, name)
+        self._change(name, counts=_sum(_NO_ROWS if table.part_of else table.counts, (0, 0, rows)))
+
+    def _after_altering(self, name: str, new_name: str, verb: str) -> None:
+        table, now = self.live.pop(name), layout(self.connection, new_name)
+        sources, was = table.sources, table.layout
+        if len(now.columns) != len(was.columns):
+            # The key keeps its place, though a rowid may have had to take another of its names.
+            origins = dict(zip(was.columns[was.keys :], sources[was.keys :]))
+            sources = sources[: now.keys] + tuple(map(origins.get, now.columns[now.keys :]))
+            sources += (None,) * (len(now.columns) - len(sources))
+        altered = table.altered or verb != "rename"
+        self.live[new_name] = table._replace(name=new_name, layout=now, sources=sources, altered=altered)
+        self._track(new_name)
+
+    def _after_dropping(self, name: str) -> None:
+        table = self.live.pop(name, None)
+        if table and table.origin is not None:
+            self.dropped[table.origin] = table
+        if table and table.stands_for is not None and not table.part_of:
+            self._vacated[table.stands_for] = table
+
+    def _after_making(self, name: str, text: str) -> None:
+        if virtual.is_virtual(self.texts[name]):
+            self.virtual_made.add(name)
+            virtual.flush(self.connection)
+        else:
+            self._track(name, is_new=True)
+            self._change(name, counts=(size(self.connection, name), 0, 0))
+            self._follow_copy(name, read_copy(text))
+
+    def _find_replacements(self) -> None:
+        """A new table under a dropped one's name is its rebuild. Columns of unknown source go by their names."""
+        fresh = {fold(t.name): t for t in self.live.values() if t.stands_for is None and not t.part_of}
+        for origin, old in list(self._vacated.items()):
+            table = fresh.pop(fold(old.name), None) or fresh.pop(fold(origin), None)
+            if table is None or not (table.layout.columns and self.dropped[origin].copied):
+                continue
+            del self._vacated[origin]
+            sources = [source if source and source[0] == origin else None for source in table.sources]
+            theirs = old.layout.places()
+            for column, place in table.layout.places().items():
+                if sources[place] is None and column in theirs and old.sources[theirs[column]] not in sources:
+                    sources[place] = old.sources[theirs[column]]
+            if table.layout.hidden and self.dropped[origin].log.start.hidden:
+                sources[0] = (origin, 0)
+            self._change(table.name, replaces=origin, sources=tuple(sources), unknown=True)
+
+    def _allow_orphans(self, name: str, count: int) -> None:
+        origin = self.live[name].stands_for if name in self.live else name
+        if count and origin is not None:
+            self.orphans[origin] = self.orphans.get(origin, 0) + count
+
+    def search_for_orphans(self) -> None:
+        """Counts those that the writes since the last search may have deleted or given a parent."""
+        written = {}
+        for table in list(self.live.values()):
+            if table.counted_to > table.searched_to and table.origin is not None and not table.part_of:
+                slots, key = table.slots(), table.layout.columns[: table.layout.keys]
+                places = {
+                    c: slot for c, at in table.layout.places().items() if (slot := slots[at]) is not None
+                }
+                written[table.name] = Written(table.log, table.searched_to, key, places)
+                self._change(table.name, searched_to=table.counted_to)
+        scanned = set()
+        for name, writes in written.items() if not self.gap else ():
+            inserted, _, deleted = self.live[name].counts
+            for key in self.keys.around(name):
+                if key.child in self._without_orphans:
+                    continue
+                child, parent = written.get(key.child), written.get(key.parent)
+                if key.child == name and (deleted or self._sets(name, key.columns)):
+                    self._allow_orphans(name, self.keys.orphans_written(key, writes, parent))
+                if key.parent == name and (inserted or self._sets(name, key.references)):
+                    self._allow_orphans(key.child, self.keys.orphans_adopted(key, child, writes))
+                    if not self.keys.is_indexed(key):
+                        scanned.add(key.child)
+        # One more scan now spares each later action its own.
+        self._without_orphans.update(name for name in scanned if self.keys.orphans(name) == 0)
+
+    def _sets(self, name: str, columns: list[str]) -> bool:
+        """Whether an UPDATE may have changed one of these: a rowid and a generated column go by other names."""
+        table = self.live[name]
+        updated = {column for log, column, _ in self.updated if log == table.log.name}
+        plain = table.layout.places().keys()
+        return bool(updated) and not (updated.isdisjoint(columns) and plain >= {*updated, *columns})
+
+    def log_of(self, table: Table) -> Log:
+        """The log that has the rows which this table's are compared with."""
+        return table.log if table.replaces is None else self.dropped[table.replaces].log
+
+    def _recount(self, table: Table, exactly: bool) -> Table:
+        if table.part_of and table.origin is None:
+            counts: tuple[int, ...] = (size(self.connection, table.name), 0, 0)
+        elif table.part_of and table.estimated and not exactly:
+            growth = size(self.connection, table.name) - table.counted_to
+            return table._replace(counts=(max(growth, 0), 0, max(-growth, 0)))
+        elif table.is_compared and (table.unknown or (table.estimated and exactly)):
+            counts = self.log_of(table).differences(self.connection, table.name, table.layout, table.slots())
+        else:
+            return table
+        return self._change(table.name, counts=counts, unknown=False, estimated=False)
+
+    def counts(self, exactly: bool) -> list[list[Any]]:
+        """A rebuilt table's are the differences from the old one. Unless `exactly`, later writes are just added."""
+        replaced = {table.replaces for table in self.live.values()}
+        tables = [*self.live.values(), *(t for origin, t in self.dropped.items() if origin not in replaced)]
+        counts = {**dict.fromkeys(self._defined, _NO_ROWS), **self._other_counts}
+        counted = set()
+        for table in tables:
+            is_live = self.live.get(table.name) is table
+            if table.part_of:
+                counts.pop(table.name, None)
+                counts.setdefault(table.part_of, _NO_ROWS)
+                if (table.part_of, is_live) in counted or not virtual.holds_rows(table.name):
+                    continue
+                counted.add((table.part_of, is_live))
+            table = self._recount(table, exactly) if is_live else table
+            if any(table.counts) or table.replaces is not None or table.altered or not is_live:
+                name = table.part_of or table.name
+                counts[name] = _sum(counts.get(name, _NO_ROWS), table.counts)
+        counts.update((name, _NO_ROWS) for name, _, _ in self.header_changes() if name not in counts)
         return [[name, *counts[name]] for name in sorted(counts)]
 
-    def size(self, table: str, at_most: int) -> int:
-        return self._logs[table].size(at_most) if table in self._logs else 0
-
-    def manifest(self) -> dict[str, Any]:
-        at_start, now = set(self._at_start), set(self._objects)
-        known = {name for kind, name, _, _ in at_start | now if kind == "table"}
-        return {
-            "tables": [{"name": name, **log.layout} for name, log in self._logs.items() if name in known],
-            "added": [entry for entry in self._objects if entry not in at_start],
-            "removed": [entry for entry in self._at_start if entry not in now],
-            "counters": [item for item in self._counters.items() if item[0] in self._dropped],
-            "orphans": list(self._orphans.items()),
-        }
-
-    def chunks(self, table: str) -> Iterator[bytes]:
-        """Each is for `changed_rows`. No row is looked at here, since most writes are never undone."""
-        log = self._logs[table]
-        growth = []
-
-        def pack(pairs: list[Any]) -> bytes:
-            growth.append(sum(map(itemgetter(-1), pairs)))
-            return marshal.dumps(pairs, _MARSHAL_VERSION)
-
-        yield from batches(log.pairs(table in self._tables), pack, _CHUNK_ROWS)
-        if sum(growth) != log.counts[0] - log.counts[2]:
-            raise Obstacle("the rows captured in", table, "do not match the engine's own count")
+    def header_changes(self) -> list[tuple[str, int, int]]:
+        if self.before_definitions is None:
+            return []
+        old, new = self.before_definitions[0], internals.read_header(self.connection)
+        return [(name, old[name], new[name]) for name in old if old[name] != new[name]]
 
     def remove(self) -> None:
-        for log in self._logs.values():
-            log.remove()
+        for table in self.live.values():
+            if table.attached:
+                table.log.detach(self.connection)
+        for log in self._logs:
+            self.connection.execute(f"DROP TABLE temp.{log.name}")

@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import Any
-from urllib.parse import quote as quote_path
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
-from executor.sql.sqlite.worker.authorizer import READ, WRITE, Authorizer
-from executor.sql.sqlite.worker.capture import SqliteCapture, changed_rows
-from executor.sql.sqlite.worker.codec import batches, decode, encode
-from executor.sql.sqlite.worker.restore import SqliteRestore
-from executor.sql.sqlite.worker.tables import Obstacle, objects
+from executor.sql.sqlite.worker.authorizer import ALONE, READ
+from executor.sql.sqlite.worker.codec import decode, encode
+from executor.sql.sqlite.worker.connection import Connection
+from executor.sql.sqlite.worker.tables import Obstacle, exists, objects, size
+from executor.sql.sqlite.worker.transaction import ENDED, StaleRead, Transaction
 
-_BATCH_ROWS = 500
+if TYPE_CHECKING:
+    from executor.sql.sqlite.worker.restore import Undo
+
 _HEARTBEAT_SECONDS = 0.05
 _OLDEST = (3, 31)
 
 
-def _lenient(text: bytes) -> str:
-    return text.decode(errors="replace")
-
-
 class RequestHandler:
-    """Its public methods are the requests. Reads have a connection of their own, opened read-only."""
+    """Its public methods are the requests. A read is a transaction that never comes to write."""
 
     def __init__(self) -> None:
         self.stopping = False
         # When to free the file's locks, whatever the host does. It holds until `end`.
         self.deadline: float | None = None
-        self._authorizers: dict[sqlite3.Connection, Authorizer] = {}
-        self._connections: dict[str, sqlite3.Connection] = {}
-        self._pending: Iterator[Any] | None = None
-        self._capture: SqliteCapture | None = None
+        self._connections: dict[str, Connection] = {}
+        self._settings: dict[str, str] = {}
+        self._pending: Generator[bytes, None, None] | None = None
+        self._open: Transaction | None = None
+        self._ended = ENDED
+        self._undo: Undo | None = None
         self._without_orphans: set[str] = set()
         self._data_version = None
-        self._settings: dict[str, str] = {}
-        self._savepoints: list[Any] = []
 
     def _must_stop(self) -> bool:
         return self.stopping or (self.deadline is not None and time.monotonic() >= self.deadline)
@@ -55,176 +50,133 @@ class RequestHandler:
             raise sqlite3.NotSupportedError(f"SQLite {sqlite3.sqlite_version} is older than 3.31")
         self._path, self._lock_seconds = path, lock_seconds
         # Only a writer can roll back what a crash has left in the journal.
-        objects(self._use("rw" if writable and os.path.exists(f"{path}-journal") else "ro"))
+        objects(self._connect("rw" if writable and os.path.exists(f"{path}-journal") else "ro"))
 
-    def _use(self, mode: str) -> sqlite3.Connection:
+    def _connect(self, mode: str) -> Connection:
         if mode not in self._connections:
-            address = f"file:{quote_path(os.fsencode(self._path))}?mode={mode}"
-            connection = sqlite3.connect(address, timeout=self._lock_seconds, isolation_level=None, uri=True)
-            connection.set_progress_handler(self._must_stop, 20_000)
-            connection.execute("PRAGMA foreign_keys = ON")
-            # Some builds would write zeros over capture's log, which is in a file that has no name.
-            connection.execute("PRAGMA temp.secure_delete = OFF")
-            self._authorizers[connection] = Authorizer(connection)
-            self._connections[mode] = connection
-        self._connection = self._connections[mode]
-        return self._connection
+            self._connections[mode] = Connection(self._path, mode, self._lock_seconds, self._must_stop)
+        return self._connections[mode]
+
+    def _current(self) -> Connection:
+        """The connection that sees what an open transaction has defined."""
+        writer = self._connections.get("rw")
+        return writer if writer and writer.in_transaction else self._connect("ro")
 
     def use(self, settings: dict[str, str]) -> None:
         self._settings = settings
 
-    def savepoint(self, seconds: float) -> int:
-        self.expire_in(seconds)
-        writer = self._use("rw")
-        writer.execute(f"SAVEPOINT s{len(self._savepoints)}")
-        self._savepoints.append(self._copy(self._capture))
-        return len(self._savepoints) - 1
-
-    def _copy(self, capture: Any) -> Any:
-        return copy.deepcopy(capture, {id(self._connection): self._connection})
-
-    def roll_back_to(self, savepoint: int) -> None:
-        self._stop_pending()
-        self._use("rw").execute(f"ROLLBACK TO s{savepoint}")
-        del self._savepoints[savepoint + 1 :]
-        self._capture = self._copy(self._savepoints[savepoint])
-
-    def release(self, savepoint: int) -> None:
-        self._use("rw").execute(f"RELEASE s{savepoint}")
-        del self._savepoints[savepoint:]
-
     def reset(self) -> None:
-        self._authorizers.clear()
         while self._connections:
             self._connections.popitem()[1].close()
         self._data_version = None
 
-    def begin_read(self, seconds: float) -> None:
-        self.expire_in(seconds)
-        self._use("ro").execute("BEGIN")
-
-    def begin_write(self, capturing: bool, seconds: float) -> None:
-        self.expire_in(seconds)
-        connection = self._use("rw")
-        connection.execute(f"PRAGMA foreign_keys = {self._settings.get('foreign_keys', 'ON')}")
-        connection.execute("BEGIN IMMEDIATE")
-        self._savepoints = []
-        (version,) = connection.execute("PRAGMA data_version").fetchone()
+    def _known_without_orphans(self) -> set[str]:
+        version = self._connect("rw").value("PRAGMA data_version")
         if version != self._data_version:
             self._data_version, self._without_orphans = version, set()
-        self._capture = SqliteCapture(connection, capturing, self._without_orphans)
+        return self._without_orphans
 
-    def _batches(self, text: str, values: list[Any], mode: str, is_row_write: bool) -> Iterator[Any]:
-        connection = self._use("ro" if mode == READ and not self._capture else "rw")
-        authorizer = self._authorizers[connection]
-        try:
-            around: Any = nullcontext()
-            if self._capture and mode == WRITE:
-                with authorizer.checking(mode):
-                    connection.execute(
-                        text if text[:7].lower() == "explain" else f"EXPLAIN {text}", values
-                    ).close()
-                around = self._capture.around(text, authorizer.written, is_row_write)
-            with around, authorizer.checking(mode):
-                connection.text_factory = _lenient
-                cursor = connection.execute(text, values)
-                try:
-                    columns = [column[0] for column in cursor.description or ()]
-                    yield from batches(cursor, lambda rows: encode([columns, rows]), _BATCH_ROWS)
-                finally:
-                    cursor.close()
-                    connection.text_factory = str
-            yield encode([columns, []])
-        except sqlite3.DatabaseError as error:
-            if authorizer.refused:
-                raise sqlite3.DatabaseError(f"{error}: {authorizer.refused} is not allowed here") from error
-            raise
+    def begin(self, seconds: float) -> None:
+        self.expire_in(seconds)
+        self._open, self._ended = Transaction(self._connect, self._known_without_orphans), ENDED
 
-    def execute(self, text: str, values: list[Any], mode: str, is_row_write: bool) -> bytes:
-        """Batches of rows follow from `more`. The last one is empty."""
-        self._pending = self._batches(text, values, mode, is_row_write)
+    @property
+    def _transaction(self) -> Transaction:
+        if self._open is None:
+            raise sqlite3.OperationalError(self._ended)
+        return self._open
+
+    def transaction(self, method: str, *arguments: object) -> object:
+        return getattr(self._transaction, method)(*arguments)
+
+    def idle(self, seconds: float) -> None:
+        self._transaction.pause()
+        self.expire_in(seconds)
+
+    def execute(self, text: str, values: list[Any], mode: str) -> bytes:
+        """Batches of rows follow from `more`. After the last comes nothing."""
+        if mode == ALONE:
+            connection = self._connect("rw")
+            connection.apply(self._settings)
+            self._pending = connection.results(*connection.bind(text, values), mode)
+        else:
+            run = self._transaction.read if mode == READ else self._transaction.write
+            self._pending = run(text, values, self._settings)
         return self.more()
+
+    def more(self) -> bytes:
+        if self._pending is None:
+            raise sqlite3.OperationalError(self._ended)
+        return next(self._pending, b"")
+
+    def stop_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.close()
 
     def write_rows(self, statements: list[list[Any]]) -> None:
         for text, values in statements:
             if self._must_stop():
                 raise sqlite3.OperationalError("interrupted")
-            for _ in self._batches(text, values, WRITE, is_row_write=True):
+            for _ in self._transaction.write(text, values, self._settings):
                 pass
 
-    def chunks(self, table: str) -> bytes:
-        assert self._capture
-        self._pending = self._capture.chunks(table)
-        return self.more()
-
-    def more(self) -> bytes:
-        assert self._pending
-        return next(self._pending, b"")
-
-    def counts(self) -> object:
-        assert self._capture
-        return self._capture.counts()
+    def check_syntax(self, text: str) -> None:
+        self._current().prepare(text, [], READ)
 
     def size(self, table: str, at_most: int) -> int:
-        assert self._capture
-        return self._capture.size(table, at_most)
+        return size(self._current(), table, at_most) if exists(self._current(), table) else 0
 
     def manifest(self) -> object:
-        assert self._capture
-        if self._capture.gap:
-            raise Obstacle(self._capture.gap)
-        return self._capture.manifest()
+        from executor.sql.sqlite.worker.manifest import Manifest
 
-    def _stop_pending(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.close()  # type: ignore[attr-defined]
+        capture = self._transaction.capture
+        if capture is None:
+            return {"tables": [], "counters": [], "orphans": []}
+        self._manifest = Manifest(capture)
+        return self._manifest.fields()
+
+    def chunks(self, table: int) -> bytes:
+        assert self._transaction.capture
+        self._pending = self._manifest.chunks(table)
+        return self.more()
 
     def commit(self) -> None:
-        self._stop_pending()
-        if self._capture:
-            self._capture.remove()
-        self._connection.execute("COMMIT")
+        if self._undo is None:
+            self._transaction.commit()
+        else:
+            self._connect("rw").execute("COMMIT")
 
     def end(self) -> None:
-        self.deadline = None
-        self._stop_pending()
-        self._capture = None
-        for connection in self._connections.values():
-            connection.text_factory = str
+        self.deadline = self._open = self._undo = None
+        for mode, connection in self._connections.items():
             if connection.in_transaction:
-                self._data_version = None if connection is self._connections.get("rw") else self._data_version
                 connection.execute("ROLLBACK")
+                self._data_version = None if mode == "rw" else self._data_version
 
-    def begin_undo(self, manifest: dict[str, Any], strict: bool) -> None:
-        """Must be followed by `reset`, which forgets these settings."""
-        connection = self._use("rw")
-        for statement in (
-            "PRAGMA foreign_keys = OFF",
-            "PRAGMA ignore_check_constraints = ON",
-            "BEGIN IMMEDIATE",
-        ):
-            connection.execute(statement)
-        self._restore = SqliteRestore(connection, manifest, strict)
+    def expire(self) -> None:
+        self._ended = "the transaction timed out"
+        self.end()
 
-    def take_out(self, table: str, chunk: bytes) -> None:
-        self._restore.take_out(table, changed_rows(chunk)[1])
+    def begin_undo(self, manifest: dict[str, Any], version: int) -> None:
+        """Must come between two of `reset`, since no setting of the session's may hold here, nor these later."""
+        from executor.sql.sqlite.worker.restore import Undo
 
-    def put_back(self, table: str, chunk: bytes) -> None:
-        self._restore.put_back(table, changed_rows(chunk)[0])
+        self._undo = Undo(self._connect("rw"), manifest, version)
 
-    def finish_undo(self) -> None:
-        self._restore.finish()
+    def add_chunk(self, table: int, chunk: bytes) -> None:
+        assert self._undo
+        self._undo.pairs[table].add(chunk)
 
-    def virtual_tables(self) -> list[str]:
-        return [
-            name for _, name, _, sql in objects(self._use("ro")) if sql.upper().startswith("CREATE VIRTUAL")
-        ]
+    def undo(self, strict: bool, seconds: float) -> None:
+        assert self._undo
+        self.expire_in(seconds)
+        self._undo.run(strict)
 
     def schema(self) -> list[Any]:
-        run = self._use("ro").execute
+        run = self._current().execute
         tables = []
-        for kind, name, _, _ in sorted(objects(self._connection), key=lambda entry: entry[1]):
+        for kind, name, _, _ in sorted(objects(self._current()), key=lambda entry: entry.name):
             if kind in ("table", "view"):
                 columns = 'SELECT name, type, "notnull", dflt_value, pk FROM pragma_table_xinfo(?) WHERE hidden <> 1'
                 keys = 'SELECT id, "from", "table", "to", on_delete FROM pragma_foreign_key_list(?) ORDER BY id, seq'
@@ -242,11 +194,17 @@ _replies: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
 
 def _answer(name: bytes, arguments: bytes, *raw: bytes) -> list[bytes]:
     try:
+        if name in (b"end", b"expire"):
+            # The progress handler must not stop the tidying up.
+            _handler.deadline = None
+        if name != b"more":
+            _handler.stop_pending()
         value = getattr(_handler, name.decode())(*decode(arguments), *raw)
     except Obstacle as obstacle:
         return [b"obstacle", encode(obstacle.args)]
     except Exception as error:
-        return [b"failed", (str(error) or type(error).__name__).encode(errors="replace")]
+        kind = b"contended" if isinstance(error, StaleRead) else b"failed"
+        return [kind, (str(error) or type(error).__name__).encode(errors="replace")]
     return [b"raw", value] if isinstance(value, bytes) else [b"done", encode(value)]
 
 
@@ -259,13 +217,9 @@ def _serve() -> None:
                 if deadline is None
                 else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX / 2)
             )
-            request = _requests.get(timeout=left)
+            _replies.put(_answer(*_requests.get(timeout=left)))
         except queue.Empty:
-            _answer(b"end", encode(()))
-            # What was meant for the transaction must not run outside it.
-            while (request := _requests.get())[0] != b"end":
-                _replies.put([b"failed", b"the transaction timed out"])
-        _replies.put(_answer(*request))
+            _answer(b"expire", encode(()))
 
 
 def handle(fields: list[bytes]) -> list[bytes]:

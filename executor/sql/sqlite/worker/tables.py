@@ -2,76 +2,99 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
+
+from executor.sql.sqlite.worker.tokens import fold, quote
+
+# No statement of the user's may write, define or drop what is named so.
+OWN_PREFIX = f"executor_{os.urandom(8).hex()}_"
+_numbers = count()
 
 
 class Obstacle(Exception):
     """Why rows cannot be captured, or cannot be put back: a table's name, and what is the matter with it."""
 
 
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+class SchemaObject(NamedTuple):
+    kind: str
+    name: str
+    table: str
+    sql: str
 
 
-def objects(connection: sqlite3.Connection) -> list[tuple[str, str, str, str]]:
-    """The kind, name, table and SQL of all that was declared, oldest first."""
-    return connection.execute(
+class Layout(NamedTuple):
+    """The stored columns, quoted. The first `keys` of them identify a row.
+
+    `hidden` says that the first is a rowid with no column. The `primary` columns that were declared as the key
+    then follow it. A table whose rowid has no name left has no columns here.
+    """
+
+    columns: list[str]
+    keys: int
+    hidden: bool
+    primary: int = 0
+
+    @property
+    def declared_key(self) -> range:
+        return range(self.hidden, self.hidden + self.primary)
+
+    def places(self) -> dict[str, int]:
+        """Where each declared column is, by its folded name."""
+        named = enumerate(self.columns[self.hidden :], self.hidden)
+        return {fold(column[1:-1].replace('""', '"')): place for place, column in named}
+
+
+def own_name() -> str:
+    return f"{OWN_PREFIX}{next(_numbers)}"
+
+
+def in_main(table: str) -> str:
+    return f"main.{quote(table)}"
+
+
+def pragma(connection: sqlite3.Connection, name: str, subject: str) -> list[Any]:
+    return connection.execute(f"PRAGMA main.{name}({quote(subject)})").fetchall()
+
+
+def objects(connection: sqlite3.Connection) -> list[SchemaObject]:
+    """All that was declared, oldest first."""
+    query = (
         "SELECT type, name, tbl_name, sql FROM main.sqlite_master "
         "WHERE sql IS NOT NULL AND substr(name, 1, 7) <> 'sqlite_' ORDER BY rowid"
-    ).fetchall()
-
-
-def layout(connection: sqlite3.Connection, table: str) -> dict[str, Any]:
-    """The stored columns, quoted, with the key's first. `hidden` says that the key is a rowid with no column."""
-    found = connection.execute(
-        "SELECT name, pk FROM pragma_table_xinfo(?, 'main') WHERE NOT hidden", [table]
-    ).fetchall()
-    key = [quote(name) for name, place in sorted(found, key=lambda column: column[1]) if place]
-    others = [quote(name) for name, place in found if not place]
-    indexes = connection.execute(
-        "SELECT name FROM pragma_index_list(?, 'main') WHERE origin = 'pk'", [table]
-    ).fetchall()
-    # An INTEGER PRIMARY KEY has no index. That of a table WITHOUT ROWID lacks the rowid, whose number is -1.
-    holds_rowid = "SELECT 1 FROM pragma_index_xinfo(?, 'main') WHERE cid = -1"
-    if key and not (indexes and connection.execute(holds_rowid, indexes[0]).fetchall()):
-        return {"columns": key + others, "keys": len(key), "hidden": False}
-    taken = {
-        name.lower()
-        for (name,) in connection.execute("SELECT name FROM pragma_table_xinfo(?, 'main')", [table])
-    }
-    rowid = next((name for name in ("rowid", "_rowid_", "oid") if name not in taken), None)
-    if rowid is None:
-        raise Obstacle(table, "has columns that hide its rowid")
-    return {"columns": [rowid, *key, *others], "keys": 1, "hidden": True}
-
-
-def with_children(connection: sqlite3.Connection, table: str) -> list[str]:
-    """The table, and those whose foreign keys refer to it."""
-    children = connection.execute(
-        "SELECT DISTINCT m.name FROM main.sqlite_master m, pragma_foreign_key_list(m.name, 'main') f "
-        "WHERE m.type = 'table' AND instr(lower(m.sql), 'references') AND f.\"table\" = ? COLLATE NOCASE",
-        [table],
     )
-    return [table, *(name for (name,) in children)]
+    return list(map(SchemaObject._make, connection.execute(query)))
 
 
-def orphans(connection: sqlite3.Connection, tables: Iterable[str]) -> Counter[str]:
-    """How many rows of each table refer to a row that is not there. Many files were written with keys off."""
-    counts: Counter[str] = Counter()
-    for table in set(tables):
-        try:
-            counts[table] = sum(
-                1 for _ in connection.execute(f"PRAGMA main.foreign_key_check({quote(table)})")
-            )
-        except sqlite3.OperationalError as error:
-            if "mismatch" not in str(error) and "no such table" not in str(error):
-                raise
-    return counts
+def table_texts(entries: list[SchemaObject]) -> dict[str, str]:
+    return {entry.name: entry.sql for entry in entries if entry.kind == "table"}
 
 
-def same(one: Any, other: Any) -> bool:
-    """Python takes 1 and 1.0 for equal."""
-    return bool(one == other) and repr(one) == repr(other)
+def exists(connection: sqlite3.Connection, table: str) -> bool:
+    return bool(pragma(connection, "table_xinfo", table))
+
+
+def size(connection: sqlite3.Connection, table: str, at_most: int = -1) -> int:
+    rows = in_main(table) if at_most < 0 else f"(SELECT 1 FROM {in_main(table)} LIMIT {at_most})"
+    return int(connection.execute(f"SELECT count(*) FROM {rows}").fetchone()[0])
+
+
+def column_names(connection: sqlite3.Connection, table: str) -> list[str]:
+    """Folded, in their declared order, generated ones too."""
+    return [fold(column[1]) for column in pragma(connection, "table_xinfo", table)]
+
+
+def layout(connection: sqlite3.Connection, table: str) -> Layout:
+    found = pragma(connection, "table_xinfo", table)
+    stored = sorted((place, number, name) for number, name, *_, place, hidden in found if not hidden)
+    key = [quote(name) for place, _, name in stored if place]
+    others = [quote(name) for place, _, name in stored if not place]
+    index = next((row[1] for row in pragma(connection, "index_list", table) if row[3] == "pk"), None)
+    # An INTEGER PRIMARY KEY has no index. That of a table WITHOUT ROWID lacks the rowid, whose number is -1.
+    if key and not (index and any(row[1] == -1 for row in pragma(connection, "index_xinfo", index))):
+        return Layout(key + others, len(key), False, len(key))
+    taken = {fold(column[1]) for column in found}
+    rowid = next((name for name in ("rowid", "_rowid_", "oid") if name not in taken), None)
+    return Layout([rowid, *key, *others], 1, True, len(key)) if rowid else Layout([], 0, False)
