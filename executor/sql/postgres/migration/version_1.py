@@ -4,8 +4,7 @@ from typing import Any
 
 from executor.model.errors import UndoConflict
 from executor.sql.postgres.migration.contents import Chunks, stage
-from executor.sql.postgres.relations import EXACT_TEXT
-from executor.sql.postgres.session import PostgresSession
+from executor.sql.postgres.session import EXACT_TEXT, PostgresSession
 
 _FINGERPRINT = """
 SELECT concat(pg_get_viewdef(c.oid), pg_get_indexdef(c.oid),
@@ -15,6 +14,7 @@ SELECT concat(pg_get_viewdef(c.oid), pg_get_indexdef(c.oid),
         WHERE refclassid = 'pg_class'::regclass AND refobjid = c.oid AND deptype <> 'i' ORDER BY 1))
 FROM pg_class c WHERE c.oid = to_regclass($1)
 """
+_WIDTH = "SELECT count(*) FROM pg_attribute WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped"
 
 
 def from_version_1(manifest: dict[str, Any]) -> list[dict[str, Any]]:
@@ -41,8 +41,10 @@ def undo_converted(session: PostgresSession, step: dict[str, Any], chunks: Chunk
             )
         if relation["kind"] == "TABLE":
             now = f'SELECT ROW(t.*)::text COLLATE "C" FROM ONLY {name} t'
-            with stage(session, chunks(relation["new"])) as kept:
-                differing = f"({now} EXCEPT ALL TABLE {kept}) UNION ALL (TABLE {kept} EXCEPT ALL {now})"
+            fields = [f"f{at}" for at in range(session.value(_WIDTH, name))]
+            with stage(session, chunks(relation["new"]), fields) as staged:
+                kept = f'SELECT ROW(t.*)::text COLLATE "C" FROM {staged} t'
+                differing = f"({now} EXCEPT ALL {kept}) UNION ALL ({kept} EXCEPT ALL {now})"
                 if session.rows(f"{differing} LIMIT 1"):
                     raise UndoConflict(f"{label} has rows that were changed later", (label,))
     for kind in ("VIEW", "INDEX", "TABLE"):
