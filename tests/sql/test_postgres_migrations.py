@@ -30,9 +30,11 @@ CREATE INDEX pending ON orders (user_id) WITH (fillfactor = 70) WHERE status = '
 CREATE VIEW spending AS SELECT u.name, sum(total) FROM users u JOIN orders ON user_id = u.id GROUP BY u.id;
 CREATE VIEW big_spenders WITH (security_barrier) AS SELECT * FROM spending WHERE sum > 10;
 CREATE VIEW paid AS SELECT id, status FROM orders WHERE is_paid(status);
-INSERT INTO users (name, email, role, age) VALUES ('Ada', 'a@x', 'a', 30), (NULL, 'b@x', NULL, NULL), ('', 'c@x', 'b', 2);
+INSERT INTO users (name, email, role, age)
+  VALUES ('Ada', 'a@x', 'a', 30), (NULL, 'b@x', NULL, NULL), ('', 'c@x', 'b', 2);
 INSERT INTO orders (note, user_id, status, history, total, place) VALUES
-  (E'a,"\\\\\\n', 1, 'paid', '{pending}', 10.25, (1, NULL)), (NULL, 1, 'pending', NULL, 20, (NULL, NULL)), ('', 2, 'paid', '{}', NULL, NULL);
+  (E'a,"\\\\\\n', 1, 'paid', '{pending}', 10.25, (1, NULL)), (NULL, 1, 'pending', NULL, 20, (NULL, NULL)),
+  ('', 2, 'paid', '{}', NULL, NULL);
 INSERT INTO "Odd ""Name" VALUES (0.1, '1.0', 'a'), (0.7, '1.0', 'a'), (0.7, '1.0', 'a'), (NULL, 'null', NULL);
 INSERT INTO events VALUES (1, '2019-01-01', 'old'), (2, '2021-01-01', 'new');
 CREATE TRIGGER touch BEFORE INSERT OR UPDATE ON users FOR EACH ROW EXECUTE FUNCTION touch();
@@ -86,7 +88,8 @@ MIGRATIONS = {
         'ALTER TABLE users ALTER role TYPE text COLLATE "C" USING upper(role), DROP CONSTRAINT users_role_check',
         'ALTER TABLE "Odd ""Name" ALTER "a b" TYPE int, ALTER "select" SET DATA TYPE text',
         "DROP VIEW spending CASCADE; DROP POLICY mine ON orders; ALTER TABLE orders ALTER total TYPE numeric(10,0)",
-        "DROP VIEW spending, paid CASCADE; ALTER TABLE users ALTER id TYPE bigint; ALTER TABLE orders ALTER id TYPE int8",
+        "DROP VIEW spending, paid CASCADE; ALTER TABLE users ALTER id TYPE bigint; "
+        "ALTER TABLE orders ALTER id TYPE int8",
         "ALTER TABLE orders ALTER note TYPE int USING length(note), ALTER ticket TYPE text",
         "ALTER TABLE events ALTER body TYPE char(1) USING body::char(1)",
     ],
@@ -98,13 +101,15 @@ MIGRATIONS = {
         "ALTER TABLE users RENAME TO people; ALTER TABLE people RENAME name TO title; ALTER INDEX pending RENAME TO p",
         "ALTER TABLE users RENAME CONSTRAINT users_pkey TO k; ALTER INDEX users_email_key RENAME TO e",
         "ALTER TABLE users SET SCHEMA reports; ALTER SCHEMA reports RENAME TO r; ALTER SEQUENCE tickets RENAME TO t",
-        "ALTER TABLE events RENAME body TO text; ALTER VIEW paid RENAME id TO n; ALTER TYPE pair RENAME ATTRIBUTE x TO z",
+        "ALTER TABLE events RENAME body TO text; ALTER VIEW paid RENAME id TO n; "
+        "ALTER TYPE pair RENAME ATTRIBUTE x TO z",
         "ALTER TABLE users DROP CONSTRAINT users_role_check, DROP CONSTRAINT users_age_check",
         "ALTER TABLE users DROP CONSTRAINT users_pkey CASCADE, ADD PRIMARY KEY (email)",
         "ALTER TABLE users ADD CONSTRAINT c CHECK (age > 1) NOT VALID; ALTER TABLE users VALIDATE CONSTRAINT c",
         "CREATE UNIQUE INDEX i ON users (name); ALTER TABLE users ADD CONSTRAINT u UNIQUE USING INDEX i",
         "ALTER TABLE orders ALTER CONSTRAINT orders_user_id_fkey DEFERRABLE INITIALLY DEFERRED",
-        "ALTER TABLE users ENABLE ROW LEVEL SECURITY; ALTER TABLE orders RESET (autovacuum_enabled), SET (fillfactor = 50), SET UNLOGGED",
+        "ALTER TABLE users ENABLE ROW LEVEL SECURITY; "
+        "ALTER TABLE orders RESET (autovacuum_enabled), SET (fillfactor = 50), SET UNLOGGED",
         "ALTER TABLE users DISABLE TRIGGER touch, REPLICA IDENTITY USING INDEX users_pkey",
         "ALTER POLICY mine ON orders USING (true); CREATE POLICY theirs ON users FOR SELECT TO clerk USING (age > 1)",
         "ALTER SEQUENCE tickets INCREMENT 3 RESTART 100; ALTER SEQUENCE users_id_seq AS bigint OWNED BY NONE",
@@ -115,7 +120,8 @@ MIGRATIONS = {
         "ALTER TYPE status RENAME VALUE 'paid' TO 'settled'; ALTER TYPE status RENAME TO state",
         """DROP VIEW paid; DROP INDEX pending; DROP FUNCTION is_paid; CREATE TYPE new AS ENUM ('paid', 'pending', 'x');
         ALTER TABLE orders ALTER status DROP DEFAULT;
-        ALTER TABLE orders ALTER status TYPE new USING (status::text::new), ALTER history TYPE new[] USING history::text::new[];
+        ALTER TABLE orders ALTER status TYPE new USING (status::text::new),
+          ALTER history TYPE new[] USING history::text::new[];
         ALTER TYPE status RENAME TO old; ALTER TYPE new RENAME TO status; DROP TYPE old""",
         "ALTER DOMAIN email DROP CONSTRAINT email_check; ALTER DOMAIN email SET DEFAULT 'a@b'",
         "ALTER DOMAIN email DROP NOT NULL",
