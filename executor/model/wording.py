@@ -123,6 +123,8 @@ def row_summary(result: SqlResult, how_to_undo: str = "") -> str:
     counts = describe_counts(result.counts)
     if result.diff is not None and result.status == 0:
         return dry_run_summary(counts)
+    if result.state is TransactionState.OPEN and result.counts:
+        return f"not committed yet: {counts}. Send COMMIT or ROLLBACK."
     if result.state is not TransactionState.COMMITTED:
         return ""
     if result.undoable:

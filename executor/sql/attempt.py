@@ -43,6 +43,9 @@ class Attempt(ExitStack):
     ) -> None:
         super().__init__()
         self.settings = settings
+        # Whether a statement may have left something on the connection, such as a temporary table.
+        self.needs_reset = False
+        self.callback(lambda: engine.reset() if self.needs_reset else None)
         self.entry = self.enter_context(ledger.recording(id))
         self._engine, self._queries, self._captures = engine, queries, captures
         self._transaction: Transaction | None = None

@@ -205,6 +205,7 @@ class Execution:
             self._placement.advances_sequences = transaction.advances_sequences
             return Ending(self._plan, TransactionState.ROLLED_BACK)
         assert attempt
+        attempt.needs_reset |= not self._placement.plain
         # A transaction that has failed has no counts, and what its next call does starts from a savepoint.
         before = () if reads_only or transaction.failure else attempt.counts()
         with self._under_savepoint(transaction, attempt) if self._classified.has_savepoint else nullcontext():
@@ -251,6 +252,7 @@ class Execution:
     def _run_again(self, transaction: OpenTransaction) -> Attempt:
         """The caller chose each statement by the rows of those before, so these must be the same again."""
         attempt = transaction.begin()
+        attempt.needs_reset = True
         for call in transaction.calls:
             listener: RowListener | None = call.action.listener and (lambda columns, rows: None)
             rows = Rows(self._limits.sql_rows, listener, digests=True)

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from executor.model.changes import EntryKind, JournalLimits, LogEntry
@@ -135,6 +136,12 @@ class LedgerEntry:
         ):
             return file.read()
 
+    def outcome(self) -> str | None:
+        """What the engine added once it had committed, unless a crash came first."""
+        with _reporting(f"read the record of {self.id}"), suppress(FileNotFoundError):
+            return Path(f"{self._stem}.outcome").read_text("utf-8")
+        return None
+
     def entry(self) -> LogEntry:
         changes = tuple(count.as_change(not self.gap) for count in self.counts)
         return LogEntry(
@@ -213,6 +220,11 @@ class EntryWriter:
             sync_file(self._file)
             os.rename(f"{self._stem}.partial", f"{self._stem}.{PENDING}")
             sync_folder(os.path.dirname(self._stem))
+
+    def add_outcome(self, text: str) -> None:
+        """After `seal`: what is known only once a statement has committed by itself."""
+        with _reporting("keep the rows for undo"):
+            write_atomically(f"{self._stem}.outcome", text.encode(), sync=Sync.CONTENT)
 
     def settle(self, committed: bool) -> None:
         # A record that stays pending is settled when it is next needed.

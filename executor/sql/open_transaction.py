@@ -44,6 +44,8 @@ class OpenTransaction:
         self.advances_sequences = False
         # Why it can no longer commit.
         self.failure = ""
+        # The call whose COMMIT waits for an approval.
+        self.held_at: Action | None = None
         self._first_settings, self._idle_seconds, self._begin = settings, idle_seconds, begin
         self._used_at = time.monotonic()
         self.attempt: Attempt | None = None

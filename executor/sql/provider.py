@@ -96,7 +96,9 @@ class SqlProvider:
 
         def attempt(settings: Settings) -> Attempt:
             self._transaction = transaction
-            return Attempt(self.engine, self.ledger, id, settings, None, not self._policy.workspace.read_only)
+            return Attempt(
+                self.engine, self.ledger, transaction.id, settings, None, not self._policy.workspace.read_only
+            )
 
         transaction = OpenTransaction(id, self.settings, self._policy.limits.sql_idle_seconds, attempt)
         transaction.begin()

@@ -1,8 +1,9 @@
 """A script as one action: what of it runs, and whether one transaction can hold it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from executor.classify.sql import analyze_sql
@@ -13,6 +14,10 @@ from executor.sql.engine import ROW_WRITES, Query
 
 _CACHED_LENGTH = 10_000
 _MOST_TOGETHER = 100
+_SET_CONFIG = re.compile(
+    r"select\s+(?:pg_catalog\.)?set_config\(\s*'([\w.]+)'\s*,\s*'([\w ,/+:$\"]*)'\s*,\s*(?:(true)|false)\s*\)",
+    re.IGNORECASE | re.ASCII,
+)
 BEGIN, COMMIT, ROLLBACK = "BEGIN", "COMMIT", "ROLLBACK"
 _ONE_TRANSACTION = (
     "A script is one transaction, all or nothing. It may start with BEGIN, and end with COMMIT or ROLLBACK. "
@@ -50,10 +55,25 @@ def _commits_by_itself(statement: Statement) -> bool:
     return (statement.commits or statement.outside_transaction) and not statement.settings
 
 
+def _with_set_config_as_set(statement: Statement) -> tuple[Statement, ...]:
+    """Django and pg_dump change their settings with a query, which also returns the new value."""
+    if not statement.calls or not (match := _SET_CONFIG.fullmatch(statement.text)):
+        return (statement,)
+    name, value, is_local = match.groups()
+    literal = value if name.lower() == "search_path" and value.strip() else f"'{value}'"
+    text = f"SET {'LOCAL' if is_local else ''} {name} TO {literal}; SELECT current_setting('{name}') AS set_config"
+    parts = analyze_sql(text, "postgres").statements
+    if len(parts) != 2 or not parts[0].settings:
+        return (statement,)
+    return tuple(part._replace(span=statement.span, effects=()) for part in parts)
+
+
 def _read(text: str, dialect: str) -> RunnableScript:
     """BEGIN ... COMMIT says what is so anyway. Migration files may have several such pairs, which become one."""
     # Each engine pins its connection to this way of reading a backslash.
     script = analyze_sql(text, dialect, backslash_escapes=dialect == "mysql")
+    if dialect == "postgres":
+        script = script._replace(statements=tuple(chain(*map(_with_set_config_as_set, script.statements))))
     work = [statement for statement in script.statements if _is_bracket(statement) or not statement.settings]
     has_begin, opens, ends_with, forbidden = False, False, "", None
     for statement in work:

@@ -12,7 +12,7 @@ from executor.model.result import Action, Outcome, Result
 from executor.model.rows import SqlResult
 from executor.sql.open_transaction import OpenTransaction, TransactionAction
 from executor.sql.provider import SqlProvider
-from executor.sql.script import COMMIT, read_script
+from executor.sql.script import COMMIT, ROLLBACK, read_script
 
 # The lifecycle of a run, or of a dry run.
 Perform = Callable[[Action, SessionCall], Result]
@@ -77,7 +77,11 @@ class Transactions:
         """For a plan or a dry run, which sees what the caller's transaction wrote, and leaves it as it is."""
         transaction = self.of_caller(action.task_id)
         # No dry run can begin or end a transaction, and the provider refuses only one that tries.
-        return _within(action, transaction, is_misplaced=True, has_savepoint=True) if transaction else action
+        return (
+            _within(action, transaction, is_misplaced=True, has_savepoint=True)
+            if transaction and not transaction.held_at
+            else action
+        )
 
     def begin(self) -> Transaction:
         self._provider.expire_idle_transaction()
@@ -95,38 +99,52 @@ class Transactions:
 
     def run(self, action: Action, call: SessionCall, savepoint: bool = False) -> Result:
         transaction, script = self.of_caller(action.task_id), read_script(action.text, self._dialect)
-        if transaction is None and not script.opens:
-            return self._run(action, call)
         owner = self._owner(action.task_id)
-        is_block = isinstance(owner, Transaction)
-        if script.has_begin and transaction and not transaction.attempt and not is_block:
+        if (
+            transaction
+            and script.has_begin
+            and not transaction.attempt
+            and not isinstance(owner, Transaction)
+        ):
             # It has been rolled back, and the caller has moved on.
             del self._open[owner]
-            return self.run(action, call, savepoint)
-        is_new = transaction is None
-        if transaction is None:
-            if self._provider.is_taken or script.forbidden:
+            transaction = None
+        if transaction and transaction.held_at:
+            held = transaction.held_at
+            is_again = (action.text, action.parameters) == (held.text, held.parameters)
+            if is_again or (script.ends_with == COMMIT and not script.statements):
+                return self._commit_or_keep(owner, action, call)
+            if script.ends_with != ROLLBACK or script.statements:
                 return self._run(action, call)
+        if transaction is None and (not script.opens or script.forbidden or self._provider.is_taken):
+            return self._run(action, call)
+        misplaced = (script.has_begin and transaction is not None) or (
+            bool(script.ends_with) and isinstance(owner, Transaction)
+        )
+        if transaction is None:
             transaction = self._open[owner] = self._provider.begin(new_id())
-        misplaced = (script.has_begin and not is_new) or (bool(script.ends_with) and is_block)
-        ends = bool(script.ends_with) and not misplaced and not script.forbidden
-        commits = ends and script.ends_with == COMMIT
+        ending = "" if misplaced or script.forbidden else script.ends_with
+        if ending == COMMIT and not script.statements:
+            return self._commit_or_keep(owner, action, call)
+        savepoint &= not ending and not any(statement.savepoint for statement in script.statements)
+        within = _within(action, transaction, is_misplaced=misplaced, has_savepoint=savepoint)
         try:
-            if commits and not script.statements:
-                return self._commit(self._open.pop(owner), action, call)
-            savepoint &= not ends and not any(statement.savepoint for statement in script.statements)
-            within = _within(action, transaction, is_misplaced=misplaced, has_savepoint=savepoint)
             result = self._call(transaction, within, call)
-            # A BEGIN that failed has begun nothing.
-            ends |= is_new and not script.statements and not _went_well(result)
-            if commits and _went_well(result):
-                return _with_rows_of(result, self._commit(self._open.pop(owner), action, call))
-            return result
         finally:
-            if ends:
-                transaction.close()
-                if self._open.get(owner) is transaction:
-                    del self._open[owner]
+            if ending == ROLLBACK or (ending and transaction.failure):
+                self._open.pop(owner).close()
+        if ending == COMMIT and _went_well(result):
+            return _with_rows_of(result, self._commit_or_keep(owner, action, call))
+        return result
+
+    def _commit_or_keep(self, owner: Hashable, action: Action, call: SessionCall) -> Result:
+        """One that is held has no locks, and its COMMIT can be sent again once it is approved."""
+        transaction = self._open.pop(owner)
+        result = self._commit(transaction, action, call)
+        if result.outcome is Outcome.HELD:
+            transaction.held_at = action
+            self._open.setdefault(owner, transaction)
+        return result
 
     def _call(self, transaction: OpenTransaction, action: TransactionAction, call: SessionCall) -> Result:
         try:
@@ -143,6 +161,9 @@ class Transactions:
         return result
 
     def _commit(self, transaction: OpenTransaction, action: Action, call: SessionCall) -> Result:
+        if transaction.held_at:
+            # The record of the COMMIT that was held has the earlier id.
+            transaction.id = action.id
         classification, facts, parameters = transaction.as_one_action()
         whole = _within(
             action,

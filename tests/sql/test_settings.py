@@ -116,6 +116,18 @@ def test_a_setting_goes_with_the_script_or_transaction_that_does_not_commit(post
     assert done(db.run(show)).rows == [("9MB",)]
 
 
+def test_a_setting_may_come_as_a_query(postgres, connect):
+    postgres.script(TENANT)
+    db = connect(postgres.url)
+    assert done(db.run("SELECT set_config('TimeZone', 'Asia/Tokyo', false)")).rows == [("Asia/Tokyo",)]
+    done(db.run("SELECT pg_catalog.set_config('search_path', 'tenant, public', false)"))
+    assert done(db.run("SELECT a, current_setting('timezone') FROM t")).rows == [("tenant", "Asia/Tokyo")]
+    done(db.run("SELECT set_config('search_path', '', false)"))
+    assert db.run("SELECT a FROM t").exit_code == 1
+    held(db, "SELECT set_config('role', 'clerk', false)")
+    held(db, "SELECT set_config('search_path', 'tenant, pg_catalog', false)")
+
+
 def test_a_timeout_takes_effect_and_cannot_lift_the_policys(postgres, connect):
     db = connect(postgres.url, "read-only")
     assert "statement timeout" in db.run("SET statement_timeout = 50; SELECT pg_sleep(30)").stderr

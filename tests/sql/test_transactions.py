@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import executor
 from tests.callers import PATIENCE, on_a_thread
-from tests.sql.checks import counts, done
+from tests.sql.checks import counts, done, yes
 
 TOTALS = "SELECT total FROM orders ORDER BY id"
 DEBIT = "UPDATE orders SET total = total - 5 WHERE id = 1"
@@ -174,6 +174,34 @@ def test_a_held_transaction_passes_once_approved_and_only_with_the_same_values(s
     executor.Approvals().approve(held.approval_id)
     assert [transfer(total).outcome for total in (2, 1, 1)] == ["held", "completed", "held"]
     assert shop.rows(TOTALS)[0] == (1,)
+
+
+@pytest.mark.parametrize("last", ["COMMIT", f"{CREDIT}; COMMIT"])
+def test_a_commit_that_was_held_can_be_sent_again_once_approved(shop, connect, last):
+    db = connect(shop.url, "strict")
+    done(db.run(f"BEGIN; {DEBIT}; {CREDIT}" if last == "COMMIT" else f"BEGIN; {DEBIT}"))
+    held = db.run(last)
+    assert (held.outcome, done(db.run(TOTALS)).rows) == ("held", AS_IT_WAS)
+    executor.Approvals().approve(held.approval_id)
+    commit = done(db.run(last))
+    assert (shop.rows(TOTALS), db.transaction_id) == (MOVED, None)
+    db.undo(commit.id)
+    assert [db.run(sql).status for sql in (f"BEGIN; {DEBIT}", "COMMIT", "ROLLBACK", "COMMIT")] == [
+        0,
+        75,
+        0,
+        126,
+    ]
+    assert shop.rows(TOTALS) == AS_IT_WAS
+
+
+def test_a_temporary_table_ends_with_its_transaction(sqlite, connect):
+    db = connect(sqlite.url, approver=yes)
+    with db.transaction() as tx:
+        done(db.run("CREATE TEMP TABLE scratch (a)"))
+        done(db.run("INSERT INTO scratch VALUES (1)"))
+    done(tx.result)
+    assert "no such table" in db.run("INSERT INTO scratch VALUES (1)").stderr
 
 
 def test_nobody_joins_a_transaction_unawares(shop, connect):
