@@ -171,15 +171,16 @@ class SqliteEngine:
                 raise
             reply = self._request(b"wait")
         kind, value = reply
-        if kind == b"failed":
-            if not patient:
-                self._deadline.check()
-            raise StatementFailed(value.decode(errors="replace"))
-        if kind == b"contended":
-            raise Contended(value.decode())
+        if kind in (b"raw", b"done"):
+            return value if kind == b"raw" else decode(value)
         if kind == b"obstacle":
             raise Obstacle(*decode(value))
-        return value if kind == b"raw" else decode(value)
+        if not patient:
+            self._deadline.check()
+        # Any other kind is the name of an exception's class.
+        if kind == b"StaleRead":
+            raise Contended(value.decode(), "OperationalError")
+        raise StatementFailed(value.decode(errors="replace"), kind.decode())
 
     def _worker_seconds(self) -> float:
         """Our deadline comes first. The worker's is for when this process is paused."""
@@ -227,13 +228,15 @@ class SqliteEngine:
     def execute(self, query: Query, rows: Rows, mode: str, to_the_end: bool = True) -> None:
         batch = self.ask("execute", query.text, [_storable(value) for value in query.values], mode)
         is_first = wanted = True
-        while batch:
+        while isinstance(batch, bytes):
             if wanted:
                 columns, found = decode(batch)
                 if is_first:
                     rows.start(tuple(columns))
                 is_first, wanted = False, rows.add([tuple(row) for row in found])
-            batch = (wanted or to_the_end) and self.ask("more")
+            batch = self.ask("more") if wanted or to_the_end else None
+        if batch:
+            rows.affected, rows.last_row_id = batch
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -319,7 +322,8 @@ class SqliteTransaction:
     def run(self, queries: Sequence[Query], rows: Rows) -> None:
         for batch in in_batches(queries):
             if len(batch) > 1:
-                self._engine.ask("write_rows", [(q.text, list(map(_storable, q.values))) for q in batch])
+                inserts = [(query.text, list(map(_storable, query.values))) for query in batch]
+                rows.affected, rows.last_row_id = self._engine.ask("write_rows", inserts)
             elif self._spans_calls and batch[0].statement.kind is StatementKind.READ:
                 self.read(batch, rows)
             else:

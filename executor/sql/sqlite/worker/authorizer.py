@@ -110,7 +110,8 @@ class Authorizer:
 
     def _allows(self, action: int, first: str, second: str | None) -> bool:
         if OWN_PREFIX in f"{first} {second}".lower():
-            return False
+            # DROP TABLE asks about each trigger that goes with the table.
+            return action == sqlite3.SQLITE_DROP_TEMP_TRIGGER and self._reach.dropped is not None
         if action in _WRITING:
             return self._may_write(first)
         if action == _FUNCTION:

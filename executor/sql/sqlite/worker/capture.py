@@ -14,7 +14,15 @@ from executor.sql.sqlite.worker import internals, virtual
 from executor.sql.sqlite.worker.authorizer import Reach
 from executor.sql.sqlite.worker.foreign_keys import ForeignKeys, Written
 from executor.sql.sqlite.worker.log import Log
-from executor.sql.sqlite.worker.tables import Layout, column_names, layout, objects, size, table_texts
+from executor.sql.sqlite.worker.tables import (
+    Layout,
+    column_names,
+    layout,
+    objects,
+    size,
+    table_texts,
+    unnoticed,
+)
 from executor.sql.sqlite.worker.tokens import Copy, alteration, fold, may_replace, read_copy
 
 _NO_COLUMNS = Layout([], 0, False)
@@ -141,7 +149,8 @@ class Capture:
     def _copy_whole(self, name: str) -> None:
         table = self._track(name)
         if table.origin is not None and table.layout.columns and not table.copied:
-            table.log.copy_whole(self.connection, name, table.layout, table.slots())
+            with unnoticed(self.connection):
+                table.log.copy_whole(self.connection, name, table.layout, table.slots())
             entries = table.log.tally(self.connection, table.counted_to)[0]
             self._change(name, copied=True, counted_to=table.counted_to + entries)
 
@@ -218,7 +227,8 @@ class Capture:
         return {row[0]: row for row in internals.rows_of(self.connection, internals.COUNTERS)}
 
     def _count_virtual(self, names: set[str], changes: int) -> None:
-        virtual.flush(self.connection)
+        with unnoticed(self.connection):
+            virtual.flush(self.connection)
         for name in names:
             if not any(part in self.live for part in virtual.parts(name, self.texts)):
                 self._count_other("(virtual tables and their indexes)", (0, max(changes, 0), 0))

@@ -49,11 +49,10 @@ def read_statistics(connection: sqlite3.Connection) -> list[Any]:
 
 
 def restore_statistics(connection: sqlite3.Connection, rows: list[Any]) -> None:
-    """Dropping a table or an index deletes its statistics. Those of one that is there again come back."""
-    names = {name for (name,) in connection.execute("SELECT name FROM main.sqlite_master")}
+    """Dropping a table or an index deletes its statistics. They come back, unless it has newer ones."""
     known = {(table, *row[1:3]) for table, *row in read_statistics(connection)}
     for table, *row in dict.fromkeys(map(tuple, rows)):
-        if (table, *row[1:3]) not in known and (row[2] or row[1]) in names and table in names:
+        if (table, *row[1:3]) not in known and exists(connection, table):
             _put(connection, table, row)
 
 

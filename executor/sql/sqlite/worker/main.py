@@ -10,11 +10,11 @@ import time
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
-from executor.sql.sqlite.worker.authorizer import ALONE, READ
+from executor.sql.sqlite.worker.authorizer import ALONE, READ, WRITE
 from executor.sql.sqlite.worker.codec import decode, encode
 from executor.sql.sqlite.worker.connection import Connection
 from executor.sql.sqlite.worker.tables import Obstacle, exists, objects, size
-from executor.sql.sqlite.worker.transaction import ENDED, StaleRead, Transaction
+from executor.sql.sqlite.worker.transaction import ENDED, Transaction
 
 if TYPE_CHECKING:
     from executor.sql.sqlite.worker.restore import Undo
@@ -32,12 +32,13 @@ class RequestHandler:
         self.deadline: float | None = None
         self._connections: dict[str, Connection] = {}
         self._settings: dict[str, str] = {}
-        self._pending: Generator[bytes, None, None] | None = None
+        self._pending: Generator[bytes, None, Any] | None = None
         self._open: Transaction | None = None
         self._ended = ENDED
         self._undo: Undo | None = None
         self._without_orphans: set[str] = set()
         self._data_version = None
+        self._last_write = (0, 0)
 
     def _must_stop(self) -> bool:
         return self.stopping or (self.deadline is not None and time.monotonic() >= self.deadline)
@@ -55,6 +56,10 @@ class RequestHandler:
     def _connect(self, mode: str) -> Connection:
         if mode not in self._connections:
             self._connections[mode] = Connection(self._path, mode, self._lock_seconds, self._must_stop)
+            if mode == "ro":
+                # Reads have a connection of their own, but answer as if they had the writes'.
+                self._connections[mode].create_function("changes", 0, lambda: self._last_write[0])
+                self._connections[mode].create_function("last_insert_rowid", 0, lambda: self._last_write[1])
         return self._connections[mode]
 
     def _current(self) -> Connection:
@@ -93,8 +98,8 @@ class RequestHandler:
         self._transaction.pause()
         self.expire_in(seconds)
 
-    def execute(self, text: str, values: list[Any], mode: str) -> bytes:
-        """Batches of rows follow from `more`. After the last comes nothing."""
+    def execute(self, text: str, values: list[Any], mode: str) -> object:
+        """Batches of rows follow from `more`. After the last comes the statement's `last_write`, if it has one."""
         if mode == ALONE:
             connection = self._connect("rw")
             connection.apply(self._settings)
@@ -104,22 +109,27 @@ class RequestHandler:
             self._pending = run(text, values, self._settings)
         return self.more()
 
-    def more(self) -> bytes:
+    def more(self) -> object:
         if self._pending is None:
             raise sqlite3.OperationalError(self._ended)
-        return next(self._pending, b"")
+        try:
+            return next(self._pending)
+        except StopIteration as end:
+            self._last_write = end.value or self._last_write
+            return end.value
 
     def stop_pending(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
             pending.close()
 
-    def write_rows(self, statements: list[list[Any]]) -> None:
+    def write_rows(self, statements: list[list[Any]]) -> object:
+        """They return no rows."""
         for text, values in statements:
             if self._must_stop():
                 raise sqlite3.OperationalError("interrupted")
-            for _ in self._transaction.write(text, values, self._settings):
-                pass
+            wrote = self.execute(text, values, WRITE)
+        return wrote
 
     def check_syntax(self, text: str) -> None:
         self._current().prepare(text, [], READ)
@@ -136,7 +146,7 @@ class RequestHandler:
         self._manifest = Manifest(capture)
         return self._manifest.fields()
 
-    def chunks(self, table: int) -> bytes:
+    def chunks(self, table: int) -> object:
         assert self._transaction.capture
         self._pending = self._manifest.chunks(table)
         return self.more()
@@ -203,8 +213,8 @@ def _answer(name: bytes, arguments: bytes, *raw: bytes) -> list[bytes]:
     except Obstacle as obstacle:
         return [b"obstacle", encode(obstacle.args)]
     except Exception as error:
-        kind = b"contended" if isinstance(error, StaleRead) else b"failed"
-        return [kind, (str(error) or type(error).__name__).encode(errors="replace")]
+        name = type(error).__name__.encode()
+        return [name, str(error).encode(errors="replace") or name]
     return [b"raw", value] if isinstance(value, bytes) else [b"done", encode(value)]
 
 

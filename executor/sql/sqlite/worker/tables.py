@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -49,6 +51,24 @@ class Layout(NamedTuple):
 
 def own_name() -> str:
     return f"{OWN_PREFIX}{next(_numbers)}"
+
+
+def last_write(connection: sqlite3.Connection) -> Any:
+    """How many rows the last write changed by itself, and the last rowid that was inserted."""
+    return connection.execute("SELECT changes(), last_insert_rowid()").fetchone()
+
+
+@contextmanager
+def unnoticed(connection: sqlite3.Connection) -> Iterator[None]:
+    """The user's next statement may ask for `last_write`, so it is put back after writes of ours."""
+    changes, rowid = found = last_write(connection)
+    yield
+    if last_write(connection) != found:
+        name = f"{OWN_PREFIX}last_write"
+        times = "WITH n (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM n LIMIT ?1)"
+        connection.execute(f"CREATE TEMP TABLE IF NOT EXISTS {name} (unused)")
+        for number in (1, changes):
+            connection.execute(f"REPLACE INTO {name} (rowid) {times} SELECT ?2 FROM n", [number, rowid])
 
 
 def in_main(table: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from executor.sql.sqlite.worker.authorizer import READ, WRITE, Reach
 from executor.sql.sqlite.worker.connection import Connection, switched_on
-from executor.sql.sqlite.worker.tables import column_names, size
+from executor.sql.sqlite.worker.tables import column_names, last_write, size
 from executor.sql.sqlite.worker.tokens import first_tokens, fold, may_replace, read_copy
 
 if TYPE_CHECKING:
@@ -165,13 +165,14 @@ class Transaction:
 
     def write(
         self, text: str, values: Sequence[Any], settings: dict[str, str]
-    ) -> Generator[bytes, None, None]:
+    ) -> Generator[bytes, None, Any]:
+        """Returns the statement's `last_write`, if it wrote rows."""
         capture = self.capture or self._begin(settings)
         connection = self._connect("rw")
         connection.apply(settings)
         text, values = connection.bind(text, values)
         keys = switched_on(settings, "foreign_keys")
-        self._failed = True
+        self._failed, wrote = True, None
         if first_tokens(text, 1) == ["alter"] or first_tokens(text, 2) == ["drop", "table"]:
             yield from self._change_table(capture, text, values, keys)
         else:
@@ -185,8 +186,9 @@ class Transaction:
                 only_inserts = not (reach.deletes or reach.updated or may_replace(text))
                 if not switched and not (keys is False and only_inserts):
                     raise sqlite3.NotSupportedError(_NO_SWITCH)
-                yield from self._write_rows(capture, text, values, reach, keys)
+                wrote = yield from self._write_rows(capture, text, values, reach, keys)
         self._failed = False
+        return wrote
 
     def _change_table(
         self, capture: Capture, text: str, values: Sequence[Any], keys: bool | None
@@ -212,21 +214,25 @@ class Transaction:
 
     def _write_rows(
         self, capture: Capture, text: str, values: Sequence[Any], reach: Reach, keys: bool | None
-    ) -> Generator[bytes, None, None]:
+    ) -> Generator[bytes, None, Any]:
         connection = self._connect("rw")
         orphans = self._orphans_to_copy(capture, text, reach) if keys is None else 0
         if orphans:
             connection.enforce_keys(False)
         if not connection.enforces_keys:
             self._without_orphans.clear()
+        wrote = None
         with capture.writing(text, reach):
             yield from connection.results(text, values, WRITE)
+            if reach.written or reach.writes_temporary:
+                wrote = last_write(connection)
         if (
             orphans
             and sum(capture.keys.orphans(table) or 0 for table in reach.written & capture.texts.keys())
             > orphans
         ):
             raise sqlite3.IntegrityError(_BROKEN_KEY)
+        return wrote
 
     def _orphans_to_copy(self, capture: Capture, text: str, reach: Reach) -> int:
         """A rebuild copies a table into an empty one, and must not fail for the orphans that it had before."""
