@@ -127,15 +127,6 @@ def test_a_dead_owners_transaction_is_rolled_back(shop):  # noqa: F811
         "postgres": "SET lock_timeout = '20s'",
         "mysql": "SET innodb_lock_wait_timeout = 20",
     }
-    if shop.dialect == "mysql":
-        # It has no undo, so it seals no record.
-        script = """
-    from executor.sql.mysql.session import MysqlSession
-    rows = MysqlSession.rows
-    MysqlSession.rows = lambda self, *sql: fork_a_sleeper() if sql == ("COMMIT",) else rows(self, *sql)
-    db = Database(sys.argv[1], approver=lambda request: True)
-    db.run("UPDATE orders SET total = 11 WHERE id = 1")
-    """
     with orphan_of(IN_A_TRANSACTION + script, shop.url):
         shop.script(patience[shop.dialect])
         shop.script("UPDATE orders SET total = total + 5 WHERE id = 1")

@@ -86,7 +86,7 @@ def test_a_write_counts_its_cascades(shop, connect):
     assert (counts(preview), preview.state, shop.dump()) == (expected, "rolled_back", before)
     result = done(db.run("DELETE FROM customers WHERE id = ?", [1]))
     assert (counts(result), result.state) == (expected, "committed")
-    assert result.undoable == (shop.dialect != "mysql")
+    assert result.undoable
     assert {change.path: change.kind for change in result.changes} == {
         "customers": "deleted",
         "orders": "deleted",

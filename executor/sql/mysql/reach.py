@@ -50,8 +50,10 @@ _SYSTEM = ("information_schema", "performance_schema", "sys")
 
 @dataclass(slots=True)
 class MysqlReach(StatementReach):
-    # The tables that the statement, or anything that it sets off, may write.
+    # The tables that the statement or its stored code names, if any of that writes.
     tables: set[TableName] = field(default_factory=set)
+    # The verbs with which it writes.
+    verbs: set[str] = field(default_factory=set)
     has_triggers: bool = False
 
 
@@ -69,6 +71,7 @@ class _MysqlWalk(CatalogueWalk):
             text, named = self._texts.pop()
             mentions = scan(text, "mysql")
             self._judge(mentions)
+            self.reach.verbs |= mentions.verbs
             if mentions.names:
                 self._relations(mentions.names, named)
             if mentions.calls:
@@ -124,8 +127,9 @@ class _MysqlWalk(CatalogueWalk):
                 self._view(schema, table, named)
             elif engine not in _LOCAL_ENGINES:
                 self._opaque(f"use the {engine} table {table}, which may be outside the database")
-            elif self._writing:
-                self._written(schema, table, kind, engine)
+            elif self._writing and kind != "SEQUENCE":
+                self.reach.tables.add((schema, table))
+                self._written(schema, table, engine)
 
     def _view(self, schema: str, view: str, named: bool) -> None:
         if self._is_new("view", schema, view, self._writing):
@@ -139,13 +143,10 @@ class _MysqlWalk(CatalogueWalk):
                     self._opaque(f"run the function {name}, whose source this role may not read")
             self._texts.append((source, named))
 
-    def _written(self, schema: str, table: str, kind: str, engine: str) -> None:
-        if not self._is_new("table", schema, table):
+    def _written(self, schema: str, table: str, engine: str) -> None:
+        if not self._is_new("table", schema, table, self._removing):
             return
         rows = self._session.rows
-        if kind == "SEQUENCE":
-            return
-        self.reach.tables.add((schema, table))
         if engine not in ("innodb", "rocksdb"):
             self._opaque(f"use the {engine} table {table}, which no rollback restores")
         if rows(
@@ -163,6 +164,8 @@ class _MysqlWalk(CatalogueWalk):
         ):
             self.reach.has_triggers = True
             self._code(f"the trigger {name}", source, modes, named=False)
+        if not self._removing:
+            return
         children = rows(
             "SELECT constraint_schema, table_name FROM information_schema.referential_constraints "
             "WHERE unique_constraint_schema = %s AND referenced_table_name = %s "
@@ -170,9 +173,8 @@ class _MysqlWalk(CatalogueWalk):
             schema,
             table,
         )
-        for child in children if self._removing else ():
-            self.reach.has_triggers |= child == (schema, table)
-            self._written(child[0], child[1], "BASE TABLE", engine)
+        for child in children:
+            self._written(child[0], child[1], engine)
 
     def _routines_named(self, names: Iterable[str]) -> list[tuple[str, ...]]:
         return self._session.rows(

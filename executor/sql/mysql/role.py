@@ -3,7 +3,7 @@
 import re
 
 from executor.model.verification import Verification
-from executor.sql.engine import StatementFailed, role_check
+from executor.sql.engine import NotCaptured, StatementFailed, role_check
 from executor.sql.mysql.session import MysqlSession
 
 _GRANT = re.compile(
@@ -21,14 +21,34 @@ def _database_of(grant: re.Match[str]) -> str:
     return grant["where"][1:-1].replace("``", "`").replace("\\", "")
 
 
-def sees_triggers(session: MysqlSession, database: str) -> bool:
-    """Without this privilege, a table seems to have none."""
-    return any(
-        (grant["where"] == "*" or _database_of(grant) == database)
-        and grant.string.startswith("*", grant.end())
-        and {"TRIGGER", "ALL PRIVILEGES"} & set(grant["what"].split(", "))
-        for grant in filter(None, map(_GRANT.match, _grants(session)))
-    )
+def _covers(grant: re.Match[str], database: str) -> bool:
+    """A database's name in a grant is a pattern, as for LIKE."""
+    wildcards = {"%": ".*", "_": "."}
+    pieces = re.findall(r"\\?.", grant["where"][1:-1].replace("``", "`"), re.DOTALL)
+    pattern = "".join(wildcards.get(piece) or re.escape(piece[-1]) for piece in pieces)
+    return grant["where"] == "*" or bool(re.fullmatch(pattern, database, re.DOTALL))
+
+
+class Privileges:
+    """Those that the login has on whole databases."""
+
+    def __init__(self, session: MysqlSession) -> None:
+        self._grants = [grant for grant in map(_GRANT.match, _grants(session)) if grant]
+
+    def lacks(self, database: str | None, *wanted: str) -> str | None:
+        """The first of these that it does not have on all of the database. With None, on the whole server."""
+        held = {
+            privilege.strip()
+            for grant in self._grants
+            if grant.string.startswith("*", grant.end())
+            and (grant["where"] == "*" if database is None else _covers(grant, database))
+            for privilege in grant["what"].split(",")
+        }
+        return None if "ALL PRIVILEGES" in held else next((name for name in wanted if name not in held), None)
+
+    def require(self, database: str, *wanted: str) -> None:
+        if missing := self.lacks(database, *wanted):
+            raise NotCaptured(f"undo needs the {missing} privilege on all of {database}")
 
 
 def _first(session: MysqlSession, text: str, *values: object) -> str | None:

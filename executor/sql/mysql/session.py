@@ -2,22 +2,34 @@
 
 import math
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import date, time, timedelta
-from decimal import Decimal
-from typing import Any
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
-from uuid import UUID
 
 import pymysql
+from pymysql.constants import SERVER_STATUS
 from pymysql.cursors import SSCursor
 
 from executor.model.errors import DatabaseUnavailable, InputError
 from executor.model.rows import Row
+from executor.model.sql import Statement, StatementKind
 from executor.sql.address import Address
-from executor.sql.engine import Cancelled, Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.sql.engine import (
+    ROW_WRITES,
+    Cancelled,
+    Contended,
+    Deadline,
+    Query,
+    Rows,
+    StatementFailed,
+    TimedOut,
+)
+from executor.sql.mysql.values import CONVERSIONS, literal
 from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
@@ -37,28 +49,27 @@ _OTHER_SYNTAX = {
 }
 _CLIENT_ERRORS = range(2000, 3000)
 _KILLED = (1927, 1053, 4031)
+# A deadlock, and a row that changed after MariaDB took its snapshot.
+_CONTENDED = (1213, 1020)
+_INTERRUPTED = "1317"
+_LONGEST_SECONDS = 2_000_000
+# Under these, a literal means the very value that was read from a column, however odd.
+EXACT = {"time_zone": "'+00:00'", "sql_mode": "'ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO'"}
 
 
-def quote(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
+class Surplus(Enum):
+    """What becomes of the rows of a result that nobody wants."""
+
+    READ = auto()
+    CANCEL = auto()
+    DISCONNECT = auto()
 
 
-def _literal(value: object) -> str:
-    """Text travels as hexadecimal, so that no escaping can be wrong."""
-    if value is None:
-        return "NULL"
-    if isinstance(value, int):
-        return str(int(value))
-    if isinstance(value, float) and math.isfinite(value):
-        return f"{value:.17e}"
-    if isinstance(value, Decimal) and value.is_finite():
-        return format(value, "f")
-    if isinstance(value, bytes | bytearray | memoryview):
-        return f"_binary X'{value.hex()}'"
-    if isinstance(value, str | date | time | timedelta | UUID):
-        with suppress(UnicodeEncodeError):
-            return f"_utf8mb4 X'{str(value).encode().hex()}'"
-    raise InputError(f"MySQL cannot store this parameter of type {type(value).__name__}.")
+class Written(NamedTuple):
+    """What the server says of a statement. `first_id` is an auto-increment value that it stored, or 0."""
+
+    rows: int
+    first_id: int
 
 
 def _settings(address: Address) -> dict[str, Any]:
@@ -84,7 +95,20 @@ def _settings(address: Address) -> dict[str, Any]:
         "charset": "utf8mb4",
         "connect_timeout": CONNECT_SECONDS,
         "autocommit": True,
+        "conv": CONVERSIONS,
     }
+
+
+def _matched(cursor: Any, statement: Statement) -> int:
+    """The server's count leaves out the rows that stayed as they were, and only its message has them."""
+    numbers = re.findall(rb"\d+", cursor._result.message or b"")
+    if statement.kind is StatementKind.UPDATE and numbers:
+        return int(numbers[0])
+    return max(int(cursor.rowcount), statement.kind is StatementKind.UPSERT and not numbers)
+
+
+def _with_margin(seconds: float) -> int:
+    return int(min(seconds, _LONGEST_SECONDS)) + 2
 
 
 class MysqlSession:
@@ -102,29 +126,126 @@ class MysqlSession:
             raise DatabaseUnavailable(f"cannot connect to {address.url}: {message}") from None
         self._owner = os.getpid()
         self.open = True
-        self._in_use: dict[str, str] = {}
         self.deadline = Deadline(CONNECT_SECONDS)
-        ((version, modes, self._id),) = self.rows("SELECT version(), @@sql_mode, connection_id()")
-        self.is_mariadb = "MariaDB" in version
-        kept = ",".join(mode for mode in modes.split(",") if mode not in _OTHER_SYNTAX)
-        wait = math.ceil(lock_seconds)
-        self.rows(
-            "SET sql_mode = %s, innodb_lock_wait_timeout = %s, lock_wait_timeout = %s", kept, wait, wait
+        self.lock_seconds = lock_seconds
+        # Another connection that works for the same call, and is stopped with this one.
+        self.companion: MysqlSession | None = None
+        ((version, modes, self._id, folding, self.packet_bytes, *server),) = self.rows(
+            "SELECT version(), @@sql_mode, connection_id(), @@lower_case_table_names, @@max_allowed_packet, "
+            "@@hostname, @@port, @@server_id"
         )
-        self.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        self.server, self.is_mariadb, self._folds_names = server, "MariaDB" in version, bool(folding)
+        self._modes = ",".join(mode for mode in modes.split(",") if mode not in _OTHER_SYNTAX)
+        self.chosen: Mapping[str, str] = {}
+        self._variables: dict[str, str] = {}
+        self._idle_seconds: int | None = None
+        self._set_variables()
+
+    @cached_property
+    def counts_cascades(self) -> bool:
+        """Whether cascades show in the Handler counters, as they do where MySQL runs them outside InnoDB."""
+        return self.rows("SHOW VARIABLES LIKE 'innodb_native_foreign_keys'") == [
+            ("innodb_native_foreign_keys", "OFF")
+        ]
+
+    def fold(self, name: str) -> str:
+        """A database's or a table's name, as the server compares it."""
+        return name.lower() if self._folds_names else name
+
+    def _set_variables(self) -> None:
+        # The client's deadline comes first. The server's is for when the client has died or is paused.
+        seconds, wait = _with_margin(self.deadline.seconds), math.ceil(self.lock_seconds)
+        limits = {"innodb_lock_wait_timeout": wait, "lock_wait_timeout": wait}
+        limits |= (
+            {"max_statement_time": seconds} if self.is_mariadb else {"max_execution_time": seconds * 1000}
+        )
+        wanted = {"sql_mode": f"'{self._modes}'"}
+        wanted |= {name: value for name, value in self.chosen.items() if value.upper() != "DEFAULT"}
+        for name, limit in limits.items():
+            value = wanted.get(name)
+            if value is None:
+                wanted[name] = str(limit)
+            elif name.startswith("max_"):
+                wanted[name] = f"least(coalesce(nullif({value}, 0), {limit}), {limit})"
+            else:
+                wanted[name] = f"least({value}, {limit})"
+        if self._idle_seconds is not None:
+            wanted["wait_timeout"] = str(self._idle_seconds)
+            if self.is_mariadb:
+                wanted["idle_transaction_timeout"] = str(self._idle_seconds)
+        # MySQL's DEFAULT for foreign_key_checks is off.
+        changes = {
+            name: "DEFAULT" if name == "timestamp" else f"@@global.{name}"
+            for name in self._variables
+            if name not in wanted
+        }
+        changes |= {name: value for name, value in wanted.items() if self._variables.get(name) != value}
+        if changes:
+            self.rows("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in changes.items()))
+            self._variables = wanted
+
+    def begin_call(self, deadline: Deadline) -> None:
+        """Raises DatabaseUnavailable if the connection has been lost meanwhile."""
+        self.deadline = deadline
+        self.rows("DO 0")
+        if self._idle_seconds is not None:
+            self._idle_seconds = _with_margin(deadline.seconds)
+        self._set_variables()
 
     def use(self, settings: Mapping[str, str]) -> None:
-        if settings != self._in_use:
-            changes = {**dict.fromkeys(self._in_use, "DEFAULT"), **settings}
-            self.rows("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in changes.items()))
-            self._in_use = dict(settings)
+        before, self.chosen = self.chosen, dict(settings)
+        try:
+            self._set_variables()
+        except StatementFailed:
+            self.chosen = before
+            raise
+
+    @contextmanager
+    def using(self, settings: Mapping[str, str]) -> Iterator[None]:
+        """For a while, under these settings and none of the caller's."""
+        before = self.chosen
+        self.use(settings)
+        try:
+            yield
+        finally:
+            with suppress(DatabaseUnavailable):
+                self.use(before)
+
+    def limit_idling(self, seconds: float | None) -> None:
+        """Have the server end the connection, and so free its locks, once it has been silent for longer."""
+        self._idle_seconds = None if seconds is None else _with_margin(seconds)
+        self._set_variables()
+
+    @contextmanager
+    def transaction(self, access: str, isolation: str = "REPEATABLE READ") -> Iterator[None]:
+        """Rolled back on leaving, unless it was committed."""
+        try:
+            self.limit_idling(self.deadline.seconds)
+            # The session's setting also stops DDL, which the transaction's alone does not.
+            self.rows(f"SET SESSION TRANSACTION {access}, ISOLATION LEVEL {isolation}")
+            self.rows(f"START TRANSACTION {access}")
+            yield
+        finally:
+            with suppress(DatabaseUnavailable):
+                self.rows("ROLLBACK")
+                self.limit_idling(None)
+
+    def in_transaction(self) -> bool:
+        """An error does not say whether it took the whole transaction with it, so the server is asked."""
+        self.rows("DO 0")
+        return bool(self._connection.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)  # type: ignore[attr-defined]
+
+    def commit(self) -> None:
+        self.rows("COMMIT")
 
     def close(self) -> None:
         self.open = False
         with suppress(pymysql.Error):
             self._connection.close()
+        if self.companion:
+            self.companion.close()
 
-    def kill(self) -> None:
+    def kill(self, what: str = "CONNECTION") -> None:
         """End the connection from a second one, which also rolls back and frees its locks."""
         if os.getpid() != self._owner:
             return
@@ -132,7 +253,9 @@ class MysqlSession:
             suppress(pymysql.Error, OSError),
             pymysql.connect(**self._settings, read_timeout=CONNECT_SECONDS) as other,
         ):
-            other.cursor().execute(f"KILL {self._id}")
+            other.cursor().execute(f"KILL {what} {self._id}")
+        if self.companion and what == "CONNECTION":
+            self.companion.kill()
 
     @contextmanager
     def within_deadline(self) -> Iterator[None]:
@@ -181,7 +304,8 @@ class MysqlSession:
             if not code or code in _CLIENT_ERRORS or code in _KILLED:
                 self._abandon(cursor)
                 raise DatabaseUnavailable(f"contact with MySQL was lost: {error.args[-1]}") from None
-            raise StatementFailed(str(error.args[-1]), str(code)) from None
+            failure = Contended if code in _CONTENDED else StatementFailed
+            raise failure(str(error.args[-1]), str(code)) from None
         except BaseException:
             self.kill()
             self._abandon(cursor)
@@ -204,34 +328,61 @@ class MysqlSession:
     def rows(self, text: str, *values: object) -> list[Row]:
         return list(self.each(text, *values))
 
-    def run(self, query: Query, rows: Rows, *, to_the_end: bool) -> int:
-        """An agent's statement, and the number of rows that the server says it wrote."""
+    def select_exactly(self, rest: str) -> Iterator[Row]:
+        """The rows of `SELECT rest`, whose literals no setting may bend."""
+        pairs = [f"{name} = {value}" for name, value in EXACT.items()]
+        if self.is_mariadb:
+            return self.each(f"SET STATEMENT {', '.join(pairs)} FOR SELECT {rest}")
+        return self.each(f"SELECT /*+ {' '.join(f'SET_VAR({pair})' for pair in pairs)} */ {rest}")
+
+    def write(self, text: str) -> int:
+        """SQL of our own, and the number of rows that it changed."""
+        with self._cursor() as cursor:
+            cursor.execute(text)
+            return int(cursor.rowcount)
+
+    def run(self, query: Query, rows: Rows, when_enough: Surplus = Surplus.READ) -> Written:
+        """An agent's statement."""
         text = query.text
         if query.values:
             text = self._prepare(text, query.values)
-        with suppress(EnoughRows), self._cursor() as cursor:
-            cursor.execute(text)
-            affected, returned, wanted = cursor.rowcount, 0, True
-            if cursor.description:
-                rows.start(tuple(column[0] for column in cursor.description))
-                while (batch := cursor.fetchmany(_BATCH_ROWS)) or not returned:
-                    wanted = wanted and rows.add(list(batch))
-                    returned += len(batch)
-                    if not (wanted or to_the_end):
-                        raise EnoughRows
-                    if not batch:
-                        break
-                affected = returned
+        written, wanted = Written(0, 0), True
+        try:
+            with suppress(EnoughRows), self._cursor() as cursor:
+                cursor.execute(text)
+                written, returned = Written(int(cursor.rowcount), cursor.lastrowid or 0), 0
+                matched = _matched(cursor, query.statement)
+                if cursor.description:
+                    names, types, *_ = zip(*cursor.description, strict=True)
+                    rows.start(names, types)
+                    while (batch := cursor.fetchmany(_BATCH_ROWS)) or not returned:
+                        returned += len(batch)
+                        if wanted and not (wanted := rows.add(list(batch))):
+                            self._stop_sending(when_enough)
+                        if not batch:
+                            break
+                    written, matched = Written(returned, 0), returned
+                if query.statement.kind in ROW_WRITES:
+                    rows.affected, rows.last_row_id = matched, written.first_id
+        except StatementFailed as failure:
+            if wanted or when_enough is not Surplus.CANCEL or failure.code != _INTERRUPTED:
+                raise
         if query.values and self.open:
             self.rows("DEALLOCATE PREPARE executor")
             self.rows(
                 "SET " + ", ".join(f"@executor{number} = NULL" for number in range(len(query.values) + 1))
             )
-        return int(affected)
+        return written
+
+    def _stop_sending(self, how: Surplus) -> None:
+        if how is Surplus.DISCONNECT:
+            raise EnoughRows
+        if how is Surplus.CANCEL:
+            self.kill("QUERY")
 
     def _prepare(self, text: str, values: Sequence[object]) -> str:
         """The driver would splice values into the text, so the server's own prepared statements bind them."""
-        variables = {f"@executor{number}": _literal(value) for number, value in enumerate([text, *values])}
-        self.rows("SET " + ", ".join(f"{name} = {literal}" for name, literal in variables.items()))
+        variables = {f"@executor{number}": literal(value) for number, value in enumerate([text, *values])}
+        self.rows("SET " + ", ".join(f"{name} = {value}" for name, value in variables.items()))
         self.rows("PREPARE executor FROM @executor0")
         return f"EXECUTE executor USING {', '.join(list(variables)[1:])}"
