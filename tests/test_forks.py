@@ -196,7 +196,8 @@ def test_a_child_does_not_hold_up_a_statement_of_mysql(mysql):  # noqa: F811
         try:
             assert db.run("SELECT 1", timeout=20, on_rows=fork).status == 0
         finally:
-            os.kill(*children, 9)
+            for child in children:
+                os.kill(child, 9)
     """
     run(script, mysql.url)
 

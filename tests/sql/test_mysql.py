@@ -118,4 +118,5 @@ def test_values_come_back_exactly_and_go_back_in_as_parameters(each_mysql, conne
 
 
 def test_a_vector_comes_back_as_its_bytes(mysql9, connect):
-    assert done(connect(mysql9.url).run("SELECT to_vector('[0.1]')")).rows == [(struct.pack("<f", 0.1),)]
+    mysql9.script("CREATE TABLE t (v vector(1)); INSERT INTO t VALUES (to_vector('[0.1]'))")
+    assert done(connect(mysql9.url).run("SELECT v FROM t")).rows == [(struct.pack("<f", 0.1),)]

@@ -14,7 +14,8 @@ CREATE TABLE users (id int AUTO_INCREMENT PRIMARY KEY, email varchar(30) NOT NUL
 CREATE TABLE posts (id int AUTO_INCREMENT PRIMARY KEY, author int, reply_to int, place int UNIQUE, title text,
     FOREIGN KEY (author) REFERENCES users (id) ON DELETE CASCADE ON UPDATE CASCADE,
     FOREIGN KEY (reply_to) REFERENCES posts (id) ON DELETE CASCADE);
-CREATE TABLE tags (name varchar(10) PRIMARY KEY, uses int, twice int AS (uses * 2) VIRTUAL, secret int INVISIBLE DEFAULT 7);
+CREATE TABLE tags (name varchar(10) PRIMARY KEY, uses int, twice int AS (uses * 2) VIRTUAL,
+    secret int INVISIBLE DEFAULT 7);
 CREATE TABLE tagged (post int, tag varchar(10), weight int, PRIMARY KEY (post, tag),
     FOREIGN KEY (post) REFERENCES posts (id) ON DELETE CASCADE ON UPDATE CASCADE,
     FOREIGN KEY (tag) REFERENCES tags (name) ON DELETE CASCADE ON UPDATE CASCADE);
@@ -81,16 +82,17 @@ WRITES = {
         "visits": (0, 0, 1)
     },
     "REPLACE INTO users (id, email) VALUES (4, 'c')": None,
-    "REPLACE INTO tags (name, uses, secret) VALUES ('go', 2, 2)": {"tagged": (0, 0, 1)},
-    "REPLACE INTO tags (name, uses, secret) SELECT 'go', 2, 2": {"tagged": (0, 0, 1)},
+    "REPLACE INTO tags (name, uses, secret) VALUES ('go', 2, 2), ('c', 0, 0)": None,
+    "UPDATE IGNORE tags SET name = 'sql' WHERE name = 'go'; DELETE FROM visits": None,
+    "REPLACE INTO tags (name, uses, secret) SELECT 'go', 2, 2 UNION SELECT 'c', 0, 0": None,
     "INSERT INTO users (email) VALUES ('a'), ('e'), ('e') ON DUPLICATE KEY UPDATE logins = logins + 1": {
         "users": (1, 1, 0)
     },
     "INSERT INTO users (email) VALUES ('d') ON DUPLICATE KEY UPDATE id = 40": None,
-    "INSERT INTO posts (id) VALUES (1), (2), (1) ON DUPLICATE KEY UPDATE place = if(place = 1, 99, if(place = 2, 1, 2))": {
-        "posts": (0, 2, 0)
-    },
-    "INSERT INTO posts (id, author) VALUES (7, 4); INSERT INTO visits VALUES (4, 7, 'n'); DELETE FROM users WHERE id = 4": {
+    "INSERT INTO posts (id) VALUES (1), (2), (1) "
+    "ON DUPLICATE KEY UPDATE place = if(place = 1, 99, if(place = 2, 1, 2))": {"posts": (0, 2, 0)},
+    "INSERT INTO posts (id, author) VALUES (7, 4); INSERT INTO visits VALUES (4, 7, 'n'); "
+    "DELETE FROM users WHERE id = 4": {
         "users": (0, 0, 1),
         "posts": (1, 0, 1),
         "visits": (1, 0, 1),
@@ -347,7 +349,8 @@ def test_a_trigger_that_would_bend_or_stop_the_undo_asks(blog, connect):
 
 
 def test_a_small_write_to_a_large_table_reads_only_what_it_touches(blog, connect):
-    blog.script("""CREATE TABLE digits (d int); INSERT INTO digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9);
+    blog.script("""CREATE TABLE digits (d int);
+        INSERT INTO digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9);
         CREATE VIEW many AS SELECT 100 + a.d + 10 * b.d + 100 * c.d + 1000 * e.d AS n
             FROM digits a, digits b, digits c, digits e WHERE e.d < 3;
         INSERT INTO users (id, email) SELECT n, n FROM many; INSERT INTO posts (id, author) SELECT n, n FROM many;

@@ -6,11 +6,12 @@ missing is proved by the server's counts. Where it cannot be, whole tables are c
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 
 from executor.sql.engine import COUNTS_DIFFER, Contended, NotCaptured, Query, StatementFailed
+from executor.sql.mentions import scan
 from executor.sql.mysql.catalogue import Catalogue
 from executor.sql.mysql.finder import MOST_COMPARED, ChangeFinder, Crowded, batches, referring
 from executor.sql.mysql.guesses import MOST_ROWS, Guesses, guesses_for
@@ -108,6 +109,7 @@ class Capture:
     def run(self, query: Query, reach: MysqlReach, execute: Callable[[], Written], wants_rows: bool) -> Step:
         """Without `wants_rows`, no row is looked at if the server's count tells all."""
         step, guesses, code, handled = self._begin(), None, [reach], Tally()
+        may_stray = False
         with self._looking(step):
             is_harmless = all(
                 call.pure or call.name.lower() in reach.custom for call in query.statement.calls
@@ -121,16 +123,18 @@ class Capture:
                 step.gap = NotCaptured("its rows were not kept")
             elif guesses:
                 guesses.before()
-            if code:
+            may_stray = bool(guesses and guesses.events != ("INSERT",)) and self.session.counts_cascades
+            if code or may_stray:
                 handled = self._handled()
         written = execute()
         with self._looking(step):
-            if code:
+            if code or may_stray:
                 handled = self._handled(since=handled)
             if guesses and not step.gap:
                 self._find_own(step, guesses, written)
-                if len(guesses.events) > 1 and self.session.counts_cascades:
-                    self._find_strays(step.finder)
+                if may_stray:
+                    ignores = "ignore" in scan(query.statement.text, "mysql").words
+                    self._find_strays(step.finder, guesses, handled, ignores)
             if code and not step.gap:
                 self._find_indirect(step, code, handled, guesses.targets if guesses else [])
         if guesses and len(guesses.targets) == 1:
@@ -195,15 +199,27 @@ class Capture:
         if (found(False) or 0) > written.rows or (is_one_for_one and (found(True) or 0) < written.rows):
             raise Crowded(COUNTS_DIFFER.format(labels))
 
-    def _find_strays(self, finder: ChangeFinder) -> None:
-        """Under a REPLACE, MySQL 9.6 can take the second level of a cascade to another parent's rows."""
-        tally = self.spool.tally
-        reached = [table for table in finder.tables.values() if tally(table) != tally(table, False)]
-        further = {
-            one.child for table in reached for one in self.catalogue.children(table.name) if one.cascades
-        }
-        for child in filter(None, map(self.catalogue.table, sorted(further))):
-            self._compare(finder, child, with_descendants=True)
+    def _find_strays(self, finder: ChangeFinder, guesses: Guesses, handled: Tally, ignores: bool) -> None:
+        """MySQL 9.6 cascades from a row that IGNORE skips, and under REPLACE to another parent's grandchildren."""
+        tallies = [
+            (self.spool.tally(table), self.spool.tally(table, False)) for table in finder.tables.values()
+        ]
+        is_suspect = ignores or len(guesses.events) > 1
+        found = _total([Tally(), *(whole for whole, _ in tallies)])
+        if handled.altered + handled.removed <= found.altered + found.removed:
+            return
+        if not is_suspect and all(whole == own for whole, own in tallies):
+            return
+        children = dict.fromkeys(
+            one.child
+            for table in guesses.targets
+            for one in self.catalogue.children(table.name)
+            if one.cascades and guesses.may_cascade(table, table.positions(one.parent_columns))
+        )
+        # Elsewhere the counts differ for a row that two cascades reached.
+        with suppress(*() if is_suspect else [_TooLarge]):
+            for child in filter(None, map(self.catalogue.table, children)):
+                self._compare(finder, child, with_descendants=True)
 
     def _compare(self, finder: ChangeFinder, table: Table, with_descendants: bool) -> None:
         """A row that was put back, or whose key another took, leaves no trace but in the tables that it cascades to."""

@@ -39,6 +39,9 @@ class Guesses(Protocol):
     def after(self, written: Written) -> Iterator[bool]:
         """Take more candidates at each step. True says that no row can be missing from them."""
 
+    def may_cascade(self, table: Table, positions: Sequence[int]) -> bool:
+        """Whether it can delete a target's rows, or change these columns."""
+
     def rows(self, tally: Tally) -> int | None:
         """The count that the server gives for these changes. None if they cannot be all."""
 
@@ -217,6 +220,10 @@ class InsertGuesses(_Guessing):
             for position in positions
         )
 
+    def may_cascade(self, table: Table, positions: Sequence[int]) -> bool:
+        changing = {*table.positions(self._insert.updates), *table.self_changing}
+        return self._insert.replaces or bool(table.triggers) or not changing.isdisjoint(positions)
+
     def rows(self, tally: Tally) -> int | None:
         if self._overwrites and self._insert.returns:
             # In place of its count, the server sent the rows.
@@ -303,6 +310,10 @@ class ModifyGuesses(_Guessing):
             return False
         is_alone = len(self._modify.sources) == 1 and not words & {"select", "table"}
         return is_alone or not self._finder.spool.has_written()
+
+    def may_cascade(self, table: Table, positions: Sequence[int]) -> bool:
+        changing = {*table.positions(one.column for one in self._modify.assignments), *table.self_changing}
+        return not self._modify.assignments or bool(table.triggers) or not changing.isdisjoint(positions)
 
     def rows(self, tally: Tally) -> int | None:
         if not self._modify.assignments:
