@@ -72,7 +72,7 @@ class Reach:
         self.written: set[str] = set()
         # Each table and column that is set, and the trigger that sets it.
         self.updated: set[tuple[str, str, str | None]] = set()
-        self.deletes = self.writes_temporary = self.defines = False
+        self.deletes = self.writes_temporary = False
         self.altered: str | None = None
         self.dropped: str | None = None
 
@@ -85,12 +85,10 @@ class Reach:
             self.deletes |= action == sqlite3.SQLITE_DELETE
             if action == sqlite3.SQLITE_UPDATE:
                 self.updated.add((first, second, trigger))
-        elif action in _DEFINING or action in (_CREATE_VIRTUAL, _DROP_VIRTUAL, sqlite3.SQLITE_PRAGMA):
-            self.defines |= action != sqlite3.SQLITE_PRAGMA or first.lower() in _MAINTENANCE
-            if action == sqlite3.SQLITE_ALTER_TABLE and first == "main":
-                self.altered = second
-            elif action in (sqlite3.SQLITE_DROP_TABLE, _DROP_VIRTUAL) and database == "main":
-                self.dropped = self.dropped or first
+        elif action == sqlite3.SQLITE_ALTER_TABLE and first == "main":
+            self.altered = second
+        elif action in (sqlite3.SQLITE_DROP_TABLE, _DROP_VIRTUAL) and database == "main":
+            self.dropped = self.dropped or first
 
 
 class Authorizer:

@@ -6,12 +6,13 @@ import os
 import sqlite3
 import sys
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 from urllib.parse import quote as quote_path
 
-from executor.sql.sqlite.worker.authorizer import Authorizer, Reach
+from executor.sql.sqlite.worker.authorizer import READ, Authorizer, Reach
 from executor.sql.sqlite.worker.codec import as_text, batches, bindable, encode, is_raw_text
+from executor.sql.sqlite.worker.tables import unnoticed
 from executor.sql.sqlite.worker.tokens import first_tokens, name_of
 
 _BATCH_ROWS = 500
@@ -96,7 +97,9 @@ class Connection(sqlite3.Connection):
     def prepare(self, text: str, values: Sequence[Any], mode: str) -> Reach:
         """Runs nothing."""
         explained = text if first_tokens(text, 1) == ["explain"] else f"EXPLAIN {text}"
-        with self.authorizer.checking(mode) as reach:
+        # Explaining a write sets changes() to 0.
+        keeping = unnoticed(self) if mode != READ and "changes" in text.lower() else nullcontext()
+        with keeping, self.authorizer.checking(mode) as reach:
             self.execute(explained, values).close()
         return reach
 

@@ -63,7 +63,7 @@ def from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
     return {
         "tables": tables,
         **{key: [entry for entry in manifest[key] if entry[0] != "table"] for key in ("added", "removed")},
-        "counters": [[name, None, [None, name, counter], None] for name, counter in manifest["counters"]],
+        "counters": [[name, None, [1, name, counter], None] for name, counter in manifest["counters"]],
         "orphans": manifest["orphans"],
     }
 

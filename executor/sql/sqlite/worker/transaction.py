@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from executor.sql.sqlite.worker.capture import Capture
 
 ENDED = "the transaction has ended, and was rolled back"
+_DEFINING = ("create", "drop", "pragma", "analyze", "reindex")
 _MOST_READS = 1000
 _BROKEN_KEY = "FOREIGN KEY constraint failed"
 _NO_SWITCH = (
@@ -173,12 +174,13 @@ class Transaction:
         text, values = connection.bind(text, values)
         keys = switched_on(settings, "foreign_keys")
         self._failed, wrote = True, None
-        if first_tokens(text, 1) == ["alter"] or first_tokens(text, 2) == ["drop", "table"]:
+        verb, noun = first_tokens(text, 2)
+        if verb == "alter" or (verb, noun) == ("drop", "table"):
             yield from self._change_table(capture, text, values, keys)
         else:
             switched = connection.enforce_keys(keys is not False)
             reach = connection.prepare(text, values, WRITE)
-            if reach.defines:
+            if verb in _DEFINING:
                 with capture.defining(text, reach):
                     yield from connection.results(text, values, WRITE)
             else:
