@@ -52,7 +52,7 @@ class TableCount:
     def __str__(self) -> str:
         counts = (("inserted", self.inserted), ("updated", self.updated), ("deleted", self.deleted))
         said = ", ".join(f"{count:,} {verb}" for verb, count in counts if count)
-        return f"{self.table}: {said or 'no rows'}"
+        return f"{self.table}: {said or 'definition changed'}"
 
 
 def describe_counts(counts: Sequence[TableCount]) -> str:
