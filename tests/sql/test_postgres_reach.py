@@ -66,7 +66,7 @@ def test_common_extensions_ask_nothing_and_leave_the_role_contained(each_postgre
         done(superuser.run(EXTENSION_READS[name]))
     db = connect(store.url)
     round_trip(store, db, "DELETE FROM customers WHERE id = 1")
-    assert not reasons(db, "CREATE INDEX ON customers USING gin (lower(name) gin_trgm_ops)")
+    round_trip(store, db, "CREATE INDEX ON customers USING gin (lower(name) gin_trgm_ops)")
     for sql in ["SELECT pg_stat_statements_reset()", "SELECT set_limit(0.1)"]:
         held(db, sql, "no rollback")
 
@@ -189,7 +189,7 @@ def test_locks_and_ids_that_end_with_the_transaction_ask_nothing(each_postgres, 
         "SELECT claim()",
         "TABLE claimed",
         "LOCK TABLE orders IN SHARE MODE; SET CONSTRAINTS ALL IMMEDIATE",
-        "SELECT set_config('enable_seqscan', 'off', true)",
+        "SELECT set_config('enable_seqscan', 'off', true) FROM orders",
     ]:
         assert counts(done(db.run(sql))) == {}, sql
         assert reader.run(sql).outcome == "denied", sql
@@ -200,7 +200,7 @@ def test_locks_and_ids_that_end_with_the_transaction_ask_nothing(each_postgres, 
         *("set_config('app.tenant', '2', true)", "set_config('search_path', 'a', true)"),
         "set_config('enable_' || 'x', 'off', true)",
     ]:
-        held(db, f"SELECT {call}")
+        held(db, f"SELECT {call} FROM orders")
 
 
 def test_calling_a_function_that_writes_rows_is_a_write_that_can_be_undone(each_postgres, connect):
@@ -396,3 +396,31 @@ def test_only_the_catalogues_own_tables_are_beyond_undo(postgres, connect):
     db = connect(postgres.admin_url)
     round_trip(postgres, db, "INSERT INTO pg_search_documents VALUES (1)")
     held(db, "UPDATE pg_class SET relpages = 1 WHERE relname = 'pg_search_documents'", "system catalogue")
+
+
+def test_a_migration_that_stores_harmless_code_and_uses_it_is_undone_exactly(each_postgres, connect):
+    each_postgres.script(SHOP + CODE)
+    db, before = connect(each_postgres.url), each_postgres.pg_dump()
+    migration = """
+        CREATE EXTENSION "uuid-ossp"; ALTER TABLE orders ADD token uuid DEFAULT uuid_generate_v4();
+        DO $$ BEGIN CREATE TYPE mood AS ENUM ('a'); EXCEPTION WHEN duplicate_object THEN null; END $$;
+        CREATE FUNCTION changed() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN PERFORM jot(TG_OP), pg_notify('orders', TG_OP); RETURN NEW; END$$;
+        CREATE TRIGGER changed BEFORE UPDATE ON orders FOR EACH ROW EXECUTE FUNCTION changed();
+        UPDATE orders SET total = 0; SET CONSTRAINTS ALL IMMEDIATE; ANALYZE orders;
+        CREATE VIEW tables AS SELECT relname FROM pg_class;
+        ALTER TABLE notes ENABLE ROW LEVEL SECURITY; CREATE POLICY mine ON notes USING (about = 1)"""
+    result = done(db.run(migration))
+    assert counts(result)["log"] == (3, 0, 0)
+    db.undo(result.id)
+    assert each_postgres.pg_dump() == before
+
+
+def test_rows_that_are_written_within_a_definition_ask(postgres, connect):
+    postgres.script(CODE)
+    db = connect(postgres.url)
+    for sql in [
+        "DO $$ BEGIN INSERT INTO log DEFAULT VALUES; ALTER TABLE log ADD n int; END $$",
+        "DO $$ BEGIN PERFORM jot('a'); ALTER TABLE log ADD n int; END $$",
+    ]:
+        held(db, sql, "within a definition")

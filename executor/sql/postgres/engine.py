@@ -118,6 +118,8 @@ class PostgresEngine:
                 survey.hazards += found.hazards
                 survey.gap, survey.lasting = survey.gap or found.gap, survey.lasting or found.lasting
                 survey.runs_at_commit |= found.runs_at_commit
+                if reach.defines_and_writes:
+                    survey.gap = survey.gap or "undo does not cover rows that are written within a definition"
             elif reach.writes_catalogue:
                 survey.gap = survey.gap or "undo does not cover the system catalogue"
         return survey

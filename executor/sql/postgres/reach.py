@@ -32,6 +32,8 @@ class PostgresReach(StatementReach):
     # The oids of the tables that it may write.
     tables: set[int] = field(default_factory=set)
     writes_catalogue: bool = False
+    # A definition's own statements or calls write rows.
+    defines_and_writes: bool = False
     verbs: set[str] = field(default_factory=set)
 
     @property
@@ -292,6 +294,8 @@ def _harm_of_stored(catalogue: CatalogueReader, stored: Subject) -> list[str]:
 
 def trace(catalogue: CatalogueReader, subject: Subject) -> PostgresReach:
     reach = _walk(catalogue, subject)
+    writes = subject.verbs - {"define"} or Risk.WRITES_ROWS in reach.risks.values()
+    reach.defines_and_writes = "define" in subject.verbs and bool(writes)
     for name in _shadowed(catalogue, subject):
         reach.risks[f"define what queries could take for the built-in {name}"] = Risk.OPAQUE
     for stored in subject.stored:

@@ -55,7 +55,9 @@ def _expression(*codes: Code) -> Code:
 
 
 def _writing_every_name(code: Code) -> Code:
-    return Code(code.names, targets=code.names)
+    """Of the user's own tables, that is: to read the catalogue is no sign of a write to it."""
+    names = frozenset(name for name in code.names if not name.startswith(("pg_", "information_schema")))
+    return Code(names, targets=names)
 
 
 def _calling_every_name(code: Code) -> Code:
