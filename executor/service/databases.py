@@ -46,7 +46,8 @@ class _CallerState:
     database: AsyncDatabase | None = None
     expiry: asyncio.TimerHandle | None = None
     was_abandoned: bool = False
-    is_held: bool = False
+    # Of the transaction that was last held for approval.
+    held_id: str | None = None
     calls: int = 0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -75,7 +76,8 @@ class NamedDatabase:
             if state.database is None and len(sql) <= self._limits.text_bytes:
                 await self._admit(caller, state, sql, dry_run)
             result = await (database.dry_run if dry_run else database.run)(sql, values, **options)
-            state.is_held = result.outcome is Outcome.HELD
+            if result.outcome is Outcome.HELD:
+                state.held_id = database.transaction_id
         if caller.name is None and state.settings:
             notice = f"The settings lasted only for this call. To keep them, {caller.how_to_be_known}."
             return replace(result, notices=(*result.notices, notice))
@@ -159,7 +161,8 @@ class NamedDatabase:
         if database.transaction_id is not None:
             state.database = database
             # One that is held has no locks, and waits for a person.
-            seconds = self._limits.approval_seconds if state.is_held else self._limits.sql_idle_seconds
+            is_held = state.held_id == database.transaction_id
+            seconds = self._limits.approval_seconds if is_held else self._limits.sql_idle_seconds
             state.expiry = asyncio.get_running_loop().call_later(seconds, self._abandon, state)
             if self._shared is database:
                 self._shared = None

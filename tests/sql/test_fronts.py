@@ -159,6 +159,19 @@ def test_a_transaction_whose_http_caller_has_gone_is_rolled_back(postgres, polic
     assert postgres.dump() == before
 
 
+def test_a_held_commit_outlasts_the_idle_limit_and_is_only_its_callers(postgres, policy_file):
+    postgres.script(SHOP)
+    policy = policy_file('version = 1\nextends = "strict"\n[limits]\nsql_idle_seconds = 1')
+    with served(postgres, "--policy", policy) as server:
+        server.sql("BEGIN; UPDATE orders SET total = 0", "a")
+        held = server.sql("COMMIT", "a")
+        assert server.sql("SELECT sum(total) FROM orders", "a")["rows"] == [[60]]
+        time.sleep(1.2)
+        server.ok("POST", f"/v1/approvals/{held['approval_id']}", {"approve": True}, server.bearer("approve"))
+        assert [server.sql("COMMIT", task)["state"] for task in ("b", "a")] == ["not_run", "committed"]
+    assert postgres.value("SELECT sum(total) FROM orders") == 0
+
+
 def test_only_so_many_transactions_hold_a_connection(postgres):
     with served(postgres) as server:
         statuses = [server.call("POST", RUN, {"sql": "BEGIN", "task_id": str(n)})[0] for n in range(17)]

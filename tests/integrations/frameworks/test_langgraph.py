@@ -191,6 +191,16 @@ def test_a_transaction_is_held_at_its_commit(stock):
         assert db.run("SELECT sum(n) FROM stock").rows == [(200,)]
 
 
+def test_a_thread_goes_on_after_its_commit_is_rejected(stock):
+    queries = ["BEGIN; UPDATE stock SET n = 1", "COMMIT", "UPDATE stock SET n = 2 WHERE id = 2"]
+    with stock() as db:
+        model = scripted(*([("sql", {"query": query})] for query in queries))
+        graph = one_node(model, [sql_tool(db)], InMemorySaver())
+        _, commit, later = answers(resume(graph, {"reject": question(graph.invoke(TASK, THREAD))["id"]}))
+        assert (commit.artifact["outcome"], later.artifact["state"]) == ("denied", "committed")
+        assert db.run("SELECT sum(n) FROM stock").rows == [(2,)]
+
+
 def test_a_write_in_a_transaction_that_ended_with_its_process_is_not_reported_as_kept(stock):
     write = "BEGIN; UPDATE stock SET n = 1 WHERE id = 1"
     with stock() as db:
