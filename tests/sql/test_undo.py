@@ -88,7 +88,7 @@ def test_seeded_random_writes_are_undone_to_identical_tables(shop, connect):
         ("DELETE FROM customers WHERE id = 3", "INSERT INTO customers VALUES (4, 'Cy')"),
         ("DELETE FROM orders WHERE id = 2", "DELETE FROM customers WHERE id = 1"),
         ("INSERT INTO customers VALUES (4, 'Di')", "INSERT INTO orders VALUES (4, 4, 1)"),
-        ("DELETE FROM notes", "ALTER TABLE notes ADD COLUMN extra integer"),
+        ("DELETE FROM notes", "DROP TABLE notes"),
         ("CREATE TABLE more (a integer)", "INSERT INTO more VALUES (1)"),
         ("CREATE TABLE more (a integer)", "CREATE INDEX later ON more (a)"),
         ("DROP TABLE notes", "CREATE TABLE notes (a integer)"),

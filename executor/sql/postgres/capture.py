@@ -48,16 +48,13 @@ class TransactionIds(NamedTuple):
     def ours(self, column: str) -> str:
         """For the xmin of a visible row: no other transaction's row shows before its commit."""
         whole = _WHOLE.format(id=column, near=self.first)
-        return f"CASE WHEN {_since(column, self.first)} THEN {_STATUS.format(id=whole)} = 'in progress' END"
+        is_recent = f"age({column}) <= age('{self.first & 0xFFFFFFFF}'::xid)"
+        return f"CASE WHEN {is_recent} THEN {_STATUS.format(id=whole)} = 'in progress' END"
 
 
 class Found(NamedTuple):
     section: Section = (0, 0)
     rows: int = 0
-
-
-def _since(column: str, id: int) -> str:
-    return f"age({column}) <= age('{id & 0xFFFFFFFF}'::xid)"
 
 
 def _column(result: PGresult, column: int) -> list[bytes]:
@@ -98,10 +95,11 @@ def copy_rows(
     return Found((start, recorder.size), count)
 
 
-def open_cursors(oid: int, name: str, hint: list[bytes], xid: int) -> Iterator[tuple[str, str]]:
+def open_cursors(oid: int, name: str, hint: list[bytes]) -> Iterator[tuple[str, str]]:
     """Names and declarations, from the narrowest to one that misses nothing. None costs until it is fetched from."""
     searches = [f"t.ctid = ANY('{_array(hint)}'::tid[])"] if hint else []
-    for number, search in enumerate([*searches, _since("t.xmax", xid), "NOT t.xmax = '0'::xid"]):
+    searches += ["age(t.xmax) <= (SELECT age(pg_current_xact_id()::xid))", "NOT t.xmax = '0'::xid"]
+    for number, search in enumerate(searches):
         cursor = f"executor_{oid}_{number}"
         rows = f"SELECT ROW(t.*), t.ctid, t.xmax FROM ONLY {name} t WHERE {search}"
         yield cursor, f"DECLARE {cursor} NO SCROLL CURSOR FOR {rows}"

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from executor.model.rows import Column, ForeignKey, Schema, TableSchema
 from executor.sql.postgres.session import EXACT_TEXT as EXACT_TEXT
-from executor.sql.postgres.session import PLAN_ONCE as PLAN_ONCE
 from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 
 FIRST_USER_OID = 16384
@@ -115,7 +114,7 @@ class TableShape(NamedTuple):
 def shapes(session: PostgresSession, oids: Iterable[int]) -> dict[int, TableShape]:
     """A label leaves out a schema that is on the search path."""
     listed = array(oids)
-    labels = dict(session.rows(_LABELS, listed))
+    labels: dict[int, str] = dict(session.rows(_LABELS, listed))
     return {
         oid: TableShape(
             oid, name, labels[oid], [TableColumn(*column) for column in columns], dict(key), *rest

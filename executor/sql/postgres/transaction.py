@@ -8,6 +8,7 @@ from executor.model.rows import TableCount
 from executor.model.sql import Statement, StatementKind
 from executor.sql.engine import Contended, NotCaptured, Query, Risk, Rows, StatementFailed
 from executor.sql.ledger import EntryWriter
+from executor.sql.mentions import scan
 from executor.sql.postgres.migration import MigrationCapture, SchemaStep, foresee
 from executor.sql.postgres.reach import PostgresReach
 from executor.sql.postgres.session import PostgresSession, Prepared
@@ -25,6 +26,7 @@ SELECT oid::regclass::text FROM pg_catalog.pg_class
 WHERE oid = to_regclass($1) AND relkind IN ('r', 'm') AND has_any_column_privilege(oid, 'SELECT')
 """
 _DESTROYING = (StatementKind.DROP, StatementKind.TRUNCATE, StatementKind.ALTER)
+_TEMPORARY = frozenset({"temp", "temporary", "pg_temp"})
 _OLD_SNAPSHOT = "above READ COMMITTED, a copy of a table may miss rows that others have committed"
 
 
@@ -78,7 +80,7 @@ class PostgresTransaction:
 
     @property
     def token(self) -> str:
-        return str(self._session.value("SELECT pg_current_xact_id()::text"))
+        return str(self._writer.xid or self._session.value("SELECT pg_current_xact_id()::text"))
 
     @property
     def _recording(self) -> EntryWriter | None:
@@ -122,7 +124,8 @@ class PostgresTransaction:
             self._migration = MigrationCapture(self._session, self._recording)
         findings = foresee(statement)
         self._has_defined = True
-        self._is_tainted |= bool(findings.gap or findings.lasting)
+        is_temporary = _TEMPORARY & scan(statement.text, "postgres").names
+        self._is_tainted |= bool(findings.gap or findings.lasting or is_temporary)
         self._changed_catalogue()
         self._session.send(*self._session.as_caller())
         self._migration.run(query, rows)

@@ -122,6 +122,7 @@ class RowWriter:
         self._session = session
         self._shapes: dict[int, TableShape] = {}
         self._has_written = False
+        self.xid: int | None = None
 
     def forget(self) -> None:
         """Something else has run, or locks were given up: any table may have changed."""
@@ -159,7 +160,7 @@ class RowWriter:
             recorder.rewind(start)
             rows.rewind(shown)
             self.forget()
-        session.send(*(f"CLOSE {name}" for name in cursors), _END)
+        session.send_later(*(f"CLOSE {name}" for name in cursors), _END)
         self._has_written = True
         return write
 
@@ -176,7 +177,7 @@ class RowWriter:
                 selected = selected._replace(lock="")
             found = self._select(selected, begin, lock_all=is_retry)
         else:
-            session.send(begin)
+            session.send_later(begin)
         if not (lessons.updated or lessons.overtaken):
             return found
         try:
@@ -219,11 +220,12 @@ class RowWriter:
         """Also returns the cursors that it leaves open."""
         session = self._session
         ((xid, horizon, is_counting),) = session.rows(_START)
+        self.xid = xid
         watched = tables.names if tables.removes_rows else {}
         if located and len(watched) > _MANY_TABLES:
             watched = {oid: name for oid, name in watched.items() if oid in located}
         cursors = {
-            oid: dict(open_cursors(oid, name, _few(located, oid), xid))
+            oid: dict(open_cursors(oid, name, _few(located, oid)))
             for oid, name in (watched | lessons.names).items()
         }
         before = written(session, *(text for declared in cursors.values() for text in declared.values()))
