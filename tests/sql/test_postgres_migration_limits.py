@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import executor
+from tests.release import on_release, released_code  # noqa: F401
 from tests.sql.checks import counts, done, held, yes
 from tests.sql.servers import pgbouncer
 from tests.support import eventually
@@ -14,6 +15,7 @@ CREATE TYPE mood AS ENUM ('calm', 'glad');
 CREATE TABLE items (id int PRIMARY KEY, name text NOT NULL, note text DEFAULT 'none', price numeric(6,2), mood mood);
 INSERT INTO items VALUES (1, 'a', 'first', 1.25, 'calm'), (2, 'b', NULL, 2.75, NULL), (3, 'c', 'third', 3, 'glad');
 CREATE TABLE log (what text, n int); INSERT INTO log VALUES ('x', 1), ('y', 2);
+CREATE TABLE counted (id int GENERATED ALWAYS AS IDENTITY, n int); INSERT INTO counted (n) VALUES (1);
 CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE 'fired'; END$$;
 """
 BIG = """
@@ -27,7 +29,11 @@ INSERT = "INSERT INTO items (id, name) VALUES (4, 'd')"
 
 # Each is a migration, later work, and the same work as it would have been done without the migration.
 KEPT = [
-    ("ALTER TABLE items DROP note", f"{INSERT}; UPDATE items SET name = 'z'; DELETE FROM items WHERE id = 3", None),
+    (
+        "ALTER TABLE items DROP note",
+        f"{INSERT}; UPDATE items SET name = 'z'; DELETE FROM items WHERE id = 3",
+        None,
+    ),
     (
         "ALTER TABLE items DROP note",
         "ALTER TABLE items ADD more serial; CREATE INDEX ON items (price); CREATE VIEW v AS SELECT price FROM items;"
@@ -35,10 +41,16 @@ KEPT = [
         None,
     ),
     ("ALTER TABLE log DROP what", "INSERT INTO log (n) VALUES (3)", None),
+    ("ALTER TABLE log ALTER n TYPE numeric", "UPDATE log SET what = 'z'", None),
+    ("ALTER TABLE counted DROP id", "INSERT INTO counted (n) VALUES (3)", None),
     ("ALTER TABLE items RENAME name TO title", "UPDATE items SET title = 'z'", "UPDATE items SET name = 'z'"),
     (ROUND, f"UPDATE items SET price = 7 WHERE id = 1; {INSERT}; UPDATE items SET name = 'z'", None),
     ("ALTER TABLE items ALTER id TYPE text", "INSERT INTO items (id, name) VALUES ('4', 'd')", None),
-    ("ALTER TABLE items ADD a int DEFAULT 1, ADD b timestamptz DEFAULT now(), ADD c serial, ADD d int", INSERT, None),
+    (
+        "ALTER TABLE items ADD a int DEFAULT 1, ADD b timestamptz DEFAULT now(), ADD c serial, ADD d int",
+        INSERT,
+        None,
+    ),
     (ADD_TOKEN, "DELETE FROM items WHERE id = 1; UPDATE items SET name = 'z'", None),
     ("ALTER TYPE mood ADD VALUE 'sad'", "UPDATE items SET mood = 'glad'; CREATE TABLE more (m mood[])", None),
     ("TRUNCATE items", INSERT, None),
@@ -54,7 +66,9 @@ def test_later_work_survives_the_undo(each_postgres, connect):
             store.script(f"DROP SCHEMA public CASCADE; CREATE SCHEMA public; {ITEMS}")
             id = done(db.run(migration)).id if is_migrated else None
             store.script(later if is_migrated else without_it or later)
-            store.script("CREATE TRIGGER refuse BEFORE INSERT OR UPDATE OR DELETE ON items EXECUTE FUNCTION refuse()")
+            store.script(
+                "CREATE TRIGGER refuse BEFORE INSERT OR UPDATE OR DELETE ON items EXECUTE FUNCTION refuse()"
+            )
             if is_migrated:
                 db.undo(id)
             dumps.append(store.pg_dump())
@@ -64,11 +78,20 @@ def test_later_work_survives_the_undo(each_postgres, connect):
 CONFLICTS = [
     ("ALTER TABLE items DROP name", "INSERT INTO items (id) VALUES (4)", "null values"),
     ("ALTER TABLE items DROP note", "ALTER TABLE items ADD note int", "made again"),
+    ("ALTER TABLE items DROP note", "ALTER TABLE items ALTER id TYPE numeric(3,1)", "rows were to be found"),
     ("ALTER TABLE log DROP what", "UPDATE log SET n = 5 WHERE n = 1", "no key"),
     (ROUND, "UPDATE items SET price = 12345678 WHERE id = 1", "convert back"),
     ("ALTER TABLE items ALTER id TYPE text", "UPDATE items SET id = '007' WHERE id = '1'", "convert back"),
-    ("ALTER TABLE items ALTER price TYPE int USING price * 100", "UPDATE items SET price = 500", "convert back"),
-    ("ALTER TABLE items ALTER price TYPE numeric(6,2) USING price * 2", "UPDATE items SET price = 5", "convert back"),
+    (
+        "ALTER TABLE items ALTER price TYPE int USING price * 100",
+        "UPDATE items SET price = 500",
+        "convert back",
+    ),
+    (
+        "ALTER TABLE items ALTER price TYPE numeric(6,2) USING price * 2",
+        "UPDATE items SET price = 5",
+        "convert back",
+    ),
     ("ALTER TABLE items ADD a int", "UPDATE items SET a = 1 WHERE id = 1", "stored later"),
     ("ALTER TABLE items ADD a int DEFAULT 1", "UPDATE items SET a = NULL WHERE id = 1", "stored later"),
     ("ALTER TABLE items ADD a date DEFAULT now()", "UPDATE items SET a = '2001-01-01'", "stored later"),
@@ -77,6 +100,11 @@ CONFLICTS = [
     ("ALTER TABLE items ADD a int", "CREATE INDEX later ON items (a)", "index public.later depends"),
     ("ALTER TABLE items ADD a int", "CREATE VIEW later AS SELECT a FROM items", "depend on it"),
     ("ALTER TYPE mood ADD VALUE 'secret'", "UPDATE items SET mood = 'secret'", "does not fit"),
+    (
+        "CREATE MATERIALIZED VIEW m AS TABLE items; ALTER TYPE mood ADD VALUE 'sad'",
+        "DELETE FROM items",
+        "refresh it first",
+    ),
     ("CREATE TABLE more (a int)", "INSERT INTO more VALUES (1)", "rows that were added"),
     ("CREATE TABLE more (a int)", "ALTER TABLE more ADD b int", "depends on"),
     ("CREATE TABLE more AS TABLE log", "UPDATE more SET n = 9 WHERE n = 1", "changed later"),
@@ -105,14 +133,15 @@ def test_what_cannot_come_back_exactly_asks_and_says_why(each_postgres, connect)
         CREATE TYPE pair AS (x int, y int); CREATE TABLE pairs (p pair, g int GENERATED ALWAYS AS (1) STORED);
         CREATE TYPE side AS ENUM ('l'); CREATE DOMAIN hand AS side; CREATE TABLE hands (h hand);
         CREATE TABLE events (body text, day date) PARTITION BY RANGE (day);
-        CREATE FUNCTION noted() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN DELETE FROM log; RETURN NULL; END$$;
+        CREATE FUNCTION noted() RETURNS trigger LANGUAGE plpgsql
+          AS $$BEGIN INSERT INTO log VALUES ('z'); RETURN NULL; END$$;
         CREATE TRIGGER noted AFTER TRUNCATE ON pairs EXECUTE FUNCTION noted();
         CREATE PUBLICATION feed FOR TABLE log""")
     each_postgres.as_admin("CREATE VIEW theirs AS TABLE hands")
     db, before = connect(each_postgres.url), each_postgres.pg_dump()
     for sql, saying in {
-        "DROP MATERIALIZED VIEW stale": "rows of materialized view public.stale would be lost",
-        "ALTER TABLE items DROP name": "rows of materialized view public.stale would be lost",
+        "DROP MATERIALIZED VIEW stale": "view public.stale could not be made again: its rows would be lost",
+        "ALTER TABLE items DROP name": "view public.stale could not be made again: its rows would be lost",
         "ALTER TYPE pair DROP ATTRIBUTE y": "column public.pairs.p holds values",
         "ALTER TYPE side ADD VALUE 'r'": "column public.hands.h holds values",
         "ALTER TABLE pairs ALTER g DROP EXPRESSION": "column public.pairs.g",
@@ -120,6 +149,7 @@ def test_what_cannot_come_back_exactly_asks_and_says_why(each_postgres, connect)
         "DROP TABLE hands CASCADE": "belongs to the role su",
         "DROP TABLE log": "publication",
         "TRUNCATE pairs": "wrote rows of log",
+        "DO $$BEGIN INSERT INTO log VALUES ('z'); ALTER TABLE log ADD x int; END$$": "rows",
         "REFRESH MATERIALIZED VIEW stale": "REFRESH",
     }.items():
         held(db, sql, saying)
@@ -141,7 +171,11 @@ def test_only_what_is_destroyed_is_copied_and_counted(postgres, connect):
     assert counts(done(db.dry_run(f"{ROUND}; TRUNCATE log"))) == {"items": (0, 2, 0), "log": (0, 0, 2)}
 
     db = connect(postgres.url, approver=yes)
-    db.undo(done(db.run("ALTER TABLE big ALTER n TYPE text USING n / 2; ALTER TABLE big DROP id; DROP TABLE big")).id)
+    db.undo(
+        done(
+            db.run("ALTER TABLE big ALTER n TYPE text USING n / 2; ALTER TABLE big DROP id; DROP TABLE big")
+        ).id
+    )
     assert postgres.pg_dump() == before
 
 
@@ -162,7 +196,10 @@ def test_a_migration_waits_for_no_reader_that_the_statement_itself_lets_be(postg
         CREATE TRIGGER refuse BEFORE UPDATE ON items EXECUTE FUNCTION refuse();
         CREATE TABLE parts (name text, item int REFERENCES items)""")
     db, before = connect(postgres.url), postgres.pg_dump()
-    with open(f"{postgres.server.folder}/log") as log, postgres.server.connect("owner", postgres.name) as reader:
+    with (
+        open(f"{postgres.server.folder}/log") as log,
+        postgres.server.connect("owner", postgres.name) as reader,
+    ):
         log.read()
         reader.execute("BEGIN; TABLE items")
         assert done(db.run(sql)).undoable
@@ -205,14 +242,15 @@ def test_what_another_session_commits_while_we_wait_is_not_taken_for_ours(postgr
         assert "another session" in running.result().reason
 
 
-def test_a_change_that_an_event_trigger_makes_elsewhere_is_noticed(postgres, connect):
+def test_rows_that_an_event_trigger_writes_are_not_left_behind(postgres, connect):
     postgres.script(ITEMS)
     postgres.as_admin("""
         CREATE FUNCTION also() RETURNS event_trigger LANGUAGE plpgsql AS $$
-        BEGIN ALTER TABLE public.log ALTER what SET STATISTICS 5; END$$;
-        CREATE EVENT TRIGGER also ON ddl_command_end WHEN TAG IN ('CREATE INDEX') EXECUTE FUNCTION also()""")
+        BEGIN INSERT INTO public.log VALUES ('z'); END$$;
+        CREATE EVENT TRIGGER also ON ddl_command_end WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION also()""")
     db = connect(postgres.url, approver=yes)
-    assert not done(db.run("CREATE INDEX ON items (name)")).undoable
+    result = done(db.run("ALTER TABLE log ADD more int"))
+    assert (counts(result), result.undoable) == ({"log": (1, 0, 0)}, False)
 
 
 def test_the_callers_settings_and_overloads_do_not_reach_the_undo(postgres, connect):
@@ -246,7 +284,7 @@ def test_a_migration_is_undone_through_pgbouncer(postgres, connect):
     assert postgres.pg_dump() == before
 
 
-def test_the_releases_created_and_dropped_tables_are_undone(postgres, connect, on_release):
+def test_the_releases_created_and_dropped_tables_are_undone(postgres, connect, on_release):  # noqa: F811
     postgres.script(f"""{ITEMS} CREATE TABLE parts (id serial PRIMARY KEY, item int REFERENCES items);
         INSERT INTO parts VALUES (DEFAULT, 1)""")
     before = postgres.pg_dump()

@@ -15,7 +15,17 @@ CREATE TABLE t1 (c0 int REFERENCES t0 ON DELETE CASCADE, c1 text, c2 int GENERAT
 INSERT INTO t0 (c1, c2, c3) VALUES ('1', 1.25, '1'), ('02', NULL, '2'), ('3', 3.5, NULL);
 INSERT INTO t1 (c0, c1, c4) VALUES (1, '1', 0.1), (1, '1', 0.1), (NULL, NULL, 2);
 """
-TYPES = ["int", "bigint", "numeric(6,2)", "numeric(4)", "text", "varchar(9)", 'text COLLATE "C"', "float8", "mood"]
+TYPES = [
+    "int",
+    "bigint",
+    "numeric(6,2)",
+    "numeric(4)",
+    "text",
+    "varchar(9)",
+    'text COLLATE "C"',
+    "float8",
+    "mood",
+]
 STATEMENTS = [
     "ALTER TABLE {t} ADD {new} {type}",
     "ALTER TABLE {t} ADD {new} {type} NOT NULL DEFAULT '2'",

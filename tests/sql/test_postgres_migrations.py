@@ -117,6 +117,7 @@ MIGRATIONS = {
     ],
     "types and code": [
         "ALTER TYPE status ADD VALUE 'refunded' BEFORE 'paid'",
+        "CREATE MATERIALIZED VIEW m AS SELECT status FROM paid; ALTER TYPE status ADD VALUE 'x'",
         "ALTER TYPE status RENAME VALUE 'paid' TO 'settled'; ALTER TYPE status RENAME TO state",
         """DROP VIEW paid; DROP INDEX pending; DROP FUNCTION is_paid; CREATE TYPE new AS ENUM ('paid', 'pending', 'x');
         ALTER TABLE orders ALTER status DROP DEFAULT;

@@ -17,13 +17,13 @@ from executor.sql.postgres.migration.additions import note_additions
 from executor.sql.postgres.migration.catalogue import addresses_of, describe
 from executor.sql.postgres.migration.change import Change, Entry, between
 from executor.sql.postgres.migration.concurrently import foresee_change, run_concurrently
-from executor.sql.postgres.migration.definition import Definition, Definitions
+from executor.sql.postgres.migration.definition import Definition, Definitions, Kind
 from executor.sql.postgres.migration.losses import Losses
 from executor.sql.postgres.migration.scope import Scope, lock_and_describe
 from executor.sql.postgres.migration.sequences import note_positions, positions_of
 from executor.sql.postgres.migration.settings import SET_PATH, Author
 from executor.sql.postgres.migration.statements import Intent, intent_of
-from executor.sql.postgres.migration.trial import check_views, contents_of, prove
+from executor.sql.postgres.migration.trial import check_views, prove
 from executor.sql.postgres.relations import FIRST_USER_OID, Written, written
 from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 from executor.sql.rows import Rows
@@ -38,6 +38,7 @@ _LABEL = """
 SELECT concat(CASE WHEN nspname <> ALL($2::name[]) THEN quote_ident(nspname) || '.' END, quote_ident(relname))
 FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE pg_class.oid = $1::oid
 """
+_WITH_ROWS = (Kind.TABLE, Kind.MATERIALIZED_VIEW)
 # The statement itself would be stopped by these: a lock, a time limit, a full disk.
 _STOPS = ("55P03", "57", "53")
 
@@ -134,15 +135,14 @@ class MigrationCapture:
 
     def _count_written(self, found: Written, own: list[Definition], schemas: list[str]) -> None:
         """A new table's rows are counted with it, and emptying a table resets its counts."""
-        for oid in found.keys() - {each.address.oid for each in own if each.address.catalog == "pg_class"}:
+        for oid in found.keys() - {each.address.oid for each in own if each.kind in _WITH_ROWS}:
             if oid >= FIRST_USER_OID:
                 label = self._session.value(_LABEL, str(oid), array(schemas))
                 self._count(label, *found[oid])
                 self._give_up(f"a function or a trigger that it ran wrote rows of {label}")
 
-    def _prepare(self, scope: Scope, intent: Intent, author: Author) -> tuple[Losses, dict[str, str]]:
-        """Also returns digests of the materialized views that would be dropped."""
-        session, contents = self._session, {}
+    def _prepare(self, scope: Scope, intent: Intent, author: Author) -> Losses:
+        session = self._session
         losses = Losses(session, scope, author, self._record)
         if scope.losing:
             with self._or_give_up(), author.exact_text(session):
@@ -150,14 +150,13 @@ class MigrationCapture:
             self._give_up(losses.obstacle)
         if self._recorder and (intent.deep or intent.dropped):
             with self._or_give_up():
-                check_views(session, scope.before.lasting.values())
-                contents = contents_of(session, scope.materialized)
-        return losses, contents
+                check_views(session, scope.before.lasting.values(), scope.materialized)
+        return losses
 
     def _run(self, query: Query, rows: Rows, intent: Intent, context: _Context) -> Change:
         session, author = self._session, context.author
         scope = lock_and_describe(session, intent, context.schemas)
-        losses, contents = self._prepare(scope, intent, author)
+        losses = self._prepare(scope, intent, author)
         positions = positions_of(session, scope.before.lasting.values() if intent.alters else ())
 
         earlier = catalogue_writes(session)
@@ -184,7 +183,7 @@ class MigrationCapture:
             check_counts(earlier, later, scope.before, described)
             check_writers(session, scope.before, changed)
             if self._recorder and change and not change.renames:
-                prove(session, change, before, after, self._recorder.chunks, contents)
+                prove(session, change, before, after, self._recorder.chunks)
         except NotCaptured as reason:
             self._give_up(str(reason))
         return change

@@ -13,6 +13,7 @@ from executor.sql.engine import NotCaptured, StatementFailed
 from executor.sql.postgres.migration.change import Entry, conflict
 from executor.sql.postgres.migration.contents import (
     Chunks,
+    afterwards,
     hash_of,
     row_text,
     scratch_name,
@@ -20,7 +21,7 @@ from executor.sql.postgres.migration.contents import (
     temporary,
     text_of,
 )
-from executor.sql.postgres.migration.definition import Definition
+from executor.sql.postgres.migration.definition import Definition, Definitions
 from executor.sql.postgres.session import PostgresSession
 
 _INTEGERS = ["smallint", "integer", "bigint"]
@@ -93,7 +94,7 @@ def _key_text(entry: Entry) -> str:
 
 @contextmanager
 def lost_values(session: PostgresSession, old: OldValues, entry: Entry) -> Iterator[tuple[str, int]]:
-    """A temporary table of the values to record, and the number of rows that lost something."""
+    """A temporary table of the values to record, if any, and the number of rows that lost something."""
     table, columns = entry["table"], entry["columns"][: entry["copied"]]
     selected, fields = [], []
     for at, column in enumerate(columns):
@@ -104,7 +105,7 @@ def lost_values(session: PostgresSession, old: OldValues, entry: Entry) -> Itera
         {_key_text(entry)} AS key, {", ".join(selected)} FROM {table} t) t USING (n)"""
     name = f"pg_temp.{scratch_name()}"
     for try_casts in (True, False):
-        lost, needed = [], ["false" if entry["unique"] else "true"]
+        lost, needed = [], []
         for at, column in enumerate(columns):
             back = text_of(f"value{at}")
             if column["converts"] and try_casts:
@@ -116,16 +117,18 @@ def lost_values(session: PostgresSession, old: OldValues, entry: Entry) -> Itera
             elif column["new"] or column["default"]:
                 needed.append("true")
             lost.append(f"old{at} IS DISTINCT FROM {back}")
-        rows = f"""SELECT key, {", ".join(fields)}, {" OR ".join(lost)} AS lost,
-            o.witness IS DISTINCT FROM t.witness AS astray FROM {paired}
-            WHERE {" OR ".join([*lost, *needed])} OR o.witness IS DISTINCT FROM t.witness"""
+        judged = f"""SELECT key, {", ".join(fields)}, {" OR ".join(lost)} AS lost,
+            {" OR ".join([*lost, *needed])} AS needed, o.witness IS DISTINCT FROM t.witness AS astray FROM {paired}"""
+        # With no key, a changed row shows only against all of the rows.
+        rows = f"SELECT * FROM ({judged}) t WHERE needed OR astray OR {not entry['unique']}"
         if _attempt(session, f"CREATE TEMPORARY TABLE {name} ON COMMIT DROP AS {rows}"):
             break
-    ((count, astray),) = session.rows(f"SELECT count(*) FILTER (WHERE lost), bool_or(astray) FROM {name}")
+    totals = "count(*) FILTER (WHERE lost), bool_or(needed), bool_or(astray)"
+    ((count, is_needed, astray),) = session.rows(f"SELECT {totals} FROM {name}")
     if astray:
         raise NotCaptured(f"the rows of {table} could not be matched with their earlier values")
-    session.send(f"ALTER TABLE {name} DROP lost, DROP astray")
-    yield name, count
+    session.send(f"ALTER TABLE {name} DROP lost, DROP needed, DROP astray")
+    yield name if is_needed else "", count
     session.send(f"DROP TABLE {name}")
 
 
@@ -165,11 +168,23 @@ def _matched(session: PostgresSession, entry: Entry, chunks: Chunks, stack: Exit
         f"""CREATE FUNCTION {function}(oid, tid, int) RETURNS text STABLE LANGUAGE plpgsql
             AS 'BEGIN RETURN (SELECT old[$3] FROM {work} WHERE place = $2 AND part = $1); END'""",
     )
-    stack.push(lambda failed, *_: None if failed else session.send(f"DROP FUNCTION {function}") and None)
+    stack.enter_context(afterwards(session, f"DROP FUNCTION {function}"))
     return function
 
 
-def old_values(session: PostgresSession, entry: Entry, chunks: Chunks, stack: ExitStack) -> dict[str, str]:
+def check_key(entry: Entry, now: Definitions) -> None:
+    """Rows are found by the text of their key, which another type may write differently."""
+    for name, type in entry["key"].items():
+        column = now.get(f"COLUMN {entry['table']}.{name}")
+        if entry["section"][0] < entry["section"][1] and not (column and widens(type, column.facts["type"])):
+            raise conflict(
+                entry["table"], f"lost or changed its column {name} later, by which its rows were to be found"
+            )
+
+
+def old_values(
+    session: PostgresSession, entry: Entry, chunks: Chunks, defaults: dict[str, str], stack: ExitStack
+) -> dict[str, str]:
     """For each column, the expression of its old value. It holds until the table's rows next move."""
     table, (start, end) = entry["table"], entry["section"]
     function = _matched(session, entry, chunks, stack) if start < end else ""
@@ -177,7 +192,8 @@ def old_values(session: PostgresSession, entry: Entry, chunks: Chunks, stack: Ex
     for at, column in enumerate(entry["columns"], 1):
         name, type = column["name"], column["old"]
         recorded = f"{function}(tableoid, ctid, {at})" if function else "NULL::text"
-        otherwise = f"({column['default']})::{type}" if column["default"] else f"NULL::{type}"
+        default = defaults.get(f"COLUMN {table}.{name}", column["default"])
+        otherwise = f"({default or 'NULL'})::{type}"
         if column["new"]:
             differs = f"num_nulls({name}) = 0"
             if column["converts"]:
@@ -199,6 +215,6 @@ def old_values(session: PostgresSession, entry: Entry, chunks: Chunks, stack: Ex
             # The server fails on IS NULL here if the table has partitions.
             otherwise = f"""CASE WHEN pg_catalog.num_nulls({recorded}) = 1 THEN {otherwise}
                 ELSE pg_catalog.substr(nullif({recorded}, ''), 2)::{type} END"""
-        if function or column["new"] or column["default"]:
+        if function or column["new"] or default:
             expressions[f"COLUMN {table}.{name}"] = otherwise
     return expressions

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from executor.sql.ledger import Section
 from executor.sql.postgres.migration.change import Change
+from executor.sql.postgres.migration.definition import Definition
 from executor.sql.postgres.session import PostgresSession, Prepared, array
 
 Chunks = Callable[[Section], Iterator[bytes]]
@@ -47,6 +48,12 @@ def digest(session: PostgresSession, text: str, source: str, *values: str) -> st
     return str(session.value(query, *values))
 
 
+def is_up_to_date(session: PostgresSession, materialized: Definition) -> bool:
+    """Rows cannot be put into a materialized view. They can only be computed again."""
+    sources = materialized.facts["view"], f"({materialized.facts['query']})"
+    return len({digest(session, "ROW(t.*)::text", f"{source} t") for source in sources}) == 1
+
+
 def rows_in(digested: str) -> int:
     return int(digested.partition(" ")[0])
 
@@ -63,11 +70,18 @@ def all_rows_of(session: PostgresSession, tables: Collection[str]) -> Iterator[N
 
 
 @contextmanager
+def afterwards(session: PostgresSession, statement: str) -> Iterator[None]:
+    """After a failure there is nothing to tidy: the caller rolls back."""
+    yield
+    session.send(statement)
+
+
+@contextmanager
 def temporary(session: PostgresSession, query: str) -> Iterator[str]:
     name = f"pg_temp.{scratch_name()}"
     session.send(f"CREATE TEMPORARY TABLE {name} ON COMMIT DROP AS {query}")
-    yield name
-    session.send(f"DROP TABLE {name}")
+    with afterwards(session, f"DROP TABLE {name}"):
+        yield name
 
 
 @contextmanager

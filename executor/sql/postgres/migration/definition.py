@@ -1,5 +1,6 @@
 """One object of the catalogue, as the statements that would make, set up and drop it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class Address(NamedTuple):
     column: int = 0
 
 
+_NOUN = re.compile(r"^[A-Z -]+ | ON (DOMAIN )?")
 _NOWHERE = Address("", 0)
 
 
@@ -110,8 +112,7 @@ class Definition:
         return name if self.root.schema in search_path or not schema else f"{schema}.{name}"
 
     def __str__(self) -> str:
-        noun, _, rest = self.name.partition(" ")
-        return f"{noun.lower()} {rest}"
+        return _NOUN.sub(lambda noun: noun[0].lower(), self.name)
 
     def to_json(self) -> list[Any]:
         settings = {name: list(setting) for name, setting in self.settings.items()}

@@ -206,6 +206,7 @@ def sequence(row: Row) -> Iterator[Definition]:
         alter = f"ALTER TABLE {row.table} ALTER COLUMN {row.column}"
         generated = f"GENERATED {'ALWAYS' if row.identity == 'a' else 'BY DEFAULT'}"
         made.create = f"{alter} ADD {generated} AS IDENTITY (SEQUENCE NAME {name} {row.parameters})"
+        made.facts["parameters"] = f"AS {row.type} {row.parameters}"
         made.form, made.drop = alter, f"{alter} DROP IDENTITY"
         made.set("generated", f"{alter} SET {generated}")
     else:

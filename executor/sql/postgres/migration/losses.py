@@ -112,9 +112,10 @@ class Losses:
                 c.facts["column"] for c in columns_by_table(after.values())[table] if c.kind is Kind.COLUMN
             ]
             is_unique = bool(facts["key"]) and not facts["inherited_from"]
+            key = facts["key"] if is_unique else stored
             entry = {
                 "table": table,
-                "key": facts["key"] if is_unique else stored,
+                "key": {name: after[f"COLUMN {table}.{name}"].facts["type"] for name in key},
                 "unique": is_unique,
                 "section": (0, 0),
             }
@@ -132,7 +133,8 @@ class Losses:
                     lost_values(self._session, copy, entry) as (name, count),
                 ):
                     self.updated[table] = count
-                    entry["section"], _ = self._record(name)
+                    if name:
+                        entry["section"], _ = self._record(name)
             change.values.append(entry)
 
     def record(self, change: Change, after: Definitions) -> None:

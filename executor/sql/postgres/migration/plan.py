@@ -166,6 +166,13 @@ class Plan:
         columns = (each for each in self.created.values() if each.kind is Kind.COLUMN and each.create)
         return [each for each in columns if f"TABLE {each.table}" not in self.created]
 
+    @property
+    def refreshed(self) -> list[Definition]:
+        """The materialized views that have rows, and that must make way."""
+        return [
+            each for name, each in self.dropped.items() if each.facts.get("filled") and name in self._again
+        ]
+
     def _touched(self) -> list[Definition]:
         retyped = (self.now[name] for name in self.retyped)
         return [*self.dropped.values(), *self.created.values(), *retyped, *self._checked_columns()]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from executor.sql.postgres.migration.catalogue import Description, describe
 from executor.sql.postgres.migration.change import Entry, conflict
+from executor.sql.postgres.migration.contents import is_up_to_date
 from executor.sql.postgres.migration.definition import RANK, Address, Definition, Definitions
 from executor.sql.postgres.migration.locks import ACCESS_EXCLUSIVE, Locks
 from executor.sql.postgres.migration.plan import Plan
@@ -52,7 +53,13 @@ class Rebuild:
             now = describe(self.session, seeds, deep)
             plan = plan_for(now.definitions)
             if not self.locks.take(dict.fromkeys(sorted(plan.exclusive), ACCESS_EXCLUSIVE)):
-                return now, plan
+                break
+        for view in plan.refreshed:
+            if not is_up_to_date(self.session, view):
+                raise conflict(
+                    view, "would have to be made again, and its rows are out of date: refresh it first"
+                )
+        return now, plan
 
     def create(self, plan: Plan, definitions: list[Definition], positions: dict[str, Entry]) -> None:
         self.send(map(plan.statement_for, definitions))

@@ -27,6 +27,8 @@ class Scope:
     # The columns that lose their values, by name. Each is retyped, or with None, dropped.
     columns: dict[str, Retyping | None] = field(default_factory=dict)
     materialized: list[Definition] = field(default_factory=list)
+    # Both ends of each foreign key that goes. Waiting for them after a long copy would invite a deadlock.
+    partners: list[str] = field(default_factory=list)
 
     @property
     def losing(self) -> list[Definition]:
@@ -61,6 +63,8 @@ def _scope(intent: Intent, found: Found, emptied: set[Address], before: Descript
             scope.dropped.append(each)
         elif each.kind is Kind.COLUMN and each.create and f"TABLE {each.table}" not in doomed:
             scope.columns[each.name] = None
+        elif each.kind is Kind.FOREIGN_KEY:
+            scope.partners += [each.table, each.facts["partner"]]
         elif each.facts.get("filled"):
             scope.materialized.append(each)
     return scope
@@ -78,5 +82,6 @@ def lock_and_describe(session: PostgresSession, intent: Intent, schemas: Sequenc
             continue
         emptied = _emptied(session, intent, found)
         scope = _scope(intent, found, emptied, describe(session, emptied.union(*found.values()), intent.deep))
-        if not locks.take({each.table: ACCESS_EXCLUSIVE for each in scope.losing}):
+        tables = [*(each.table for each in scope.losing), *scope.partners]
+        if not locks.take(dict.fromkeys(tables, ACCESS_EXCLUSIVE)):
             return scope

@@ -1,9 +1,11 @@
 """Where a sequence stands. No rollback sets that back, and dropping or restarting it forgets it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from executor.sql.engine import NotCaptured
 from executor.sql.postgres.migration.change import Change, Entry
+from executor.sql.postgres.migration.contents import scratch_name
 from executor.sql.postgres.migration.definition import Definition, Definitions
 from executor.sql.postgres.session import PostgresSession
 
@@ -42,6 +44,18 @@ def set_position(session: PostgresSession, name: str, position: Entry) -> None:
     sequence, called = name.removeprefix("SEQUENCE "), str(position["called"])
     setval = ("SELECT setval($1::regclass, $2::bigint, $3::bool)", sequence, str(position["value"]), called)
     session.send(f"ALTER {name} RESTART", setval)
+
+
+@contextmanager
+def stand_in(session: PostgresSession, identity: Definition, positions: dict[str, Entry]) -> Iterator[str]:
+    """A default that numbers later rows, since an identity can only be added once they have values."""
+    name = f"pg_temp.{scratch_name()}"
+    session.send(f"CREATE TEMPORARY SEQUENCE {name} {identity.facts['parameters']}")
+    set_position(session, f"SEQUENCE {name}", positions[identity.name])
+    yield f"pg_catalog.nextval('{name}')"
+    ((value, is_called),) = session.rows(f"SELECT last_value, is_called FROM {name}")
+    positions[identity.name] = {**positions[identity.name], "value": value, "called": is_called}
+    session.send(f"DROP SEQUENCE {name}")
 
 
 def undo_restart(session: PostgresSession, name: str, earlier: Entry) -> None:

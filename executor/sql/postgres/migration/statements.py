@@ -3,13 +3,13 @@
 A mistake here costs a question and never a wrong undo, since the capture checks what really changed.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-from executor.classify.sql.tokens import STRING, SqlTokens, words
+from executor.classify.sql.blocks import block_parts
+from executor.classify.sql.tokens import SqlTokens, words
 from executor.model.sql import Statement, StatementKind
 from executor.sql.engine import CatalogueFindings
 from executor.sql.postgres.migration.definition import Target
@@ -35,7 +35,7 @@ _PARTS = {
 }
 _MODIFIERS = words("or replace global local temp temporary unlogged unique recursive constraint materialized")
 _VERBS = words("create alter drop comment truncate")
-_BLOCK_OPENERS = words("; begin then else loop")
+_ROW_VERBS = words("insert update delete merge")
 _DEFINES_NOTHING = ("LOCK", "ANALYZE", "ANALYSE", "SET CONSTRAINTS")
 
 
@@ -199,22 +199,6 @@ def _read_definition(tokens: SqlTokens, intent: Intent) -> bool:
     return noun != "extension" or verb == "create" or (verb == "drop" and not cascades)
 
 
-def _in_block(tokens: SqlTokens) -> Iterator[SqlTokens]:
-    """The definitions in the body of a DO."""
-    source = tokens.source(tokens.keys.index(STRING)) if STRING in tokens.keys else ""
-    quote = source[: source.find("$", 1) + 1] if source.startswith("$") else "'"
-    body = source[len(quote) : -len(quote)]
-    block = tokens_of(body.replace("''", "'") if quote == "'" else body)
-    at = 0
-    while at < block.count:
-        runs_text = block.keys[at] == "execute" and block.keys[at + 1] not in ("function", "procedure")
-        if runs_text or (block.keys[at] in _VERBS and block.keys[at - 1] in _BLOCK_OPENERS):
-            end = block.find(";", start=at) or block.count
-            yield block.slice(at, end)
-            at = end
-        at += 1
-
-
 @lru_cache(256)
 def intent_of(statement: Statement) -> Intent:
     intent, tokens = Intent(), tokens_of(statement.text)
@@ -225,7 +209,9 @@ def intent_of(statement: Statement) -> Intent:
     elif statement.command.startswith(_DEFINES_NOTHING) or tokens.at(0, "set", "constraints"):
         intent.runs_code = covered = True
     elif tokens.keys[0] == "do":
-        inner = list(_in_block(tokens))
+        inner = [tokens_of(text) for text, is_statement in block_parts(statement.text) if is_statement]
+        # Rows that it writes show in the counts.
+        inner = [each for each in inner if each.keys[0] not in _ROW_VERBS]
         covered = {_read_definition(each, intent) for each in inner} == {True}
         intent.runs_code = True
         # A copy that is taken before the block could be stale by the time that its statement runs.

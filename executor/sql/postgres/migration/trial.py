@@ -1,16 +1,13 @@
 """Making sure that a change can be undone: by its plan, and by a trial where that is cheap and locks nobody out."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from executor.model.errors import UndoConflict
 from executor.sql.engine import NotCaptured, StatementFailed
 from executor.sql.postgres.migration.change import Change
-from executor.sql.postgres.migration.contents import Chunks, digest, scratch_name
-from executor.sql.postgres.migration.definition import (
-    Definition,
-    Definitions,
-    Kind,
-)
+from executor.sql.postgres.migration.contents import Chunks, is_up_to_date, scratch_name
+from executor.sql.postgres.migration.definition import Definition, Definitions, Kind
 from executor.sql.postgres.migration.locks import ACCESS_EXCLUSIVE, SHARE_UPDATE_EXCLUSIVE, holds_exclusively
 from executor.sql.postgres.migration.ordering import moves_after
 from executor.sql.postgres.migration.plan import Impossible, Plan
@@ -28,15 +25,22 @@ SELECT coalesce(sum(pg_table_size(to_regclass(name))), 0)::bigint FROM unnest($1
 _CLONED = (Kind.TABLE, Kind.CONSTRAINT, Kind.INDEX, Kind.FOREIGN_KEY, Kind.TRIGGER)
 
 
-def contents_of(session: PostgresSession, materialized: Iterable[Definition]) -> dict[str, str]:
-    with session.aside(EXACT_TEXT):
-        return {
-            each.name: digest(session, "ROW(t.*)::text", f"{each.facts['view']} t") for each in materialized
-        }
+def _check_rows(session: PostgresSession, materialized: Definition) -> None:
+    try:
+        with session.aside(_LIMITS, EXACT_TEXT):
+            if not is_up_to_date(session, materialized):
+                materialized.obstacle = "its rows would be lost, since its query gives others by now"
+    except StatementFailed as failure:
+        why = "takes too long to tell" if failure.code in _NOT_NOW else "fails by now"
+        materialized.obstacle = f"its rows might be lost, and its query {why}"
 
 
-def check_views(session: PostgresSession, definitions: Iterable[Definition]) -> None:
+def check_views(
+    session: PostgresSession, definitions: Iterable[Definition], materialized: list[Definition]
+) -> None:
     """Give an obstacle to each view that its own text would not make again. That shows only while its tables exist."""
+    for view in materialized:
+        _check_rows(session, view)
     for view in definitions:
         if view.kind is Kind.VIEW and not view.obstacle:
             name = f"pg_temp.{scratch_name()}"
@@ -52,7 +56,7 @@ def _in_doubt(plans: list[Plan], change: Change, before: Definitions) -> str:
     for each in (each for plan in plans for each in plan.created.values()):
         table = before.get(f"TABLE {each.table}")
         is_cloned = each.kind in _CLONED and table and table.facts["in_hierarchy"]
-        if is_cloned or each.kind is Kind.EXTENSION or each.facts.get("filled"):
+        if is_cloned or each.kind is Kind.EXTENSION:
             return str(each)
     for each in before.values():
         if each.table in refilled and each.name not in change.before and each.create.endswith("NOT VALID"):
@@ -60,23 +64,15 @@ def _in_doubt(plans: list[Plan], change: Change, before: Definitions) -> str:
     return ""
 
 
-def _try(
-    session: PostgresSession, change: Change, chunks: Chunks, contents: dict[str, str], in_order: bool
-) -> bool:
+def _try(session: PostgresSession, change: Change, chunks: Chunks, in_order: bool) -> bool:
     try:
         with session.aside(_LIMITS):
-            undo_changes(session, [Change.from_json(change.to_json())], chunks, in_order)
-            again = contents_of(session, (each for each in change.gone() if each.name in contents))
+            undo_changes(session, [replace(change, locks={})], chunks, in_order)
     except (UndoConflict, StatementFailed) as reason:
         if isinstance(reason, StatementFailed) and reason.code in _NOT_NOW:
             return False
         # The server's further lines may quote a row.
         raise NotCaptured(f"a trial of the undo failed: {str(reason).splitlines()[0]}") from None
-    for name, found in again.items():
-        if found != contents[name]:
-            raise NotCaptured(
-                f"the rows of {change.before[name]} would be lost: its query gives others by now"
-            )
     return True
 
 
@@ -87,9 +83,6 @@ def plan_undo(change: Change, before: Definitions, after: Definitions) -> list[P
         plans = [plan, *moves_after(plan, before)]
     except (Impossible, UndoConflict) as obstacle:
         raise NotCaptured(str(obstacle)) from None
-    for each in (each for plan in plans for each in plan.created.values()):
-        if each.facts.get("filled") and each.name in after:
-            raise NotCaptured(f"the rows of {each} would be lost, since the undo would have to make it again")
     altered = {each.table for each in (*change.before.values(), *change.after.values()) if each.table}
     exclusive = {entry["table"] for entry in (*change.rows, *change.values)}.union(
         *(p.exclusive for p in plans)
@@ -100,15 +93,14 @@ def plan_undo(change: Change, before: Definitions, after: Definitions) -> list[P
 
 
 def prove(
-    session: PostgresSession,
-    change: Change,
-    before: Definitions,
-    after: Definitions,
-    chunks: Chunks,
-    contents: dict[str, str],
+    session: PostgresSession, change: Change, before: Definitions, after: Definitions, chunks: Chunks
 ) -> None:
-    """Raises NotCaptured. `contents` are digests of the materialized views that were dropped."""
+    """Raises NotCaptured."""
     plan, *moves = plans = plan_undo(change, before, after)
+    for view in (view for each in plans for view in each.refreshed if view.name in after):
+        _check_rows(session, view)
+        if view.obstacle:
+            raise NotCaptured(f"{view} could not be made again: {view.obstacle}")
     if not (plan.created or plan.retyped or change.rows):
         return
     filled = {entry["table"] for entry in (*change.rows, *change.values)}
@@ -124,7 +116,7 @@ def prove(
     untried = plans
     if is_cheap([plan]):
         in_order = bool(moves) and is_cheap(plans)
-        if _try(session, change, chunks, contents, in_order):
+        if _try(session, change, chunks, in_order):
             untried = [] if in_order else moves
     if untried and (doubtful := _in_doubt(untried, change if plan in untried else Change(), before)):
         raise NotCaptured(

@@ -13,14 +13,14 @@ from executor.sql.postgres.lookups import ONLY_THE_CATALOGUE
 from executor.sql.postgres.migration.additions import check_additions
 from executor.sql.postgres.migration.catalogue import addresses_of
 from executor.sql.postgres.migration.change import Change, without
-from executor.sql.postgres.migration.columns import old_values
+from executor.sql.postgres.migration.columns import check_key, old_values
 from executor.sql.postgres.migration.contents import Chunks, all_rows_of, insert_rows, scratch_name, text_of
-from executor.sql.postgres.migration.definition import Definitions, columns_by_table
+from executor.sql.postgres.migration.definition import Definitions, Kind, columns_by_table
 from executor.sql.postgres.migration.locks import ACCESS_EXCLUSIVE, Locks
 from executor.sql.postgres.migration.ordering import ColumnOrders
 from executor.sql.postgres.migration.plan import Impossible, Plan
 from executor.sql.postgres.migration.rebuild import Rebuild, placeholder, retyping
-from executor.sql.postgres.migration.sequences import positions_of, undo_restart
+from executor.sql.postgres.migration.sequences import positions_of, stand_in, undo_restart
 from executor.sql.postgres.migration.version_1 import undo_converted
 from executor.sql.postgres.session import PostgresSession
 
@@ -54,12 +54,18 @@ def _carry_out(rebuild: Rebuild, change: Change, plan: Plan, chunks: Chunks) -> 
     # Only a superuser can take a value out of an enum, so another enum takes its place.
     spare = {name: scratch_name() for name in plan.enums}
     with ExitStack() as scratch:
+        restored = {each.name for each in plan.restored}
+        defaults = {
+            each.facts["column"]: scratch.enter_context(stand_in(session, each, positions))
+            for each in last
+            if each.kind is Kind.IDENTITY and each.facts["column"] in restored
+        }
         values: dict[str, str] = {}
         with all_rows_of(session, [entry["table"] for entry in change.values]):
             for entry in change.values:
-                values |= old_values(session, entry, chunks, scratch)
+                check_key(entry, plan.now)
+                values |= old_values(session, entry, chunks, defaults, scratch)
         rebuild.send([*plan.drops(), *(f"ALTER {name} RENAME TO {spare[name]}" for name in spare)])
-        restored = {each.name for each in plan.restored}
         rebuild.create(plan, [each for each in first if each.name not in restored], positions)
         _rewrite(rebuild, plan, values)
     rebuild.send(f"DROP TYPE {plan.now[name].facts['schema']}.{spare[name]}" for name in spare)
