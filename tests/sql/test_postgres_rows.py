@@ -93,11 +93,52 @@ def test_a_later_change_never_moves_to_another_row_or_leaves_a_derived_column_st
         ("IF x THEN NEW.at := CURRENT_TIMESTAMP; ELSE NEW.at := OLD.at; END IF;", {"at"}),
         ("NEW.version := OLD.version + 1; NEW.by := current_user;", {"version", "by"}),
         ("NEW.total := NEW.n * NEW.price; NEW.due := now() + NEW.term; NEW.state := 'now';", set()),
+        ("NEW.total := NEW.total + 1001; NEW.v := coalesce(NEW.v, 0)+1;", {"v"}),
         ("IF NEW.at = now() THEN RETURN NULL; END IF; -- NEW.x := now();\n", set()),
     ],
 )
 def test_only_a_note_of_when_or_by_whom_counts_as_maintained(body, stamps):
     assert _stamps_in(f"BEGIN {body} RETURN NEW; END") == stamps
+
+
+def test_a_column_that_the_action_set_itself_is_not_left_to_a_trigger_that_only_may_set_it(postgres, connect):
+    postgres.script(USERS)
+    db, write = connect(postgres.url), "UPDATE users SET name = 'new', updated_at = '2021-01-01' WHERE id = 1"
+    result = done(db.run(write))
+    postgres.script("UPDATE users SET logins = 1")
+    db.undo(result.id)
+    postgres.script("""CREATE OR REPLACE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN IF NEW.updated_at = OLD.updated_at THEN NEW.updated_at = now(); END IF; RETURN NEW; END $$""")
+    result = done(db.run(write))
+    postgres.script("UPDATE users SET updated_at = '2022-01-01'")
+    conflicts(postgres, db, result)
+
+
+def test_a_change_to_one_rows_key_is_undone_under_later_changes(postgres, connect):
+    postgres.script(SHOP)
+    db = connect(postgres.url)
+    result = done(db.run("UPDATE customers SET id = 9 WHERE id = 1"))
+    postgres.script("UPDATE customers SET name = 'Al' WHERE id = 9; UPDATE orders SET total = 0 WHERE id = 1")
+    postgres.script("INSERT INTO orders VALUES (8, 9, 0)")
+    conflicts(postgres, db, result)
+    postgres.script("DELETE FROM orders WHERE id = 8")
+    db.undo(result.id)
+    assert postgres.rows(
+        "SELECT name, total FROM customers c JOIN orders o ON c.id = 1 AND o.customer = 1 ORDER BY 2"
+    ) == [("Al", 0), ("Al", 20)]
+
+
+def test_a_write_is_captured_among_many_partitions(postgres, connect):
+    parts = (f"CREATE TABLE p{n} PARTITION OF p FOR VALUES IN ({n})" for n in range(30))
+    postgres.script(f"""CREATE TABLE p (id int PRIMARY KEY, n int) PARTITION BY LIST (id); {"; ".join(parts)};
+        INSERT INTO p SELECT n, n FROM generate_series(0, 20) n;
+        CREATE FUNCTION drop_first() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN DELETE FROM p WHERE id = 0; RETURN NULL; END';
+        CREATE TRIGGER drop_first AFTER UPDATE ON p5 FOR EACH ROW EXECUTE FUNCTION drop_first()""")
+    db = connect(postgres.url)
+    round_trip(postgres, db, "UPDATE p SET id = 25 WHERE id = 3")
+    result = round_trip(postgres, db, "UPDATE p SET n = 0 WHERE id = 5")
+    assert counts(result) == {"p0": (0, 0, 1), "p5": (0, 1, 0)}
 
 
 def test_columns_that_were_added_dropped_or_renamed_later_block_only_where_they_must(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from psycopg.pq.abc import PGresult
 
+from executor.model.sql import StatementKind
 from executor.sql.engine import Query, Rows
 from executor.sql.mentions import scan, tokens
 from executor.sql.postgres.relations import TableShape
@@ -71,6 +72,11 @@ def _outline(text: str) -> _Outline:
                 assigned.add(before[1])
             before = (before[1], word)
     return _Outline(verb, starts, frozenset(assigned))
+
+
+def assigned_by(query: Query) -> frozenset[str]:
+    """The columns that its own SET names."""
+    return frozenset() if query.statement.kind is StatementKind.INSERT else _outline(query.text).assigned
 
 
 def _alias(target: str) -> str:

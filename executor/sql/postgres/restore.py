@@ -6,13 +6,12 @@ finds nothing left to follow. The outcome is checked twice, by the text of the r
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import compress
 from typing import Any
 
 from executor.model.errors import UndoConflict
 from executor.sql.engine import StatementFailed
-from executor.sql.ledger import Section
 from executor.sql.postgres.relations import FIRST_USER_OID, TableShape, Written, shapes, written
 from executor.sql.postgres.session import PostgresSession, array
 from executor.sql.postgres.staging import (
@@ -39,28 +38,6 @@ from executor.sql.postgres.triggers import (
 # A unique or exclusion constraint, which is checked row by row and so can trip half way.
 _DUPLICATE = ("23505", "23P01")
 _EVENTS = {"delete": DELETE, "update": UPDATE, "insert": INSERT}
-
-
-def table_entry(
-    shape: TableShape,
-    old: list[Section],
-    new: list[Section],
-    *,
-    places: Sequence[bytes] = (),
-    rekeyed: bool = False,
-) -> dict[str, Any]:
-    """A table's part of a manifest. A row that is among both the old and the new was only a stage on the way."""
-    return {
-        "name": shape.name,
-        "label": shape.label,
-        "oid": shape.oid,
-        "columns": [[column.name, column.type, column.number] for column in shape.columns],
-        "old": old,
-        "new": new,
-        "rekeyed": rekeyed,
-        # With no key, these spare the undo a scan for as long as the rows stay where they are.
-        "places": [] if shape.key else [place.decode() for place in places],
-    }
 
 
 def _conflict(table: str, what: str) -> UndoConflict:
@@ -93,7 +70,7 @@ class _TableRestore:
         self._stored = [column.name for column in shape.columns if not column.generated]
         self._inserted = [name for name in self._stored if name not in reshaping.defaulted]
         self._settable = [c.name for c in shape.columns if not c.generated and c.identity != "a"]
-        stamped = stamps(triggers)
+        stamped = stamps(triggers, entry["assigned"])
         self._judged = [name for name in self._stored if not {name, f'"{name}"'} & stamped]
         self._work = Staged("", {})
         self._assigned: list[str] = []
@@ -124,7 +101,9 @@ class _TableRestore:
             for c in shape.columns
         ]
         # Where keys were changed, the old row of a key may be another row than the new, so they cannot be merged.
-        whole = "true" if self._entry["rekeyed"] else "o.image IS NULL"
+        is_one_update = self._entry["counts"] == [0, 1, 0]
+        whole = "true" if self._entry["rekeyed"] and not is_one_update else "o.image IS NULL"
+        pairs = "true" if is_one_update else same_key("(o.r)", "(n.r)")
         fixed = [name for name in self._stored if name not in self._settable]
         in_place = "false" if replacing or not self._settable else same("o.r", "n.r", *fixed)
         return f"""{self._net(parameters)}, judged AS MATERIALIZED (
@@ -137,7 +116,7 @@ class _TableRestore:
               t.place::text,
               CASE WHEN o.image IS NULL OR t.place IS NULL OR t.r::text = n.image THEN o.image
                 ELSE ROW({", ".join(merged)})::text END AS image
-            FROM old o FULL JOIN new n ON {same_key("(o.r)", "(n.r)")} LEFT JOIN LATERAL (
+            FROM old o FULL JOIN new n ON {pairs} LEFT JOIN LATERAL (
               SELECT t.ctid AS place, ROW(t.*)::{shape.name} AS r FROM ONLY {shape.name} t
               WHERE {same_key("t", "(n.r)")} FOR NO KEY UPDATE) t ON true)
             SELECT pg_catalog.unnest(CASE verb WHEN 'replace' THEN ARRAY['delete', 'insert'] ELSE ARRAY[verb] END)
@@ -289,7 +268,7 @@ def restore_rows(
         for entry, shape in zip(entries, found, strict=True)
     ]
     # One that was not there to be tried with the action may do anything, so it is not given the chance.
-    tried = {label for entry in entries for label in entry.get("triggers", ())}
+    tried = {label for entry in entries for label in entry["triggers"]}
     replacing = disabling = False
     session.send("SAVEPOINT executor_restore")
     while True:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from executor.model.errors import UndoConflict
-from executor.sql.mentions import tokens
+from executor.sql.mentions import scan, tokens
 from executor.sql.postgres.session import PostgresSession, Prepared, array, quote
 
 # The bits of pg_trigger.tgtype.
@@ -22,7 +22,7 @@ SELECT t.oid, tgrelid <> t.oid, tgrelid::regclass::text, quote_ident(tgname), tg
   pg_has_role(proowner, 'USAGE') AND has_schema_privilege(pronamespace, 'CREATE') AND p.oid >= 16384
     AND has_language_privilege('plpgsql', 'USAGE') AND (current_setting('is_superuser')::bool OR lanname = 'plpgsql'
       AND NOT EXISTS (SELECT FROM unnest(proconfig) setting WHERE setting NOT LIKE 'search\\_path=%')),
-  CASE lanname WHEN 'plpgsql' THEN prosrc ELSE '' END,
+  CASE lanname WHEN 'plpgsql' THEN prosrc ELSE '' END, tgqual IS NOT NULL OR tgattr::text <> '',
   CASE WHEN proname IN ('moddatetime', 'insert_username') AND lanname = 'c'
     THEN convert_from(rtrim(tgargs, '\\x00'), getdatabaseencoding()) END
 FROM unnest($1::oid[]) t(oid), LATERAL (
@@ -40,6 +40,7 @@ FROM pg_proc WHERE oid = ANY($1::oid[]) ORDER BY oid
 _DO_NOTHING = """RETURNS trigger LANGUAGE plpgsql
 AS $$BEGIN IF TG_OP = 'DELETE' THEN RETURN OLD; END IF; RETURN NEW; END$$"""
 _ASSIGNMENT = re.compile(r"(?:(?<=;)|\b(?:begin|then|else)) \S+ \. (\S+) (?:: )?= ([^;]*);")
+_ONE = re.compile(r"[^\d.]1")
 _OF_THE_MOMENT = re.compile(
     r"\b(now|(current|clock|statement|transaction)_timestamp|localtimestamp|current_date|(current|session)_user"
     r"|txid_current|pg_current_xact_id|nextval)\b"
@@ -58,6 +59,7 @@ class Trigger(NamedTuple):
     function: int
     replaceable: bool
     source: str
+    has_condition: bool
     stamped: str | None
 
     @property
@@ -76,11 +78,14 @@ def triggers_of(session: PostgresSession, oids: Iterable[int]) -> list[Trigger]:
 
 
 def _stamps_in(source: str) -> set[str]:
-    words = [(kind, text) for kind, text, _ in tokens(source, "postgres")]
-    text = " ".join("'" if kind == "value" else text.replace(" ", "\0") for kind, text in words)
+    words = []
+    for kind, word, end in tokens(source, "postgres"):
+        is_one = kind == "value" and _ONE.search(source, max(0, end - 2), end)
+        words.append("1" if is_one else "'" if kind == "value" else word.replace(" ", "\0"))
+    text = " ".join(words)
     stamps, others = set[str](), set[str]()
     for column, value in _ASSIGNMENT.findall(text):
-        counts_up = re.fullmatch(rf"(coalesce \( )?(old|new) \. {re.escape(column)} (, ' \) )?\+ ' ", value)
+        counts_up = re.fullmatch(rf"(coalesce \( )?(old|new) \. {re.escape(column)} (, \S \) )?\+ 1 ", value)
         # A value that is worked out from other columns would be stale once those are put back.
         reads_the_row = set(re.findall(r"\b(?:old|new) \. (\S+)", value)) - {column}
         is_stamp = counts_up or (_OF_THE_MOMENT.search(value) and not reads_the_row)
@@ -89,12 +94,18 @@ def _stamps_in(source: str) -> set[str]:
     return stamps - others
 
 
-def stamps(triggers: Iterable[Trigger]) -> set[str]:
-    """The columns in which a trigger notes when, how often or by whom a row was updated. Always quoted."""
+def stamps(triggers: Iterable[Trigger], assigned: Iterable[str]) -> set[str]:
+    """The columns in which a trigger notes when, how often or by whom a row was updated. Always quoted.
+
+    One that the action `assigned` is among them only if the trigger overwrites it whatever happens.
+    """
     names: set[str] = set()
     for trigger in triggers:
         if trigger.type & (_EACH_ROW | _BEFORE | UPDATE) == _EACH_ROW | _BEFORE | UPDATE:
-            names |= {trigger.stamped} if trigger.stamped else _stamps_in(trigger.source)
+            own = {trigger.stamped} if trigger.stamped else _stamps_in(trigger.source)
+            if trigger.has_condition or {"if", "case", "coalesce"} & scan(trigger.source, "postgres").words:
+                own -= set(assigned)
+            names |= own
     return set(map(quote, names))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from executor.model.errors import UndoConflict
 from executor.sql.engine import Contended, NotCaptured, StatementFailed
 from executor.sql.ledger import EntryWriter, LedgerEntry
+from executor.sql.postgres.entries import entry_from_version_1, merged
 from executor.sql.postgres.migration import from_version_1, lock_step, undo_step
 from executor.sql.postgres.relations import TableShape
 from executor.sql.postgres.restore import restore_rows
@@ -28,21 +29,11 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.02, 0.16
 _TABLE_WAIT = 0.04
 # A trial holds the action's own locks throughout, so it hardly waits, and soon gives up.
 _TRIAL_WAIT, _TRIAL_SECONDS = 0.002, 0.4
-_MOST_PLACES = 1000
 
 
 def row_step(writes: Sequence[RowWrite]) -> list[dict[str, Any]]:
     """Writes with no definition between them are undone as one."""
-    tables: dict[int, dict[str, Any]] = {}
-    for write in writes:
-        for oid, entry in write.entries.items():
-            table = tables.setdefault(oid, {**entry, "old": [], "new": [], "places": [], "triggers": []})
-            for side in ("old", "new"):
-                table[side] += [section for section in entry[side] if section[0] < section[1]]
-            table["places"] += entry["places"][: _MOST_PLACES - len(table["places"])]
-            table["triggers"] += entry.get("triggers", ())
-            table["rekeyed"] |= entry["rekeyed"]
-    return list(tables.values())
+    return merged(entry for write in writes for entry in write.entries.values())
 
 
 def _is_busy(failure: StatementFailed) -> bool:
@@ -112,11 +103,7 @@ def _steps(record: LedgerEntry) -> list[dict[str, Any]]:
     if record.version > 1:
         return list(manifest["steps"])
     first, last = from_version_1(manifest)
-    # That format does not say whether keys were changed.
-    tables = [
-        {**table, "old": [table["old"]], "new": [table["new"]], "places": [], "rekeyed": True}
-        for table in manifest["tables"]
-    ]
+    tables = [entry_from_version_1(table) for table in manifest["tables"]]
     return [{"schema": first}, {"rows": tables}, {"schema": last}]
 
 

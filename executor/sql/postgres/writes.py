@@ -14,9 +14,9 @@ from executor.sql.engine import COUNTS_DIFFER, Contended, NotCaptured, Query, Ro
 from executor.sql.ledger import EntryWriter, OverQuota
 from executor.sql.postgres import hints
 from executor.sql.postgres.capture import Found, RowVersions, TransactionIds, open_cursors
+from executor.sql.postgres.entries import table_entry
 from executor.sql.postgres.hints import MOST_ROWS, Hints, Selection
 from executor.sql.postgres.relations import FIRST_USER_OID, TableShape, Written, shapes, written
-from executor.sql.postgres.restore import table_entry
 from executor.sql.postgres.session import (
     LOCK_NOT_AVAILABLE,
     QUERY_CANCELED,
@@ -162,6 +162,9 @@ class RowWriter:
             self.forget()
         session.send_later(*(f"CLOSE {name}" for name in cursors), _END)
         self._has_written = True
+        for oid, entry in write.entries.items():
+            if write.shapes[oid].triggered and write.written[oid][1] and not isinstance(work, str):
+                entry["assigned"] = sorted({name for query in work for name in hints.assigned_by(query)})
         return write
 
     def _locate(self, work: Work, tables: _Tables, lessons: _Lessons, begin: str) -> Hints:
@@ -303,7 +306,7 @@ def _read(versions: RowVersions, shape: TableShape, clues: _Clues, write: RowWri
     if (updated or deleted) and not runs_again:
         old = versions.gone(updated + deleted, clues.cursors)
     write.entries[shape.oid] = table_entry(
-        shape, [old.section], [new.section], places=versions.places, rekeyed=versions.rekeyed
+        shape, old.section, new.section, write.written[shape.oid], versions.places, rekeyed=versions.rekeyed
     )
     # Under row security, a row may be hidden both before and after.
     is_whole = new.rows <= inserted + updated if shape.readable else new.rows == inserted + updated
