@@ -60,6 +60,20 @@ def test_rows_that_were_written_after_a_migration_survive_its_undo(
     assert dump(sqlite)["catalogue"] == before["catalogue"]
 
 
+def test_the_value_that_a_rebuild_filled_a_column_with_counts_as_its_default(sqlite, connect):
+    sqlite.script(USERS)
+    db = connect(sqlite.url)
+    statements = rebuild(
+        "posts", "(author, title, draft NOT NULL)", "author, title, draft", "author, title, 0"
+    )
+    result = done(db.run("; ".join(statements)))
+    sqlite.script("INSERT INTO posts (author, title, draft) VALUES (2, 'b', 1)")
+    refused(sqlite, db, result, 'column "draft"')
+    sqlite.script("UPDATE posts SET draft = 0")
+    db.undo(result.id)
+    assert sqlite.rows("SELECT * FROM posts") == [(1, "a"), (2, "b")]
+
+
 def test_a_migration_is_not_undone_where_later_work_would_be_lost(sqlite, connect):
     db, rename = connect(sqlite.url), "ALTER TABLE users RENAME COLUMN name TO title"
     for migration, later, saying in [

@@ -8,73 +8,24 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from executor.sql.sqlite.worker import internals, virtual
 from executor.sql.sqlite.worker.authorizer import Reach
-from executor.sql.sqlite.worker.foreign_keys import ForeignKeys, Written
+from executor.sql.sqlite.worker.foreign_keys import ForeignKeys
+from executor.sql.sqlite.worker.lineage import NO_ROWS, Table, add_counts
 from executor.sql.sqlite.worker.log import Log
 from executor.sql.sqlite.worker.tables import (
     Layout,
-    column_names,
     layout,
     objects,
     size,
     table_texts,
     unnoticed,
 )
-from executor.sql.sqlite.worker.tokens import Copy, alteration, fold, may_replace, read_copy
+from executor.sql.sqlite.worker.tokens import alteration, fold, may_replace, read_copy
 
 _NO_COLUMNS = Layout([], 0, False)
-_NO_ROWS = (0, 0, 0)
-
-
-class Table(NamedTuple):
-    """A table that the transaction has touched. Only one that was there at the start has its rows logged."""
-
-    log: Log
-    # Its name at the start, and its name now.
-    origin: str | None
-    name: str
-    layout: Layout
-    # For each column, the table at the start that its values come from, and their place there.
-    sources: tuple[tuple[str, int] | None, ...]
-    # The virtual table that it is a part of.
-    part_of: str | None
-    # The table at the start that it has taken the place of.
-    replaces: str | None = None
-    counts: tuple[int, ...] = _NO_ROWS
-    # The last entries of its log that were counted, and that were searched for orphans.
-    counted_to: int = 0
-    searched_to: int = 0
-    attached: bool = False
-    copied: bool = False
-    # More than a name in it has changed.
-    altered: bool = False
-    # Its counts come from comparing all its rows. That is due now, or due by the end, or done.
-    unknown: bool = False
-    estimated: bool = False
-
-    @property
-    def stands_for(self) -> str | None:
-        return self.replaces if self.origin is None else self.origin
-
-    @property
-    def is_compared(self) -> bool:
-        return self.replaces is not None or (self.part_of is not None and self.origin is not None)
-
-    def slots(self) -> list[int | None]:
-        """For each column, its place in the table that this one stands for. No place comes twice."""
-        slots: list[int | None] = []
-        for source in self.sources:
-            slots.append(
-                source[1] if source and source[0] == self.stands_for and source[1] not in slots else None
-            )
-        return slots
-
-
-def _sum(one: tuple[int, ...], other: Any) -> tuple[int, ...]:
-    return tuple(map(sum, zip(one, other)))
 
 
 class Capture:
@@ -166,7 +117,7 @@ class Capture:
             self._change(part, estimated=True)
 
     def _count_other(self, name: str, counts: tuple[int, ...]) -> None:
-        self._other_counts[name] = _sum(self._other_counts.get(name, _NO_ROWS), counts)
+        self._other_counts[name] = add_counts(self._other_counts.get(name, NO_ROWS), counts)
 
     @contextmanager
     def writing(self, text: str, reach: Reach) -> Iterator[None]:
@@ -205,10 +156,10 @@ class Capture:
             leeway += deleted * recursive
             if name in sizes:
                 deleted = sizes[name] + inserted - size(connection, name)
-            counts = _sum(table.counts, (inserted, updated, deleted))
+            counts = add_counts(table.counts, (inserted, updated, deleted))
             self._change(name, counts=counts, counted_to=table.counted_to + entries, estimated=True)
         if len(names) == 1 and self.live[names[0]].origin is None:
-            self._follow_copy(names[0], read_copy(text))
+            self._follow_copy(names[0], text)
         if virtuals:
             self._count_virtual(virtuals, unexplained)
         elif counters is not None:
@@ -234,37 +185,19 @@ class Capture:
                 self._count_other("(virtual tables and their indexes)", (0, max(changes, 0), 0))
                 return
 
-    def _follow_copy(self, name: str, copy: Copy | None) -> None:
-        """Notes which column each of a new table's was filled from."""
-        if copy is None:
-            return
-        table = self.live[name]
-        source = next((other for other in self.texts if fold(other) == copy.source), None)
-        if source is None or source == name or source in self.owners:
-            return
-        theirs = self.live.get(source)
-        start = theirs.layout if theirs else layout(self.connection, source)
-        origins = {c: theirs.sources[at] if theirs else (source, at) for c, at in start.places().items()}
-        values: list[str | None] = []
-        for value in copy.values:
-            values += column_names(self.connection, source) if value == "*" else [value]
-        places, sources = table.layout.places(), list(table.sources)
-        columns = copy.columns or [c for c in column_names(self.connection, name) if c in places]
-        # Of two columns that are filled from one, its namesake stands for it.
-        kept = {value for column, value in zip(columns, values) if column == value}
-        for column, value in zip(columns, values):
-            if column in places and value in origins and (column == value or value not in kept):
-                sources[places[column]] = origins[value] or sources[places[column]]
-        self._change(name, sources=tuple(sources))
+    def _follow_copy(self, name: str, text: str) -> None:
+        copy = read_copy(text)
+        source = copy and self.keys.spelling(copy.source)
+        if copy and source and source != name and source not in self.owners:
+            self.live[name] = self.live[name].filled_by(self.connection, copy, source, self.live.get(source))
 
     @contextmanager
     def defining(self, text: str, reach: Reach) -> Iterator[None]:
         """Run one statement that changes the schema or the header inside this."""
         connection = self.connection
         if self.before_definitions is None:
-            reads = (internals.read_header, internals.read_statistics, internals.read_order)
-            header, statistics, order = (read(connection) for read in reads)
-            self.before_definitions = (header, statistics, order)  # type: ignore[assignment]
+            header, statistics = internals.read_header(connection), internals.read_statistics(connection)
+            self.before_definitions = (header, statistics, internals.read_order(connection))
         self.search_for_orphans()
         name = reach.altered if reach.dropped is None else reach.dropped
         verb = "drop table" if reach.altered is None else alteration(text)
@@ -312,18 +245,11 @@ class Capture:
 
     def _count_as_deleted(self, name: str) -> None:
         table, rows = self._track(name), size(self.connection, name)
-        self._change(name, counts=_sum(_NO_ROWS if table.part_of else table.counts, (0, 0, rows)))
+        self._change(name, counts=add_counts(NO_ROWS if table.part_of else table.counts, (0, 0, rows)))
 
     def _after_altering(self, name: str, new_name: str, verb: str) -> None:
-        table, now = self.live.pop(name), layout(self.connection, new_name)
-        sources, was = table.sources, table.layout
-        if len(now.columns) != len(was.columns):
-            # The key keeps its place, though a rowid may have had to take another of its names.
-            origins = dict(zip(was.columns[was.keys :], sources[was.keys :]))
-            sources = sources[: now.keys] + tuple(map(origins.get, now.columns[now.keys :]))
-            sources += (None,) * (len(now.columns) - len(sources))
-        altered = table.altered or verb != "rename"
-        self.live[new_name] = table._replace(name=new_name, layout=now, sources=sources, altered=altered)
+        now = layout(self.connection, new_name)
+        self.live[new_name] = self.live.pop(name).altered_to(new_name, now, only_names=verb == "rename")
         self._track(new_name)
 
     def _after_dropping(self, name: str) -> None:
@@ -340,24 +266,17 @@ class Capture:
         else:
             self._track(name, is_new=True)
             self._change(name, counts=(size(self.connection, name), 0, 0))
-            self._follow_copy(name, read_copy(text))
+            self._follow_copy(name, text)
 
     def _find_replacements(self) -> None:
-        """A new table under a dropped one's name is its rebuild. Columns of unknown source go by their names."""
+        """A new table under a dropped one's name is its rebuild."""
         fresh = {fold(t.name): t for t in self.live.values() if t.stands_for is None and not t.part_of}
         for origin, old in list(self._vacated.items()):
             table = fresh.pop(fold(old.name), None) or fresh.pop(fold(origin), None)
             if table is None or not (table.layout.columns and self.dropped[origin].copied):
                 continue
             del self._vacated[origin]
-            sources = [source if source and source[0] == origin else None for source in table.sources]
-            theirs = old.layout.places()
-            for column, place in table.layout.places().items():
-                if sources[place] is None and column in theirs and old.sources[theirs[column]] not in sources:
-                    sources[place] = old.sources[theirs[column]]
-            if table.layout.hidden and self.dropped[origin].log.start.hidden:
-                sources[0] = (origin, 0)
-            self._change(table.name, replaces=origin, sources=tuple(sources), unknown=True)
+            self.live[table.name] = table.in_place_of(origin, self.dropped[origin].log.start, old)
 
     def _allow_orphans(self, name: str, count: int) -> None:
         origin = self.live[name].stands_for if name in self.live else name
@@ -369,11 +288,7 @@ class Capture:
         written = {}
         for table in list(self.live.values()):
             if table.counted_to > table.searched_to and table.origin is not None and not table.part_of:
-                slots, key = table.slots(), table.layout.columns[: table.layout.keys]
-                places = {
-                    c: slot for c, at in table.layout.places().items() if (slot := slots[at]) is not None
-                }
-                written[table.name] = Written(table.log, table.searched_to, key, places)
+                written[table.name] = table.written()
                 self._change(table.name, searched_to=table.counted_to)
         scanned = set()
         for name, writes in written.items() if not self.gap else ():
@@ -418,21 +333,21 @@ class Capture:
         """A rebuilt table's are the differences from the old one. Unless `exactly`, later writes are just added."""
         replaced = {table.replaces for table in self.live.values()}
         tables = [*self.live.values(), *(t for origin, t in self.dropped.items() if origin not in replaced)]
-        counts = {**dict.fromkeys(self._defined, _NO_ROWS), **self._other_counts}
+        counts = {**dict.fromkeys(self._defined, NO_ROWS), **self._other_counts}
         counted = set()
         for table in tables:
             is_live = self.live.get(table.name) is table
             if table.part_of:
                 counts.pop(table.name, None)
-                counts.setdefault(table.part_of, _NO_ROWS)
+                counts.setdefault(table.part_of, NO_ROWS)
                 if (table.part_of, is_live) in counted or not virtual.holds_rows(table.name):
                     continue
                 counted.add((table.part_of, is_live))
             table = self._recount(table, exactly) if is_live else table
             if any(table.counts) or table.replaces is not None or table.altered or not is_live:
                 name = table.part_of or table.name
-                counts[name] = _sum(counts.get(name, _NO_ROWS), table.counts)
-        counts.update((name, _NO_ROWS) for name, _, _ in self.header_changes() if name not in counts)
+                counts[name] = add_counts(counts.get(name, NO_ROWS), table.counts)
+        counts.update((name, NO_ROWS) for name, _, _ in self.header_changes() if name not in counts)
         return [[name, *counts[name]] for name in sorted(counts)]
 
     def header_changes(self) -> list[tuple[str, int, int]]:

@@ -52,7 +52,7 @@ class Written(NamedTuple):
         """The condition that this row was not written."""
         slots = ", ".join(f"+c{n}" for n in range(len(self.key)))
         written = f"SELECT {slots} FROM {self.log.name} WHERE rowid > {self.after} AND c0 IS NOT NULL"
-        return f"({', '.join(f'{row}.{column}' for column in self.key)}) NOT IN ({written})"
+        return _not_in([f"{row}.{column}" for column in self.key], written)
 
     def logs(self, columns: list[str]) -> bool:
         return all(column in self.slots for column in columns)
@@ -65,11 +65,15 @@ class ForeignKeys:
         self._connection, self._tables = connection, tables
         self._names = {fold(name): name for name in tables}
 
+    def spelling(self, name: str) -> str | None:
+        """The table's own spelling of this name, if there is one."""
+        return self._names.get(fold(name))
+
     def declared_by(self, child: str) -> Iterator[ForeignKey]:
         rows = sorted(pragma(self._connection, "foreign_key_list", child), key=lambda row: row[:2])
         for _, group in groupby(rows, lambda row: row[0]):
             _, _, parents, own, theirs, _, actions, _ = zip(*group)
-            parent = self._names.get(fold(parents[0]), parents[0])
+            parent = self.spelling(parents[0]) or parents[0]
             if theirs[0] is None:
                 key = sorted((row[5], row[1]) for row in pragma(self._connection, "table_info", parent))
                 theirs = tuple(name for place, name in key if place)
@@ -183,10 +187,11 @@ class ForeignKeys:
         return 2 * len(shared) > len(columns) and size(self._connection, name, rows + 1) == rows
 
 
+def _not_in(values: list[str], query: str) -> str:
+    """NOT IN itself would scan the whole list for NULLs, for each row of several values."""
+    return f"CASE WHEN ({', '.join(values)}) IN ({query}) THEN 0 ELSE 1 END"
+
+
 def _without(values: str, others: str, key: ForeignKey) -> str:
-    """Unlike EXCEPT, it keeps duplicates. A NULL among `others` would make NOT IN slow, and never true."""
-    names = [f"v{n}" for n in range(len(key.columns))]
-    given = " AND ".join(f"{name} IS NOT NULL" for name in names)
-    return (
-        f"SELECT * FROM ({values}) WHERE ({', '.join(names)}) NOT IN (SELECT * FROM ({others}) WHERE {given})"
-    )
+    """Unlike EXCEPT, it keeps duplicates."""
+    return f"SELECT * FROM ({values}) WHERE {_not_in([f'v{n}' for n in range(len(key.columns))], others)}"

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from executor.sql.sqlite.worker import internals, virtual
-from executor.sql.sqlite.worker.capture import Capture, Table
+from executor.sql.sqlite.worker.capture import Capture
 from executor.sql.sqlite.worker.codec import batches, is_raw_text, pack, same
+from executor.sql.sqlite.worker.lineage import Table
 from executor.sql.sqlite.worker.tables import Layout, Obstacle, SchemaObject, in_main, layout, table_texts
 from executor.sql.sqlite.worker.tokens import assigned, fold
 

@@ -118,6 +118,8 @@ class TableRows:
             place: _default_values(*self._declared[self._new.columns[place]])
             for place in (added if change.before is not None else ())
         }
+        # The first values that a rebuild put in each added column. If all are one, it is as good as a default.
+        self._fillings: dict[int, set[Any]] = {place: set() for place in self._defaults if change.rebuilt}
         key, self._table = self._new.columns[: self._new.keys], in_main(change.after)
         select = f"SELECT {', '.join(self._new.columns)} FROM {self._table} WHERE "
         self._by_key, self._delete = select + _where(key), f"DELETE FROM {self._table} WHERE {_where(key)}"
@@ -155,6 +157,9 @@ class TableRows:
 
     def _take_out(self, old: Any, new: Any) -> tuple[Any, bool]:
         """The row to put back, if any, and whether it may hold later values."""
+        for place, values in self._fillings.items():
+            if len(values) < 2:
+                values.add(new[place])
         now = self._find(new)
         if now is None:
             if self._strict or self._renumbered or not self._is_migrated:
@@ -173,7 +178,8 @@ class TableRows:
         change = self.change
         width = len(change.old.columns) or 1
         for pairs in self._pairs:
-            restored, merged = [], []
+            restored: list[Any] = []
+            merged: list[Any] = []
             for pair in pairs:
                 old, new = pair[:width], pair[width:-1]
                 if new[0] is None:
@@ -197,6 +203,8 @@ class TableRows:
         if not keeps_some and size(self._connection, self._name, 1):
             raise Obstacle(self._name, "has rows that were added later")
         for place, values in self._defaults.items():
+            if len(filling := self._fillings.get(place, ())) == 1:
+                values = [*values, *filling]
             tests = (f"+{self._new.columns[place]} IS ?{n} COLLATE BINARY" for n in range(1, len(values) + 1))
             query = f"SELECT 1 FROM {self._table} WHERE NOT ({' OR '.join(tests) or 0}) LIMIT 1"
             if self._run(query, values).fetchall():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from executor.sql.sqlite.worker.authorizer import READ, WRITE, Reach
 from executor.sql.sqlite.worker.connection import Connection, switched_on
 from executor.sql.sqlite.worker.tables import column_names, last_write, size
-from executor.sql.sqlite.worker.tokens import first_tokens, fold, may_replace, read_copy
+from executor.sql.sqlite.worker.tokens import first_tokens, may_replace, read_copy
 
 if TYPE_CHECKING:
     from executor.sql.sqlite.worker.capture import Capture
@@ -241,7 +241,7 @@ class Transaction:
         targets = [table for table in reach.written if table in capture.texts]
         if len(targets) != 1 or reach.deletes or reach.updated or not (copy := read_copy(text)):
             return 0
-        source = next((table for table in capture.texts if fold(table) == copy.source), None)
+        source = capture.keys.spelling(copy.source)
         if source is None or not any(capture.keys.declared_by(targets[0])):
             return 0
         return 0 if size(capture.connection, targets[0], 1) else capture.keys.orphans(source) or 0
