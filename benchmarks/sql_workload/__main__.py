@@ -27,14 +27,13 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.sql_workload.applications import APPLICATIONS
+from benchmarks.sql_workload.applications import APPLICATIONS, ENGINES
 from benchmarks.sql_workload.record import ROOT, record
 from benchmarks.sql_workload.report import Event, Mode, faults, summary
 from benchmarks.sql_workload.sample import sample
 from benchmarks.sql_workload.steps import load
 from benchmarks.sql_workload.targets import targets_on
 
-ENGINES = ("postgres", "sqlite", "mysql")
 PARTS = ("migrations", "queries")
 GROUPS = {
     "development": [name for name, application in APPLICATIONS.items() if not application.held_out],

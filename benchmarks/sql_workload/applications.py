@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+ENGINES = ("postgres", "sqlite", "mysql")
 _DJANGO = ("django==5.2.20", "psycopg[binary]==3.3.11", "pymysql==1.2.4", "model-bakery==1.20.5")
 _ALEMBIC = ("alembic==1.20.1", "sqlalchemy==2.1.11", "psycopg[binary]==3.3.11")
 
@@ -17,12 +18,12 @@ class Application(NamedTuple):
 
 
 APPLICATIONS = {
-    "django": Application("django_apps", _DJANGO, ("postgres", "sqlite", "mysql")),
+    "django": Application("django_apps", _DJANGO, ENGINES),
     "wagtail": Application("django_apps", ("wagtail==8.1.1", *_DJANGO)),
     "celery": Application(
         "django_apps", ("django-celery-beat==2.9.0", "django-celery-results==2.6.0", *_DJANGO)
     ),
-    "oauth-toolkit": Application("django_apps", ("django-oauth-toolkit==3.4.2", *_DJANGO)),
+    "oauth-toolkit": Application("django_apps", ("django-oauth-toolkit==3.4.2", *_DJANGO), ENGINES),
     "mlflow": Application("alembic_apps", ("mlflow-skinny==3.19.0", "pandas", "flask", *_ALEMBIC)),
     "prefect": Application("alembic_apps", ("prefect==3.10.0", *_ALEMBIC)),
     "litellm": Application(
@@ -36,7 +37,7 @@ APPLICATIONS = {
         held_out=True,
     ),
     "allauth": Application(
-        "django_apps", ("django-allauth[socialaccount,mfa]==65.24.0", *_DJANGO), held_out=True
+        "django_apps", ("django-allauth[socialaccount,mfa]==65.24.0", *_DJANGO), ENGINES, held_out=True
     ),
     "optuna": Application("alembic_apps", ("optuna==5.1.0", *_ALEMBIC), held_out=True),
     "lobechat": Application(

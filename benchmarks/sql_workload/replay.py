@@ -71,7 +71,7 @@ class Replay:
                 elif step.role is Role.SETUP or not re.search(self._chosen, step.name):
                     self._go_on_directly(index)
                 elif step.kind is Kind.READ:
-                    self._read(step)
+                    self._read(index)
                 else:
                     self._change(index)
             self._undo_backwards()
@@ -153,8 +153,14 @@ class Replay:
         if step.role is not Role.SETUP:
             self._note(step, Mode.SCRIPT, attempt.outcome, attempt.detail)
 
-    def _read(self, step: Step) -> None:
-        outcome, detail, _ = self._attempt(step, Mode.SCRIPT)
+    def _read(self, index: int) -> None:
+        step = self._steps[index]
+        outcome, detail, id = self._attempt(step, Mode.SCRIPT)
+        if id:
+            # It wrote through a function, so it is checked as a write is.
+            self._db.undo(id)
+            self._change(index)
+            return
         if outcome is not Outcome.RAN and not self._directly(step):
             outcome = Outcome.INVALID
         self._note(step, Mode.SCRIPT, outcome, detail)

@@ -72,7 +72,7 @@ class Seeder:
             with suppress(*ERRORS):
                 values = ", ".join(self._value(column, n) for column in columns)
                 statement = Statement(f"INSERT INTO {table} ({names}) VALUES ({values})", [])
-                self._target.execute(statement)
+                self._target.execute_checked(statement)
                 return [statement]
         return []
 
@@ -106,8 +106,9 @@ class Seeder:
             found = f"FROM {table} WHERE {row} LIKE '%5eed{n}%' OR {row} LIKE '%-900{n}%'"
             if self._target.query(f"SELECT 1 {found}"):
                 with suppress(*ERRORS):
-                    self._target.query(f"DELETE {found}")
-                    applied.append(Statement(f"DELETE {found}", []))
+                    statement = Statement(f"DELETE {found}", [])
+                    self._target.execute_checked(statement)
+                    applied.append(statement)
         return applied
 
 

@@ -32,7 +32,7 @@ COMMENTS = r"(?:\s|--[^\n]*|/\*.*?\*/)*+"
 _KINDS = {
     Kind.SETTING: r"SET\b|RESET\b|PRAGMA[^=(]*=",
     Kind.WRITE: r"(INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|LOCK)\b"
-    r"|WITH\b.*\b(INSERT INTO|DELETE FROM|UPDATE \S+ SET)\b",
+    r"|WITH\b.*\b(INSERT\s+INTO|DELETE\s+FROM|UPDATE\s+\S+\s+SET)\b",
     Kind.READ: r"[(\s]*(SELECT|WITH|SHOW|PRAGMA|DESCRIBE|EXPLAIN|VALUES)\b",
 }
 

@@ -58,6 +58,10 @@ class Target:
             self._connection.rollback()
             raise
 
+    def execute_checked(self, statement: Statement) -> None:
+        """With foreign keys enforced, whatever the history has set."""
+        self.execute(statement)
+
     def rows(self) -> dict[str, list[str]]:
         return {table: sorted(map(repr, self.query(f"SELECT * FROM {table}"))) for table in self.tables()}
 
@@ -82,6 +86,14 @@ class Sqlite(Target):
 
     def execute(self, statement: Statement) -> list[tuple]:
         return self._connection.execute(*statement).fetchall()
+
+    def execute_checked(self, statement: Statement) -> None:
+        ((was,),) = self.query("PRAGMA foreign_keys")
+        self.query("PRAGMA foreign_keys = ON")
+        try:
+            self.execute(statement)
+        finally:
+            self.query(f"PRAGMA foreign_keys = {was}")
 
     def tables(self) -> list[str]:
         listed = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual')"

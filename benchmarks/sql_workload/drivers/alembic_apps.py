@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -166,8 +167,12 @@ def main(name: str, engine: str, address: str, out: str) -> None:
         for values in parameters if many else [parameters]:
             if connection.dialect.paramstyle == "pyformat":
                 recorder.add_formatted(sql, values)
+            elif isinstance(values, dict) and values:
+                names = rf":({'|'.join(values)})\b"
+                recorder.add_formatted(re.sub(names, r"%(\1)s", sql.replace("%", "%%")), values)
             else:
-                recorder.add(sql, values)
+                inside = engine == "sqlite" and connection.connection.driver_connection.in_transaction
+                recorder.add(sql, values, inside)
 
     def end_revision(self, step, update=HeadMaintainer.update_to_step):
         update(self, step)

@@ -20,8 +20,9 @@ class Recorder:
         self._seen: Counter[str] = Counter()
         self.recording = Recording([], [])
 
-    def add(self, sql: str, parameters: Sequence[object] = ()) -> None:
-        if not _CONTROL.match(sql):
+    def add(self, sql: str, parameters: Sequence[object] = (), in_transaction: bool = False) -> None:
+        # SQLite ignored such a switch, so it must not be replayed where it would take effect.
+        if not _CONTROL.match(sql) and not (in_transaction and _FOREIGN_KEYS.match(sql)):
             self._pending.append(Statement(sql, list(parameters)))
 
     def add_formatted(self, sql: str, parameters: Sequence[object] | Mapping[str, object] | None) -> None:
