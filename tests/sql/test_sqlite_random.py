@@ -2,11 +2,13 @@
 
 import os
 import random
+import re
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
+import executor
 from tests.sql.checks import done
 from tests.sql.sqlite_dumps import dump, rebuild
 
@@ -174,3 +176,55 @@ def test_random_migrations_do_what_sqlite_does_and_are_undone_to_identical_dumps
     for id, before, script in reversed(history):
         db.undo(id)
         assert dump(sqlite) == before, script
+
+
+def write_later(rng, store, mark):
+    """As the application would: it adds a row or changes a value, with a number that is nowhere else."""
+    with closing(sqlite3.connect(store.path, isolation_level=None)) as own, suppress(sqlite3.Error):
+        tables = own.execute(
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+        )
+        (table,) = rng.choice(tables.fetchall())
+        column = rng.choice([row[1] for row in own.execute(f"PRAGMA table_info({table})")])
+        first = f"{column} IS (SELECT min({column}) FROM {table})"
+        writes = [
+            f"INSERT INTO {table} ({column}) VALUES ({mark})",
+            f"UPDATE {table} SET {column} = {mark} WHERE {first}",
+        ]
+        own.executescript(f"PRAGMA synchronous = OFF; {rng.choice(writes)}")
+
+
+def marks(found):
+    """The numbers from `write_later` that are in the rows of a dump."""
+    rows = [
+        row
+        for name, rows in found.items()
+        if name.startswith("rows of") and "sqlite_" not in name
+        for row in rows
+    ]
+    return {mark for row in rows for mark in re.findall(r"\b77\d{5}000\b", row)}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_undo_after_random_later_writes_keeps_them_all_or_changes_nothing(sqlite, connect, seed):
+    sqlite.script(START)
+    rng, db, undone = random.Random(seed), connect(sqlite.url, settings="[gate]\nlarge_write = 'run'"), 0
+    for round in range(15):
+        with closing(sqlite3.connect(sqlite.path)) as own, closing(clone(own)) as model:
+            before, script = dump(sqlite), a_migration(rng, model)
+        result = done(db.run(";\n".join(script)))
+        if result.state != "committed":
+            continue
+        old_marks = marks(dump(sqlite))
+        for number in range(2):
+            write_later(rng, sqlite, f"77{round:03}{number:02}000")
+        later = dump(sqlite)
+        try:
+            db.undo(result.id)
+        except executor.UndoConflict:
+            assert dump(sqlite) == later, script
+        else:
+            now, undone = dump(sqlite), undone + 1
+            assert marks(later) - old_marks <= marks(now), script
+            assert (now["catalogue"], now["sound"]) == (before["catalogue"], [("ok",)]), script
+    assert undone > 3

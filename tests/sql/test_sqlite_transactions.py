@@ -14,6 +14,10 @@ from tests.sql.stores import SHOP
 TOTAL = "SELECT total FROM orders WHERE id = 1"
 
 
+def queries(sql):
+    return [Query(statement, sql, ()) for statement in read_script(sql, "sqlite").statements]
+
+
 @pytest.mark.parametrize("journal", ["delete", "wal"])
 def test_a_transaction_that_has_only_read_stops_no_writer_and_loses_no_update(sqlite, connect, journal):
     sqlite.script(f"PRAGMA journal_mode = {journal}; {SHOP}")
@@ -32,9 +36,6 @@ def test_a_transaction_that_has_only_read_stops_no_writer_and_loses_no_update(sq
 def test_a_read_inside_a_transaction_cannot_write(sqlite, connect):
     sqlite.script(f"{SHOP}; CREATE TABLE tree_node (a)")
     engine = connect(sqlite.url)._provider.engine
-
-    def queries(sql):
-        return [Query(statement, sql, ()) for statement in read_script(sql, "sqlite").statements]
 
     with engine.write(None, None) as transaction:
         transaction.run(queries("DELETE FROM notes"), Rows(1))
@@ -84,6 +85,21 @@ def test_the_last_rowid_and_the_count_of_changes_are_the_callers_own(sqlite, con
     sql = "INSERT INTO orders VALUES (50, 1, 0); REPLACE INTO notes VALUES (last_insert_rowid(), changes())"
     assert counts(done(db.run(sql))) == {"orders": (1, 0, 0), "notes": (1, 0, 0)}
     assert sqlite.rows("SELECT * FROM notes WHERE about > 3") == [(50, "1")]
+
+
+def test_a_setting_holds_until_it_is_left_out_and_lifts_no_limit(sqlite, connect):
+    engine = connect(sqlite.url, settings="limits.sql_lock_seconds = 2")._provider.engine
+
+    def shown(settings):
+        engine.use(settings)
+        rows = Rows(1)
+        engine.read(queries("SELECT 'a' LIKE 'A', * FROM pragma_busy_timeout, pragma_foreign_keys"), rows)
+        return rows.kept
+
+    assert shown({"case_sensitive_like": "true", "busy_timeout": "50", "foreign_keys": "'no'"}) == [
+        (0, 50, 0)
+    ]
+    assert shown({"busy_timeout": "999999"}) == shown({}) == [(1, 2000, 1)]
 
 
 def test_values_are_exact_as_parameters_as_results_and_after_an_undo(sqlite, connect):

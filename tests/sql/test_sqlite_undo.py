@@ -108,6 +108,13 @@ def test_adding_a_column_or_an_index_and_renaming_keep_no_rows(sqlite, connect):
     held(db, "ALTER TABLE jobs DROP COLUMN n", "limits.journal_file_bytes")
 
 
+def test_an_index_that_keeps_its_text_and_changes_its_column_is_made_again(sqlite, connect):
+    sqlite.script(USERS)
+    renames = "ALTER TABLE users RENAME name TO old; ALTER TABLE users RENAME age TO name"
+    sql = f"DROP INDEX by_name; {renames}; CREATE INDEX by_name ON users (name)"
+    undone_exactly(sqlite, connect(sqlite.url), sql)
+
+
 def test_counters_go_back_and_so_does_their_table(sqlite, connect):
     sqlite.script("CREATE TABLE t (a)")
     db = connect(sqlite.url)

@@ -17,6 +17,8 @@ from executor.sql.sqlite.worker.tokens import first_tokens, name_of
 
 _BATCH_ROWS = 500
 _ENABLE_FOREIGN_KEYS = 1002
+# Settings that SQLite does not report, with their defaults.
+_WRITE_ONLY = {"case_sensitive_like": [(0,)]}
 
 
 def switched_on(settings: dict[str, str], name: str) -> bool | None:
@@ -51,11 +53,11 @@ class Connection(sqlite3.Connection):
         """Puts these settings in force, and every other back to its default."""
         for name in {*settings, *self._defaults} - {"foreign_keys"}:
             # An older SQLite lacks some. It turns defer_foreign_keys off by itself, so none is taken for granted.
-            for (now,) in self.execute(f"PRAGMA {name}").fetchall():
+            for (now,) in _WRITE_ONLY.get(name) or self.execute(f"PRAGMA {name}").fetchall():
                 default = self._defaults.setdefault(name, now)
                 # Turning that one off once more would forget the violations that are still to be checked.
                 is_off = name == "defer_foreign_keys" and not (now or switched_on(settings, name))
-                if (name in settings or now != default) and not is_off:
+                if not is_off:
                     self.execute(f"PRAGMA {name} = {settings.get(name, default)}").close()
             if name not in settings:
                 self._defaults.pop(name, None)

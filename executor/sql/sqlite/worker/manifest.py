@@ -21,8 +21,8 @@ from executor.sql.sqlite.worker.tables import Layout, Obstacle, SchemaObject, in
 from executor.sql.sqlite.worker.tokens import assigned, fold
 
 _CHUNK_ROWS = 2000
-# How a table gets its old definition back: it has it, only names differ, or it is made anew.
-KEEP, RENAME, REMAKE = "keep", "rename", "remake"
+# How a table gets its old definition back: it has it, only its references or its own names differ, or it is made anew.
+KEEP, RESPELL, RENAME, REMAKE = "keep", "respell", "rename", "remake"
 
 
 class TableChange(NamedTuple):
@@ -111,7 +111,7 @@ class Manifest:
         for name, new_sql in self._capture.texts.items():
             old_sql = self._start.get(name, new_sql)
             if old_sql != new_sql and name not in self._capture.live and not virtual.is_virtual(new_sql):
-                shape, way = layout(self._connection, name), RENAME if self._can_edit() else REMAKE
+                shape, way = layout(self._connection, name), RESPELL if self._can_edit() else REMAKE
                 slots: list[int | None] = [*range(len(shape.columns))]
                 changes.append(TableChange(name, name, shape, shape, slots, way, old_sql, new_sql))
         return changes

@@ -152,7 +152,9 @@ class _Restore:
 
     def _drop_dependants(self) -> list[SchemaObject]:
         """Drops what the action added. Returns the indexes and triggers that had to go too, and are to come back."""
-        going = {fold(c.after) for c in self.changes if c.after and (c.way == REMAKE or c.after != c.before)}
+        going = {
+            fold(c.after) for c in self.changes if c.after and (c.way in (RENAME, REMAKE) or c.before is None)
+        }
         going.update(fold(entry.name) for entry in self._added if entry.kind == "view")
         written = going | {fold(change.after) for change in self.changes if change.after}
         added, carried = set(self._added), []
@@ -206,7 +208,7 @@ class _Restore:
             if change.before is None or not change.old_sql:
                 continue
             texts.append(SchemaObject("table", change.before, change.before, change.old_sql))
-            if change.way != RENAME:
+            if change.way == REMAKE or change.after is None:
                 self._create(change.before, change.old_sql)
             elif change.before in asides:
                 rename = f"ALTER TABLE main.{asides.pop(change.before)} RENAME TO {quote(change.before)}"
