@@ -14,8 +14,10 @@ def test_a_dry_run_never_runs_what_would_commit_or_last(each_mysql, connect):
     each_mysql.script(f"""{SHOP} CREATE TABLE plain (a int) ENGINE MyISAM; INSERT INTO plain VALUES (1);
         CREATE TRIGGER spill AFTER DELETE ON notes FOR EACH ROW DELETE FROM plain""")
     db, before = connect(each_mysql.url, approver=yes), each_mysql.dump()
-    for sql in ["DROP TABLE notes", "TRUNCATE notes", "DELETE FROM plain", "DELETE FROM notes", "CALL p()"]:
+    for sql in ["ALTER TABLE notes DROP body", "DELETE FROM plain", "DELETE FROM notes", "CALL p()"]:
         assert db.dry_run(sql).outcome == "denied", sql
+    for sql in ["DROP TABLE notes", "TRUNCATE notes"]:
+        assert counts(done(db.dry_run(sql))) == {"notes": (0, 0, 3)}
     assert db.run("DELETE FROM orders; DROP TABLE plain").outcome == "denied"
     assert each_mysql.dump() == before
     assert done(db.run("DROP TABLE plain")).state == "committed"

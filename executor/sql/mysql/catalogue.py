@@ -64,7 +64,7 @@ class Catalogue:
         )
         triggers = self.about(
             name,
-            "trigger_name, action_timing, event_manipulation, action_statement",
+            "trigger_name, action_timing, event_manipulation, action_statement, definer",
             "triggers",
             ("event_object_schema", "event_object_table"),
             "action_order",

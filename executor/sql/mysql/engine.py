@@ -25,6 +25,11 @@ from executor.sql.ledger import EntryWriter, LedgerEntry
 from executor.sql.mentions import Mentions, scan
 from executor.sql.mysql.capture import Capture
 from executor.sql.mysql.catalogue import Catalogue
+from executor.sql.mysql.definitions.alteration import AlterationTransaction, AlterationUndo
+from executor.sql.mysql.definitions.rebuild import Rebuild, undo_truncate
+from executor.sql.mysql.definitions.removal import RemovalTransaction
+from executor.sql.mysql.definitions.statements import Alteration, Removal, parse_definition
+from executor.sql.mysql.definitions.transaction import holding
 from executor.sql.mysql.observer import Observer
 from executor.sql.mysql.reach import MysqlReach, trace
 from executor.sql.mysql.role import Privileges, verify_role
@@ -32,6 +37,7 @@ from executor.sql.mysql.session import MysqlSession, Surplus
 from executor.sql.mysql.spool import Spool
 from executor.sql.mysql.transaction import MysqlTransaction, starts_like_a_query
 from executor.sql.mysql.undo import RowUndo
+from executor.sql.script import defines
 from executor.sql.server import lasting_reason
 
 _SYNTAX_ERROR = "1064"
@@ -104,11 +110,11 @@ class MysqlEngine:
         return self._reaches[key]
 
     def survey(self, statements: Sequence[Statement]) -> CatalogueFindings:
-        survey = CatalogueFindings()
+        survey = CatalogueFindings(runs_at_commit=self._definition(statements) is not None)
         for statement in statements:
             reach = self._reach(statement)
             survey.advances_sequences |= reach.advances_sequences
-            if statement.kind not in ROW_WRITES and statement.kind is not StatementKind.READ:
+            if defines(statement) and not survey.runs_at_commit:
                 survey.lasting = lasting_reason(statement)
                 survey.gap = f"undo does not cover {statement.command} on MySQL and MariaDB"
             survey.hazards += reach.hazards(statement, _risks_in_text(statement, reach), self)
@@ -117,6 +123,21 @@ class MysqlEngine:
             survey.gap = "a role without the TRIGGER privilege cannot see what triggers write"
             survey.lasting = "set off triggers that a role without the TRIGGER privilege cannot see"
         return survey
+
+    def _definition(self, statements: Sequence[Statement]) -> Removal | Alteration | None:
+        """The script's one statement, if it commits by itself and can yet be counted and captured."""
+        if len(statements) != 1 or not statements[0].commits or self._reach(statements[0]).risks:
+            return None
+        found = parse_definition(statements[0])
+        if isinstance(found, Removal):
+            catalogue, privileges = (
+                Catalogue(self._session, self._address.database),
+                Privileges(self._session),
+            )
+            for name in (catalogue.name(*name) for name in found.names):
+                if catalogue.kind(name) not in (None, "BASE TABLE") or privileges.lacks(name[0], "SELECT"):
+                    return None
+        return found
 
     def check_syntax(self, text: str) -> None:
         try:
@@ -144,8 +165,16 @@ class MysqlEngine:
     ) -> Iterator[Transaction]:
         session = self._session
         with closing(Spool()) as spool:
-            catalogue = Catalogue(session, self._address.database)
+            definition = self._definition([query.statement for query in queries or ()])
+            catalogue = Catalogue(session, self._address.database, pins=definition is None)
             capture = Capture(session, Observer(session, self._connect), catalogue, spool)
+            if definition:
+                with holding(session):
+                    if isinstance(definition, Removal):
+                        yield RemovalTransaction(capture, recorder, definition)
+                    else:
+                        yield AlterationTransaction(capture, recorder, definition)
+                return
             transaction = MysqlTransaction(capture, self._reach, queries, recorder)
             try:
                 with session.transaction("READ WRITE", isolation or _DEFAULT_ISOLATION):
@@ -169,9 +198,15 @@ class MysqlEngine:
         return None
 
     def undo(self, record: LedgerEntry) -> None:
-        session = self._session
-        with session.within_deadline():
-            RowUndo(session, Observer(session, self._connect), self._address.database, record).run()
+        undo = RowUndo(self._session, self._connect, self._address.database, record)
+        if "dropped" in record.manifest:
+            Rebuild(undo).run()
+        elif "counter" in record.manifest:
+            undo_truncate(undo)
+        elif "altered" in record.manifest:
+            AlterationUndo(undo).run()
+        else:
+            undo.run()
 
     def schema(self) -> Schema:
         rows = self._session.rows

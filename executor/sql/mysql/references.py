@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from executor.sql.mysql.catalogue import Catalogue
 from executor.sql.mysql.finder import referring
+from executor.sql.mysql.reach import TableName
 from executor.sql.mysql.session import MysqlSession
 from executor.sql.mysql.spool import Change, Spool, pack
 from executor.sql.mysql.tables import Column, Image, Reference, Table, any_of, pick, sql_name
@@ -35,7 +36,7 @@ def orphans_among(
         f"DISTINCT {values} FROM {sql_name(reference.child)} c WHERE {condition} AND {filled} "
         f"AND NOT EXISTS (SELECT 1 FROM {sql_name(reference.parent)} p WHERE {joined}) {lock}"
     ):
-        yield sha256(pack([reference.child[1].encode(), *value])).hexdigest()[:24]
+        yield sha256(pack([reference.name.encode(), *value])).hexdigest()[:24]
 
 
 class ReferenceCheck:
@@ -45,6 +46,8 @@ class ReferenceCheck:
         self._catalogue, self._spool = catalogue, spool
         # Both ends of a foreign key have the same types, so either's columns can write its values.
         self._noted: dict[tuple[Reference, bool], list[Column]] = {}
+        # Parents that come back together with their children.
+        self.unchecked: set[TableName] = set()
 
     def __bool__(self) -> bool:
         return bool(self._noted)
@@ -82,7 +85,7 @@ class ReferenceCheck:
         positions: Sequence[int],
         rows: list[Image | None],
     ) -> None:
-        if values := referring(rows, positions):
+        if reference.parent not in self.unchecked and (values := referring(rows, positions)):
             self._noted[reference, is_child] = [table.columns[position] for position in positions]
             self._spool.set_aside(f"{reference.id} {is_child}", values)
 

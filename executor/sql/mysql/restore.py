@@ -9,13 +9,14 @@ from hashlib import sha256
 from itertools import groupby
 
 from executor.model.errors import UndoConflict
-from executor.sql.engine import Contended, NotCaptured, StatementFailed
+from executor.sql.engine import Contended, NotCaptured, Risk, StatementFailed
 from executor.sql.ledger import EntryWriter, LedgerEntry
 from executor.sql.mysql.capture import Capture
 from executor.sql.mysql.finder import Crowded, batches, copies, fetch
+from executor.sql.mysql.reach import trace
 from executor.sql.mysql.record import Part, changes_in
 from executor.sql.mysql.references import ReferenceCheck
-from executor.sql.mysql.session import EXACT
+from executor.sql.mysql.session import EXACT, MysqlSession
 from executor.sql.mysql.spool import Change
 from executor.sql.mysql.tables import Image, Table, pick
 from executor.sql.mysql.values import quote
@@ -263,12 +264,17 @@ def _merged(table: Table, change: Change, now: Image, whole_rows: bool) -> Image
     return tuple(before[position] if position in taken else now[position] for position in table.everything)
 
 
-def needs_trial(table: Table) -> bool:
+def zone_dependent(table: Table) -> bool:
     """A generated column that rests on a TIMESTAMP depends on the time zone of whoever wrote the row."""
     stamps = [quote(column.name) for column in table.columns if column.type == "timestamp"]
-    return bool(table.triggers) or any(
-        name in column.expression for column in table.columns for name in stamps
-    )
+    return any(name in column.expression for column in table.columns for name in stamps)
+
+
+def require_harmless_triggers(session: MysqlSession, table: Table) -> None:
+    if table.triggers:
+        reach = trace(session, table.name[0], f"DELETE FROM {table.sql}", writing=True, removing=False)
+        if Risk.OPAQUE in reach.risks.values():
+            raise NotCaptured(f"{table.label} has a trigger whose work cannot be taken back")
 
 
 def try_undo(capture: Capture, tables: Sequence[Table], undo: Callable[[Restorer], None]) -> None:

@@ -130,12 +130,15 @@ class MysqlSession:
         self.lock_seconds = lock_seconds
         # Another connection that works for the same call, and is stopped with this one.
         self.companion: MysqlSession | None = None
-        ((version, modes, self._id, folding, self.packet_bytes, *server),) = self.rows(
-            "SELECT version(), @@sql_mode, connection_id(), @@lower_case_table_names, @@max_allowed_packet, "
-            "@@hostname, @@port, @@server_id"
+        ((version, modes, collation, self._id, folding, self.packet_bytes, *server),) = self.rows(
+            "SELECT version(), @@sql_mode, @@collation_connection, connection_id(), @@lower_case_table_names, "
+            "@@max_allowed_packet, @@hostname, @@port, @@server_id"
         )
         self.server, self.is_mariadb, self._folds_names = server, "MariaDB" in version, bool(folding)
-        self._modes = ",".join(mode for mode in modes.split(",") if mode not in _OTHER_SYNTAX)
+        kept = ",".join(mode for mode in modes.split(",") if mode not in _OTHER_SYNTAX)
+        usual = {"sql_mode": kept, "collation_connection": collation}
+        usual |= dict.fromkeys(["character_set_client", "character_set_results"], "utf8mb4")
+        self._usual = {name: f"'{value}'" for name, value in usual.items()}
         self.chosen: Mapping[str, str] = {}
         self._variables: dict[str, str] = {}
         self._idle_seconds: int | None = None
@@ -159,7 +162,7 @@ class MysqlSession:
         limits |= (
             {"max_statement_time": seconds} if self.is_mariadb else {"max_execution_time": seconds * 1000}
         )
-        wanted = {"sql_mode": f"'{self._modes}'"}
+        wanted = dict(self._usual)
         wanted |= {name: value for name, value in self.chosen.items() if value.upper() != "DEFAULT"}
         for name, limit in limits.items():
             value = wanted.get(name)

@@ -132,6 +132,7 @@ class Trigger(NamedTuple):
     timing: str
     event: str
     body: str
+    definer: str
 
 
 class Reference(NamedTuple):

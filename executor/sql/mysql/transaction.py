@@ -15,7 +15,7 @@ from executor.sql.mysql.finder import Crowded, batches, size
 from executor.sql.mysql.reach import MysqlReach, TableName
 from executor.sql.mysql.record import Part, changes_in, keep, manifest_of
 from executor.sql.mysql.references import ReferenceCheck
-from executor.sql.mysql.restore import needs_trial, try_undo
+from executor.sql.mysql.restore import try_undo, zone_dependent
 from executor.sql.mysql.role import Privileges
 from executor.sql.mysql.session import Surplus
 from executor.sql.mysql.spool import Tally
@@ -201,7 +201,7 @@ class MysqlTransaction:
             for schema in {schema for schema, _ in tables}:
                 privileges.require(schema, "SELECT", "INSERT", "UPDATE", "DELETE", "TRIGGER")
             recorder.manifest = manifest_of(tables.values(), self._parts, self._orphans(recorder, tables))
-            if any(map(needs_trial, tables.values())):
+            if any(table.triggers or zone_dependent(table) for table in tables.values()):
                 mark = self._savepoint()
                 try:
                     try_undo(

@@ -2,19 +2,19 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import count
 
 from executor.model.errors import UndoConflict
-from executor.sql.engine import Contended, Risk, StatementFailed
+from executor.sql.engine import Contended, NotCaptured, StatementFailed
 from executor.sql.ledger import DONE, LedgerEntry
 from executor.sql.mysql.capture import Capture
 from executor.sql.mysql.catalogue import Catalogue
 from executor.sql.mysql.observer import Observer
-from executor.sql.mysql.reach import trace
+from executor.sql.mysql.reach import TableName
 from executor.sql.mysql.record import parts_of
-from executor.sql.mysql.restore import SETTINGS, Restorer, conflict
+from executor.sql.mysql.restore import SETTINGS, Restorer, conflict, require_harmless_triggers
 from executor.sql.mysql.session import MysqlSession
 from executor.sql.mysql.spool import Spool
 from executor.sql.mysql.tables import Table
@@ -25,7 +25,11 @@ _NO_SUCH_TABLE = "1146"
 _LONGEST_PAUSE = 0.1
 
 
-def giving_way(session: MysqlSession, attempt: Callable[[], None]) -> None:
+def is_locked_out(failure: StatementFailed) -> bool:
+    return isinstance(failure, Contended) or failure.code in _LOCKED
+
+
+def giving_way(session: MysqlSession, attempt: Callable[[], object]) -> None:
     """Try something that gives up at another's lock, again and again for as long as one may wait for a lock."""
     until = time.monotonic() + session.lock_seconds
     for number in count():
@@ -33,7 +37,7 @@ def giving_way(session: MysqlSession, attempt: Callable[[], None]) -> None:
             attempt()
             return
         except StatementFailed as failure:
-            if not (isinstance(failure, Contended) or failure.code in _LOCKED):
+            if not is_locked_out(failure):
                 raise
             if time.monotonic() >= until:
                 raise StatementFailed(
@@ -44,8 +48,10 @@ def giving_way(session: MysqlSession, attempt: Callable[[], None]) -> None:
 
 
 class RowUndo:
-    def __init__(self, session: MysqlSession, observer: Observer, database: str, record: LedgerEntry) -> None:
-        self.session, self._observer, self.database, self.record = session, observer, database, record
+    def __init__(
+        self, session: MysqlSession, connect: Callable[[], MysqlSession], database: str, record: LedgerEntry
+    ) -> None:
+        self.session, self.connect, self.database, self.record = session, connect, database, record
         self.in_doubt = record.state != DONE
         # READ COMMITTED locks no gaps, but a binary log of statements does not allow it.
         self._locks_gaps = bool(session.rows("SELECT @@log_bin AND @@binlog_format = 'STATEMENT'")[0][0])
@@ -60,17 +66,18 @@ class RowUndo:
             session.transaction("READ WRITE", "REPEATABLE READ" if self._locks_gaps else "READ COMMITTED"),
             closing(Spool()) as spool,
         ):
-            yield Capture(session, self._observer, Catalogue(session, self.database), spool)
+            yield Capture(session, Observer(session, self.connect), Catalogue(session, self.database), spool)
 
     def run(self) -> None:
-        giving_way(self.session, self._attempt)
+        with self.session.within_deadline():
+            giving_way(self.session, self._attempt)
 
     def _attempt(self) -> None:
         with self.transaction() as capture:
             tables = [self._table(capture.catalogue, *known) for known in self.record.manifest["shapes"]]
             restorer = Restorer(capture, tables, in_doubt=self.in_doubt)
             restorer.undo(self.record, parts_of(self.record.manifest))
-            self.check_references(restorer, capture.catalogue)
+            self.check_references(restorer, capture.catalogue, {})
             self.record.begin_undo("")
             self.session.commit()
 
@@ -80,15 +87,15 @@ class RowUndo:
             raise UndoConflict(f"the table {label} is gone", (label,))
         if table.shape != shape:
             raise conflict(table, "the table {} has been altered since")
-        if table.triggers:
-            risks = trace(
-                self.session, schema, f"DELETE FROM {table.sql}", writing=True, removing=False
-            ).risks
-            if Risk.OPAQUE in risks.values():
-                raise conflict(table, "{} now has a trigger whose work cannot be taken back")
+        try:
+            require_harmless_triggers(self.session, table)
+        except NotCaptured as reason:
+            raise UndoConflict(str(reason), (label,)) from None
         return table
 
-    def check_references(self, restorer: Restorer, catalogue: Catalogue) -> None:
+    def check_references(
+        self, restorer: Restorer, catalogue: Catalogue, real_names: Mapping[TableName, TableName]
+    ) -> None:
         known, shared = set(self.record.manifest["orphans"]), "LOCK IN SHARE MODE NOWAIT"
         if not self.session.is_mariadb:
             shared = "FOR SHARE NOWAIT"
@@ -104,7 +111,8 @@ class RowUndo:
             ) from None
         for reference, digest in found:
             if digest not in known:
-                child, parent = catalogue.label(reference.child), catalogue.label(reference.parent)
+                child = catalogue.label(real_names.get(reference.child, reference.child))
+                parent = catalogue.label(reference.parent)
                 raise UndoConflict(
                     f"a row of {child} would be left without its row in {parent}", (child, parent)
                 )

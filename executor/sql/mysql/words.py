@@ -7,6 +7,8 @@ from executor.sql.mysql.values import literal
 
 # The first token, and the one past the last.
 Span = tuple[int, int]
+# A table's database, where that is named, and its name.
+Named = tuple[str | None, str]
 
 
 class Unreadable(Exception):
@@ -58,6 +60,14 @@ class Words:
             at += 2
             parts.append(self.name(at))
         return parts, at + 1
+
+    def table(self, at: int) -> tuple[Named, int]:
+        path, end = self.path(at)
+        return (path[-2] if len(path) > 1 else None, path[-1]), end
+
+    def rest(self, at: int) -> str:
+        """All the text from this token on."""
+        return self._text[self._tokens[at - 1][2] :]
 
     def after(self, at: int) -> int:
         """Past this token, or past the brackets that it opens."""

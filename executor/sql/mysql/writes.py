@@ -93,10 +93,10 @@ class Modify:
 
 
 def _table(words: Words, at: int) -> tuple[Source, int]:
-    path, at = words.path(at)
+    name, at = words.table(at)
     if words[at] == "partition":
         at = words.after(at + 1)
-    return Source(path[-2] if len(path) > 1 else None, path[-1], None), at
+    return Source(*name, None), at
 
 
 def _sources(words: Words, at: int, end: int) -> Iterator[Source]:

@@ -1,0 +1,1 @@
+"""Statements that commit by themselves, and their undo."""
