@@ -28,7 +28,11 @@ class Exactly:
             return definition, []
         if not self._with_counters:
             definition = re.sub(r" AUTO_INCREMENT=\d+", "", definition)
-        triggers = [row[:5] + row[6:] for row in self.rows("SHOW TRIGGERS") if row[2] == name]
+        triggers = [
+            (*row[:3], row[3].rstrip(";"), row[4], *row[6:])
+            for row in self.rows("SHOW TRIGGERS")
+            if row[2] == name
+        ]
         values = [
             _value(_quoted(column), type) for column, type, *_ in self.rows(f"SHOW COLUMNS FROM {table}")
         ]

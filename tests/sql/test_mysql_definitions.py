@@ -78,6 +78,7 @@ def test_a_drop_that_would_fail_half_way_drops_nothing(store, connect):
 def test_what_could_not_be_made_again_asks_with_its_count(store, connect):
     add_triggers(store, "root@localhost")
     store.script("""CREATE TABLE faces (face enum('😀', 'x')); INSERT INTO faces VALUES (1);
+        INSERT INTO audit VALUES (1), (2);
         CREATE TABLE plain (a int) ENGINE MyISAM; INSERT INTO plain VALUES (1);
         CREATE TRIGGER bent BEFORE INSERT ON parts FOR EACH ROW SET new.b = rand() * 1e9;
         CREATE TRIGGER kept BEFORE UPDATE ON parts FOR EACH ROW SET new.b = old.b""")
@@ -89,11 +90,8 @@ def test_what_could_not_be_made_again_asks_with_its_count(store, connect):
         "TRUNCATE parts": "trial of the undo",
     }.items():
         assert held(db, sql, saying).counts[0].deleted
-    held(
-        connect(store.url, settings="limits.journal_file_bytes = 20"),
-        "DROP TABLE parts",
-        "journal_file_bytes",
-    )
+    small = connect(store.url, settings="limits.journal_file_bytes = 20")
+    held(small, "DROP TABLE audit", "journal_file_bytes")
     assert store.dump() == before
     assert not done(connect(store.url, approver=yes).run("DROP TABLE faces")).undoable
 

@@ -301,7 +301,8 @@ CREATE TABLE audit (id int AUTO_INCREMENT PRIMARY KEY, what text); CREATE TABLE 
 CREATE TABLE docs (id int PRIMARY KEY, body text, made datetime, touched timestamp(6) NULL);
 INSERT INTO docs VALUES (1, 'a', '2001-01-01', '2002-02-02 02:02:02.999999');
 CREATE TRIGGER seen AFTER UPDATE ON tags FOR EACH ROW INSERT INTO audit (what) VALUES (new.name);
-CREATE TRIGGER gone AFTER DELETE ON tags FOR EACH ROW INSERT INTO log VALUES (old.name);
+CREATE TRIGGER gone AFTER DELETE ON tags FOR EACH ROW
+    BEGIN DO 'it''s'; INSERT INTO log VALUES (old.name); DO 'it''s'; END;
 CREATE TRIGGER more AFTER INSERT ON tagged FOR EACH ROW UPDATE tags SET uses = uses + 1 WHERE name = new.tag;
 CREATE TRIGGER fewer AFTER DELETE ON tagged FOR EACH ROW UPDATE tags SET uses = uses - 1 WHERE name = old.tag;
 CREATE TRIGGER made BEFORE INSERT ON docs FOR EACH ROW SET new.made = now(), new.touched = now(6);

@@ -4,7 +4,7 @@ from functools import cache
 from itertools import groupby
 
 from executor.model.rows import Row
-from executor.sql.mysql.reach import MysqlReach, TableName, trace
+from executor.sql.mysql.reach import MysqlReach, TableName, trace, true_source
 from executor.sql.mysql.session import MysqlSession
 from executor.sql.mysql.tables import Column, Index, Reference, Table, Trigger, sql_name
 
@@ -76,7 +76,12 @@ class Catalogue:
             found[0][1],
             tuple(Column._make((*column, self._session.is_mariadb)) for column in columns),
             self._indexes(name),
-            tuple(Trigger(*trigger) for trigger in triggers),
+            tuple(self._trigger(name[0], Trigger(*trigger)) for trigger in triggers),
+        )
+
+    def _trigger(self, schema: str, shown: Trigger) -> Trigger:
+        return shown._replace(
+            body=true_source(self._session, "TRIGGER", schema, shown.name, shown.body) or ""
         )
 
     def _indexes(self, name: TableName) -> tuple[Index, ...]:
@@ -125,7 +130,5 @@ class Catalogue:
     def _code(self, name: TableName, event: str) -> MysqlReach:
         """All that the table's triggers for this event can set off."""
         table = self.table(name)
-        bodies = [
-            trigger.body or "" for trigger in (table.triggers if table else ()) if trigger.event == event
-        ]
+        bodies = [trigger.body for trigger in (table.triggers if table else ()) if trigger.event == event]
         return trace(self._session, name[0], "\n;".join(bodies), writing=True, removing=False)

@@ -10,6 +10,7 @@ from itertools import pairwise
 from executor.sql.engine import Risk, StatementFailed
 from executor.sql.mentions import Mentions, scan, tokens
 from executor.sql.mysql.session import MysqlSession
+from executor.sql.mysql.values import quote
 from executor.sql.server import CatalogueWalk, StatementReach
 
 # A database's name, and a table's.
@@ -55,6 +56,15 @@ class MysqlReach(StatementReach):
     # The verbs with which it writes.
     verbs: set[str] = field(default_factory=set)
     has_triggers: bool = False
+
+
+def true_source(session: MysqlSession, kind: str, schema: str, name: str, shown: str | None) -> str | None:
+    """The information schema shows a body with its strings unescaped, which can turn code into a string."""
+    if not shown or not {"'", '"'} & set(shown):
+        return shown
+    text = session.rows(f"SHOW CREATE {kind} {quote(schema)}.{quote(name)}")[0][2] or ""
+    header_ends = ("word", "row") if kind == "TRIGGER" else ("sign", "(")
+    return next((text[end:] for *token, end in tokens(text, "mysql") if tuple(token) == header_ends), None)
 
 
 class _MysqlWalk(CatalogueWalk):
@@ -163,7 +173,8 @@ class _MysqlWalk(CatalogueWalk):
             table,
         ):
             self.reach.has_triggers = True
-            self._code(f"the trigger {name}", source, modes, named=False)
+            body = true_source(self._session, "TRIGGER", schema, name, source)
+            self._code(f"the trigger {name}", body, modes, named=False)
         if not self._removing:
             return
         children = rows(
@@ -178,18 +189,20 @@ class _MysqlWalk(CatalogueWalk):
 
     def _routines_named(self, names: Iterable[str]) -> list[tuple[str, ...]]:
         return self._session.rows(
-            "SELECT routine_schema, lower(routine_name), routine_definition, sql_mode FROM information_schema.routines "
+            "SELECT routine_schema, lower(routine_name), routine_type, routine_definition, sql_mode "
+            "FROM information_schema.routines "
             "WHERE routine_name IN %s AND routine_schema NOT IN %s",
             tuple(names),
             _SYSTEM,
         )
 
     def _routines(self, mentions: Mentions, named: bool) -> None:
-        for schema, name, source, modes in self._routines_named(mentions.calls):
+        for schema, name, kind, source, modes in self._routines_named(mentions.calls):
             if self._is_new("routine", schema, name):
                 if named:
                     self.reach.custom.append(name)
-                self._code(f"the function {name}", source, modes, named)
+                body = true_source(self._session, kind, schema, name, source)
+                self._code(f"the function {name}", body, modes, named)
         if "sys" in mentions.names and mentions.calls & mentions.attributes:
             self._opaque("run a function of the sys schema")
         try:

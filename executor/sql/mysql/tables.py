@@ -205,7 +205,7 @@ class Table:
         return {
             trigger.event: position
             for trigger in self.triggers
-            for position in self.positions(_STAMP.findall(trigger.body or ""))
+            for position in self.positions(_STAMP.findall(trigger.body))
             if self.columns[position].type in ("timestamp", "datetime")
         }
 
