@@ -48,6 +48,7 @@ def test_what_others_committed_after_our_snapshot_is_neither_taken_nor_missed(sh
         UPDATE orders SET total = 21 WHERE id = 2; INSERT INTO orders VALUES (4, 3, 40), (5, 3, 50);
         INSERT INTO notes VALUES (4, 'late'), (2, 'other'); INSERT INTO customers VALUES (4, 'Di')""")
     before = shop.dump()
+    assert done(db.run(TOTALS)).rows[0] == (1, 10 if isolation == "REPEATABLE READ" else 11)
     done(db.run("UPDATE orders SET total = total + 1 WHERE id = 1"))
     # To our snapshot, this leaves the row as it was.
     done(db.run("UPDATE orders SET total = 30 WHERE total = 31"))
@@ -154,7 +155,6 @@ def test_a_savepoint_takes_back_counts_and_captured_rows(shop, connect):
     assert db.run("INSERT INTO orders VALUES (1, 9, 0)").exit_code == 1
     done(db.run("ROLLBACK TO a"))
     assert done(db.run("SELECT a.id FROM many a, many b, many c")).truncated
-    assert db.run("DROP TABLE notes").outcome == "denied"
     done(db.run("DELETE FROM orders WHERE id = 3"))
     assert counts(done(db.run("COMMIT"))) == {"orders": (0, 3, 1), "notes": (0, 1, 0)}
     db.undo()

@@ -163,7 +163,9 @@ class Capture:
 
     def _handled(self, since: Tally | None = None) -> Tally:
         """How often this connection has tried to write a row."""
-        found = dict(self.session.rows("SHOW SESSION STATUS WHERE variable_name IN %s", _HANDLERS))
+        found: dict[str, str] = dict(
+            self.session.rows("SHOW SESSION STATUS WHERE variable_name IN %s", _HANDLERS)
+        )
         return Tally(
             *(int(found[name]) - start for name, start in zip(_HANDLERS, since or Tally(), strict=True))
         )

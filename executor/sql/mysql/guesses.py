@@ -332,7 +332,7 @@ def guesses_for(write: Insert | Modify | None, finder: ChangeFinder, may_repeat:
         return None
     if isinstance(write, Insert):
         table = table_of(write.target)
-        return table and InsertGuesses(finder, may_repeat, write, table)
+        return InsertGuesses(finder, may_repeat, write, table) if table else None
     written: list[Source] = []
     if len(write.sources) == 1 and not write.targets and not any(one.owner for one in write.assignments):
         written = write.sources

@@ -219,10 +219,14 @@ class Restorer:
             pairs = [(found.get(pick(row, table.key), ()), row) for row in among]
             return [(now, row) for now, row in pairs if not now or pick(now, judged) != pick(row, judged)]
 
+        def correct() -> None:
+            for now, row in bent:
+                self._update(table, now, row)
+
         if (bent := wrong(rows)) and table.triggers and all(now for now, _ in bent):
             # What one trigger changed, the trigger of an UPDATE may let stand.
             keys = [pick(row, table.key) for _, row in bent]
-            self._write(table, "UPDATE", keys, lambda: [self._update(table, *pair) for pair in bent])
+            self._write(table, "UPDATE", keys, correct)
             bent = wrong([row for _, row in bent])
         if bent:
             raise conflict(table, "the rows of {} do not come back as they were")

@@ -226,7 +226,8 @@ class MysqlSession:
             self.limit_idling(self.deadline.seconds)
             # The session's setting also stops DDL, which the transaction's alone does not.
             self.rows(f"SET SESSION TRANSACTION {access}, ISOLATION LEVEL {isolation}")
-            self.rows(f"START TRANSACTION {access}")
+            # InnoDB joins at once: a rollback to a savepoint from before that would drop its snapshot.
+            self.rows(f"START TRANSACTION {access}, WITH CONSISTENT SNAPSHOT")
             yield
         finally:
             with suppress(DatabaseUnavailable):

@@ -16,7 +16,7 @@ from executor.model.json_values import JsonNull, JsonValue, dump_json
 _MICROSECOND = timedelta(microseconds=1)
 _VECTOR = 242
 # The driver does not know this type, and would decode its bytes as ASCII.
-connections.TEXT_TYPES.add(_VECTOR)  # type: ignore[attr-defined]
+connections.TEXT_TYPES.add(_VECTOR)
 
 
 def quote(name: str) -> str:

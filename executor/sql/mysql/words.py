@@ -22,7 +22,7 @@ class Words:
         # Keywords and signs. A quoted name, a value and a name after a dot are none.
         self._words: list[str] = []
         self._closers: dict[int, int] = {}
-        opened = []
+        opened: list[int] = []
         for at, (kind, word, _) in enumerate(self._tokens):
             is_name = kind == "quoted" or (kind == "word" and self[at - 1] == ".")
             self._words.append("" if is_name else word)
