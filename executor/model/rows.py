@@ -79,7 +79,7 @@ class SqlResult(Result):
     confined: bool = False
     # Of the transaction that it ran in, or ended. That is the id of its COMMIT, which `undo` takes.
     transaction_id: str | None = None
-    # As a driver gives them: the rows that the last write itself matched, the last key that it generated,
+    # As a driver gives them: the rows that its statements themselves matched, the last key generated,
     # the engine's code for each column's type, and its code for the error.
     row_count: int | None = None
     last_row_id: int | None = None

@@ -34,7 +34,7 @@ _LONGEST_PAUSE = 0.02
 _THIS_CALL = "\0"
 _DIVERGED = (
     "no lock waits for a person, so the transaction was rolled back for the question and then run again. It gave "
-    "other rows than it first had, so it was not committed. Begin it again, or send its statements as one script"
+    "other rows or keys than at first, so it was not committed. Begin it again, or send its statements as one script"
 )
 
 

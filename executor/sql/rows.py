@@ -47,8 +47,20 @@ class Rows:
         self.types: tuple[int, ...] = ()
         # The engine sets these after each row write: how many rows the statement itself matched, without cascades
         # and triggers, and the last key that it generated, where the engine reports one.
-        self.affected: int | None = None
+        self._affected: int | None = None
         self.last_row_id: int | None = None
+        # The sum of each `affected`.
+        self.total: int | None = None
+
+    @property
+    def affected(self) -> int | None:
+        return self._affected
+
+    @affected.setter
+    def affected(self, count: int | None) -> None:
+        self._affected = count
+        if count is not None:
+            self.total = (self.total or 0) + count
 
     def start(self, columns: tuple[str, ...], types: tuple[int, ...] = ()) -> None:
         self.columns, self.types, self.kept, self.more = columns, types, [], False
@@ -75,15 +87,23 @@ class Rows:
 
     @property
     def digest(self) -> bytes:
-        return self._hash.digest() if self._hash else b""
+        """A caller also acts on how many rows matched, and on the key that was generated."""
+        return self._hash.digest() + repr((self.total, self.last_row_id)).encode() if self._hash else b""
 
     def mark(self) -> Any:
         """For an engine that may take back some writes and run them again."""
         position = self._spool.tell() if self._spool else 0
-        return position, self._hash and self._hash.copy(), self.columns, self.kept.copy(), self.more
+        return (
+            position,
+            self._hash and self._hash.copy(),
+            self.columns,
+            self.kept.copy(),
+            self.more,
+            self.total,
+        )
 
     def rewind(self, mark: Any) -> None:
-        position, hash, self.columns, kept, self.more = mark
+        position, hash, self.columns, kept, self.more, self.total = mark
         self._hash, self.kept = hash and hash.copy(), kept.copy()
         if self._spool:
             self._spool.seek(position)

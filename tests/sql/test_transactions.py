@@ -161,6 +161,23 @@ def test_an_approved_transaction_does_not_commit_over_what_changed_meanwhile(sho
     assert "other rows" in tx.result.stderr and shop.rows(TOTALS)[0] == (99,)
 
 
+def test_an_approved_transaction_does_not_commit_if_a_write_then_matches_other_rows(shop, connect):
+    def approve(request):
+        shop.script("UPDATE orders SET total = 99 WHERE id = 1")
+        return True
+
+    db = connect(shop.url, "strict", approver=approve)
+    with db.transaction() as tx:
+        assert done(db.run("UPDATE orders SET total = 11 WHERE id = 1 AND total = 10")).row_count == 1
+        done(db.run(CREDIT))
+    assert (tx.result.exit_code, shop.rows(TOTALS)) == (1, [(99,), (20,), (30,)])
+
+
+def test_a_scripts_row_count_is_that_of_all_its_writes_without_cascades(shop, connect):
+    inserts = "INSERT INTO customers VALUES (4, 'a'), (5, 'b'); INSERT INTO customers VALUES (6, 'c')"
+    assert done(connect(shop.url).run(f"{inserts}; DELETE FROM customers WHERE id = 1")).row_count == 4
+
+
 def test_a_held_transaction_passes_once_approved_and_only_with_the_same_values(shop, connect):
     db = connect(shop.url, "strict")
 

@@ -23,7 +23,8 @@ _HARMLESS = {
         time_zone tmp_table_size
     """),
     SQLITE: words("""
-        analysis_limit automatic_index busy_timeout cache_size defer_foreign_keys foreign_keys legacy_alter_table
+        analysis_limit automatic_index busy_timeout cache_size case_sensitive_like defer_foreign_keys foreign_keys
+        legacy_alter_table
     """),
 }
 _HARMLESS_FAMILIES = ("enable_", "hnsw.", "ivfflat.", "pg_trgm.")
