@@ -22,6 +22,7 @@ from executor.sql.mysql.values import quote
 T = TypeVar("T")
 
 MOST_COMPARED = 250_000
+_LOCKED_AT_ONCE = 25
 
 
 class Crowded(NotCaptured):
@@ -40,8 +41,31 @@ def size(session: MysqlSession, table: TableName, at_most: int) -> int:
     )
 
 
+def locking(
+    session: MysqlSession,
+    table: Table,
+    read: Sequence[int],
+    by: Sequence[int],
+    values: Iterable[Image],
+    lock: str,
+) -> Iterator[Image]:
+    """Each value gets a query of its own: for a list the server may choose a scan, and lock all that it passes."""
+    start, nothing = (
+        f"SELECT {table.read(read)} FROM {table.source(by)} WHERE",
+        ", ".join("NULL" for _ in read),
+    )
+    for batch in batches(values, _LOCKED_AT_ONCE):
+        queries = (f"({start} {table.matching(by, [value])} {lock})" for value in batch)
+        yield from session.select_exactly(
+            f"{nothing} FROM DUAL WHERE FALSE UNION ALL {' UNION ALL '.join(queries)}"
+        )
+
+
 def fetch(session: MysqlSession, table: Table, keys: Sequence[Image], lock: str = "") -> dict[Image, Image]:
-    rows = session.select_exactly(f"{table.rows_with(keys)} {lock}") if keys else ()
+    if lock or not keys:
+        rows = locking(session, table, table.everything, table.key, keys, lock)
+    else:
+        rows = session.select_exactly(table.rows_with(keys))
     return {pick(row, table.key): row for row in rows}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
 from executor.sql.mysql.catalogue import Catalogue
-from executor.sql.mysql.finder import referring
+from executor.sql.mysql.finder import locking, referring
 from executor.sql.mysql.reach import TableName
 from executor.sql.mysql.session import MysqlSession
 from executor.sql.mysql.spool import Change, Spool, pack
@@ -106,12 +106,9 @@ class ReferenceCheck:
     def _parents(
         self, reader: MysqlSession, reference: Reference, columns: list[Column], values: set[Image], lock: str
     ) -> set[Image]:
+        if lock and (parent := self._catalogue.table(reference.parent)):
+            positions = parent.positions(reference.parent_columns)
+            return set(locking(reader, parent, positions, positions, values, lock))
         theirs = _renamed(columns, reference.parent_columns)
-        parent = self._catalogue.table(reference.parent) if lock else None
-        source = (
-            parent.source(parent.positions(reference.parent_columns))
-            if parent
-            else sql_name(reference.parent)
-        )
-        read = ", ".join(column.read() for column in theirs)
-        return set(reader.select_exactly(f"{read} FROM {source} WHERE {_having(theirs, values)} {lock}"))
+        read, source = ", ".join(column.read() for column in theirs), sql_name(reference.parent)
+        return set(reader.select_exactly(f"{read} FROM {source} WHERE {_having(theirs, values)}"))

@@ -22,9 +22,11 @@ from executor.sql.mysql.tables import Image, Table, pick
 from executor.sql.mysql.values import quote
 
 SETTINGS = {**EXACT, "foreign_key_checks": "0", "unique_checks": "1", "sql_safe_updates": "0"}
-DUPLICATE = ("1062", "1586")
+LOCK_TIMEOUT = "1205"
+_DUPLICATE = ("1062", "1586")
 _BROKEN_CHECK = ("3819", "4025")
 _DEEPEST_TRIGGERS = 3
+_DELETED_SINGLY = 50
 # A trial runs at this much later a time, as the undo may, so that a trigger that reads the clock shows.
 _LATER_SECONDS = 400 * 86400 + 3661
 
@@ -94,8 +96,22 @@ class Restorer:
         self._delete(table, [pick(change.after or (), table.key) for change in changes])
 
     def _delete(self, table: Table, keys: list[Image]) -> None:
-        text = f"DELETE {table.sql} FROM {table.source(table.key)} WHERE {table.matching(table.key, keys)}"
-        self._write(table, "DELETE", keys, lambda: self._session.write(text))
+        def send(some: list[Image]) -> None:
+            self._session.write(f"DELETE FROM {table.sql} WHERE {table.matching(table.key, some)}")
+
+        def delete() -> None:
+            # For a list the server may choose a scan, which meets the locks on other rows.
+            if len(keys) > _DELETED_SINGLY and not self._is_trial:
+                try:
+                    send(keys)
+                    return
+                except StatementFailed as failure:
+                    if failure.code != LOCK_TIMEOUT or not self._session.in_transaction():
+                        raise
+            for key in keys:
+                send([key])
+
+        self._write(table, "DELETE", keys, delete)
 
     def _count_copies(self, table: Table, changes: Sequence[Change]) -> list[int]:
         rows = [change.after or change.before or () for change in changes]
@@ -159,7 +175,7 @@ class Restorer:
         try:
             self._write(table, "INSERT", [pick(row, table.key) for row in rows], insert)
         except StatementFailed as failure:
-            if failure.code in DUPLICATE:
+            if failure.code in _DUPLICATE:
                 raise conflict(table, "a later row of {} is in the way") from None
             raise
         if table.key_index:
@@ -178,7 +194,7 @@ class Restorer:
                 try:
                     self._update(table, now, wanted)
                 except StatementFailed as failure:
-                    if failure.code not in DUPLICATE:
+                    if failure.code not in _DUPLICATE:
                         raise
                     blocked[pick(now, table.key)] = wanted
 

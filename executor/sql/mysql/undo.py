@@ -14,19 +14,18 @@ from executor.sql.mysql.catalogue import Catalogue
 from executor.sql.mysql.observer import Observer
 from executor.sql.mysql.reach import TableName
 from executor.sql.mysql.record import parts_of
-from executor.sql.mysql.restore import SETTINGS, Restorer, conflict, require_harmless_triggers
+from executor.sql.mysql.restore import LOCK_TIMEOUT, SETTINGS, Restorer, conflict, require_harmless_triggers
 from executor.sql.mysql.session import MysqlSession
 from executor.sql.mysql.spool import Spool
 from executor.sql.mysql.tables import Table
 
-# A wait for a lock that timed out, and one that NOWAIT refused.
-_LOCKED = ("1205", "3572")
+_NOWAIT_REFUSED = "3572"
 _NO_SUCH_TABLE = "1146"
 _LONGEST_PAUSE = 0.1
 
 
 def is_locked_out(failure: StatementFailed) -> bool:
-    return isinstance(failure, Contended) or failure.code in _LOCKED
+    return isinstance(failure, Contended) or failure.code in (LOCK_TIMEOUT, _NOWAIT_REFUSED)
 
 
 def giving_way(session: MysqlSession, attempt: Callable[[], object]) -> None:
