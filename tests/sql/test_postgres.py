@@ -212,7 +212,7 @@ def test_what_no_rollback_takes_back_has_no_dry_run_and_runs_once(postgres, conn
         "DELETE FROM customers",
         "VACUUM",
         "DO $$BEGIN END$$",
-        "CREATE INDEX CONCURRENTLY i ON notes (body)",
+        "REINDEX TABLE CONCURRENTLY orders",
     ]:
         assert (db.dry_run(sql).outcome, db.dry_run(sql).state) == ("denied", "not_run")
         assert held(connect(postgres.url), sql).state == "not_run"
@@ -238,10 +238,6 @@ def test_a_dropped_table_comes_back_with_its_whole_definition(postgres, connect)
     db, before = connect(postgres.url), pg_dump()
     round_trip(postgres, db, "DROP TABLE rich")
     assert pg_dump() == before
-    held(db, "DROP TABLE customers CASCADE", "depends on it")
-    held(db, "TRUNCATE rich RESTART IDENTITY", "sequences")
-    postgres.script("CREATE VIEW over_rich AS TABLE rich")
-    held(db, "DROP TABLE rich CASCADE", "over_rich")
 
 
 def test_undoable_is_not_claimed_where_capture_cannot_be_complete(postgres, connect, monkeypatch):

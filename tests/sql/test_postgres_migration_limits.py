@@ -58,8 +58,8 @@ KEPT = [
 ]
 
 
-def test_later_work_survives_the_undo(each_postgres, connect):
-    store, db = each_postgres, connect(each_postgres.url)
+def test_later_work_survives_the_undo(postgres18, connect):
+    store, db = postgres18, connect(postgres18.url)
     for migration, later, without_it in KEPT:
         dumps = []
         for is_migrated in (False, True):

@@ -122,6 +122,7 @@ def check_history(store, db, seed, scripts):
         assert store.pg_dump() == before, script
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_history_of_migrations_is_undone_step_by_step(each_postgres, connect, seed):
-    check_history(each_postgres, connect(each_postgres.url), seed, scripts=6)
+@pytest.mark.parametrize(("server", "seed"), [("postgres", 0), ("postgres18", 1)])
+def test_any_history_of_migrations_is_undone_step_by_step(request, connect, server, seed):
+    store = request.getfixturevalue(server)
+    check_history(store, connect(store.url), seed, scripts=8)

@@ -161,3 +161,17 @@ def test_a_migration_runs_unattended_and_is_undone_exactly(each_postgres, connec
         assert result.undoable and result.counts, sql
         db.undo(result.id)
         assert (each_postgres.pg_dump(), each_postgres.rows(POSITIONS)) == before, sql
+
+
+def test_not_null_constraints_keep_their_names_and_generated_columns_their_places(postgres18, connect):
+    postgres18.script("""
+        CREATE TABLE old (x int CONSTRAINT given NOT NULL, w int NOT NULL, v int GENERATED ALWAYS AS (w * 2), y int);
+        INSERT INTO old (x, w, y) VALUES (1, 2, 3); ALTER TABLE old RENAME TO t""")
+    db, before = connect(postgres18.url), postgres18.pg_dump()
+    for sql in [
+        "ALTER TABLE t DROP x; ALTER TABLE t ALTER w DROP NOT NULL, ALTER v SET EXPRESSION AS (w * 3)",
+        "ALTER TABLE t ADD CONSTRAINT later NOT NULL y NOT VALID; ALTER TABLE t VALIDATE CONSTRAINT later",
+        "DROP TABLE t",
+    ]:
+        db.undo(done(db.run(sql)).id)
+        assert postgres18.pg_dump() == before, sql

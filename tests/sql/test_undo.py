@@ -122,7 +122,9 @@ def test_undo_walks_back_once_and_says_what_it_cannot_do(shop, connect):
     for id, saying in [(first.id, "already"), (None, "left to undo"), ("../x", "no committed write")]:
         with pytest.raises(executor.JournalError, match=saying):
             db.undo(id)
-    uncovered = "ANALYZE" if shop.dialect == "sqlite" else "ALTER TABLE notes ADD COLUMN extra integer"
+    uncovered = {"sqlite": "ANALYZE", "postgres": "CREATE TYPE span AS RANGE (subtype = time)"}.get(
+        shop.dialect, "ALTER TABLE notes ADD COLUMN extra integer"
+    )
     held(later_process, uncovered, "undo does not cover")
     assert not done(db.run(uncovered)).undoable
     with pytest.raises(executor.JournalError, match="cannot be undone"):

@@ -38,6 +38,6 @@ class Author(NamedTuple):
         """Unlike a savepoint, this keeps what is done inside."""
         ours = {"TimeZone": self.time_zone, "check_function_bodies": "off"}
         results = session.send(_CURRENT, EXACT_TEXT, (_SET, array(ours), array(ours.values())))
-        earlier = dict(session.load(results[0]))
+        earlier: dict[str, str] = dict(session.load(results[0]))
         yield
         session.send((_SET, array(earlier), array(earlier.values())))
