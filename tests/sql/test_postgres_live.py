@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import sql_live
 from executor.sql.postgres.capture import RowVersions
+from executor.sql.postgres.writes import RowWriter
 from tests.sql.checks import done, round_trip, yes
 from tests.sql.servers import pgbouncer
 from tests.sql.stores import SHOP
@@ -68,6 +69,37 @@ def test_a_row_that_is_changed_while_the_write_waits_for_it_is_captured_as_it_th
         application.execute(f"{LOG_IN.format(2)}; COMMIT")
         db.undo(done(running.result()).id)
         assert (postgres.rows(NAMES), received) == ([("old", logins)] * 2, [(1,)]), sql
+
+
+def test_rows_that_are_locked_for_a_second_attempt_are_given_up_rather_than_deadlock(
+    postgres, connect, application, thread, monkeypatch
+):
+    postgres.script("""CREATE TABLE turns (id int PRIMARY KEY); INSERT INTO turns VALUES (1);
+        CREATE FUNCTION rename() RETURNS void LANGUAGE sql
+            AS $$DELETE FROM turns WHERE id = 1; UPDATE users SET name = 'new' WHERE id = 1$$""")
+    lock_first, held_up = RowWriter._lock_first, []
+
+    def between_attempts(self, located, lessons):
+        if lessons.rows and not held_up:
+            # It takes its locks in the statement's order, and we are about to take the second one first.
+            self._session.send("SELECT 1")
+            application.execute("BEGIN; SET LOCAL lock_timeout = '20s'; SELECT FROM turns FOR UPDATE")
+            found = lock_first(self, located, lessons)
+            held_up.append(others.submit(application.execute, f"{LOG_IN.format(1)}; COMMIT"))
+            return found
+        return lock_first(self, located, lessons)
+
+    monkeypatch.setattr(RowWriter, "_lock_first", between_attempts)
+    db = connect(postgres.url, settings=PATIENT)
+    with ThreadPoolExecutor(1) as others:
+        application.execute(f"BEGIN; {LOG_IN.format(1)}")
+        running = thread.submit(db.run, "SELECT rename()")
+        await_a_wait(postgres)
+        application.execute("COMMIT")
+        result = done(running.result())
+        held_up[0].result()
+    db.undo(result.id)
+    assert postgres.rows(NAMES) == [("old", 2), ("old", 0)]
 
 
 def test_what_others_do_during_capture_is_not_taken_for_ours(postgres, connect, application, monkeypatch):

@@ -194,6 +194,8 @@ def test_no_kind_of_trigger_fires_again(each_postgres, connect):
         "INSERT INTO customers VALUES (4, 'Di')",
         "DELETE FROM customers",
         "UPDATE orders SET total = 0",
+        "UPDATE customers SET name = 'x' WHERE id = 2; CREATE TABLE t (a int); SET CONSTRAINTS ALL IMMEDIATE",
+        "UPDATE customers SET name = 'x' WHERE id = 2; SET CONSTRAINTS ALL IMMEDIATE",
     ]:
         round_trip(store, db, sql)
     assert counts(round_trip(store, db, "UPDATE customers SET name = 'Al' WHERE id = 1")) == {

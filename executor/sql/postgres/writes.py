@@ -33,8 +33,8 @@ _HUGE_TABLE_PAGES = 256
 # Above this, as with partitions, cursors are at first opened only where the hints point.
 _MANY_TABLES = 24
 _ATTEMPTS = 10
-# Far below deadlock_timeout, since these locks may come in another order than the statement's.
-_SHORT_WAIT = "SET LOCAL lock_timeout = 100"
+# Far below deadlock_timeout. For as long as we hold locks that came in another order than the statement's.
+_SHORT_WAIT = "SET LOCAL lock_timeout = 200"
 _KEY_BYTES = 8 << 20
 _BEGIN, _UNDO, _END = (f"{verb} executor_write" for verb in ("SAVEPOINT", "ROLLBACK TO", "RELEASE"))
 # The last column has the names in unique indexes: to change one of those takes a stronger lock.
@@ -96,6 +96,11 @@ class _Lessons:
     updated: dict[int, tuple[TableShape, list[str]]] = field(default_factory=dict)
     overtaken: dict[int, set[bytes]] = field(default_factory=dict)
 
+    @property
+    def rows(self) -> int:
+        counts = {oid: len(places) for oid, places in self.overtaken.items()}
+        return sum((counts | {oid: len(images) for oid, (_, images) in self.updated.items()}).values())
+
     def learn(self, write: RowWrite, recorder: EntryWriter) -> None:
         self.names |= {oid: shape.name for oid, shape in write.shapes.items()}
         self.overtaken |= {oid: places for oid, places in write.missed.items() if places}
@@ -153,14 +158,28 @@ class RowWriter:
         session, start, shown, lessons = self._session, recorder.size, rows.mark(), _Lessons()
         for attempt in range(1, _ATTEMPTS + 1):
             located = self._locate(work, tables, lessons, _BEGIN if attempt == 1 else _UNDO)
-            write, cursors = self._attempt(work, rows, tables, recorder, located, lessons)
-            if not write.missed or attempt == _ATTEMPTS:
-                break
-            lessons.learn(write, recorder)
+            is_locked = False
+            try:
+                located, is_locked = self._lock_first(located, lessons), True
+                write, cursors = self._attempt(work, rows, tables, recorder, located, lessons)
+            except StatementFailed as failure:
+                if not lessons.rows or (is_locked and failure.code != LOCK_NOT_AVAILABLE):
+                    raise
+                if attempt == _ATTEMPTS:
+                    raise Contended(str(failure), failure.code) from None
+                # The next attempt waits as the bare statement would.
+                lessons = _Lessons(lessons.names)
+                session.send(_UNDO)
+            else:
+                if not write.missed or attempt == _ATTEMPTS:
+                    break
+                lessons.learn(write, recorder)
             recorder.rewind(start)
             rows.rewind(shown)
             self.forget()
         session.send_later(*(f"CLOSE {name}" for name in cursors), _END)
+        if lessons.rows:
+            session.send_later(*session.as_caller())
         self._has_written = True
         for oid, entry in write.entries.items():
             if write.shapes[oid].triggered and write.written[oid][1] and not isinstance(work, str):
@@ -176,24 +195,27 @@ class RowWriter:
         found: Hints = {}
         if selected:
             # To take a weaker lock than the statement's, and that one next, could deadlock.
-            if selected.assigned & tables.key_columns and not is_retry:
+            if selected.assigned & tables.key_columns and not lessons.rows:
                 selected = selected._replace(lock="")
             found = self._select(selected, begin, lock_all=is_retry)
         else:
             session.send_later(begin)
-        if not (lessons.updated or lessons.overtaken):
+        return found
+
+    def _lock_first(self, located: Hints, lessons: _Lessons) -> Hints:
+        """Lock the rows that earlier attempts wrote, and add them to the hints."""
+        session, found = self._session, dict(located)
+        if not lessons.rows:
             return found
-        try:
-            session.send(_SHORT_WAIT)
-            for oid, (shape, images) in lessons.updated.items():
-                more = hints.lock_by_key(session, shape, images).get(oid, [])
-                found[oid] = sorted({*found.get(oid, []), *more})
-            for oid, places in lessons.overtaken.items():
-                hints.lock_latest(session, lessons.names[oid], places)
-            session.send(*session.as_caller())
-        except StatementFailed:
-            session.send(_UNDO)
-            return {}
+        # To wait for one row, with no other lock in hand, is what the statement would do.
+        if located or lessons.rows > 1:
+            session.send_later(_SHORT_WAIT)
+        for oid, (shape, images) in lessons.updated.items():
+            more = hints.lock_by_key(session, shape, images).get(oid, [])
+            found[oid] = sorted({*found.get(oid, []), *more})
+        for oid, places in lessons.overtaken.items():
+            hints.lock_latest(session, lessons.names[oid], places)
+        session.send_later(_SHORT_WAIT)
         return found
 
     def _select(self, selected: Selection, begin: str, *, lock_all: bool) -> Hints:
