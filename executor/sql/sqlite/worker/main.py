@@ -124,12 +124,14 @@ class RequestHandler:
             pending.close()
 
     def write_rows(self, statements: list[list[Any]]) -> object:
-        """They return no rows."""
+        """They return no rows. Gives the sum of their changes, and the last rowid."""
+        changes = 0
         for text, values in statements:
             if self._must_stop():
                 raise sqlite3.OperationalError("interrupted")
-            wrote = self.execute(text, values, WRITE)
-        return wrote
+            if self.execute(text, values, WRITE):
+                changes += self._last_write[0]
+        return changes, self._last_write[1]
 
     def check_syntax(self, text: str) -> None:
         self._current().prepare(text, [], READ)
