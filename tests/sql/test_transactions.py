@@ -94,7 +94,7 @@ def test_a_call_with_its_own_savepoint_fails_alone(shop, connect):
         done(db.run(DEBIT, savepoint=True))
         failed = db.run("DELETE FROM notes; INSERT INTO customers VALUES (3, 'taken')", savepoint=True)
         assert failed.error_code and "goes on" in failed.reason
-        assert db.run("GRANT ALL ON orders TO x", savepoint=True).outcome == "denied"
+        assert db.run("BEGIN", savepoint=True).outcome == "denied"
         assert done(db.run(CREDIT)).row_count == 1
     assert (counts(done(tx.result)), shop.rows(TOTALS)) == ({"orders": (0, 2, 0)}, MOVED)
 
