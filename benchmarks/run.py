@@ -43,6 +43,8 @@ BENCHMARKS = {
     "classify_sql": Benchmark("--data"),
     "tools": Benchmark("--tools --data"),
     "sql_speed": Benchmark("--postgres-mcp --peer", "--rounds 1", is_module=True),
+    "sql_live": Benchmark("", "--writes 20", is_module=True),
+    "sql_workload": Benchmark("--data", "--engines sqlite --only django", is_module=True),
     "sql_replay": Benchmark("--data", "--every 20", is_module=True),
     "proxy": Benchmark("--mitmdump", "--megabytes 5 --requests 50 --rounds 1"),
     "evidence": Benchmark("", "--records 2000 --actions 50"),

@@ -97,7 +97,8 @@ class _CsvPrinter:
         self._columns = columns
         if sys.stdout.isatty():
             text = printable(text.replace("\r\n", "\n"))
-        sys.stdout.buffer.write(text.encode(errors="replace"))
+        # SQLite may hold text that is not UTF-8.
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
         sys.stdout.buffer.flush()
 
 

@@ -18,6 +18,7 @@ _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff1d\uff0b\uff0d\uff20])")
 # How PostgreSQL prints the earliest date and an amount that is owed. Neither can name a cell or a function.
 _HARMLESS = re.compile(r"-infinity|-[$£¥€]?[0-9][0-9., \u00a0\u202f]*[$£¥€]?")
 # A line of only `\.` ends the input of PostgreSQL's COPY.
+_NOT_UNICODE = re.compile("[\udc80-\udcff]")
 _NEEDS_QUOTES = re.compile(r'[",\r\n]|\A(?:\\\.)?\Z')
 # One long cell must not pad every other row to its width.
 _WIDEST_PADDING = 60
@@ -32,8 +33,12 @@ def _as_json_document(value: JsonValue) -> object:
 
 def as_json_value(value: object, largest: float = MAX_SAFE_INTEGER) -> object:
     """What JSON's own forms would change becomes a string, as does an integer past `largest`."""
-    if value is None or type(value) is str:
+    if value is None:
         return value
+    if type(value) is str:
+        # SQLite may hold text that is not UTF-8, and JSON cannot.
+        is_unicode = value.isascii() or not _NOT_UNICODE.search(value)
+        return value if is_unicode else as_json_value(value.encode(errors="surrogateescape"))
     if isinstance(value, int):
         return value if -largest <= value <= largest else str(value)
     if isinstance(value, JsonValue):

@@ -272,3 +272,16 @@ def test_csv_stops_when_its_reader_does(postgres):
         process.stdout.close()
         process.wait(30)
         assert b"Traceback" not in process.stderr.read()
+
+
+def test_sqlite_text_that_is_not_utf_8_is_not_changed_on_the_way_out(sqlite):
+    query = "SELECT CAST(x'61ff' AS TEXT) AS t"
+    assert cli("sql", sqlite.url, query, "--csv", *BUBBLEWRAP, text=False).stdout == b"t\r\na\xff\r\n"
+    with served(sqlite) as server:
+        assert server.sql(query)["rows"] == [["\\x61ff"]]
+
+    async def main():
+        async with over_stdio("--no-shell", "--database", sqlite.url, *BUBBLEWRAP) as client:
+            return await sql(client, query)
+
+    assert asyncio.run(main())["rows"] == [["\\x61ff"]]

@@ -6,6 +6,8 @@ import psycopg
 import pytest
 
 from benchmarks import sql_live
+from executor import UndoConflict
+from executor.sql.ledger import LedgerEntry
 from executor.sql.postgres.capture import RowVersions
 from executor.sql.postgres.writes import RowWriter
 from tests.sql.checks import done, round_trip, yes
@@ -266,3 +268,24 @@ def test_pgbench_loses_no_transaction_to_writes_and_undos(request, server, schem
         0,
         True,
     )
+
+
+def test_a_write_that_waits_for_a_row_which_the_undo_replaces_is_not_lost(
+    postgres, connect, thread, monkeypatch
+):
+    postgres.script("CREATE TABLE tally (name text, n int); INSERT INTO tally VALUES ('a', 1), ('b', 1)")
+    db, begin_undo, waiting = connect(postgres.url), LedgerEntry.begin_undo, []
+    result = done(db.run("UPDATE tally SET n = 2"))
+
+    def write_meanwhile(record, token):
+        if not waiting:
+            waiting.append(thread.submit(application.execute, "UPDATE tally SET n = n + 10 WHERE name = 'a'"))
+            await_a_wait(postgres)
+        begin_undo(record, token)
+
+    monkeypatch.setattr(LedgerEntry, "begin_undo", write_meanwhile)
+    with postgres.server.connect("owner", postgres.name) as application:
+        with pytest.raises(UndoConflict):
+            db.undo(result.id)
+        assert waiting[0].result().rowcount == 1
+    assert postgres.rows("SELECT * FROM tally ORDER BY 1") == [("a", 12), ("b", 2)]

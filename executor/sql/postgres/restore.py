@@ -257,8 +257,11 @@ def _shapes_of(session: PostgresSession, entries: list[dict[str, Any]]) -> list[
 
 def restore_rows(
     session: PostgresSession, entries: list[dict[str, Any]], chunks: Chunks, *, may_disable: bool = False
-) -> None:
-    """Raises UndoConflict or StatementFailed. With `may_disable`, a table is locked if nothing else will do."""
+) -> bool:
+    """Whether a row may have been deleted and inserted again. Raises UndoConflict or StatementFailed.
+
+    With `may_disable`, a table is locked if nothing else will do.
+    """
     found = _shapes_of(session, entries)
     triggers = triggers_of(session, [shape.oid for shape in found if shape.triggered])
     # The plans must know how many rows the parameters hold.
@@ -283,7 +286,7 @@ def restore_rows(
                 _write(session, tables)
             _check_counts(session, tables, written(session, since=before))
             session.send("RELEASE executor_restore")
-            return
+            return any(table.verbs["delete"] and table.verbs["insert"] for table in tables)
         except (UndoConflict, StatementFailed) as failure:
             code = failure.code if isinstance(failure, StatementFailed) else ""
             if code in _DUPLICATE and not replacing:

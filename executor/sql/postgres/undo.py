@@ -24,6 +24,9 @@ from executor.sql.postgres.writes import RowWrite
 
 # A violated constraint, a dependent object, a name that is taken.
 _CONFLICT_CODES = ("23", "2BP01", "42P07", "42710")
+_IS_AWAITED = """
+SELECT EXISTS (SELECT FROM pg_catalog.pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid)))
+"""
 _FIRST_WAIT, _LONGEST_WAIT = 0.02, 0.16
 # Others queue behind a wait for a whole table.
 _TABLE_WAIT = 0.04
@@ -109,7 +112,9 @@ def _steps(record: LedgerEntry) -> list[dict[str, Any]]:
 
 def _undo_steps(
     session: PostgresSession, steps: list[dict[str, Any]], chunks: Chunks, search_path: str
-) -> None:
+) -> bool:
+    """Whether a row may have been deleted and inserted again."""
+    has_replaced = False
     for step in reversed(steps):
         if "schema" in step:
             lock_step(session, step["schema"])
@@ -118,7 +123,8 @@ def _undo_steps(
         if "schema" in step:
             undo_step(session, step["schema"], chunks)
         elif step["rows"]:
-            restore_rows(session, step["rows"], chunks, may_disable=True)
+            has_replaced |= restore_rows(session, step["rows"], chunks, may_disable=True)
+    return has_replaced
 
 
 def undo(session: PostgresSession, record: LedgerEntry) -> None:
@@ -134,7 +140,7 @@ def undo(session: PostgresSession, record: LedgerEntry) -> None:
         try:
             try:
                 session.send("BEGIN ISOLATION LEVEL READ COMMITTED", session.limits(), limit)
-                _undo_steps(session, steps, record.chunks, manifest["search_path"])
+                has_replaced = _undo_steps(session, steps, record.chunks, manifest["search_path"])
             except StatementFailed as failure:
                 if _is_busy(failure):
                     continue
@@ -143,6 +149,9 @@ def undo(session: PostgresSession, record: LedgerEntry) -> None:
                 labels = tuple(count.table for count in record.counts)
                 raise UndoConflict(str(failure).splitlines()[0], labels) from None
             record.begin_undo(session.value("SELECT pg_current_xact_id()::text"))
+            # A write that waits for a deleted row would not find its copy, and be lost. So it goes first.
+            if has_replaced and session.value(_IS_AWAITED):
+                continue
             session.commit()
             return
         finally:
