@@ -57,7 +57,7 @@ def conflicts(store, db, write, later):
     before = store.dump()
     with pytest.raises(executor.UndoConflict, match="Nothing was changed") as caught:
         db.undo(result.id)
-    assert store.dump() == before and caught.value.paths, write
+    assert store.dump() == before and caught.value.paths and "doubt" not in str(caught.value), write
 
 
 def rows_read(store):

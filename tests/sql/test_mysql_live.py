@@ -222,7 +222,7 @@ def test_a_busy_application_loses_no_work_and_no_transaction(shop, connect):
 
     workers = [on_a_thread(work) for _ in range(2)]
     try:
-        for _ in range(int(os.environ.get("ROUNDS", 15))):
+        for _ in range(15):
             result = done(db.run(f"UPDATE accounts SET ours = ours + 1 WHERE id <= {rng.randint(1, 4)}"))
             db.undo(result.id)
     finally:

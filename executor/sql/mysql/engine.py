@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 
 from executor.model.effects import EffectKind
-from executor.model.errors import DatabaseUnavailable
+from executor.model.errors import DatabaseUnavailable, UndoConflict
 from executor.model.rows import Column, ForeignKey, Schema, TableSchema
 from executor.model.sql import Statement, StatementKind
 from executor.model.verification import Verification
@@ -199,14 +199,21 @@ class MysqlEngine:
 
     def undo(self, record: LedgerEntry) -> None:
         undo = RowUndo(self._session, self._connect, self._address.database, record)
-        if "dropped" in record.manifest:
-            Rebuild(undo).run()
-        elif "counter" in record.manifest:
-            undo_truncate(undo)
-        elif "altered" in record.manifest:
-            AlterationUndo(undo).run()
-        else:
-            undo.run()
+        state = record.state
+        try:
+            if "dropped" in record.manifest:
+                Rebuild(undo).run()
+            elif "counter" in record.manifest:
+                undo_truncate(undo)
+            elif "altered" in record.manifest:
+                AlterationUndo(undo).run()
+            else:
+                undo.run()
+        except (UndoConflict, StatementFailed):
+            # The server refused the last step, so there is no doubt that it was not taken.
+            if record.state != state:
+                record.move_to(state)
+            raise
 
     def schema(self) -> Schema:
         rows = self._session.rows

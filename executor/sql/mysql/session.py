@@ -9,13 +9,12 @@ from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import pymysql
 from pymysql.constants import SERVER_STATUS
 from pymysql.cursors import SSCursor
 
-from executor.model.errors import DatabaseUnavailable, InputError
+from executor.model.errors import DatabaseUnavailable
 from executor.model.rows import Row
 from executor.model.sql import Statement, StatementKind
 from executor.sql.address import Address
@@ -29,13 +28,12 @@ from executor.sql.engine import (
     StatementFailed,
     TimedOut,
 )
-from executor.sql.mysql.values import CONVERSIONS, literal
+from executor.sql.mysql.options import connection_options
+from executor.sql.mysql.values import literal
 from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
 _BATCH_ROWS = 500
-_TEXT_OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key")
-_FLAG_OPTIONS = ("ssl_verify_cert", "ssl_verify_identity", "ssl_disabled")
 # Under these, the server would read quotes and keywords otherwise than the classifier did.
 _OTHER_SYNTAX = {
     "NO_BACKSLASH_ESCAPES",
@@ -72,33 +70,6 @@ class Written(NamedTuple):
     first_id: int
 
 
-def _settings(address: Address) -> dict[str, Any]:
-    if unknown := address.options.keys() - {*_TEXT_OPTIONS, *_FLAG_OPTIONS, "charset"}:
-        known = ", ".join(_TEXT_OPTIONS + _FLAG_OPTIONS)
-        raise InputError(f"the URL has the option {min(unknown)}. MySQL's are {known}.")
-    if not address.database:
-        raise InputError("a MySQL URL must end in the database's name.")
-    server = urlsplit(f"//{address.hosts}")
-    try:
-        port = server.port or 3306
-    except ValueError:
-        raise InputError("the URL's port is not a number.") from None
-    options = address.options
-    return {
-        **{name: options[name] for name in _TEXT_OPTIONS if name in options},
-        **{name: options[name].lower() in ("1", "true", "yes") for name in _FLAG_OPTIONS if name in options},
-        "host": server.hostname or "localhost",
-        "port": port,
-        "user": address.user or None,
-        "password": (address.secrets.get("password") or os.environ.get("MYSQL_PWD", "")).encode(),
-        "database": address.database,
-        "charset": "utf8mb4",
-        "connect_timeout": CONNECT_SECONDS,
-        "autocommit": True,
-        "conv": CONVERSIONS,
-    }
-
-
 def _matched(cursor: Any, statement: Statement) -> int:
     """The server's count leaves out the rows that stayed as they were, and only its message has them."""
     numbers = re.findall(rb"\d+", cursor._result.message or b"")
@@ -113,7 +84,7 @@ def _with_margin(seconds: float) -> int:
 
 class MysqlSession:
     def __init__(self, address: Address, lock_seconds: float) -> None:
-        self._settings = settings = _settings(address)
+        self._settings = settings = connection_options(address)
         self.place = (
             f"mysql {settings.get('unix_socket') or settings['host']} {settings['port']} {address.database}"
         )
