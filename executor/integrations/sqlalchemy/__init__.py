@@ -1,0 +1,1 @@
+"""SQLAlchemy's dialects `postgresql+executor`, `mysql+executor` and `sqlite+executor`, which entry points name."""
