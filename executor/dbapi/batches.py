@@ -43,7 +43,6 @@ class _Template:
         # PostgreSQL infers one type for a parameter from all its places, so there it keeps one number.
         self._style = "${}" if dialect == "postgres" else "?"
         row = _row_span(statement, dialect)
-        self.is_script = row is None
         at, end = row or (0, len(statement.text))
         self._head, self._separator = statement.text[:at], ", " if row else ";\n"
         self._pieces: list[tuple[str, int]] = []

@@ -50,6 +50,8 @@ class Connection(ABC):
     OperationalError, InternalError = errors.OperationalError, errors.InternalError
     ProgrammingError, NotSupportedError = errors.ProgrammingError, errors.NotSupportedError
 
+    isolation_level: Any
+
     _DRIVER: ClassVar[ModuleType]
     _TYPES: ClassVar[Mapping[int, TypeCode]] = {}
     # A failed statement leaves the transaction usable, and a rollback leaves the settings.

@@ -1,7 +1,7 @@
 """A connection that behaves as PyMySQL's does."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import date, timedelta
 from datetime import time as time_of_day
 from decimal import Decimal
@@ -14,7 +14,7 @@ from executor.dbapi import types
 from executor.dbapi.batches import Batch
 from executor.dbapi.connection import CommitListener, looks_like_a_read, only_sets
 from executor.dbapi.errors import Error, ProgrammingError, also_native
-from executor.dbapi.placeholders import has_format_style, replace_formats
+from executor.dbapi.placeholders import adapted, has_format_style, replace_formats
 from executor.dbapi.server import ServerConnection, only_reads
 from executor.model.rows import SqlResult
 from executor.sql.database import Database
@@ -135,11 +135,7 @@ class MysqlConnection(ServerConnection):
 
     def _translate(self, sql: str, parameters: Parameters) -> Batch:
         if not has_format_style(sql, "mysql"):
-            if isinstance(parameters, Mapping):
-                return Batch(
-                    sql, {name: _parameter(value) for name, value in parameters.items() if name in sql}
-                )
-            return Batch(sql, list(map(_parameter, parameters)))
+            return Batch(sql, adapted(sql, parameters, _parameter))
         values: list[object] = []
 
         def place(key: str | int, value: object) -> str:

@@ -11,6 +11,13 @@ _FORMAT = re.compile(r"%%|%(?:\(([^)]+)\))?[sbt]")
 _MAY_BE_OTHER_STYLE = re.compile(r"\?|\$1|(?<!:):[A-Za-z_]")
 
 
+def adapted(sql: str, parameters: Parameters, adapt: Callable[[object], object]) -> Parameters:
+    """A dict may hold more than the SQL names, and that may be of any type."""
+    if isinstance(parameters, Mapping):
+        return {name: adapt(value) for name, value in parameters.items() if str(name) in sql}
+    return list(map(adapt, parameters))
+
+
 def has_format_style(sql: str, dialect: str) -> bool:
     """A text with `?`, `$1` or `:name` is left as it is, so its `LIKE '%s%'` stays a pattern."""
     if "%" not in sql:

@@ -1,7 +1,7 @@
 """A connection that behaves as psycopg's does."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from datetime import date, time, timedelta
@@ -21,7 +21,7 @@ from executor.dbapi import types
 from executor.dbapi.batches import Batch
 from executor.dbapi.connection import CommitListener
 from executor.dbapi.errors import Error, ProgrammingError, also_native
-from executor.dbapi.placeholders import has_format_style, replace_formats
+from executor.dbapi.placeholders import adapted, has_format_style, replace_formats
 from executor.dbapi.server import ServerConnection
 from executor.model.intervals import Interval
 from executor.model.json_values import JsonNull, JsonValue, dump_json
@@ -157,11 +157,7 @@ class PostgresConnection(ServerConnection):
 
     def _translate(self, sql: str, parameters: Parameters) -> Batch:
         if not has_format_style(sql, "postgres"):
-            if isinstance(parameters, Mapping):
-                return Batch(
-                    sql, {name: _parameter(value) for name, value in parameters.items() if name in sql}
-                )
-            return Batch(sql, list(map(_parameter, parameters)))
+            return Batch(sql, adapted(sql, parameters, _parameter))
         numbers: dict[str | int, int] = {}
         values: list[object] = []
 

@@ -2,7 +2,6 @@
 
 import math
 import sqlite3
-from collections.abc import Mapping
 from contextlib import closing
 from decimal import Decimal
 from functools import lru_cache
@@ -13,6 +12,7 @@ from executor.dbapi.batches import Batch
 from executor.dbapi.connection import CommitListener, Connection, looks_like_a_read
 from executor.dbapi.cursor import Cursor, RowFactory
 from executor.dbapi.errors import DataError, Error, NotSupportedError, ProgrammingError, also_native
+from executor.dbapi.placeholders import adapted
 from executor.model.rows import SqlResult
 from executor.model.sql import StatementKind
 from executor.sql.database import Database
@@ -112,9 +112,7 @@ class SqliteConnection(Connection):
         )
 
     def _translate(self, sql: str, parameters: Parameters) -> Batch:
-        if isinstance(parameters, Mapping):
-            return Batch(sql, {name: _parameter(value) for name, value in parameters.items() if name in sql})
-        return Batch(sql, list(map(_parameter, parameters)))
+        return Batch(sql, adapted(sql, parameters, _parameter))
 
     def _cursor_for(self, factory: RowFactory, cursor: Cursor) -> object:
         if isinstance(factory, type) and issubclass(factory, sqlite3.Row):
