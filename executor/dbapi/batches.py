@@ -81,11 +81,16 @@ class _Template:
         yield self.batch(rows)
 
 
-def in_batches(calls: Iterable[Batch], dialect: str) -> Iterator[Batch]:
+def in_batches(calls: Iterable[Batch], dialect: str, in_scripts: bool = True) -> Iterator[Batch]:
     """The same writes in the same order."""
     for sql, run in groupby(calls, lambda call: call.sql):
         statements = read_script(sql, dialect).statements
-        if len(statements) == 1 and statements[0].kind in ROW_WRITES and not statements[0].error:
+        if (
+            len(statements) == 1
+            and statements[0].kind in ROW_WRITES
+            and not statements[0].error
+            and (in_scripts or _row_span(statements[0], dialect))
+        ):
             yield from _Template(statements[0], dialect).batches(run)
         else:
             yield from run

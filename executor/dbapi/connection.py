@@ -17,6 +17,7 @@ from executor.dbapi.cursor import Cursor, Executed, ResultSet, RowFactory
 from executor.dbapi.errors import also_native, as_driver_errors, stopped_by
 from executor.dbapi.types import Column, TypeCode
 from executor.model.changes import LogEntry
+from executor.model.result import Outcome
 from executor.model.rows import Row, SqlResult, TransactionState
 from executor.model.sql import StatementKind
 from executor.sql.database import Database
@@ -24,7 +25,7 @@ from executor.sql.parameters import Parameters
 from executor.sql.script import COMMIT, RunnableScript, read_script
 
 CommitListener = Callable[[SqlResult], object]
-_PING = Batch("SELECT 1", ())
+_PING = "SELECT 1"
 _BY_ITSELF = "send this by itself"
 _USE_AUTOCOMMIT = "To do so, set the connection's autocommit, or SQLAlchemy's isolation_level to AUTOCOMMIT."
 _COMMIT_FAILED = "the last commit failed, and its transaction was rolled back. Run its statements again."
@@ -70,6 +71,8 @@ class Connection(ABC):
         self._lock = threading.RLock()
         self._autocommit = False
         self._commit_failed = False
+        # The database keeps a held transaction for a second COMMIT, and runs other statements outside it.
+        self._is_held = False
         self._settings_to_keep: list[str] = []
         self._savepoints = count(1)
 
@@ -120,7 +123,7 @@ class Connection(ABC):
     @property
     def in_transaction(self) -> bool:
         """Whether a transaction is open. Most reads begin none."""
-        return self.database.transaction_id is not None
+        return self.database.transaction_id is not None and not self._is_held
 
     @property
     def undo_id(self) -> str | None:
@@ -160,12 +163,15 @@ class Connection(ABC):
         return self.cursor().executescript(sql)
 
     def commit(self) -> None:
-        """Gate the transaction on its true counts, and commit it. If this raises, the transaction has ended."""
+        """Gate the transaction on its true counts, and commit it. If this raises, its locks are free.
+
+        After `Held`, call it again once that is approved. Any other statement gives the held transaction up.
+        """
         with self._using():
-            if self._commit_failed:
+            if self._commit_failed and not self._is_held:
                 raise errors.OperationalError(_COMMIT_FAILED)
-            if self.in_transaction:
-                self._commit_failed = True
+            if self.database.transaction_id:
+                self._commit_failed, self._is_held = True, False
                 self._run(Batch(COMMIT, ()))
             self._commit_failed = False
 
@@ -173,7 +179,7 @@ class Connection(ABC):
         """End the transaction, and keep none of its writes."""
         with self._using():
             self._commit_failed = False
-            if self.in_transaction:
+            if self.database.transaction_id:
                 # One whose connection is lost has been rolled back by the engine.
                 with suppress(errors.ConnectionLost):
                     self._run(Batch("ROLLBACK", ()))
@@ -207,8 +213,10 @@ class Connection(ABC):
     def ping(self, reconnect: bool = True) -> None:
         """Raise unless the database answers. The next statement connects again in any case."""
         with self._using():
-            self._before(read_script(_PING.sql, self.database.dialect))
-            self._run(_PING)
+            self._before(read_script(_PING, self.database.dialect))
+            result = self.database.run(_PING, savepoint=self._IS_LENIENT)
+            if result.status:
+                raise self._error(result)
 
     def interrupt(self) -> None:
         """From another thread: stop the running statement."""
@@ -259,7 +267,7 @@ class Connection(ABC):
         total, last_row_id = 0, None
         with self._using(), self._as_one_action():
             calls = (self._call_for(sql, each) for each in parameters)
-            for batch in in_batches(calls, self.database.dialect):
+            for batch in in_batches(calls, self.database.dialect, hasattr(SqlResult, "row_total")):
                 executed = self._in_its_place(batch)
                 sets += executed.sets
                 total = -1 if -1 in (total, executed.row_count) else total + executed.row_count
@@ -277,9 +285,14 @@ class Connection(ABC):
 
     def _execute_script(self, sql: str) -> None:
         with self._using():
-            self._commit_failed = False
+            self._move_on()
             self.commit()
             self._run(Batch(self._text(sql), ()))
+
+    def _move_on(self) -> None:
+        """The caller has seen that its commit failed, and starts on other work."""
+        if self._commit_failed or self._is_held:
+            self.rollback()
 
     def _in_its_place(self, call: Batch) -> Executed:
         script = read_script(call.sql, self.database.dialect)
@@ -287,7 +300,7 @@ class Connection(ABC):
         if is_bare and script.ends_with and not script.has_begin:
             self.commit() if script.ends_with == COMMIT else self.rollback()
             return Executed()
-        self._commit_failed = False
+        self._move_on()
         self._before(script)
         if script.has_begin:
             if self.in_transaction and is_bare and not self._begin_again():
@@ -308,10 +321,13 @@ class Connection(ABC):
                 found.append((columns, []))
 
         script = read_script(call.sql, self.database.dialect)
-        may_have_rows = any(not each.settings and not each.savepoint for each in script.statements)
+        # A listener costs a thread.
+        may_have_rows = any(each.kind is not StatementKind.TRANSACTION for each in script.statements)
         result = self.database.run(
             call.sql, call.parameters, savepoint=self._IS_LENIENT, on_rows=collect if may_have_rows else None
         )
+        is_held = result.outcome is Outcome.HELD
+        self._is_held = is_held and self.database.transaction_id is not None and script.ends_with == COMMIT
         self._keep_settings(script, call, result)
         if result.state is TransactionState.COMMITTED:
             self.last_commit, self._commit_failed = result, False
@@ -330,7 +346,7 @@ class Connection(ABC):
         return Executed(sets, -1 if row_count is None else row_count, result.last_row_id)
 
     def _keep_settings(self, script: RunnableScript, call: Batch, result: SqlResult) -> None:
-        if self.in_transaction:
+        if self.database.transaction_id:
             if self._IS_LENIENT and only_sets(script) and not result.status:
                 self._settings_to_keep.append(call.sql)
             return

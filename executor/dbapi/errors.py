@@ -75,7 +75,7 @@ class Denied(ProgrammingError):
 
 _STANDARD = {kind.__name__: kind for kind in (DatabaseError, *DatabaseError.__subclasses__())}
 _OWN = {Error, InterfaceError, ConnectionLost, Held, Denied, *_STANDARD.values()}
-_RETRY = "Nothing was changed. Once it is approved, run the same statements again with the same values."
+_RETRY = "Once it is approved, run the same statements again with the same values."
 
 
 @cache
@@ -94,7 +94,7 @@ def stopped_by(result: SqlResult) -> tuple[type[Error], str]:
         return Denied, result.reason
     if result.outcome is Outcome.LOST:
         return ConnectionLost, result.reason
-    if result.plan.classification.error:
+    if result.plan.classification.syntax_error:
         return ProgrammingError, result.stderr.strip() or result.reason
     return OperationalError, result.stderr.strip() or result.reason
 

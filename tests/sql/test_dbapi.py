@@ -67,14 +67,20 @@ def test_a_held_commit_raises_until_it_is_approved_and_run_again(shop, driver):
     with pytest.raises(dbapi.Held, match=r"(?s)executor approve \w+.*run the same statements") as held:
         connection.commit()
     executor.Approvals().approve(held.value.approval_id)
-    with pytest.raises(dbapi.OperationalError, match="Run its statements again"):
-        connection.commit()
     connection.execute(SET_TOTAL, [2, 1])
-    with pytest.raises(NATIVE[shop.dialect].OperationalError):
-        connection.commit()
+    for _ in range(2):
+        with pytest.raises(NATIVE[shop.dialect].OperationalError):
+            connection.commit()
     assert shop.rows(TOTALS) == AS_IT_WAS
     connection.execute(SET_TOTAL, [1, 1])
     connection.commit()
+    assert shop.rows(TOTALS)[0] == (1,)
+    connection.execute(SET_TOTAL, [3, 1])
+    with pytest.raises(dbapi.Held) as held:
+        connection.commit()
+    executor.Approvals().approve(held.value.approval_id)
+    connection.commit()
+    connection.undo(connection.undo_id)
     assert shop.rows(TOTALS)[0] == (1,)
     assert pickle.loads(pickle.dumps(held.value)).args == held.value.args
 
@@ -84,6 +90,8 @@ def test_an_approver_is_asked_once_at_the_commit(shop, driver):
     connection = driver(shop.url, "strict", lambda request: answers.pop())
     connection.executemany(SET_TOTAL, [(1, 1), (2, 2)])
     with pytest.raises(dbapi.Denied, match="refused"):
+        connection.commit()
+    with pytest.raises(dbapi.OperationalError, match="Run its statements again"):
         connection.commit()
     connection.executemany(SET_TOTAL, [(3, 1), (4, 2)])
     connection.commit()
