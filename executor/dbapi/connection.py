@@ -28,7 +28,9 @@ CommitListener = Callable[[SqlResult], object]
 _PING = "SELECT 1"
 _BY_ITSELF = "send this by itself"
 _USE_AUTOCOMMIT = "To do so, set the connection's autocommit, or SQLAlchemy's isolation_level to AUTOCOMMIT."
-_COMMIT_FAILED = "the last commit failed, and its transaction was rolled back. Run its statements again."
+_COMMIT_FAILED = (
+    "the last commit failed, and its transaction has ended. Run its statements again, or roll back."
+)
 
 
 def only_sets(script: RunnableScript) -> bool:
@@ -73,6 +75,7 @@ class Connection(ABC):
         self._commit_failed = False
         # The database keeps a held transaction for a second COMMIT, and runs other statements outside it.
         self._is_held = False
+        self._is_interrupted = False
         self._settings_to_keep: list[str] = []
         self._savepoints = count(1)
 
@@ -87,9 +90,12 @@ class Connection(ABC):
     @abstractmethod
     def _engine_error(self, code: str, message: str) -> errors.Error: ...
 
-    def _begin_again(self) -> bool:
+    @abstractmethod
+    def _begin_again(self, script: RunnableScript) -> bool:
         """A BEGIN has come inside a transaction. Whether to send it."""
-        return False
+
+    def _block_is_nested(self) -> bool:
+        return self.in_transaction
 
     def _before(self, script: RunnableScript) -> None:  # noqa: B027
         """It may end the open transaction."""
@@ -188,7 +194,7 @@ class Connection(ABC):
     def transaction(self) -> Iterator[None]:
         """A block that commits at its end, or rolls back on an exception. Inside a transaction, a savepoint."""
         begin, end, abandon = ["BEGIN"], [COMMIT], ["ROLLBACK"]
-        if self.in_transaction:
+        if self._block_is_nested():
             name = f"SAVEPOINT executor_block_{next(self._savepoints)}"
             begin, end, abandon = [name], [f"RELEASE {name}"], [f"ROLLBACK TO {name}", f"RELEASE {name}"]
         self._send(begin)
@@ -220,6 +226,7 @@ class Connection(ABC):
 
     def interrupt(self) -> None:
         """From another thread: stop the running statement."""
+        self._is_interrupted = True
         self.database.interrupt()
 
     cancel = interrupt
@@ -303,7 +310,7 @@ class Connection(ABC):
         self._move_on()
         self._before(script)
         if script.has_begin:
-            if self.in_transaction and is_bare and not self._begin_again():
+            if self.in_transaction and is_bare and not self._begin_again(script):
                 return Executed()
         elif not (self.in_transaction or self._autocommit or only_sets(script)) and (
             script.ends_with or self._needs_transaction(script, call)
@@ -323,6 +330,7 @@ class Connection(ABC):
         script = read_script(call.sql, self.database.dialect)
         # A listener costs a thread.
         may_have_rows = any(each.kind is not StatementKind.TRANSACTION for each in script.statements)
+        self._is_interrupted = False
         result = self.database.run(
             call.sql, call.parameters, savepoint=self._IS_LENIENT, on_rows=collect if may_have_rows else None
         )
@@ -336,6 +344,8 @@ class Connection(ABC):
         elif result.status:
             raise self._error(result)
         self._after(script, result)
+        if self._is_interrupted and (found or result.columns):
+            raise errors.OperationalError("interrupted after the statement had run. Its rows were dropped.")
         # The engine gives the types of only the last.
         sets = [self._result_set(*each, result.column_types if each is found[-1] else ()) for each in found]
         row_count = result.row_count

@@ -13,6 +13,7 @@ from pymysql.constants import FIELD_TYPE
 from executor.dbapi import types
 from executor.dbapi.batches import Batch
 from executor.dbapi.connection import CommitListener, looks_like_a_read, only_sets
+from executor.dbapi.cursor import Executed
 from executor.dbapi.errors import Error, ProgrammingError, also_native
 from executor.dbapi.placeholders import adapted, has_format_style, replace_formats
 from executor.dbapi.server import ServerConnection, only_reads
@@ -102,7 +103,20 @@ class MysqlConnection(ServerConnection):
         self._end_snapshot()
         super()._require_no_transaction(doing)
 
-    def _begin_again(self) -> bool:
+    def _block_is_nested(self) -> bool:
+        self._end_snapshot()
+        return self.in_transaction
+
+    def _run(self, call: Batch) -> Executed:
+        try:
+            return super()._run(call)
+        except BaseException as error:
+            if not isinstance(error, Error):
+                # It may have written before Ctrl-C came.
+                self._last_read_at = None
+            raise
+
+    def _begin_again(self, script: RunnableScript) -> bool:
         self.commit()
         return True
 

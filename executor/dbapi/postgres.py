@@ -28,6 +28,7 @@ from executor.model.json_values import JsonNull, JsonValue, dump_json
 from executor.model.rows import Row
 from executor.sql.database import Database
 from executor.sql.parameters import Parameters
+from executor.sql.script import RunnableScript
 
 Converter = Callable[[Any], object]
 _PLAIN = (
@@ -114,6 +115,8 @@ class PostgresConnection(ServerConnection):
 
     def __init__(self, database: Database, on_commit: CommitListener | None) -> None:
         super().__init__(database, on_commit)
+        # psycopg would be inside a transaction, though only reads have come.
+        self._has_begun = False
         self._converters: dict[int, Converter] = {}
         self.set_json_loads(json.loads)
         self.set_converter("interval", _timedelta)
@@ -144,6 +147,25 @@ class PostgresConnection(ServerConnection):
 
         for name in ("json", "jsonb"):
             self.set_converter(name, convert)
+
+    def commit(self) -> None:
+        self._has_begun = False
+        super().commit()
+
+    def rollback(self) -> None:
+        self._has_begun = False
+        super().rollback()
+
+    def _needs_transaction(self, script: RunnableScript, call: Batch) -> bool:
+        self._has_begun = True
+        return super()._needs_transaction(script, call)
+
+    def _block_is_nested(self) -> bool:
+        return self.in_transaction or (self._has_begun and not self._autocommit)
+
+    def _begin_again(self, script: RunnableScript) -> bool:
+        """A plain one does nothing. One with modes is sent, to be refused."""
+        return bool(script.statements)
 
     def _set_autocommit(self, value: bool) -> None:
         if value != self._autocommit:

@@ -78,7 +78,7 @@ class SqliteConnection(Connection):
 
     create_aggregate = create_collation = create_window_function = create_function
 
-    def _begin_again(self) -> bool:
+    def _begin_again(self, script: RunnableScript) -> bool:
         raise also_native(sqlite3.OperationalError)("cannot start a transaction within a transaction")
 
     def _before(self, script: RunnableScript) -> None:

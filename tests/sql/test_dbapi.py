@@ -231,6 +231,15 @@ def test_percent_signs_mean_what_they_do_to_the_usual_driver(engine, request, dr
         assert connection.execute(sql, values).fetchone() == row
 
 
+def test_a_block_after_a_read_commits_unless_psycopg_would_make_it_a_savepoint(shop, driver):
+    connection = driver(shop.url)
+    connection.execute(TOTALS)
+    with connection.transaction():
+        connection.execute(SET_TOTAL, [1, 1])
+    connection.rollback()
+    assert shop.rows(TOTALS)[0] == (10 if shop.dialect == "postgres" else 1,)
+
+
 def test_a_program_for_sqlite3(project, driver):
     connection = driver(str(project / "new.db"))
     connection.row_factory = sqlite3.Row

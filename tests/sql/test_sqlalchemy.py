@@ -51,6 +51,11 @@ VALUES = {
 }
 
 
+def usual_engine(store):
+    usual = {"sqlite": "pysqlite", "postgres": "psycopg", "mysql": "pymysql"}[store.dialect]
+    return sa.create_engine(store.url.replace("://", f"+{usual}://"), poolclass=sa.NullPool)
+
+
 @pytest.fixture
 def create_engine():
     with ExitStack() as stack:
@@ -69,7 +74,7 @@ def create_engine():
 def test_the_orm_works_and_a_sessions_commit_is_one_undo(shop, create_engine):
     commits = []
     engine = create_engine(shop, connect_args={"on_commit": commits.append})
-    Base.metadata.create_all(engine)
+    Base.metadata.create_all(usual_engine(shop))
     with orm.Session(engine) as session:
         session.add_all([Author(name=name, books=[Book(**VALUES), Book()]) for name in ("Ada", "Bo")])
         session.commit()
@@ -90,7 +95,7 @@ def test_the_orm_works_and_a_sessions_commit_is_one_undo(shop, create_engine):
 
 def test_the_orm_notices_a_row_that_has_gone(shop, create_engine):
     engine = create_engine(shop)
-    Base.metadata.create_all(engine)
+    Base.metadata.create_all(usual_engine(shop))
     with orm.Session(engine, expire_on_commit=False) as session:
         session.add_all(authors := [Author(name="Ada"), Author(name="Bo")])
         session.commit()
@@ -108,8 +113,7 @@ def test_reflection_and_pings_ask_nothing_and_see_what_the_usual_driver_sees(sho
         assert not sa.inspect(engine).has_table("nowhere")
         return [str(sa.schema.CreateTable(table).compile(engine)) for table in metadata.sorted_tables]
 
-    usual = {"sqlite": "pysqlite", "postgres": "psycopg", "mysql": "pymysql"}[shop.dialect]
-    direct = sa.create_engine(shop.url.replace("://", f"+{usual}://"), poolclass=sa.NullPool)
+    direct = usual_engine(shop)
     for policy in ("strict", "read-only"):
         assert reflected(create_engine(shop, {"policy": policy}, pool_pre_ping=True)) == reflected(direct)
 
@@ -128,6 +132,16 @@ def test_a_held_commit_says_how_to_go_on_and_leaves_the_pool_usable(shop, create
         executor.Approvals().approve(held.value.orig.approval_id)
     run("DELETE FROM notes WHERE about = :id")
     assert shop.value("SELECT count(*) FROM notes") == 1
+
+
+def test_the_url_may_name_the_approver(sqlite, create_engine):
+    sqlite.fill("t", 1)
+    with create_engine(sqlite, {"policy": "strict", "approver": "operator:truth"}).begin() as connection:
+        connection.exec_driver_sql("DELETE FROM t")
+    assert sqlite.rows("SELECT * FROM t") == []
+    for query in ({"approver": "operator:nothing"}, {"mode": "ro"}):
+        with pytest.raises(sa.exc.ArgumentError):
+            create_engine(sqlite, query)
 
 
 def test_isolation_levels_are_set_and_put_back(shop, create_engine):
