@@ -4,7 +4,8 @@
 
 The suite runs first on the usual driver, and then on the executor, each time on a throwaway database. Only tests that
 pass on the first are judged. The policy is the default one, with an approver that says yes, and is counted.
-`mysql` is MariaDB; `mysql9` and `postgres18` are the newer servers. The status is 1 if a test fails that is not in KNOWN.
+`mysql` is MariaDB; `mysql9` and `postgres18` are the newer servers.
+The status is 1 if a test fails that is not in KNOWN.
 """
 
 import argparse

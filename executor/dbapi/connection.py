@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, repeat
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -55,7 +55,7 @@ class Connection(ABC):
 
     isolation_level: Any
 
-    _DRIVER: ClassVar[ModuleType]
+    _DRIVER: ModuleType
     _TYPES: ClassVar[Mapping[int, TypeCode]] = {}
     # A failed statement leaves the transaction usable, and a rollback leaves the settings.
     _IS_LENIENT = True
@@ -211,10 +211,12 @@ class Connection(ABC):
         """Take back this action, or the last write that this connection committed. Raises UndoConflict."""
         with self._lock:
             with self._using():
-                if id is None and self.last_commit is None:
-                    raise errors.ProgrammingError("this connection has committed no write. Give an id.")
+                if id is None:
+                    if self.last_commit is None:
+                        raise errors.ProgrammingError("this connection has committed no write. Give an id.")
+                    id = self.last_commit.id
                 self._require_no_transaction("undo")
-            return self.database.undo(id or (self.last_commit and self.last_commit.id))
+            return self.database.undo(id)
 
     def ping(self, reconnect: bool = True) -> None:
         """Raise unless the database answers. The next statement connects again in any case."""
@@ -366,7 +368,7 @@ class Connection(ABC):
                 self._run(Batch(sql, ()))
 
     def _result_set(self, columns: tuple[str, ...], rows: list[Row], types: Sequence[int]) -> ResultSet:
-        codes = [self._TYPES.get(code, code) for code in types] or [None] * len(columns)
+        codes = [self._TYPES.get(code, code) for code in types] if types else repeat(None)
         return ResultSet(tuple(map(Column, columns, codes)), self._convert(rows, types))
 
     def _error(self, result: SqlResult) -> errors.Error:

@@ -51,7 +51,8 @@ class Cursor:
     def close(self) -> None:
         """Drop the rows that are left."""
         self.closed = True
-        self._rows, self._later = iter(()), deque()
+        self._rows: Iterator[Row] = iter(())
+        self._later: deque[ResultSet] = deque()
 
     def _require_open(self) -> None:
         if self.closed:
@@ -60,8 +61,7 @@ class Cursor:
     def _show(self, executed: Executed) -> Self:
         self.rowcount = executed.row_count
         self.description: tuple[Column, ...] | None = None
-        self._rows: Iterator[Row] = iter(())
-        self._later: deque[ResultSet] = deque(executed.sets)
+        self._rows, self._later = iter(()), deque(executed.sets)
         if executed.last_row_id is not None:
             self.lastrowid = executed.last_row_id
         self.nextset()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 from executor.model.errors import DatabaseUnavailable, ExecutorError, InputError
@@ -73,17 +72,21 @@ class Denied(ProgrammingError):
     """The policy or the approver refused it, and nothing was changed."""
 
 
-_STANDARD = {kind.__name__: kind for kind in (DatabaseError, *DatabaseError.__subclasses__())}
+_STANDARD: dict[str, type[Error]] = {kind.__name__: kind for kind in (DatabaseError, *DatabaseError.__subclasses__())}
 _OWN = {Error, InterfaceError, ConnectionLost, Held, Denied, *_STANDARD.values()}
 _RETRY = "Once it is approved, run the same statements again with the same values."
 
 
-@cache
+_made: dict[tuple[type, type | None], type[Error]] = {}
+
+
 def also_native(native: type[Exception], own: type[Error] | None = None) -> type[Error]:
     """So that `except sqlite3.IntegrityError` still catches. `own` is by default the class of the same name."""
-    namesakes = (_STANDARD[kind.__name__] for kind in native.__mro__ if kind.__name__ in _STANDARD)
-    name = (own or native).__name__
-    return type(name, (own or next(namesakes, DatabaseError), native), {"__module__": "executor.dbapi"})
+    if (native, own) not in _made:
+        namesakes = (_STANDARD[kind.__name__] for kind in native.__mro__ if kind.__name__ in _STANDARD)
+        bases = (own or next(namesakes, DatabaseError), native)
+        _made[native, own] = type((own or native).__name__, bases, {"__module__": "executor.dbapi"})
+    return _made[native, own]
 
 
 def stopped_by(result: SqlResult) -> tuple[type[Error], str]:

@@ -32,7 +32,6 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
 class ExecutorDialect(DefaultDialect):
     driver = "executor"
     supports_server_side_cursors = False
-    minimum_dbapi_version = None
 
     def __init__(self, **options: Any) -> None:
         # The driver takes several styles, and a program's own SQL is in that of its usual driver.
@@ -43,7 +42,7 @@ class ExecutorDialect(DefaultDialect):
     def import_dbapi(cls) -> Any:
         return executor.dbapi
 
-    def create_connect_args(self, url: URL) -> Any:
+    def create_connect_args(self, url: URL, *_: Any, **__: Any) -> Any:
         own = {
             name: read(url.normalized_query[name][-1]) for name, read in _OPTIONS.items() if name in url.query
         }

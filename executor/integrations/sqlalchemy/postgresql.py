@@ -13,6 +13,7 @@ from executor.integrations.sqlalchemy.common import ExecutorDialect
 
 class PostgresDialect(ExecutorDialect, PGDialect_psycopg):
     supports_statement_cache = True
+    minimum_dbapi_version = None  # type: ignore[assignment]
 
     def __init__(self, **options: Any) -> None:
         # psycopg's dialect would take a driver for psycopg itself. hstore travels as text, which SQLAlchemy reads.
