@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from executor.classify.sql.lexer import lex
 from executor.classify.sql.script import MAX_DEPTH
+from executor.classify.sql.tokens import PLACEHOLDER
 from executor.model.sql import Statement, StatementKind
 from executor.sql.engine import ROW_WRITES
 from executor.sql.parameters import Parameters, bind
@@ -23,7 +24,7 @@ class Batch(NamedTuple):
 
 
 def _row_span(statement: Statement, dialect: str) -> tuple[int, int] | None:
-    """Where its row is, if it ends in `VALUES (...)` and no row could depend on the one before."""
+    """Where its row is, if it has one `VALUES (...)`, and many there would do what they do one by one."""
     if statement.kind is not StatementKind.INSERT or not all(call.pure for call in statement.calls):
         return None
     keys, spans, _ = lex(statement.text, dialect, dialect == "mysql", MAX_DEPTH)
@@ -33,7 +34,10 @@ def _row_span(statement: Statement, dialect: str) -> tuple[int, int] | None:
     for at in range(first, len(keys)):
         depth += (keys[at] == "(") - (keys[at] == ")")
         if not depth:
-            return (spans[first][0], spans[at][1]) if first < at == len(keys) - 1 else None
+            rest = keys[at + 1 :]
+            skips = rest[:2] == ["on", "conflict"] and rest[-2:] == ["do", "nothing"] and "update" not in rest
+            is_all = not rest or (skips and PLACEHOLDER not in rest)
+            return (spans[first][0], spans[at][1]) if first < at and is_all else None
     return None
 
 
@@ -44,7 +48,8 @@ class _Template:
         self._style = "${}" if dialect == "postgres" else "?"
         row = _row_span(statement, dialect)
         at, end = row or (0, len(statement.text))
-        self._head, self._separator = statement.text[:at], ", " if row else ";\n"
+        self._head, self._foot = statement.text[:at], statement.text[end:]
+        self._separator = ", " if row else ";\n"
         self._pieces: list[tuple[str, int]] = []
         numbers: dict[object, int] = {}
         for (start, stop), key in statement.placeholders:
@@ -63,7 +68,7 @@ class _Template:
         )
 
     def batch(self, rows: list[Sequence[object]]) -> Batch:
-        sql = self._head + self._separator.join(map(self._row, range(len(rows))))
+        sql = self._head + self._separator.join(map(self._row, range(len(rows)))) + self._foot
         return Batch(sql, [value for row in rows for value in row])
 
     def batches(self, calls: Iterable[Batch]) -> Iterator[Batch]:
@@ -81,16 +86,19 @@ class _Template:
         yield self.batch(rows)
 
 
+def _can_be_batched(statements: Sequence[Statement], dialect: str, in_scripts: bool) -> bool:
+    if len(statements) != 1 or statements[0].kind not in ROW_WRITES or statements[0].error:
+        return False
+    # SQLite's engine gives one count for a run of inserts.
+    is_counted = in_scripts and (dialect, statements[0].kind) != ("sqlite", StatementKind.INSERT)
+    return is_counted or _row_span(statements[0], dialect) is not None
+
+
 def in_batches(calls: Iterable[Batch], dialect: str, in_scripts: bool = True) -> Iterator[Batch]:
     """The same writes in the same order."""
     for sql, run in groupby(calls, lambda call: call.sql):
         statements = read_script(sql, dialect).statements
-        if (
-            len(statements) == 1
-            and statements[0].kind in ROW_WRITES
-            and not statements[0].error
-            and (in_scripts or _row_span(statements[0], dialect))
-        ):
+        if _can_be_batched(statements, dialect, in_scripts):
             yield from _Template(statements[0], dialect).batches(run)
         else:
             yield from run

@@ -279,7 +279,8 @@ class Connection(ABC):
             for batch in in_batches(calls, self.database.dialect, hasattr(SqlResult, "row_total")):
                 executed = self._in_its_place(batch)
                 sets += executed.sets
-                total = -1 if -1 in (total, executed.row_count) else total + executed.row_count
+                more = executed.row_count if executed.row_total is None else executed.row_total
+                total = -1 if -1 in (total, more) else total + more
                 last_row_id = executed.last_row_id
         return Executed(sets, total, last_row_id)
 
@@ -351,11 +352,14 @@ class Connection(ABC):
         # The engine gives the types of only the last.
         sets = [self._result_set(*each, result.column_types if each is found[-1] else ()) for each in found]
         row_count = result.row_count
-        if row_count is not None and len(script.statements) > 1:
-            row_count = getattr(result, "row_total", None)
-        elif row_count is None and sets and self._COUNTS_READS:
+        if row_count is None and sets and self._COUNTS_READS:
             row_count = len(sets[0].rows)
-        return Executed(sets, -1 if row_count is None else row_count, result.last_row_id)
+        return Executed(
+            sets,
+            -1 if row_count is None else row_count,
+            result.last_row_id,
+            getattr(result, "row_total", None),
+        )
 
     def _keep_settings(self, script: RunnableScript, call: Batch, result: SqlResult) -> None:
         if self.database.transaction_id:

@@ -1,5 +1,6 @@
 """A connection that behaves as PyMySQL's does."""
 
+import re
 import time
 from collections.abc import Callable
 from datetime import date, timedelta
@@ -25,6 +26,10 @@ from executor.sql.script import RunnableScript
 _PLAIN = (type(None), int, float, bytes, Decimal, date, time_of_day, timedelta)
 # A snapshot is given up a little before the executor would end its transaction.
 _SHARE_OF_IDLE_LIMIT = 0.9
+_SETS_AUTOCOMMIT = re.compile(
+    r"\s*set\s+(?:session\s+|@@session\.|@@)?autocommit\s*=\s*(?:(1|on|true)|0|off|false)[\s;]*",
+    re.IGNORECASE,
+)
 
 
 def _codes(names: str) -> tuple[int, ...]:
@@ -115,6 +120,12 @@ class MysqlConnection(ServerConnection):
                 # It may have written before Ctrl-C came.
                 self._last_read_at = None
             raise
+
+    def _in_its_place(self, call: Batch) -> Executed:
+        if switch := _SETS_AUTOCOMMIT.fullmatch(call.sql):
+            self._set_autocommit(bool(switch[1]))
+            return Executed()
+        return super()._in_its_place(call)
 
     def _begin_again(self, script: RunnableScript) -> bool:
         self.commit()

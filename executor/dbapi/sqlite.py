@@ -1,6 +1,7 @@
 """A connection that behaves as sqlite3's does."""
 
 import math
+import re
 import sqlite3
 from contextlib import closing
 from decimal import Decimal
@@ -10,7 +11,7 @@ from uuid import UUID
 
 from executor.dbapi.batches import Batch
 from executor.dbapi.connection import CommitListener, Connection, looks_like_a_read
-from executor.dbapi.cursor import Cursor, RowFactory
+from executor.dbapi.cursor import Cursor, Executed, RowFactory
 from executor.dbapi.errors import DataError, Error, NotSupportedError, ProgrammingError, also_native
 from executor.dbapi.placeholders import adapted
 from executor.model.rows import SqlResult
@@ -21,6 +22,13 @@ from executor.sql.parameters import Parameters
 from executor.sql.script import RunnableScript
 
 _MODES = ("", "DEFERRED", "IMMEDIATE", "EXCLUSIVE")
+# These only trade safety or memory for speed, which the executor decides for its own connection.
+_TUNES = re.compile(
+    r"\s*pragma\s+(cache_spill|journal_size_limit|mmap_size|synchronous|temp_store|threads|wal_autocheckpoint)"
+    r"\s*=\s*(-?\w+|'\w+')[\s;]*",
+    re.IGNORECASE,
+)
+_SETS_JOURNAL = re.compile(r"\s*pragma\s+journal_mode\s*=\s*['\"]?(\w+)['\"]?[\s;]*", re.IGNORECASE)
 
 
 def _parameter(value: object) -> object:
@@ -77,6 +85,16 @@ class SqliteConnection(Connection):
         raise NotSupportedError(f"SQLite runs in a sandbox, from which it cannot call Python's {name}.")
 
     create_aggregate = create_collation = create_window_function = create_function
+
+    def _in_its_place(self, call: Batch) -> Executed:
+        """Programs send these on each connect, and should not be asked about each time."""
+        if _TUNES.fullmatch(call.sql):
+            return Executed()
+        if wanted := _SETS_JOURNAL.fullmatch(call.sql):
+            now = super()._in_its_place(Batch("PRAGMA journal_mode", ()))
+            if now.sets[0].rows == [(wanted[1].lower(),)]:
+                return now
+        return super()._in_its_place(call)
 
     def _begin_again(self, script: RunnableScript) -> bool:
         raise also_native(sqlite3.OperationalError)("cannot start a transaction within a transaction")

@@ -267,6 +267,17 @@ def test_a_program_for_sqlite3(project, driver):
         connection.create_function("f", 0, int)
 
 
+def test_pragmas_on_connect_ask_only_to_change_the_file(sqlite, driver):
+    for sql in ("PRAGMA synchronous=NORMAL;", "pragma temp_store = 2", "PRAGMA journal_mode = DELETE"):
+        driver(sqlite.url).execute(sql)
+    with pytest.raises(dbapi.Held):
+        driver(sqlite.url).execute("PRAGMA journal_mode=WAL")
+    for approver in (lambda request: True, None):
+        assert driver(sqlite.url, approver=approver).execute("PRAGMA journal_mode=WAL").fetchall() == [
+            ("wal",)
+        ]
+
+
 def test_a_program_for_psycopg(postgres, driver):
     postgres.script("CREATE SCHEMA app; CREATE TABLE app.t (id serial PRIMARY KEY, doc jsonb)")
     query = "SELECT '{\"a\": 0.12345678901234567890123}'::jsonb a, 'null'::json b, interval '14 months' c, "
@@ -319,6 +330,8 @@ def test_a_program_for_pymysql(mysql, driver):
         cursor.execute("INSERT INTO u VALUES (1)")
         connection.autocommit(True)
         assert connection.autocommit and connection.get_autocommit()
+        cursor.execute("SET autocommit = 0")
+        assert not connection.autocommit
         connection.begin()
         cursor.execute("DELETE FROM u")
     assert mysql.rows("SELECT * FROM u") == [(1,)]
@@ -347,6 +360,7 @@ def test_formats_are_read_as_pythons_own_operator_reads_them(pieces):
             "INSERT INTO t VALUES (?, ?) -- a comment",
             "INSERT INTO t (b, a) VALUES (?2, abs(?1) + ?1);",
             "INSERT OR REPLACE INTO t VALUES (?, ?)",
+            "INSERT INTO t VALUES (?, ?) ON CONFLICT (a) DO NOTHING",
             "INSERT OR IGNORE INTO t VALUES (?, (SELECT count(*) FROM t) + ?)",
             "INSERT INTO t VALUES (?, ?) ON CONFLICT (a) DO UPDATE SET b = b + excluded.b",
             "UPDATE t SET b = b * 2 + ?2 WHERE a = ?1",
@@ -368,4 +382,5 @@ def test_batches_write_what_the_single_statements_would(sql, rows):
 
     calls = [Batch(sql, row) for row in rows]
     batches = list(in_batches(calls, "sqlite"))
-    assert len(batches) == bool(rows) and table_after(batches) == table_after(calls)
+    assert len(batches) == (len(rows) if "SELECT" in sql else bool(rows))
+    assert table_after(batches) == table_after(calls)
