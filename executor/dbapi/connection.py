@@ -345,6 +345,7 @@ class Connection(ABC):
             if self._on_commit:
                 self._on_commit(result)
         elif result.status:
+            self._commit_failed |= script.ends_with == COMMIT and not self.in_transaction
             raise self._error(result)
         self._after(script, result)
         if self._is_interrupted and (found or result.columns):

@@ -98,6 +98,37 @@ def test_an_approver_is_asked_once_at_the_commit(shop, driver):
     assert shop.rows(TOTALS) == [(3,), (4,), (30,)]
 
 
+def test_an_approved_transaction_never_commits_with_other_keys_than_the_program_saw(shop, driver):
+    key = {"sqlite": "integer", "postgres": "serial", "mysql": "integer AUTO_INCREMENT"}[shop.dialect]
+    shop.script(f"CREATE TABLE parents (id {key} PRIMARY KEY, n integer)")
+    connection, insert = (
+        driver(shop.url, "strict", lambda request: True),
+        "INSERT INTO parents (n) VALUES (1)",
+    )
+    if shop.dialect == "postgres":
+        (id,) = connection.execute(f"{insert} RETURNING id").fetchone()
+    else:
+        id = connection.execute(insert).lastrowid
+    connection.execute(SET_TOTAL, [id, 1])
+    try:
+        connection.commit()
+    except dbapi.OperationalError:
+        assert (shop.rows("SELECT id FROM parents"), shop.rows(TOTALS)) == ([], AS_IT_WAS)
+    else:
+        assert shop.rows("SELECT id FROM parents") == shop.rows(TOTALS)[:1]
+
+
+def test_an_approved_update_that_no_longer_matches_its_row_does_not_pass_for_done(shop, driver):
+    def approve(request):
+        shop.script("UPDATE orders SET total = 11 WHERE id = 1")
+        return True
+
+    connection = driver(shop.url, "strict", approve)
+    assert connection.execute("UPDATE orders SET total = 0 WHERE id = 1 AND total = 10").rowcount == 1
+    with pytest.raises(dbapi.OperationalError):
+        connection.commit()
+
+
 def test_an_error_has_the_usual_drivers_class_and_its_effect_on_the_transaction(shop, driver):
     connection, native = driver(shop.url), NATIVE[shop.dialect]
     for sql in ("SELECT * FROM nowhere", "SELEC 1", "INSERT INTO orders VALUES (1, 1, 1)"):
