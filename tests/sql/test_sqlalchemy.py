@@ -1,10 +1,12 @@
 """SQLAlchemy and Alembic, with nothing changed but the URL."""
 
 import json
+import re
 from contextlib import ExitStack
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -132,6 +134,16 @@ def test_a_held_commit_says_how_to_go_on_and_leaves_the_pool_usable(shop, create
         executor.Approvals().approve(held.value.orig.approval_id)
     run("DELETE FROM notes WHERE about = :id")
     assert shop.value("SELECT count(*) FROM notes") == 1
+
+
+def test_the_examples_in_the_docs(project, outside, monkeypatch, capsys):
+    monkeypatch.chdir(project)
+    # No engine answers there, so `auto` is bubblewrap.
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{outside}/no-engine.sock")
+    page, names = (Path(__file__).parents[2] / "docs/dbapi.md").read_text(), {}
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names)
+    names["engine"].dispose()
+    assert re.fullmatch(r"2\n[0-9a-f]+\n", capsys.readouterr().out)
 
 
 def test_the_url_may_name_the_approver(sqlite, create_engine):
