@@ -33,7 +33,10 @@ ENGINES = {
     "mysql9": ("pymysql", mysql_server),
 }
 # Why a test fails, by a pattern for its engine, name and error.
-KNOWN: dict[str, str] = {}
+KNOWN = {
+    r"ServerSideCursorsTest\.\S+: skipped": "are skipped, since there are no server-side cursors",
+    r"temp.*: .*(NoSuchTableError: user_tmp|no such table: .*user_tmp)": "need a temporary table to outlast its transaction",
+}
 FILES = {
     "setup.cfg": "[sqla_testing]\nrequirement_cls = benchmarks.sqlalchemy_suite.plugin:Requirements\n"
     "profile_file = profiles.txt\n[db]\n",
@@ -64,7 +67,6 @@ def database(engine: str, folder: Path) -> Iterator[str]:
 
 
 def run_suite(engine: str, driver: str, folder: Path, selection: str) -> dict[str, str | None]:
-    """Each test that was not skipped, with its error if it has one."""
     folder.mkdir(parents=True)
     for name, text in FILES.items():
         (folder / name).write_text(text)
@@ -85,7 +87,12 @@ def run_suite(engine: str, driver: str, folder: Path, selection: str) -> dict[st
         status = subprocess.run(command, cwd=folder, env=variables, stdout=log, stderr=log).returncode
     if status > 1:
         sys.exit(f"the suite did not run on {engine}+{driver}:\n{(folder / 'log').read_text()[-3000:]}")
-    results = {}
+    return read_results(folder)
+
+
+def read_results(folder: Path) -> dict[str, str | None]:
+    """Each test that was not skipped, with its error if it has one."""
+    results: dict[str, str | None] = {}
     for case in ElementTree.parse(folder / "results.xml").iter("testcase"):
         if case.find("skipped") is None:
             # The suite adds the driver and the server's version to a class's name.

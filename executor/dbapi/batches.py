@@ -86,19 +86,19 @@ class _Template:
         yield self.batch(rows)
 
 
-def _can_be_batched(statements: Sequence[Statement], dialect: str, in_scripts: bool) -> bool:
+def _can_be_batched(statements: Sequence[Statement], dialect: str) -> bool:
     if len(statements) != 1 or statements[0].kind not in ROW_WRITES or statements[0].error:
         return False
     # SQLite's engine gives one count for a run of inserts.
-    is_counted = in_scripts and (dialect, statements[0].kind) != ("sqlite", StatementKind.INSERT)
+    is_counted = (dialect, statements[0].kind) != ("sqlite", StatementKind.INSERT)
     return is_counted or _row_span(statements[0], dialect) is not None
 
 
-def in_batches(calls: Iterable[Batch], dialect: str, in_scripts: bool = True) -> Iterator[Batch]:
+def in_batches(calls: Iterable[Batch], dialect: str) -> Iterator[Batch]:
     """The same writes in the same order."""
     for sql, run in groupby(calls, lambda call: call.sql):
         statements = read_script(sql, dialect).statements
-        if _can_be_batched(statements, dialect, in_scripts):
+        if _can_be_batched(statements, dialect):
             yield from _Template(statements[0], dialect).batches(run)
         else:
             yield from run

@@ -276,11 +276,10 @@ class Connection(ABC):
         total, last_row_id = 0, None
         with self._using(), self._as_one_action():
             calls = (self._call_for(sql, each) for each in parameters)
-            for batch in in_batches(calls, self.database.dialect, hasattr(SqlResult, "row_total")):
+            for batch in in_batches(calls, self.database.dialect):
                 executed = self._in_its_place(batch)
                 sets += executed.sets
-                more = executed.row_count if executed.row_total is None else executed.row_total
-                total = -1 if -1 in (total, more) else total + more
+                total = -1 if -1 in (total, executed.row_count) else total + executed.row_count
                 last_row_id = executed.last_row_id
         return Executed(sets, total, last_row_id)
 
@@ -355,12 +354,7 @@ class Connection(ABC):
         row_count = result.row_count
         if row_count is None and sets and self._COUNTS_READS:
             row_count = len(sets[0].rows)
-        return Executed(
-            sets,
-            -1 if row_count is None else row_count,
-            result.last_row_id,
-            getattr(result, "row_total", None),
-        )
+        return Executed(sets, -1 if row_count is None else row_count, result.last_row_id)
 
     def _keep_settings(self, script: RunnableScript, call: Batch, result: SqlResult) -> None:
         if self.database.transaction_id:

@@ -29,8 +29,6 @@ class Executed(NamedTuple):
     sets: Sequence[ResultSet] = ()
     row_count: int = -1
     last_row_id: int | None = None
-    # Of all the statements of a script, where `row_count` is of the last.
-    row_total: int | None = None
 
 
 class Cursor:

@@ -23,12 +23,22 @@ AS_THE_USUAL_DRIVER = {
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres", "mysql"])
 def test_the_suite_fails_only_where_it_is_known_to(engine, request):
-    url = request.getfixturevalue(engine).url
+    store = request.getfixturevalue(engine)
+    opened = []
 
     class Suite(dbapi20.DatabaseAPI20Test):
         driver = dbapi
-        connect_args = (url,)
+        connect_args = (store.url,)
         connect_kw_args = {"runtime": "bubblewrap", "approver": lambda request: True}  # noqa: RUF012
+
+        def tearDown(self):
+            for connection in opened:
+                connection.close()
+            store.script("DROP TABLE IF EXISTS dbapi20test_booze; DROP TABLE IF EXISTS dbapi20test_barflys")
+
+        def _connect(self):
+            opened.append(super()._connect())
+            return opened[-1]
 
     result = unittest.TestResult()
     unittest.defaultTestLoader.loadTestsFromTestCase(Suite).run(result)
