@@ -62,6 +62,8 @@ class SqliteConnection(Connection):
     def __init__(self, database: Database, on_commit: CommitListener | None, transactional_ddl: bool) -> None:
         super().__init__(database, on_commit)
         self._transactional_ddl = transactional_ddl
+        self.read_uncommitted = False
+        """Has no effect, as in SQLite itself where no cache is shared."""
         self._mode = ""
         # The open savepoints, where the first of them began the transaction. Releasing that one commits.
         self._nested: list[str] = []

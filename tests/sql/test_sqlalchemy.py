@@ -76,7 +76,7 @@ def create_engine():
 def test_the_orm_works_and_a_sessions_commit_is_one_undo(shop, create_engine):
     commits = []
     engine = create_engine(shop, connect_args={"on_commit": commits.append})
-    Base.metadata.create_all(usual_engine(shop))
+    Base.metadata.create_all(engine)
     with orm.Session(engine) as session:
         session.add_all([Author(name=name, books=[Book(**VALUES), Book()]) for name in ("Ada", "Bo")])
         session.commit()
@@ -221,7 +221,7 @@ def upgrade(tmp_path):
 
 def test_an_alembic_upgrade_keeps_child_rows_and_is_undone(shop, create_engine, upgrade):
     commits, before = [], shop.dump()
-    # MySQL's changes to a table ask, and each commits by itself.
+    # MySQL commits each change to a table by itself, and asks before it retypes or drops a column.
     approver = (lambda request: True) if shop.dialect == "mysql" else None
     engine = create_engine(shop, connect_args={"on_commit": commits.append, "approver": approver})
     upgrade(engine)

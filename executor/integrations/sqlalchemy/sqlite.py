@@ -46,8 +46,8 @@ class SqliteDialect(ExecutorDialect, SQLiteDialect_pysqlite):
         return None
 
     def get_isolation_level(self, dbapi_connection: Any) -> Any:
-        return "SERIALIZABLE"
+        return "READ UNCOMMITTED" if dbapi_connection.read_uncommitted else "SERIALIZABLE"
 
     def set_isolation_level(self, dbapi_connection: Any, level: str) -> None:
-        """READ UNCOMMITTED needs a shared cache, and without one is the same as SERIALIZABLE."""
+        dbapi_connection.read_uncommitted = level == "READ UNCOMMITTED"
         dbapi_connection.autocommit = level == "AUTOCOMMIT"
