@@ -27,6 +27,11 @@ class Requirements(SuiteRequirements):
         """On SQLite a second schema takes ATTACH, and the executor keeps to one file."""
         return exclusions.skip_if("sqlite")
 
+    @property
+    def temp_table_reflection(self) -> Any:
+        """On MySQL a temporary table is denied inside a transaction, which would fail a whole class's setup."""
+        return exclusions.skip_if("mysql")
+
 
 for _name in _CLAIMED:
     _rule = (
