@@ -34,8 +34,9 @@ ENGINES = {
 }
 # Why a test fails, by a pattern for its engine, name and error.
 KNOWN = {
+    r"^mysql.* ComponentReflectionTest\S*temp_table\S*: skipped": "need a temporary table",
     r"ServerSideCursorsTest\.\S+: skipped": "are skipped, since there are no server-side cursors",
-    r"temp.*: .*(NoSuchTableError: user_tmp|no such table: .*user_tmp)": "need a temporary table to outlast its transaction",
+    r"NoSuchTableError: user_tmp|no such table: \S*user_tmp": "need a temporary table to outlast its transaction",
 }
 FILES = {
     "setup.cfg": "[sqla_testing]\nrequirement_cls = benchmarks.sqlalchemy_suite.plugin:Requirements\n"

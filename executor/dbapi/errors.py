@@ -72,10 +72,8 @@ class Denied(ProgrammingError):
     """The policy or the approver refused it, and nothing was changed."""
 
 
-_STANDARD: dict[str, type[Error]] = {
-    kind.__name__: kind for kind in (DatabaseError, *DatabaseError.__subclasses__())
-}
-_OWN = {Error, InterfaceError, ConnectionLost, Held, Denied, *_STANDARD.values()}
+_STANDARD: dict[str, type[Error]] = {kind.__name__: kind for kind in DatabaseError.__subclasses__()}
+_OWN = {Error, InterfaceError, DatabaseError, ConnectionLost, Held, Denied, *_STANDARD.values()}
 _RETRY = "Once it is approved, run the same statements again with the same values."
 
 
