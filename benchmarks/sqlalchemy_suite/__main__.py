@@ -34,6 +34,8 @@ ENGINES = {
 }
 # Why a test fails, by a pattern for its engine, name and error.
 KNOWN = {
+    r"^mysql.* SequenceTest.*would advance a sequence": "advance a MariaDB sequence inside a transaction",
+    r"^mysql.* WindowFunctionTest.*'\? FOLLOWING": "have a parameter where the server takes only a literal",
     r"^mysql.* ComponentReflectionTest\S*temp_table\S*: skipped": "need a temporary table",
     r"ServerSideCursorsTest\.\S+: skipped": "are skipped, since there are no server-side cursors",
     r"NoSuchTableError: user_tmp|no such table: \S*user_tmp": "need a temporary table to outlast its transaction",
