@@ -17,6 +17,7 @@ from executor.dbapi.cursor import Cursor, Executed, ResultSet, RowFactory
 from executor.dbapi.errors import also_native, as_driver_errors, stopped_by
 from executor.dbapi.types import Column, TypeCode
 from executor.model.changes import LogEntry
+from executor.model.plan import Decision
 from executor.model.result import Outcome
 from executor.model.rows import Row, SqlResult, TransactionState
 from executor.model.sql import StatementKind
@@ -26,7 +27,6 @@ from executor.sql.script import COMMIT, RunnableScript, read_script
 
 CommitListener = Callable[[SqlResult], object]
 _PING = "SELECT 1"
-_BY_ITSELF = "send this by itself"
 _USE_AUTOCOMMIT = "To do so, set the connection's autocommit, or SQLAlchemy's isolation_level to AUTOCOMMIT."
 _COMMIT_FAILED = (
     "the last commit failed, and its transaction has ended. Run its statements again, or roll back."
@@ -375,7 +375,9 @@ class Connection(ABC):
             error = self._engine_error(result.error_code, result.stderr.strip())
         else:
             kind, text = stopped_by(result)
-            if _BY_ITSELF in text and not self._autocommit:
+            # Only inside a transaction is something denied that the policy would merely ask about.
+            could_ask = result.outcome is Outcome.DENIED and result.plan.decision is Decision.ASK
+            if could_ask and self.in_transaction and not self._autocommit:
                 text += f" {_USE_AUTOCOMMIT}"
             is_programming = issubclass(kind, errors.ProgrammingError)
             native = self._DRIVER.ProgrammingError if is_programming else self._DRIVER.OperationalError

@@ -12,7 +12,7 @@ from executor.model.rows import Schema, TableCount
 from executor.model.sql import Statement, StatementKind
 from executor.model.verification import Check, Status, Verification
 from executor.sql.ledger import EntryWriter, LedgerEntry
-from executor.sql.rows import Rows as Rows
+from executor.sql.rows import Rows
 
 ROW_WRITES = frozenset(
     {

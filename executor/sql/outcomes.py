@@ -119,7 +119,7 @@ def result_of(
         counts=ending.counts,
         confined=verified.confined,
         transaction_id=classified.transaction.id if classified.transaction else None,
-        row_count=None if ending.stop else rows.total,
+        row_count=None if ending.stop else rows.row_count,
         last_row_id=None if ending.stop else rows.last_row_id,
         column_types=rows.types,
         error_code=ending.stop.code if isinstance(ending.stop, StatementFailed) else "",

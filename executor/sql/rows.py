@@ -45,22 +45,12 @@ class Rows:
         self.more = False
         # The engine's own code for each column's type, where it has one.
         self.types: tuple[int, ...] = ()
-        # The engine sets these after each row write: how many rows the statement itself matched, without cascades
-        # and triggers, and the last key that it generated, where the engine reports one.
-        self._affected: int | None = None
+        self.row_count: int | None = None
         self.last_row_id: int | None = None
-        # The sum of each `affected`.
-        self.total: int | None = None
 
-    @property
-    def affected(self) -> int | None:
-        return self._affected
-
-    @affected.setter
-    def affected(self, count: int | None) -> None:
-        self._affected = count
-        if count is not None:
-            self.total = (self.total or 0) + count
+    def count_write(self, matched: int, last_row_id: int | None = None) -> None:
+        """The rows that a statement itself matched, without cascades and triggers, and the key that it generated."""
+        self.row_count, self.last_row_id = (self.row_count or 0) + matched, last_row_id
 
     def start(self, columns: tuple[str, ...], types: tuple[int, ...] = ()) -> None:
         self.columns, self.types, self.kept, self.more = columns, types, [], False
@@ -88,7 +78,7 @@ class Rows:
     @property
     def digest(self) -> bytes:
         """A caller also acts on how many rows matched, and on the key that was generated."""
-        return self._hash.digest() + repr((self.total, self.last_row_id)).encode() if self._hash else b""
+        return self._hash.digest() + repr((self.row_count, self.last_row_id)).encode() if self._hash else b""
 
     def mark(self) -> Any:
         """For an engine that may take back some writes and run them again."""
@@ -99,11 +89,11 @@ class Rows:
             self.columns,
             self.kept.copy(),
             self.more,
-            self.total,
+            self.row_count,
         )
 
     def rewind(self, mark: Any) -> None:
-        position, hash, self.columns, kept, self.more, self.total = mark
+        position, hash, self.columns, kept, self.more, self.row_count = mark
         self._hash, self.kept = hash and hash.copy(), kept.copy()
         if self._spool:
             self._spool.seek(position)

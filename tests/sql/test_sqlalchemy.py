@@ -146,12 +146,13 @@ def test_the_examples_in_the_docs(project, outside, monkeypatch, capsys):
     assert re.fullmatch(r"2\n[0-9a-f]+\n", capsys.readouterr().out)
 
 
-def test_the_url_may_name_the_approver(sqlite, create_engine):
+def test_the_url_may_name_the_policy_and_not_the_approver(sqlite, create_engine):
     sqlite.fill("t", 1)
-    with create_engine(sqlite, {"policy": "strict", "approver": "operator:truth"}).begin() as connection:
+    engine = create_engine(sqlite, {"policy": "strict"})
+    with pytest.raises(sa.exc.OperationalError, match="executor approve"), engine.begin() as connection:
         connection.exec_driver_sql("DELETE FROM t")
-    assert sqlite.rows("SELECT * FROM t") == []
-    for query in ({"approver": "operator:nothing"}, {"mode": "ro"}):
+    assert sqlite.rows("SELECT * FROM t") == [(0, 0)]
+    for query in ({"approver": "operator:truth"}, {"mode": "ro"}):
         with pytest.raises(sa.exc.ArgumentError):
             create_engine(sqlite, query)
 

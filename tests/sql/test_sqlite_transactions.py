@@ -5,7 +5,8 @@ import math
 import pytest
 
 import executor
-from executor.sql.engine import Query, Rows, StatementFailed
+from executor.sql.engine import Query, StatementFailed
+from executor.sql.rows import Rows
 from executor.sql.script import read_script
 from tests.sql.checks import counts, done
 from tests.sql.sqlite_dumps import dump, undone_exactly

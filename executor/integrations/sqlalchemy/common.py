@@ -1,28 +1,18 @@
 """What the dialects share: each keeps its usual driver's SQL and types, and connects with `executor.dbapi`."""
 
 from collections.abc import Callable
-from pkgutil import resolve_name
 from typing import Any
 
 from sqlalchemy.engine import URL
 from sqlalchemy.engine.default import DefaultDialect
-from sqlalchemy.exc import ArgumentError
 from sqlalchemy.util import asbool
 
 import executor.dbapi
 from executor.dbapi import ConnectionLost, InterfaceError, NotSupportedError
 
-
-def _approver(name: str) -> object:
-    try:
-        return resolve_name(name)
-    except (ValueError, ImportError, AttributeError) as error:
-        raise ArgumentError(f"the URL's approver must name a function, as MODULE:NAME: {error}") from error
-
-
+# No approver, since a URL is often kept in a file that an agent can write.
 _OPTIONS: dict[str, Callable[[str], object]] = {
     "policy": str,
-    "approver": _approver,
     "runtime": str,
     "task_id": str,
     "transactional_ddl": asbool,

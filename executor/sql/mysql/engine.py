@@ -16,7 +16,6 @@ from executor.sql.engine import (
     Deadline,
     Query,
     Risk,
-    Rows,
     StatementFailed,
     Transaction,
     all_passed,
@@ -37,6 +36,7 @@ from executor.sql.mysql.session import MysqlSession, Surplus
 from executor.sql.mysql.spool import Spool
 from executor.sql.mysql.transaction import MysqlTransaction, starts_like_a_query
 from executor.sql.mysql.undo import RowUndo
+from executor.sql.rows import Rows
 from executor.sql.script import defines
 from executor.sql.server import lasting_reason
 

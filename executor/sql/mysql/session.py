@@ -18,18 +18,10 @@ from executor.model.errors import DatabaseUnavailable
 from executor.model.rows import Row
 from executor.model.sql import Statement, StatementKind
 from executor.sql.address import Address
-from executor.sql.engine import (
-    ROW_WRITES,
-    Cancelled,
-    Contended,
-    Deadline,
-    Query,
-    Rows,
-    StatementFailed,
-    TimedOut,
-)
+from executor.sql.engine import ROW_WRITES, Cancelled, Contended, Deadline, Query, StatementFailed, TimedOut
 from executor.sql.mysql.options import connection_options
 from executor.sql.mysql.values import literal
+from executor.sql.rows import Rows
 from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
@@ -338,7 +330,7 @@ class MysqlSession:
                             break
                     written, matched = Written(returned, 0), returned
                 if query.statement.kind in ROW_WRITES:
-                    rows.affected, rows.last_row_id = matched, written.first_id
+                    rows.count_write(matched, written.first_id)
         except StatementFailed as failure:
             if wanted or when_enough is not Surplus.CANCEL or failure.code != _INTERRUPTED:
                 raise

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from executor.model.errors import DatabaseUnavailable
 from executor.model.rows import TableCount
 from executor.model.sql import Statement, StatementKind
-from executor.sql.engine import ROW_WRITES, Contended, NotCaptured, Query, Rows, StatementFailed
+from executor.sql.engine import ROW_WRITES, Contended, NotCaptured, Query, StatementFailed
 from executor.sql.ledger import EntryWriter, OverQuota
 from executor.sql.mentions import scan
 from executor.sql.mysql.capture import Capture, Step
@@ -20,6 +20,7 @@ from executor.sql.mysql.role import Privileges
 from executor.sql.mysql.session import Surplus
 from executor.sql.mysql.spool import Tally
 from executor.sql.mysql.tables import Table
+from executor.sql.rows import Rows
 
 # A read-only transaction stops none of the statements that commit by themselves, so a read must start like one.
 _READ_STARTS = frozenset(

@@ -19,9 +19,10 @@ from psycopg.pq.abc import PGresult
 from executor.model.errors import DatabaseUnavailable
 from executor.model.rows import Row
 from executor.sql.address import Address
-from executor.sql.engine import Contended, Deadline, Query, Rows, StatementFailed, TimedOut
+from executor.sql.engine import Contended, Deadline, Query, StatementFailed, TimedOut
 from executor.sql.postgres.arguments import Argument, Arguments
 from executor.sql.postgres.values import RowLoaders
+from executor.sql.rows import Rows
 from executor.sql.server import CONNECT_SECONDS, EnoughRows
 from executor.util.forks import drop_on_fork, no_fork
 
@@ -230,7 +231,7 @@ class PostgresConnection:
             while (result := self._next()) is not None:
                 last, status = result, result.status
                 if rows and (result.command_status or b"").startswith(_ROW_WRITES):
-                    rows.affected = result.command_tuples
+                    rows.count_write(result.command_tuples or 0)
                 if status == _FAILED:
                     failure = failure or _failure(result)
                 elif status in _COPYING:

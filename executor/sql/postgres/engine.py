@@ -8,14 +8,7 @@ from executor.model.rows import Schema
 from executor.model.sql import Statement
 from executor.model.verification import Verification
 from executor.sql.address import Address
-from executor.sql.engine import (
-    CatalogueFindings,
-    Deadline,
-    Query,
-    Rows,
-    StatementFailed,
-    all_passed,
-)
+from executor.sql.engine import CatalogueFindings, Deadline, Query, StatementFailed, all_passed
 from executor.sql.ledger import EntryWriter, LedgerEntry
 from executor.sql.postgres.lookups import CatalogueReader
 from executor.sql.postgres.migration import foresee
@@ -26,6 +19,7 @@ from executor.sql.postgres.session import BEGIN_READ, Parsed, PostgresSession, P
 from executor.sql.postgres.subject import Subject, subjects
 from executor.sql.postgres.transaction import PostgresTransaction
 from executor.sql.postgres.undo import undo
+from executor.sql.rows import Rows
 from executor.sql.script import defines
 
 _SYNTAX_ERROR = "42601"

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from psycopg.pq.abc import PGresult
 
 from executor.model.sql import StatementKind
-from executor.sql.engine import Query, Rows
+from executor.sql.engine import Query
 from executor.sql.mentions import scan, tokens
 from executor.sql.postgres.relations import TableShape
 from executor.sql.postgres.session import PostgresSession, Prepared, Streamed, array, quote
+from executor.sql.rows import Rows
 
 MOST_ROWS = 20_000
 _FOR_UPDATE, _FOR_DELETE = "FOR NO KEY UPDATE", "FOR UPDATE"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from executor.model.rows import Row
 from executor.sql.address import Address
-from executor.sql.engine import Deadline, Query, Rows, StatementFailed
+from executor.sql.engine import Deadline, Query, StatementFailed
 from executor.sql.postgres.connection import (
     BEGIN_ASIDE,
     BEGIN_READ,
@@ -21,6 +21,7 @@ from executor.sql.postgres.connection import (
     quote,
 )
 from executor.sql.postgres.settings import LIMITS, apply, timeouts
+from executor.sql.rows import Rows
 
 __all__ = [
     "BEGIN_READ",

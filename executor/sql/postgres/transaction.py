@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from executor.model.rows import TableCount
 from executor.model.sql import Statement, StatementKind
-from executor.sql.engine import Contended, NotCaptured, Query, Risk, Rows, StatementFailed
+from executor.sql.engine import Contended, NotCaptured, Query, Risk, StatementFailed
 from executor.sql.ledger import EntryWriter
 from executor.sql.mentions import scan
 from executor.sql.postgres.migration import MigrationCapture, SchemaStep, foresee
@@ -14,6 +14,7 @@ from executor.sql.postgres.reach import PostgresReach
 from executor.sql.postgres.session import PostgresSession, Prepared
 from executor.sql.postgres.undo import row_step, try_undo
 from executor.sql.postgres.writes import RowWrite, RowWriter, Scope, Work
+from executor.sql.rows import Rows
 from executor.sql.script import defines
 
 _START = Prepared("""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from executor.sql.engine import COUNTS_DIFFER, Contended, NotCaptured, Query, Rows, StatementFailed
+from executor.sql.engine import COUNTS_DIFFER, Contended, NotCaptured, Query, StatementFailed
 from executor.sql.ledger import EntryWriter, OverQuota
 from executor.sql.postgres import hints
 from executor.sql.postgres.capture import Found, RowVersions, TransactionIds, open_cursors
@@ -25,6 +25,7 @@ from executor.sql.postgres.session import (
     Prepared,
     array,
 )
+from executor.sql.rows import Rows
 from executor.sql.script import in_batches
 
 # Below this, scanning a table costs less than avoiding the scan.

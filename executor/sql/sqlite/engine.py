@@ -31,11 +31,11 @@ from executor.sql.engine import (
     Deadline,
     NotCaptured,
     Query,
-    Rows,
     StatementFailed,
     TimedOut,
 )
 from executor.sql.ledger import DONE, EntryWriter, LedgerEntry
+from executor.sql.rows import Rows
 from executor.sql.script import in_batches
 from executor.sql.sqlite.process import WorkerProcess
 from executor.sql.sqlite.worker.authorizer import ALONE, READ, WRITE
@@ -236,7 +236,7 @@ class SqliteEngine:
                 is_first, wanted = False, rows.add([tuple(row) for row in found])
             batch = self.ask("more") if wanted or to_the_end else None
         if batch:
-            rows.affected, rows.last_row_id = batch
+            rows.count_write(*batch)
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -323,7 +323,7 @@ class SqliteTransaction:
         for batch in in_batches(queries):
             if len(batch) > 1:
                 inserts = [(query.text, list(map(_storable, query.values))) for query in batch]
-                rows.affected, rows.last_row_id = self._engine.ask("write_rows", inserts)
+                rows.count_write(*self._engine.ask("write_rows", inserts))
             elif self._spans_calls and batch[0].statement.kind is StatementKind.READ:
                 self.read(batch, rows)
             else:

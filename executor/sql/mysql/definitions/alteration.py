@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from executor.model.errors import DatabaseUnavailable, UndoConflict
-from executor.sql.engine import NotCaptured, Rows, StatementFailed
+from executor.sql.engine import NotCaptured, StatementFailed
 from executor.sql.ledger import EntryWriter
 from executor.sql.mysql.capture import Capture
 from executor.sql.mysql.catalogue import Catalogue
@@ -31,6 +31,7 @@ from executor.sql.mysql.session import MysqlSession
 from executor.sql.mysql.tables import Column, sql_name
 from executor.sql.mysql.undo import RowUndo, giving_way
 from executor.sql.mysql.values import quote
+from executor.sql.rows import Rows
 
 _PRIVILEGES = ("SELECT", "INSERT", "TRIGGER", "CREATE", "ALTER", "DROP", "INDEX", "REFERENCES", "LOCK TABLES")
 _EXISTS_ALREADY = 1050

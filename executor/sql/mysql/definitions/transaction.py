@@ -5,12 +5,13 @@ from contextlib import contextmanager, suppress
 
 from executor.model.errors import DatabaseUnavailable
 from executor.model.rows import TableCount
-from executor.sql.engine import NotCaptured, Query, Rows, StatementFailed
+from executor.sql.engine import NotCaptured, Query, StatementFailed
 from executor.sql.ledger import EntryWriter, OverQuota
 from executor.sql.mysql.capture import Capture
 from executor.sql.mysql.reach import TableName
 from executor.sql.mysql.session import MysqlSession
 from executor.sql.mysql.tables import sql_name
+from executor.sql.rows import Rows
 
 
 @contextmanager
