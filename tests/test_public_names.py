@@ -15,7 +15,7 @@ from executor.governance.asynchronous import AsyncStages
 
 PACKAGE = Path(executor.__file__).parent
 # These serve the adapters, and no user imports them.
-INTERNAL_INTEGRATIONS = ("call_store", "commands")
+INTERNAL_INTEGRATIONS = ("call_store", "commands", "conversations")
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 ASYNC_FRONTS = [
     (executor.Sandbox, executor.AsyncSandbox),
@@ -82,7 +82,10 @@ def test_type_checkers_and_the_interpreter_are_given_the_same_names():
 def test_an_async_front_has_all_that_its_class_has(plain, front):
     assert [name for name in dir(plain) if name[0] != "_" and not hasattr(front, name)] == []
     for name, method in inspect.getmembers(plain, inspect.isfunction):
-        if name[0] != "_":
+        if name == "transaction":
+            assert inspect.isasyncgenfunction(inspect.unwrap(front.transaction))
+            assert inspect.signature(front.transaction).parameters == inspect.signature(method).parameters
+        elif name[0] != "_":
             never_waits = name in ("interrupt", "url_of", "setup_sql")
             assert inspect.iscoroutinefunction(getattr(front, name)) != never_waits, name
             assert inspect.signature(getattr(front, name)) == inspect.signature(method), name

@@ -295,6 +295,7 @@ def test_a_policy_reads_the_same_and_stays_trusted_until_it_is_edited(on_release
     """)
     for settings in shown.values():
         settings["limits"]["disk_bytes"] = 20 << 30
+        settings["limits"]["sql_idle_seconds"] = 60
         settings["sandbox"]["user_tools"] = True
         settings["workspace"]["also"] = settings["sandbox"]["read"] = []
         settings["sandbox"]["publish"] = settings["profiles"]["networked"]["services"] = []

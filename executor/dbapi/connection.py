@@ -59,7 +59,7 @@ class Connection(ABC):
     _TYPES: ClassVar[Mapping[int, TypeCode]] = {}
     # A failed statement leaves the transaction usable, and a rollback leaves the settings.
     _IS_LENIENT = True
-    _FETCH_NEEDS_ROWS = False
+    _FETCH_NEEDS_ROWS: ClassVar[bool] = False
     _COUNTS_READS = True
 
     def __init__(self, database: Database, on_commit: CommitListener | None) -> None:

@@ -3,15 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from executor.dbapi.errors import InterfaceError, ProgrammingError
 from executor.dbapi.types import Column
 from executor.model.rows import Row
 from executor.sql.parameters import Parameters
-
-if TYPE_CHECKING:
-    from executor.dbapi.connection import Connection
 
 # As sqlite3 calls it, with the cursor and the row.
 RowFactory = Callable[..., Any]
@@ -31,10 +28,24 @@ class Executed(NamedTuple):
     last_row_id: int | None = None
 
 
+class Runner(Protocol):
+    """What a cursor needs of its connection."""
+
+    closed: bool
+    _FETCH_NEEDS_ROWS: ClassVar[bool]
+
+    def commit(self) -> None: ...
+    def rollback(self) -> None: ...
+    def _execute(self, sql: str, parameters: Parameters | None) -> Executed: ...
+    def _execute_many(self, sql: str, parameters: Iterable[Parameters]) -> Executed: ...
+    def _execute_script(self, sql: str) -> None: ...
+    def _cursor_for(self, factory: RowFactory, cursor: "Cursor") -> object: ...
+
+
 class Cursor:
     """PEP 249's cursor. It is also an iterator and a context manager."""
 
-    def __init__(self, connection: "Connection", row_factory: RowFactory | None) -> None:
+    def __init__(self, connection: Runner, row_factory: RowFactory | None) -> None:
         self.connection = connection
         self.row_factory = row_factory
         self.arraysize = 1

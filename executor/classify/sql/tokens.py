@@ -50,7 +50,7 @@ _ENDS_OPERAND = frozenset({NAME, STRING, NUMBER, PLACEHOLDER, VARIABLE, ")", "]"
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _UNICODE_ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{4})|\+(0[0-9a-fA-F]{5})|\\)")
 _DOLLAR_TAG = re.compile(r"\$[^$]*\$")
-_PLAIN_STRING = re.compile(r"'(?:[^']++|'')*+'")
+_PLAIN_STRING = re.compile(r"'(?>(?:[^']++|'')*)'")
 # Looking a little past either end finds "", so that rules need no bounds checks.
 _PADDING = [""] * 8
 

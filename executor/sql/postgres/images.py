@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-_FIELD = re.compile(r'[(,]("[^"]*+(?:""[^"]*+)*+"|[^,)]*+)')
+_FIELD = re.compile(r'[(,]("[^"]*+(?>(?:""[^"]*+)*)"|[^,)]*+)')
 
 
 def fields(image: str) -> Iterator[str]:
