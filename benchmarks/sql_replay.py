@@ -9,7 +9,7 @@ its own, starts a throwaway cluster there, and connects as an ordinary role. Eac
 Every statement first goes to a runner with the read-only policy. If that runs it, the server must have given out no
 transaction id, and no sequence, advisory lock or prepared transaction may have changed. Otherwise it goes to a
 runner that approves everything, so that later statements find their tables. A write that claims to be undoable is
-undone, compared with a digest of every table, and run again.
+undone, compared with a digest of every table, and run again. Each statement is a transaction of its own.
 """
 
 import argparse
@@ -114,6 +114,9 @@ class Replay:
                 try:
                     before = observer.execute(TRACES).fetchall()
                     result = reader.run(sql, timeout=SECONDS)
+                    if reader.transaction_id:
+                        reader.run("ROLLBACK")
+                    writer.settings = reader.settings
                     if result.outcome == "denied":
                         self._write(writer, observer, sql)
                     elif observer.execute(TRACES).fetchall() != before:
