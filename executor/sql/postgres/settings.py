@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 _MOST_MILLISECONDS = 2**31 - 1
 _TIMEOUTS = ("statement_timeout", "lock_timeout", "idle_in_transaction_session_timeout")
@@ -22,7 +23,10 @@ def milliseconds(seconds: float) -> str:
     return str(min(max(1, math.ceil(seconds * 1000)), _MOST_MILLISECONDS))
 
 
-def timeouts(call_seconds: float, lock_seconds: float, idle_seconds: float | None = None) -> dict[str, str]:
+@lru_cache(64)
+def timeouts(
+    call_seconds: float, lock_seconds: float, idle_seconds: float | None = None
+) -> Mapping[str, str]:
     """The client's deadline comes first. The server's is for when the client has died."""
     seconds = (call_seconds + 1, lock_seconds, call_seconds + 1 if idle_seconds is None else idle_seconds)
     return dict(zip(_TIMEOUTS, map(milliseconds, seconds), strict=True))

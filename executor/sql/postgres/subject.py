@@ -1,6 +1,7 @@
 """Which code of a statement runs with it, and which it stores for others to run later."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from executor.classify.sql import analyze_sql
@@ -11,6 +12,7 @@ from executor.sql.mentions import tokens
 from executor.sql.postgres.code import Call, Code, read_code
 
 _DEFINITIONS = (StatementKind.CREATE, StatementKind.ALTER, StatementKind.DROP)
+_CACHED_LENGTH = 10_000
 _DEFINE = frozenset({"define"})
 _MAINTENANCE = ("ANALYZE", "ANALYSE", "CLUSTER", "REINDEX", "VACUUM")
 _ROUTINES = ("CREATE FUNCTION", "CREATE PROCEDURE")
@@ -167,8 +169,12 @@ def _subject(statement: Statement, script_verbs: frozenset[str]) -> Subject:
     return Subject(own._replace(targets=own.names), code.verbs | verbs)
 
 
+_cached_subject = lru_cache(1024)(_subject)
+
+
 def subjects(statements: Sequence[Statement]) -> list[Subject]:
     """One for each statement of a script. Those that differ only in their values are mostly equal."""
     writes_rows = any(statement.kind in ROW_WRITES for statement in statements)
     script_verbs = frozenset({"update"} if writes_rows else ())
-    return [_subject(statement, script_verbs) for statement in statements]
+    is_short = len(statements) == 1 and len(statements[0].text) < _CACHED_LENGTH
+    return [(_cached_subject if is_short else _subject)(statement, script_verbs) for statement in statements]
