@@ -127,6 +127,32 @@ def test_an_undo_that_would_destroy_later_work_changes_nothing(postgres, connect
         assert postgres.dump() == before and "secret" not in str(caught.value), migration
 
 
+def test_what_a_table_has_from_a_parent_or_a_type_is_undone_exactly_or_asks(each_postgres, connect):
+    each_postgres.script("""
+        CREATE TABLE parent (a int CONSTRAINT positive CHECK (a > 0), b int); CREATE TABLE child () INHERITS (parent);
+        CREATE TABLE whole (a int CONSTRAINT small CHECK (a < 9)) PARTITION BY LIST (a);
+        CREATE TABLE part PARTITION OF whole DEFAULT;
+        CREATE TYPE pair AS (x int, y int); CREATE TABLE pairs OF pair;
+        ALTER TABLE parent ALTER b SET NOT NULL; ALTER TABLE child ALTER a SET NOT NULL""")
+    db, before, undone = connect(each_postgres.url), each_postgres.pg_dump(), 0
+    for sql in [
+        "CREATE TABLE other (a int CONSTRAINT positive CHECK (a > 0)) INHERITS (parent)",
+        "ALTER TABLE parent RENAME CONSTRAINT positive TO above_zero",
+        "ALTER TABLE whole RENAME CONSTRAINT small TO below_nine",
+        "ALTER TABLE parent RENAME b TO c",
+        "ALTER TABLE parent ALTER a SET NOT NULL",
+        "ALTER TABLE parent ADD d int",
+        "ALTER TABLE whole ADD d int",
+        "ALTER TYPE pair RENAME ATTRIBUTE x TO z CASCADE",
+    ]:
+        result = db.run(sql)
+        if result.outcome != "held":
+            db.undo(done(result).id)
+            undone += 1
+        assert each_postgres.pg_dump() == before, sql
+    assert undone >= 2
+
+
 def test_what_cannot_come_back_exactly_asks_and_says_why(each_postgres, connect):
     each_postgres.script(f"""{ITEMS}
         CREATE MATERIALIZED VIEW stale AS SELECT price FROM items; UPDATE items SET price = 0;

@@ -23,7 +23,7 @@ from executor.sql.postgres.migration.scope import Scope, lock_and_describe
 from executor.sql.postgres.migration.sequences import note_positions, positions_of
 from executor.sql.postgres.migration.settings import SET_PATH, Author
 from executor.sql.postgres.migration.statements import Intent, intent_of
-from executor.sql.postgres.migration.trial import check_views, prove
+from executor.sql.postgres.migration.trial import check_views, prove, prove_for_heirs
 from executor.sql.postgres.relations import FIRST_USER_OID, Written, written
 from executor.sql.postgres.session import Command, PostgresSession, Prepared, array
 from executor.sql.rows import Rows
@@ -184,6 +184,8 @@ class MigrationCapture:
             check_writers(session, scope.before, changed)
             if self._recorder and change and not change.renames:
                 prove(session, change, before, after, self._recorder.chunks)
+            if self._recorder and change:
+                prove_for_heirs(session, change, changed, after, self._recorder.chunks)
         except NotCaptured as reason:
             self._give_up(str(reason))
         return change

@@ -79,6 +79,7 @@ def _table(made: Definition, row: Row) -> None:
     made.facts |= {"parents": row.parents, "stores_rows": row.relkind == "r"}
     made.facts["inherited_from"] = row.has_children and not row.partition_key
     made.facts["in_hierarchy"] = bool(row.parents or row.has_children or row.partition_key)
+    made.facts["borrows_columns"] = bool(row.typed or (row.parents and not row.bound))
     if row.typed or (row.parents and not row.bound) or row.unlike_parent:
         made.obstacle = "it takes its columns from a type or another table"
     if row.relkind == "r":

@@ -7,7 +7,7 @@ from executor.model.errors import UndoConflict
 from executor.sql.engine import NotCaptured, StatementFailed
 from executor.sql.postgres.migration.change import Change
 from executor.sql.postgres.migration.contents import Chunks, is_up_to_date, scratch_name
-from executor.sql.postgres.migration.definition import Definition, Definitions, Kind
+from executor.sql.postgres.migration.definition import COLUMNS, Definition, Definitions, Kind
 from executor.sql.postgres.migration.locks import ACCESS_EXCLUSIVE, SHARE_UPDATE_EXCLUSIVE, holds_exclusively
 from executor.sql.postgres.migration.ordering import moves_after
 from executor.sql.postgres.migration.plan import Impossible, Plan
@@ -23,6 +23,7 @@ SELECT coalesce(sum(pg_table_size(to_regclass(name))), 0)::bigint FROM unnest($1
 """)
 # On a partition, the server makes and names these by itself.
 _CLONED = (Kind.TABLE, Kind.CONSTRAINT, Kind.INDEX, Kind.FOREIGN_KEY, Kind.TRIGGER)
+_INHERITABLE = (Kind.TABLE, Kind.CONSTRAINT, Kind.NOT_NULL, *COLUMNS)
 
 
 def _check_rows(session: PostgresSession, materialized: Definition) -> None:
@@ -90,6 +91,25 @@ def plan_undo(change: Change, before: Definitions, after: Definitions) -> list[P
     for table in sorted(altered | exclusive):
         change.locks[table] = ACCESS_EXCLUSIVE if table in exclusive else SHARE_UPDATE_EXCLUSIVE
     return plans
+
+
+def prove_for_heirs(
+    session: PostgresSession, change: Change, changed: list[Definition], after: Definitions, chunks: Chunks
+) -> None:
+    """Raises NotCaptured. What a table has from a parent or a type obeys rules that only a trial can vouch for."""
+    parts = [each for each in (*changed, *change.before.values()) if each.kind in _INHERITABLE]
+    tables = [found for name in {each.table for each in parts} if (found := after.get(f"TABLE {name}"))]
+    heirs = [table for table in tables if table.facts["borrows_columns"]]
+    if not heirs and not any(table.facts["in_hierarchy"] for table in tables):
+        return
+    names = {table.table for table in tables}
+    is_cheap = holds_exclusively(session, names) and (
+        change.renames or session.value(_BYTES, array(names)) <= _SMALL_BYTES
+    )
+    if not (is_cheap and _try(session, change, chunks, in_order=False)) and heirs:
+        raise NotCaptured(
+            f"{heirs[0]} takes columns from elsewhere, and a trial of the undo would lock too much"
+        )
 
 
 def prove(
