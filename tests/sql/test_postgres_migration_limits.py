@@ -153,6 +153,21 @@ def test_what_a_table_has_from_a_parent_or_a_type_is_undone_exactly_or_asks(each
     assert undone >= 2
 
 
+def test_dropping_a_column_that_shapes_a_views_text_asks(postgres, connect):
+    postgres.script("""
+        CREATE TABLE l (a int); CREATE TABLE r (c int); CREATE VIEW v AS SELECT * FROM (l CROSS JOIN r) j(aa, cc);
+        ALTER TABLE l ADD c int, ADD cc int""")
+    assert "depends on the dropped column's place" in connect(postgres.url).run("ALTER TABLE l DROP c").reason
+
+
+def test_a_procedure_is_told_from_one_with_an_out_argument(postgres, connect):
+    postgres.script("CREATE PROCEDURE p(OUT a int, b int) LANGUAGE sql AS 'SELECT b'")
+    db, before = connect(postgres.url), postgres.pg_dump()
+    for arguments in ("a int, b int", "OUT a int, b text"):
+        db.undo(done(db.run(f"CREATE PROCEDURE p({arguments}) LANGUAGE sql AS 'SELECT 1'")).id)
+        assert postgres.pg_dump() == before
+
+
 def test_what_cannot_come_back_exactly_asks_and_says_why(each_postgres, connect):
     each_postgres.script(f"""{ITEMS}
         CREATE MATERIALIZED VIEW stale AS SELECT price FROM items; UPDATE items SET price = 0;

@@ -315,7 +315,11 @@ def data_type(row: Row) -> Iterator[Definition]:
 def function(row: Row) -> Iterator[Definition]:
     name = f"{'PROCEDURE' if row.type == 'p' else 'FUNCTION'} {_qualified(row)}({row.arguments})"
     made = _begin(row, Kind.FUNCTION, name, "pg_proc", "pg_proc")
-    _made_by(made, row.text, f"DROP {name}")
+    # With no mode, a procedure's arguments would also match another's that are OUT.
+    exactly = (
+        f"PROCEDURE {_qualified(row)}(IN {row.arguments})" if row.type == "p" and row.arguments else name
+    )
+    _made_by(made, row.text, f"DROP {exactly}")
     _standalone(made, row, name)
     made.facts |= {"replace": made.create, "interface": row.interface}
     if not row.trusted:

@@ -117,6 +117,10 @@ def prove(
 ) -> None:
     """Raises NotCaptured."""
     plan, *moves = plans = plan_undo(change, before, after)
+    for name in change.before.keys() & change.after.keys() if moves else ():
+        # The server invents names for a join's columns, by the columns that the tables have at the time.
+        if before[name].kind in (Kind.VIEW, Kind.MATERIALIZED_VIEW):
+            raise NotCaptured(f"the text of {before[name]} depends on the dropped column's place")
     for view in (view for each in plans for view in each.refreshed if view.name in after):
         _check_rows(session, view)
         if view.obstacle:
