@@ -35,7 +35,7 @@ _OPEN_TO_DOUBT = (int, float, Decimal, list, dict, JsonValue, JsonNull)
 
 
 class Argument(NamedTuple):
-    data: Buffer | None
+    data: "Buffer | None"
     oid: int
     format: int = 0
 
@@ -55,7 +55,7 @@ def _json_text(value: object) -> bytes:
     return (str(value) if is_text else dump_json(value)).encode()
 
 
-def _element(data: Buffer | None) -> bytes:
+def _element(data: "Buffer | None") -> bytes:
     if data is None:
         return b"NULL"
     return b'"' + bytes(data).replace(b"\\", b"\\\\").replace(b'"', b'\\"') + b'"'
