@@ -187,7 +187,8 @@ class PostgresConnection:
 
     def _queue(self, command: Command) -> None:
         if isinstance(command, Streamed):
-            values, types, formats = list(zip(*command.arguments, strict=True)) or (None, None, None)
+            # The oldest psycopg takes only lists.
+            values, types, formats = [*map(list, zip(*command.arguments, strict=True))] or (None, None, None)
             self._wire.send_query_params(command.text.encode(), values, types, formats)
             return
         if isinstance(command, Described):
