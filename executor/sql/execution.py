@@ -19,7 +19,7 @@ from executor.policy.schema import Limits
 from executor.sql.address import Address
 from executor.sql.attempt import Attempt, probe
 from executor.sql.engine import ENGINE_STOPS, Contended, Engine, NotCaptured, Query, StatementFailed
-from executor.sql.facts import found_in_transaction, place
+from executor.sql.facts import Placement, found_in_transaction, place
 from executor.sql.ledger import Ledger, OverQuota
 from executor.sql.open_transaction import Call, OpenTransaction
 from executor.sql.outcomes import Ending, VerifiedScript
@@ -178,11 +178,14 @@ class Execution:
             return ending._replace(counts=(), stop=stop)
         return ending
 
+    def _place(self, statements: Sequence[Statement]) -> Placement:
+        script = RunnableScript(self._classified.classification, tuple(statements))
+        return place(script, self._engine.survey(statements))
+
     def _survey_again(self, statements: Sequence[Statement]) -> None:
         if self._is_lasting:
             return
-        script = RunnableScript(self._classified.classification, tuple(statements))
-        placement = place(script, self._engine.survey(statements))
+        placement = self._place(statements)
         self._placement.advances_sequences |= placement.advances_sequences
         self._placement.plain &= placement.plain
         self._found += [fact for fact in placement.facts if fact.rule in CANNOT_BE_UNDONE]
@@ -263,8 +266,7 @@ class Execution:
         return attempt
 
     def _require_tryable(self, statements: Sequence[Statement]) -> None:
-        script = RunnableScript(self._classified.classification, tuple(statements))
-        if lasting := place(script, self._engine.survey(statements)).lasting:
+        if lasting := self._place(statements).lasting:
             raise CannotBeTried(lasting)
 
     def _gate_and_commit(self, attempt: Attempt) -> Ending:
